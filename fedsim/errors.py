@@ -1,0 +1,34 @@
+"""Errors that a user can mend. Each is shown as one message, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedsimError(Exception):
+    """A failure whose message names the cause and the remedy."""
+
+
+class SettingsError(FedsimError):
+    """A setting, or a combination of settings, cannot be used."""
+
+
+class DataError(FedsimError):
+    """A data set is missing, damaged or ambiguous."""
+
+
+class TrainingError(FedsimError):
+    """Training went wrong in a way that other settings can mend."""
+
+
+class StoreError(FedsimError):
+    """A run folder cannot be read or written."""
+
+
+def suggestion(name: str, options: Iterable[str]) -> str:
+    """A sentence that offers the option nearest to a misspelt name, or lists the options."""
+    by_folded = {option.casefold(): option for option in options}
+    close = get_close_matches(name.casefold(), by_folded, n=1)
+    if close:
+        return f"Did you mean '{by_folded[close[0]]}'?"
+    shown = list(by_folded.values())
+    return f"Choose from: {', '.join(shown[:30])}{', ...' if len(shown) > 30 else ''}."

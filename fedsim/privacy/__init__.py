@@ -1,0 +1,1 @@
+"""Mechanisms, accounting and the frozen plan that binds them."""

@@ -1,0 +1,55 @@
+"""The one place that clips and the one place that draws noise."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedsim.rows import Arrays
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """Clipping to a norm of `clip`, and noise of `scale` (Gaussian: the SD; Laplace: b) for a clipped sum."""
+
+    name: str
+    clip: float = math.inf
+    scale: float = 0.0
+
+    @property
+    def order(self) -> int:
+        """The norm that the noise is calibrated to."""
+        return 1 if self.name == "laplace" else 2
+
+    @property
+    def noise_sd(self) -> float:
+        return self.scale * (math.sqrt(2) if self.name == "laplace" else 1)
+
+    def factors(self, norms: np.ndarray) -> np.ndarray:
+        """What scales each contribution into the ball. One that is not finite gets 0, and must be dropped."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            return np.where(np.isfinite(norms), np.minimum(1, self.clip / norms), 0).astype(norms.dtype)
+
+    def clipped(self, contribution: Arrays) -> Arrays:
+        """One contribution, such as a client's update, scaled into the ball."""
+        flat = np.concatenate([array.ravel() for array in contribution.values()], dtype=np.float64)
+        factor = float(self.factors(np.array([np.linalg.norm(flat, self.order)]))[0])
+        return {name: array * factor if factor else np.zeros_like(array) for name, array in contribution.items()}
+
+    def noised(self, total: Arrays, generator: np.random.Generator) -> Arrays:
+        """A clipped sum plus independent noise on every coordinate."""
+        if not self.scale:
+            return total
+        draw = generator.laplace if self.name == "laplace" else generator.normal
+        return {
+            name: np.asarray(array + draw(0, self.scale, array.shape), array.dtype)
+            for name, array in total.items()
+        }
+
+
+def poisson_schedule(rows: int, batch_size: int | None) -> tuple[float, int]:
+    """Each row's chance to be in a private step's batch, and the steps in an epoch."""
+    if batch_size is None or batch_size >= rows:
+        return 1.0, 1
+    steps = math.ceil(rows / batch_size)
+    return 1 / steps, steps

@@ -1,0 +1,115 @@
+"""A stored run. Opening one runs no code from it."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.errors import SettingsError, StoreError, suggestion
+from fedsim.plugins import BUILT_IN, Plugin
+from fedsim.store.files import read_json, read_table
+from fedsim.store.jobs import read_record
+
+if TYPE_CHECKING:
+    from torch import nn
+
+FORMAT = 1
+AGREEMENT_COLUMNS = ["fold", "comparison", "metric", "mean", "median"]
+
+
+class Run:
+    """The results in one run folder; docs/files.md describes them."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / "summary.json").is_file():
+            raise StoreError(f"{self.folder} is not a run folder: it has no summary.json.")
+        self.summary = read_json(self.folder / "summary.json")
+        if self.summary.get("format") != FORMAT:
+            raise StoreError(
+                f"{self.folder} has format {self.summary.get('format')}, and this fedsim reads format "
+                f"{FORMAT}. Upgrade fedsim."
+            )
+        if self.summary.get("status") not in ("computed", "complete"):
+            raise StoreError(f"The run in {self.folder} is unfinished. Run its command again to resume it.")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.folder.resolve() == other.folder.resolve()
+
+    def __hash__(self) -> int:
+        return hash(self.folder.resolve())
+
+    def table(self, name: str) -> pd.DataFrame | None:
+        """A stored table by its file's name without the suffix, or None if this run has none such."""
+        file = next((file for file in self.summary["tables"] if file.rpartition(".")[0] == name), None)
+        return None if file is None else read_table(self.folder / file)
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        return read_table(self.folder / "scores.csv")
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        return read_table(self.folder / "history.csv")
+
+    @cached_property
+    def agreement(self) -> pd.DataFrame:
+        """Empty where explanations were off."""
+        stored = self.table("agreement")
+        return pd.DataFrame(columns=AGREEMENT_COLUMNS) if stored is None else stored
+
+    @cached_property
+    def privacy(self) -> dict[str, Any]:
+        return read_json(self.folder / "privacy.json")
+
+    def model(self, fold: int = 0, name: str = "MF", *, factory: Any = None) -> "nn.Module":
+        """A trained model, in evaluation mode; it takes scaled rows.
+
+        `name` is "MF", "MC" or, for a client that trained by itself, "alone0", "alone1", ...
+        A model of the user's own needs its `factory` again.
+        """
+        from fedsim.models.build import build_model, load_weights
+
+        about = self._about(fold, name)
+        if factory is None:
+            if about["model"] not in BUILT_IN["model"]:
+                raise SettingsError(
+                    f"This run trained a model of your own ({about['model']}), and opening a run imports no "
+                    "code. Pass its class or function as factory=."
+                )
+            factory = Plugin(about["model"], **about["arguments"])
+        shape, classes = tuple(about["input_shape"]), len(self.summary["classes"])
+        model = build_model(Plugin.of(factory), shape, classes, np.random.default_rng(0))
+        load_weights(model, read_record(self._model_path(fold, name, "safetensors")).arrays)
+        return model.eval()
+
+    def predict(self, table: Any, fold: int = 0, name: str = "MF", *, factory: Any = None) -> np.ndarray:
+        """Probabilities (rows x classes, in the order of `summary["classes"]`) for raw rows."""
+        from fedsim.data.encoders import encoder_from_json
+        from fedsim.training.evaluation import model_probabilities
+
+        rows = encoder_from_json(self._about(fold, name)["encoder"]).encode(table)
+        return model_probabilities(self.model(fold, name, factory=factory), rows)
+
+    def _model_path(self, fold: int, name: str, suffix: str) -> Path:
+        return self.folder / "models" / f"fold{fold}-{name}.{suffix}"
+
+    def _about(self, fold: int, name: str) -> dict[str, Any]:
+        path = self._model_path(fold, name, "json")
+        if not path.is_file():
+            names = sorted(each.stem.partition("-")[2] for each in path.parent.glob(f"fold{fold}-*.json"))
+            last = self.summary["settings"]["folds"] - 1
+            hint = suggestion(name, names) if names else f"Its folds count from 0 to {last}."
+            raise SettingsError(f"This run has no model '{name}' in fold {fold}. {hint}")
+        return read_json(path)
+
+
+def load(folder: str | os.PathLike[str]) -> Run:
+    """Open a stored run."""
+    return Run(folder)

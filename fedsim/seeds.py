@@ -1,0 +1,40 @@
+"""Keyed random generators, so that no draw depends on what ran before it."""
+
+import random
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+
+def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
+    """The generator for one purpose at one place; by convention `keys` run fold, round, client."""
+    spawn_key = (zlib.crc32(purpose.encode()), len(keys), *map(int, keys))
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=spawn_key))
+
+
+def replicate_seed(seed: int, replicate: int) -> int:
+    """The training seed of a replicate; replicate 0 is the reported model."""
+    return int(generator(seed, "replicate", replicate).integers(2**62)) if replicate else seed
+
+
+@contextmanager
+def seeded_globals(source: np.random.Generator) -> Iterator[None]:
+    """Seed the global generators of `random`, NumPy and torch for foreign code, then restore them.
+
+    The globals are shared between threads: only one thread may be inside at a time.
+    """
+    seed = int(source.integers(2**32))
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+            for each in (torch.default_generator, *devices):
+                restore.callback(each.set_state, each.get_state())
+                each.manual_seed(seed)
+        yield

@@ -1,0 +1,86 @@
+"""Files that are whole or absent, whenever the process dies."""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedsim.errors import StoreError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_FORMULA_START = r"'*[=+\-@\t\r]"
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write {path}: {error.strerror}. What was stored is intact: mend this, or choose another "
+            "folder, and run the same command again."
+        ) from error
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no infinity and no NaN: they become the text "inf" and null."""
+    if isinstance(value, Mapping):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _strict(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_bytes(path, (json.dumps(_strict(content), indent=2, ensure_ascii=False) + "\n").encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise StoreError(f"Cannot read {path}: {error}") from error
+
+
+def _replace_in_text(table: "pd.DataFrame", pattern: str, replacement: str) -> "pd.DataFrame":
+    table = table.replace(pattern, replacement, regex=True)
+    return table.set_axis(table.columns.astype(str).str.replace(pattern, replacement, regex=True), axis=1)
+
+
+def write_table(path: Path, table: "pd.DataFrame") -> None:
+    """Parquet or CSV, by suffix. In CSV, an apostrophe keeps text from running as a spreadsheet formula."""
+    if path.suffix == ".parquet":
+        write_bytes(path, table.to_parquet(index=False))
+    else:
+        guarded = _replace_in_text(table, f"^({_FORMULA_START})", r"'\1")
+        write_bytes(path, guarded.to_csv(index=False, lineterminator="\n").encode())
+
+
+def read_table(path: Path) -> "pd.DataFrame":
+    import pandas as pd
+
+    try:
+        if path.suffix == ".parquet":
+            return pd.read_parquet(path)
+        table = pd.read_csv(
+            path, keep_default_na=False, na_values=[""], float_precision="round_trip", dtype={"feature": str}
+        )
+    except (OSError, ValueError) as error:
+        raise StoreError(f"Cannot read {path}: {error}") from error
+    return _replace_in_text(table, f"^'({_FORMULA_START})", r"\1")

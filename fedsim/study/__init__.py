@@ -1,0 +1,1 @@
+"""One cell's work: prepare, train, explain, compare, store."""

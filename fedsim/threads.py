@@ -1,0 +1,23 @@
+"""Spreading work over threads. Callers cut the work the same way for any number of workers."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@cache
+def _pool(workers: int) -> ThreadPoolExecutor:
+    # Long-lived threads keep their allocator arenas and oneDNN's per-thread kernel cache.
+    return ThreadPoolExecutor(workers, thread_name_prefix="fedsim")
+
+
+def spread(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> list[Result]:
+    """`map` in order. `function` must not use a global generator, nor call `spread` with several workers."""
+    todo = list(items)
+    if workers == 1 or len(todo) < 2:
+        return [function(item) for item in todo]
+    return list(_pool(workers).map(function, todo))
