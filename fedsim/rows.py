@@ -9,6 +9,9 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import nn
 
+TRAIN, VALIDATION, TEST = range(3)
+SPLIT_NAMES = ("train", "validation", "test")
+
 Arrays = dict[str, np.ndarray]
 """Named arrays: a model's `state_dict`, an optimizer's state, a hook's result."""
 
