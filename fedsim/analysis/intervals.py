@@ -1,0 +1,62 @@
+"""Means with 95% intervals. docs/reports.md gives the reasons for each method."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+Z95 = 1.959963984540054
+
+
+class Estimate(NamedTuple):
+    """A value with its 95% interval. What cannot be told is NaN."""
+
+    mean: float
+    low: float = math.nan
+    high: float = math.nan
+
+    @property
+    def has_interval(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    def within(self, least: float, most: float) -> "Estimate":
+        """The interval cut to the values that the measure can take."""
+        return Estimate(
+            self.mean, float(np.clip(self.low, least, most)), float(np.clip(self.high, least, most))
+        )
+
+
+def half_width(values: ArrayLike, folds: int = 1) -> np.ndarray:
+    """Half the 95% t interval of the mean along the first axis; NaN for a single value.
+
+    With `folds` above 1 the values are those of a (repeated) cross-validation. Its folds share training
+    rows, so the variance gets Nadeau and Bengio's correction: test rows over training rows.
+    """
+    array = np.asarray(values, dtype=float)
+    count = len(array)
+    if count < 2:
+        return np.full(array.shape[1:], math.nan)
+    overlap = 1 / (folds - 1) if folds > 1 else 0.0
+    return np.asarray(stdtrit(count - 1, 0.975) * array.std(axis=0, ddof=1) * math.sqrt(1 / count + overlap))
+
+
+def mean_interval(values: ArrayLike, folds: int = 1) -> Estimate:
+    """The mean of one value for each seed and fold. Values that are not finite are left out."""
+    array = np.asarray(values, dtype=float)
+    array = array[np.isfinite(array)]
+    if not len(array):
+        return Estimate(math.nan)
+    mean, half = float(array.mean()), float(half_width(array, folds))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def proportion(share: float, count: float) -> Estimate:
+    """Wilson's interval for a share of `count` independent rows."""
+    if not count:
+        return Estimate(math.nan)
+    pull = Z95**2 / count
+    centre = (share + pull / 2) / (1 + pull)
+    half = Z95 * math.sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
+    return Estimate(share, min(centre - half, share), max(centre + half, share)).within(0, 1)

@@ -1,0 +1,1 @@
+"""Tables, figures and one page, built from stored runs alone."""

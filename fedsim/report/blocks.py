@@ -1,0 +1,55 @@
+"""What a report is made of. All text here is plain: each output format escapes it for itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure as Canvas
+
+
+@dataclass(frozen=True)
+class Text:
+    """A paragraph, and the bullet points that follow it."""
+
+    text: str
+    points: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Table:
+    """`frame` is shown without its index. Floats are rounded for the eye, and a missing value is a dash.
+
+    `numbers`, if given, goes to the CSV file in its place: unrounded, one value a cell.
+    A `folded` table stays closed on the page until the reader opens it.
+    """
+
+    name: str
+    caption: str
+    frame: pd.DataFrame
+    numbers: pd.DataFrame | None = None
+    folded: bool = False
+
+
+@dataclass(frozen=True)
+class Figure:
+    """`draw` fills an empty matplotlib figure of `size` inches, which has the constrained layout."""
+
+    name: str
+    caption: str
+    draw: Callable[["Canvas"], None]
+    size: tuple[float, float] = (7.0, 3.2)
+
+
+Block = Text | Table | Figure
+
+
+@dataclass(frozen=True)
+class Section:
+    """`findings` go to the page's first screen and to the closing summary; `blocks` go under `title`."""
+
+    title: str
+    findings: list[str] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)

@@ -1,0 +1,214 @@
+"""Which runs are repeats of one another, what tells the rest apart, and what to call them."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from fedsim.results import Run
+
+BUDGET = ("privacy.mechanism", "privacy.epsilon", "privacy.noise_multiplier")
+MECHANISMS = {"none": "no privacy", "gaussian": "Gaussian", "laplace": "Laplace"}
+_FIRST = ("dataset", "partition", "strategy", *BUDGET, "privacy.trust", "privacy.unit", "model")
+_PLUGINS = ("dataset", "partition", "model", "strategy")
+_PARTITIONS = {"uni": "Uni", "nonuni": "NonUni"}
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Runs that differ only by seed. `settings` has dotted keys, as on the command line; ε is a float.
+
+    `label` is empty when the report has no other group.
+    """
+
+    label: str
+    runs: tuple[Run, ...]
+    settings: dict[str, Any]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.runs[0].summary
+
+    @property
+    def folds(self) -> int:
+        return int(self.settings["folds"])
+
+    @property
+    def mechanism(self) -> str:
+        return str(self.settings["privacy.mechanism"])
+
+    @cached_property
+    def epsilon(self) -> float:
+        """The ε asked for, or spent where the noise was given in its place; infinite without noise."""
+        asked = math.inf if self.mechanism == "none" else self.settings.get("privacy.epsilon")
+        return (
+            max(float(run.privacy["epsilon_spent"]) for run in self.runs) if asked is None else float(asked)
+        )
+
+    @property
+    def noisy(self) -> bool:
+        return math.isfinite(self.epsilon)
+
+    @cached_property
+    def chosen(self) -> frozenset[str]:
+        """The settings that no recipe filled in."""
+        listed = {key for run in self.runs for key in run.summary.get("chosen", self.settings)}
+        given = {key for key in self.settings if key.partition(".")[0] in ("dataset", "strategy")}
+        return frozenset(listed | given | {"partition"}) - {"seed"}
+
+    def table(self, name: str) -> pd.DataFrame | None:
+        """The runs' tables of this name as one, with a `seed` column; None if no run has it."""
+        found = [(run.table(name), seed_of(run)) for run in self.runs]
+        tables = [table.assign(seed=seed) for table, seed in found if table is not None]
+        return pd.concat(tables, ignore_index=True) if tables else None
+
+    @cached_property
+    def scores(self) -> pd.DataFrame:
+        return pd.concat([run.scores.assign(seed=seed_of(run)) for run in self.runs], ignore_index=True)
+
+    @cached_property
+    def history(self) -> pd.DataFrame:
+        return pd.concat([run.history.assign(seed=seed_of(run)) for run in self.runs], ignore_index=True)
+
+
+def seed_of(run: Run) -> int:
+    return int(run.summary["settings"]["seed"])
+
+
+def flat_settings(run: Run) -> dict[str, Any]:
+    """A run's settings by dotted key, without the seed."""
+    flat: dict[str, Any] = {}
+    for name, value in run.summary["settings"].items():
+        if name in _PLUGINS:
+            flat[name], value = value["name"], value["arguments"]
+        if isinstance(value, Mapping):
+            flat.update({f"{name}.{key}": item for key, item in value.items()})
+        elif name != "seed":
+            flat[name] = value
+    if flat["privacy.mechanism"] == "none":
+        flat = {key: value for key, value in flat.items() if not key.startswith("privacy.")}
+        flat["privacy.mechanism"] = "none"
+    elif flat["privacy.epsilon"] is not None:
+        flat["privacy.epsilon"] = float(flat["privacy.epsilon"])
+    if flat["dataset"] != "femnist":  # There the seed draws the writers, so repeats hold other rows.
+        flat["dataset.checksum"] = run.summary["data_checksum"][:12]
+    return flat
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, ensure_ascii=False)
+
+
+def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys whose values are not the same throughout, the most telling first."""
+    keys = dict.fromkeys([*_FIRST, *(key for each in settings for key in each)])
+    return [key for key in keys if len({_text(each.get(key)) for each in settings}) > 1]
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, float):
+        return "inf" if value == math.inf else f"{value:.10g}"
+    return value if isinstance(value, str) else _text(value)
+
+
+def _phrase(key: str, settings: Mapping[str, Any]) -> str:
+    if key not in settings or (key in BUDGET and settings[key] is None):
+        return ""
+    value = settings[key]
+    if key == "privacy.mechanism":
+        return "" if settings.get("privacy.epsilon") == math.inf else MECHANISMS[value]
+    if key == "privacy.epsilon":
+        return f"ε = {'∞' if value == math.inf else value_text(value)}"
+    if key == "partition":
+        return _PARTITIONS.get(value, value)
+    if key in _PLUGINS:
+        return str(value)
+    return f"{key.removeprefix('privacy.').removeprefix('partition.')}={value_text(value)}"
+
+
+def labels(groups: Sequence[Group], without: Iterable[str] = ()) -> list[str]:
+    """The shortest names that tell groups apart: a key that only follows others is not named."""
+    chosen = {*_FIRST[:-1], *(key for group in groups for key in group.chosen)}
+    keys = [key for key in varying([group.settings for group in groups]) if key not in set(without)]
+    names: list[tuple[str, ...]] = [() for _ in groups]
+    for key in sorted(keys, key=lambda key: (key not in chosen, key == "dataset.checksum")):
+        longer = [(*name, _phrase(key, group.settings)) for name, group in zip(names, groups, strict=True)]
+        if len(set(longer)) > len(set(names)) or key in BUDGET:
+            names = longer
+    return [", ".join(filter(None, name)) or ("default" if len(groups) > 1 else "") for name in names]
+
+
+def _order(group: Group, keys: Sequence[str]) -> list[tuple[int, float, str]]:
+    def place(key: str) -> tuple[int, float, str]:
+        value = group.settings.get(key)
+        if isinstance(value, int | float):
+            return (2, value, "")
+        return (0 if value in (None, "none", "uni", "FedAvg") else 1, 0, _text(value))
+
+    return [place(key) for key in keys]
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    repeats: dict[str, list[Run]] = {}
+    for run in sorted(runs, key=seed_of):
+        repeats.setdefault(_text(flat_settings(run)), []).append(run)
+    groups = [Group("", tuple(same), flat_settings(same[0])) for same in repeats.values()]
+    keys = sorted(varying([group.settings for group in groups]), key=lambda key: key == "dataset.checksum")
+    groups.sort(key=lambda group: _order(group, keys))
+    return [
+        Group(name, group.runs, group.settings) for name, group in zip(labels(groups), groups, strict=True)
+    ]
+
+
+def differences(first: Group, second: Group) -> list[str]:
+    """The keys at which two groups differ. Privacy's settings count only where both have them."""
+    shared = first.settings.keys() & second.settings.keys()
+    keys = varying([first.settings, second.settings])
+    return [key for key in keys if key in shared or not key.startswith("privacy.")]
+
+
+def alike(first: Group, second: Group, but: Sequence[str]) -> bool:
+    """Whether the user set two groups up the same way, apart from the keys in `but` and those below them."""
+    chosen = first.chosen | second.chosen
+    return all(key not in chosen or _under(key, but) for key in differences(first, second))
+
+
+def _under(key: str, parents: Sequence[str]) -> bool:
+    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
+
+
+def families(groups: Sequence[Group], over: Sequence[str]) -> list[tuple[str, list[Group]]]:
+    """Labelled sets of groups that are alike but for the keys in `over`: each can be one curve or table.
+
+    The label is empty when there is one family.
+    """
+    found: list[list[Group]] = []
+    for group in groups:
+        home = next((each for each in found if all(alike(group, other, over) for other in each)), None)
+        if home is None:
+            found.append([group])
+        else:
+            home.append(group)
+    hidden = {key for group in groups for key in group.settings if _under(key, over)}
+    return list(zip(labels([family[0] for family in found], hidden), found, strict=True))
+
+
+def reference_for(group: Group, groups: Sequence[Group]) -> Group | None:
+    """The nearest group without noise that a noisy one can stand beside: ε = inf, or else no privacy."""
+    candidates = [other for other in groups if not other.noisy and alike(group, other, ["privacy"])]
+    return min(
+        candidates,
+        key=lambda other: (other.mechanism == "none", len(differences(group, other))),
+        default=None,
+    )
+
+
+def file_name(*parts: str) -> str:
+    """A name for a figure's or a table's files, from a stem and labels. The frame numbers any that clash."""
+    joined = "_".join(parts).lower().replace("ε", "eps").replace("∞", "inf")
+    return re.sub(r"[^a-z0-9]+", "_", joined).strip("_")[:100]

@@ -1,0 +1,61 @@
+"""Tables as LaTeX. They need the booktabs package, and longtable when they outgrow a page."""
+
+import re
+from collections.abc import Sequence
+
+_PAGE_ROWS = 40
+_WRAPPED_WIDTH = 45
+_ESCAPES = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    # After a row's \\, a bare [ or * would be read as its argument.
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "`": r"\textasciigrave{}",
+    "ε": r"$\varepsilon$",
+    "δ": r"$\delta$",
+    "σ": r"$\sigma$",
+    "α": r"$\alpha$",
+    "ℓ": r"$\ell$",
+    "∞": r"$\infty$",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "≥": r"$\geq$",
+    "≤": r"$\leq$",
+    "−": "$-$",
+    "–": "--",
+    "…": r"\ldots{}",
+}
+
+
+def escape(text: str) -> str:
+    line = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
+    return re.sub("-(?=-)", "-\0", line).translate(str.maketrans({**_ESCAPES, "\0": "{}"}))
+
+
+def latex_table(name: str, caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max((len(row[at]) for row in rows), default=0) for at in range(len(header))]
+    columns = "".join(r"p{0.35\linewidth}" if width > _WRAPPED_WIDTH else "l" for width in widths)
+    head, *body = (" & ".join(map(escape, row)) + r" \\" for row in (header, *rows))
+    title = rf"\caption{{{escape(caption)}}}\label{{tab:{name}}}"
+    if len(rows) > _PAGE_ROWS:
+        opening = [
+            rf"\begin{{longtable}}{{{columns}}}",
+            title + r" \\",
+            r"\toprule",
+            head,
+            r"\midrule",
+            r"\endhead",
+        ]
+        closing = [r"\end{longtable}"]
+    else:
+        opening = [r"\begin{table}", r"\centering\small", title, rf"\begin{{tabular}}{{{columns}}}"]
+        opening += [r"\toprule", head, r"\midrule"]
+        closing = [r"\end{tabular}", r"\end{table}"]
+    return "\n".join([*opening, *body, r"\bottomrule", *closing, ""])

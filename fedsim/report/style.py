@@ -1,0 +1,104 @@
+"""Colours that keep their meaning across figures, and helpers for drawing."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+# Okabe and Ito's palette, which readers with the common kinds of colour blindness can tell apart.
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PURPLE, BLACK, GREY = "#56B4E9", "#CC79A7", "#222222", "#8A8A8A"
+
+COLOURS = {
+    "MC": BLUE,
+    "MC_DT": BLUE,
+    "MF": ORANGE,
+    "MF_DT": ORANGE,
+    "MF_DT:MC_DT": ORANGE,
+    "alone": GREEN,
+    "MF_DL": GREEN,
+    "MF_DL:MF_DT": GREEN,
+    "none": BLACK,
+    "gaussian": VERMILION,
+    "laplace": PURPLE,
+    "floor": GREY,
+    "floor:seed": GREY,
+    "floor:background": SKY,
+    "floor:estimator": BLACK,
+}
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+LINES = ("-", "--", ":", "-.")
+# For series with no meaning of their own (folds, strategies): the nine colours of Tol's "muted" scheme.
+_SERIES = ("#332288", "#CC6677", "#44AA99", "#999933", "#882255", "#88CCEE", "#117733", "#AA4499", "#DDCC77")
+
+SETTINGS: dict[str, Any] = {
+    "font.size": 8.5,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#E6E6E6",
+    "legend.frameon": False,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 4,
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+}
+
+
+def series_colour(index: int) -> str:
+    return _SERIES[index % len(_SERIES)]
+
+
+def ordered_colours(count: int) -> list[str]:
+    """Dark to light, for series that have an order."""
+    return [to_hex(colormaps["viridis"](0.88 * index / max(count - 1, 1))) for index in range(count)]
+
+
+def safe_text(text: object, width: int = 48) -> str:
+    """A user's text for a figure: one short line, never mathematics, and never dropped from a legend."""
+    line = re.sub(r"[\s\x00-\x1f\x7f]+", " ", str(text))
+    if len(line) > width:
+        line = f"{line[: width // 2]}…{line[-((width - 1) // 2) :]}"
+    return ("\u200b" if line.startswith("_") else "") + line.replace("$", r"\$")
+
+
+def log_axis(axis: Axis, ticks: Iterable[float]) -> None:
+    """Put plain ticks on an axis that already has a log scale."""
+    places = sorted(set(ticks))
+    axis.set_ticks(places, [f"{place:g}" for place in places])
+    axis.set_minor_locator(NullLocator())
+
+
+def grid_size(count: int, columns: int = 3, height: float = 2.5) -> tuple[float, float]:
+    """The size of a figure with `count` panels and a legend below them."""
+    return (7.0 if count > 1 else 5.0, height * math.ceil(count / columns) + 0.5)
+
+
+def panels(figure: Figure, count: int, columns: int = 3, *, sharey: bool = False) -> list[Axes]:
+    columns = min(columns, count)
+    grid = figure.add_gridspec(math.ceil(count / columns), columns)
+    first = figure.add_subplot(grid[0])
+    return [
+        first,
+        *(figure.add_subplot(grid[at], sharey=first if sharey else None) for at in range(1, count)),
+    ]
+
+
+def legend_below(figure: Figure) -> None:
+    """One legend for all panels, with each label once, in as many columns as fit."""
+    entries = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries.update(zip(labels, handles, strict=True))
+    if entries:
+        fitting = int(figure.get_figwidth() / (0.55 + 0.065 * max(map(len, entries))))
+        columns = max(1, min(len(entries), fitting))
+        figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)

@@ -1,0 +1,63 @@
+"""Numbers as a reader meets them. What cannot be told is a dash, never "nan"."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from fedsim.analysis.intervals import Estimate
+
+DASH = "–"
+MODELS = {"alone": "alone", "MF": "federated", "MC": "central"}
+
+
+def number(value: float, signed: bool = False) -> str:
+    """Three decimals, or three significant digits for what is very small or very large."""
+    if math.isnan(value):
+        return DASH
+    if math.isinf(value):
+        return "∞" if value > 0 else "-∞"
+    form = (
+        ".3f" if value == 0 or 0.0005 <= abs(value) < 1000 else ".0f" if 1000 <= abs(value) < 1e6 else ".3g"
+    )
+    return f"{value:{'+' if signed else ''}{form}}"
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return number(value)
+    return DASH if value is None or value is pd.NA else str(value)
+
+
+def interval(estimate: Estimate, signed: bool = False) -> str:
+    """For tables: 0.912 [0.901, 0.923]."""
+    mean, low, high = (number(round(value, 3) + 0.0, signed) for value in estimate)
+    return f"{mean} [{low}, {high}]" if estimate.has_interval else mean
+
+
+def percent(estimate: Estimate) -> str:
+    """For sentences: 91.2% (90.1 to 92.3)."""
+    spread = f" ({100 * estimate.low:.1f} to {100 * estimate.high:.1f})" if estimate.has_interval else ""
+    return f"{100 * estimate.mean:.1f}%{spread}"
+
+
+def points(difference: Estimate) -> str:
+    """For sentences: +1.2 points (-0.3 to +2.7)."""
+    mean, low, high = (round(100 * value, 1) + 0.0 for value in difference)
+    return f"{mean:+.1f} points" + (f" ({low:+.1f} to {high:+.1f})" if difference.has_interval else "")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Sequence[str], most: int = 6) -> str:
+    """ "a, b and c", or "a, b and 9 more"."""
+    shown = [*items[: most - 1], f"{len(items) - most + 1} more"] if len(items) > most else list(items)
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def about(label: str, sentence: str) -> str:
+    """A sentence, led by the label of what it speaks of if there is one."""
+    return f"{label}: {sentence}" if label else sentence[0].upper() + sentence[1:]
