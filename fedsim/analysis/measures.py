@@ -1,0 +1,69 @@
+"""How far two explanations of the same rows agree, row by row.
+
+A row whose explanation is all zeros (or not finite) on either side has no direction and no top features:
+every measure of it is NaN, and summaries leave it out.
+"""
+
+import numpy as np
+import pandas as pd
+
+TOPS = (5, 10, 15)
+
+
+def directions(values: np.ndarray) -> np.ndarray:
+    """Each row scaled to length 1, or NaN where it has no direction."""
+    values = np.asarray(values, dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        values = values / np.abs(values).max(axis=-1, keepdims=True)  # so that squares stay in range
+        return values / np.linalg.norm(values, axis=-1, keepdims=True)
+
+
+def distance_parts(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Each feature's part of the cosine distance, (n, features): a row's parts add up to its distance."""
+    return (directions(a) - directions(b)) ** 2 / 2
+
+
+def cosine_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """1 - cosine of each pair of rows: 0 for the same direction, 2 for opposite ones."""
+    return np.minimum(distance_parts(a, b).sum(axis=-1), 2.0)
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Each feature's place by |value|, from 0. Of tied features the earlier column comes first."""
+    return np.argsort(np.argsort(-np.abs(values), axis=-1, kind="stable"), axis=-1)
+
+
+def row_measures(a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
+    """`cosine`, and for each l `overlap@l`, `sign@l` and `sign_fraction@l`, on (n, features) arrays.
+
+    A feature whose value is 0 is never among the top l, so the overlap is at most the number of features
+    that have a value. With an empty overlap `sign@l` is 0 and `sign_fraction@l` is NaN.
+    """
+    a, b = np.asarray(a), np.asarray(b)
+    cosine = cosine_distance(a, b)
+    undefined = np.isnan(cosine)
+    worse_rank = np.where((a != 0) & (b != 0), np.maximum(ranks(a), ranks(b)), max(TOPS))
+    same_sign = (a > 0) == (b > 0)
+    columns = {"cosine": cosine}
+    for top in TOPS:
+        shared = worse_rank < top
+        overlap = np.where(undefined, np.nan, shared.sum(axis=1))
+        agreeing = np.where(undefined, np.nan, (shared & same_sign).sum(axis=1))
+        columns[f"overlap@{top}"] = overlap
+        columns[f"sign@{top}"] = agreeing
+        columns[f"sign_fraction@{top}"] = agreeing / np.where(overlap > 0, overlap, np.nan)
+    return pd.DataFrame(columns)
+
+
+def summarise(measures: pd.DataFrame) -> pd.DataFrame:
+    """`metric, mean, median, rows` over the rows where each measure is defined, for those that ever are."""
+    defined = measures.dropna(axis="columns", how="all")
+    summary = {"mean": defined.mean(), "median": defined.median(), "rows": defined.count()}
+    return pd.DataFrame(summary).rename_axis("metric").reset_index()
+
+
+def median_distance(a: np.ndarray, b: np.ndarray) -> float:
+    """The median cosine distance over the rows that have one; NaN if none has."""
+    distances = cosine_distance(a, b)
+    defined = distances[~np.isnan(distances)]
+    return float(np.median(defined)) if len(defined) else np.nan
