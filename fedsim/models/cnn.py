@@ -1,0 +1,67 @@
+"""The convolutional networks of the privacy study."""
+
+from torch import nn
+
+from fedsim.errors import SettingsError
+
+
+def image_shape(model: str, input_shape: tuple[int, ...], least: int) -> tuple[int, int, int]:
+    """Channels, height and width, for a model that needs images of at least `least` pixels a side."""
+    if len(input_shape) != 3 or min(input_shape[1:]) < least:
+        raise SettingsError(
+            f"The model {model} takes images (channels, height, width) of at least {least} x {least} pixels, "
+            f"but a row of this data set has the shape {tuple(input_shape)}. Use model=mlp or model=logistic."
+        )
+    channels, height, width = input_shape
+    return channels, height, width
+
+
+def mnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+    """The thesis's network for MNIST and Fashion-MNIST."""
+    channels, height, width = image_shape("mnist_cnn", input_shape, 16)
+    return nn.Sequential(
+        nn.Conv2d(channels, 10, 5),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(10, 20, 5),
+        nn.Dropout2d(0.5),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(20 * (height // 4 - 3) * (width // 4 - 3), 50),
+        nn.ReLU(),
+        nn.Dropout(0.5),
+        nn.Linear(50, n_outputs),
+    )
+
+
+def tanh_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+    """`mnist_cnn` tuned for privacy: tanh keeps gradients small, and noise takes the place of dropout."""
+    channels, height, width = image_shape("tanh_cnn", input_shape, 16)
+    return nn.Sequential(
+        nn.Conv2d(channels, 10, 5),
+        nn.MaxPool2d(2),
+        nn.Tanh(),
+        nn.Conv2d(10, 20, 5),
+        nn.MaxPool2d(2),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(20 * (height // 4 - 3) * (width // 4 - 3), 50),
+        nn.Tanh(),
+        nn.Linear(50, n_outputs),
+    )
+
+
+def femnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+    """The thesis's network for FEMNIST."""
+    channels, height, width = image_shape("femnist_cnn", input_shape, 4)
+    return nn.Sequential(
+        nn.Conv2d(channels, 32, 7, padding=3),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(64 * (height // 4) * (width // 4), n_outputs),
+    )

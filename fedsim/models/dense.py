@@ -1,0 +1,50 @@
+"""Fully connected models, for tables and small images."""
+
+from collections.abc import Sequence
+from math import prod
+
+from torch import nn
+
+from fedsim.checks import choice, number, whole
+from fedsim.errors import SettingsError
+
+ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
+
+
+def mlp(
+    input_shape: tuple[int, ...],
+    n_outputs: int,
+    hidden: Sequence[int] = (64, 32),
+    dropout: float = 0.1,
+    activation: str = "relu",
+) -> nn.Module:
+    """A multilayer perceptron, with dropout after every hidden layer."""
+    if isinstance(hidden, str) or not isinstance(hidden, Sequence):
+        raise SettingsError(f"model.hidden must be a list of layer widths, such as [64,32], not {hidden!r}.")
+    widths = [whole("Each width in model.hidden", width) for width in hidden]
+    rates = [number("model.dropout", dropout, high=1, ends="[)")] * len(widths)
+    activation = choice("model.activation", activation, list(ACTIVATIONS))
+    return _stack(input_shape, widths, rates, activation, n_outputs)
+
+
+def ehms_mlp(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+    """The network of Trindade et al."""
+    return _stack(input_shape, (40, 40, 20, 10, 10, 10, 10), (0.2, 0.2, 0, 0, 0, 0, 0), "relu", n_outputs)
+
+
+def logistic(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+    """Logistic regression; with more than two classes, a linear softmax."""
+    return _stack(input_shape, (), (), "relu", n_outputs)
+
+
+def _stack(
+    input_shape: tuple[int, ...], widths: Sequence[int], rates: Sequence[float], activation: str, outputs: int
+) -> nn.Module:
+    layers: list[nn.Module] = [nn.Flatten()] if len(input_shape) > 1 else []
+    inputs = prod(input_shape)
+    for width, rate in zip(widths, rates, strict=True):
+        layers += [nn.Linear(inputs, width), ACTIVATIONS[activation]()]
+        if rate:
+            layers.append(nn.Dropout(rate))
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))

@@ -1,0 +1,1 @@
+"""One fit and one evaluation for central, lone and federated models alike."""

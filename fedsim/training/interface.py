@@ -1,0 +1,54 @@
+"""What every training path offers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from fedsim.rows import Arrays, Rows
+from fedsim.training.rule import StepRule
+
+
+class Fit(NamedTuple):
+    """`loss` is the mean over the rows seen. It carries no noise: under privacy it must stay on the client."""
+
+    weights: Arrays
+    state: Arrays
+    loss: float
+    steps: int
+
+
+class Trainer(Protocol):
+    """Trains one architecture. It changes none of its inputs, and no call depends on an earlier one."""
+
+    path: str
+    thread_safe: bool
+    """Whether `fit` and `gradient_sum` may run in several threads at once."""
+
+    def fit(
+        self,
+        weights: Arrays,
+        state: Arrays,
+        rows: Rows,
+        epochs: Sequence[np.random.Generator],
+        *,
+        turn: int,
+        class_weights: np.ndarray | None,
+        proximal_mu: float = 0,
+        rule: StepRule | None = None,
+    ) -> Fit:
+        """One epoch for each generator. `state` is the optimizer's, and is empty at first.
+
+        A private step clips each example of a Poisson batch, adds noise to their sum and divides by the
+        expected batch size. Only then do the proximal term, the rule and the optimizer see the gradient.
+        """
+
+    def gradient_sum(
+        self, weights: Arrays, rows: Rows, generator: np.random.Generator, *, class_weights: np.ndarray | None
+    ) -> Arrays:
+        """The sum of the rows' clipped gradients, with no noise. Gradients that are not finite are dropped."""
+
+    def probabilities(
+        self, weights: Arrays, x: np.ndarray, workers: int
+    ) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Probabilities, their logarithms, and whether all were finite. Other rows become uniform."""
