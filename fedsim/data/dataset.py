@@ -1,0 +1,139 @@
+"""A data set in memory: raw rows, and the ways to fit an encoder to them."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from fedsim.rows import TEST
+
+Query = Callable[[np.ndarray], np.ndarray]
+"""A sum over the rows at some positions."""
+
+
+class Release(Protocol):
+    """Runs a query on every client's training rows, and gives the noised total and the noise's SD.
+
+    `l2` and `l1` bound both one row's norm and the change from replacing one row.
+    """
+
+    def __call__(self, query: Query, /, *, l2: float, l1: float) -> tuple[np.ndarray, float]: ...
+
+
+class Encoder(Protocol):
+    @property
+    def input_shape(self) -> tuple[int, ...]: ...
+
+    def encode(self, rows: Any, /) -> np.ndarray:
+        """Model inputs, float32 of shape (rows, *input_shape), for raw rows."""
+
+    def to_columns(self, values: np.ndarray, /) -> np.ndarray:
+        """Values by model input, summed into values by feature."""
+
+    def to_json(self) -> dict[str, Any]: ...
+
+
+class Preparation(Protocol):
+    """How one kind of raw rows gets its encoder."""
+
+    @property
+    def private_stages(self) -> int: ...
+
+    @property
+    def private_not_covered(self) -> tuple[str, ...]: ...
+
+    def fit(self, rows: Any, /) -> Encoder: ...
+
+    def fit_privately(self, rows: Any, release: Release, count: int, /) -> Encoder:
+        """`rows` are all rows, and may be read only inside a query."""
+
+    def display(self, rows: Any, /) -> np.ndarray: ...
+
+    def to_json(self) -> dict[str, Any]:
+        """All that decides the encoder, besides the rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """`ids` ascend; `test` is the publisher's split; `class_weights` are public constants."""
+
+    name: str
+    rows: Any
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    features: tuple[str, ...]
+    ids: np.ndarray
+    preparation: Preparation
+    image_shape: tuple[int, int] | None = None
+    sites: np.ndarray | None = None
+    site_names: tuple[str, ...] = ()
+    groups: np.ndarray | None = None
+    test: np.ndarray | None = None
+    file_sha256: str | None = None
+    class_weights: tuple[float, ...] | None = None
+    warnings: tuple[str, ...] = ()
+    reading: tuple[dict[str, str], ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def kind(self) -> str:
+        return "table" if self.image_shape is None else "image"
+
+    @property
+    def private_stages(self) -> int:
+        return self.preparation.private_stages
+
+    @property
+    def private_not_covered(self) -> tuple[str, ...]:
+        return self.preparation.private_not_covered
+
+    @cached_property
+    def checksum(self) -> str:
+        """A digest of all content that decides results, whatever form the file had."""
+        names = (self.classes, self.features, self.site_names, self.class_weights, self.preparation.to_json())
+        digest = hashlib.sha256(json.dumps(names).encode())
+        content = self._row_hashes if self.kind == "table" else self.rows
+        for array in (content, self.labels, self.ids, self.sites, self.groups, self.test):
+            digest.update(b"-" if array is None else np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    @cached_property
+    def _row_hashes(self) -> np.ndarray:
+        return pd.util.hash_pandas_object(self.rows, index=False).to_numpy()
+
+    def take(self, positions: np.ndarray) -> Any:
+        return self.rows.iloc[positions] if self.kind == "table" else self.rows[positions]
+
+    def display_values(self, positions: np.ndarray) -> np.ndarray:
+        """One number for each row and feature, to colour a plot; NaN where a value is missing."""
+        return self.preparation.display(self.take(positions))
+
+    def fit_encoder(self, positions: np.ndarray) -> Encoder:
+        """An encoder that has seen the rows at `positions` and no others."""
+        return self.preparation.fit(self.take(positions))
+
+    def private_encoder(self, release: Release, rows: int) -> Encoder:
+        """An encoder that knows the rows only through at most `private_stages` calls of `release`."""
+        return self.preparation.fit_privately(self.rows, release, rows)
+
+    def fold_warnings(self, splits: Sequence[np.ndarray]) -> tuple[str, ...]:
+        if self.kind != "table":
+            return ()
+        kinds = pd.factorize(self._row_hashes)[0] * len(self.classes) + self.labels
+        twinned = np.zeros(len(self), bool)
+        for split in splits:
+            twinned |= (split == TEST) & np.isin(kinds, kinds[split != TEST])
+        if not twinned.any():
+            return ()
+        return (
+            f"Duplicate rows lie across folds: {twinned.sum():,} test rows of {len(self):,} rows have a twin, "
+            "with the same features and label, among the training rows. If they are copies of one record, "
+            "scores are too high: remove them, or keep them together with dataset.group_column.",
+        )

@@ -1,0 +1,86 @@
+"""Grey images, scaled by public constants."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from fedsim.data.dataset import Dataset, Release
+from fedsim.errors import DataError
+
+
+@dataclass(frozen=True)
+class ImageEncoder:
+    """(pixel / full - mean) / sd. Nothing is fitted, so it is its own preparation."""
+
+    height: int
+    width: int
+    full: float
+    mean: float
+    sd: float
+
+    private_stages = 0
+    private_not_covered = ()
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (1, self.height, self.width)
+
+    def encode(self, rows: Any) -> np.ndarray:
+        pixels = np.asarray(rows)
+        shapes = ((self.height, self.width), self.input_shape, (self.height * self.width,))
+        if pixels.shape[1:] not in shapes or pixels.dtype.kind not in "biuf":
+            raise DataError(
+                f"The model takes an array of images, of shape (rows, {self.height}, {self.width}) with pixels "
+                f"from 0 to {self.full:g}, and got {pixels.dtype} values of shape {pixels.shape}."
+            )
+        inputs = pixels.astype(np.float32, order="C").reshape(len(pixels), *self.input_shape)
+        inputs /= np.float32(self.full)
+        inputs -= np.float32(self.mean)
+        inputs /= np.float32(self.sd)
+        return inputs
+
+    def to_columns(self, values: np.ndarray) -> np.ndarray:
+        return values.reshape(len(values), self.height * self.width)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "image", **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "ImageEncoder":
+        return cls(**{key: value for key, value in stored.items() if key != "kind"})
+
+    def fit(self, rows: np.ndarray) -> "ImageEncoder":
+        return self
+
+    def fit_privately(self, rows: np.ndarray, release: Release, count: int) -> "ImageEncoder":
+        return self
+
+    def display(self, rows: np.ndarray) -> np.ndarray:
+        return self.to_columns(rows).astype(np.float32) / np.float32(self.full)
+
+
+def image_dataset(
+    name: str,
+    images: np.ndarray,
+    labels: np.ndarray,
+    classes: tuple[str, ...],
+    encoder: ImageEncoder,
+    **rest: Any,
+) -> Dataset:
+    if len(labels) != len(images) or not len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
+        raise DataError(
+            f"The files of {name} are damaged: each image needs one label, from 0 to {len(classes) - 1}. "
+            "Get a new copy."
+        )
+    return Dataset(
+        name=name,
+        rows=images,
+        labels=labels.astype(np.int64),
+        classes=classes,
+        features=tuple(f"pixel_{y}_{x}" for y in range(encoder.height) for x in range(encoder.width)),
+        preparation=encoder,
+        image_shape=(encoder.height, encoder.width),
+        **{"ids": np.arange(len(labels), dtype=np.int64), **rest},
+    )
