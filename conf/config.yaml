@@ -1,0 +1,71 @@
+# Every key of a run; docs/reference.md describes them.
+# "auto" takes what suits the data set, the model and the privacy settings.
+defaults:
+  - _self_
+  - dataset: breast_cancer
+  - partition: auto
+  - model: auto
+  - strategy: fedavg
+  - optimizer: auto
+  - privacy: auto
+  - explain: default
+
+clients: auto
+participation: auto
+sampling: auto
+dropout: 0.0
+rounds: auto
+local_epochs: auto
+central_epochs: auto
+folds: auto
+patience: auto
+stop_on: validation
+balance_classes: auto
+alone: auto
+start: null
+warmup: 0
+seed: 0
+
+engine: local
+ray_address: null
+device: cpu
+fast: true
+workers: null
+output: outputs
+
+hooks: null
+
+# The keys of these three groups live here, so that all their options have them, a user's own included.
+optimizer:
+  name: auto
+  lr: auto
+  batch_size: auto
+  momentum: auto
+  weight_decay: auto
+  decay: auto
+
+privacy:
+  mechanism: auto
+  epsilon: null
+  noise_multiplier: null
+  delta: 1.0e-5
+  clip: auto
+  unit: record
+  trust: local
+  colluding: 0
+  accounting: tight
+  preprocessing: private
+  audit: false
+
+explain:
+  enabled: true
+  method: expected_gradients
+  samples: auto
+  background: auto
+  rows: auto
+  floors: auto
+  seeds: 3
+  every: null
+  mend: false
+  private_importance: false
+  show_rows: auto

@@ -1,0 +1,2 @@
+_target_: fashion_mnist
+path: null  # a copy of your own; null: under FEDSIM_DATA, downloaded if missing

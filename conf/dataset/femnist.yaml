@@ -1,0 +1,2 @@
+_target_: femnist
+path: null  # a copy of your own; null: under FEDSIM_DATA, downloaded if missing

@@ -1,0 +1,8 @@
+# @package _global_
+# The SHAP study on EHMS, with clients of unequal size and class mix.
+defaults:
+  - override /dataset: ehms
+  - override /partition: nonuni
+
+explain:
+  floors: true

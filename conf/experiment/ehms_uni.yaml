@@ -1,0 +1,8 @@
+# @package _global_
+# The SHAP study on EHMS, with clients of equal size and class mix.
+defaults:
+  - override /dataset: ehms
+  - override /partition: uni
+
+explain:
+  floors: true

@@ -1,0 +1,17 @@
+# @package _global_
+# MNIST at epsilon = 1: a linear model on fixed scattering features. The optimizer, the clip and
+# the rounds stay auto, since the best ones depend on the mechanism and on who adds the noise.
+defaults:
+  - override /dataset: mnist
+  - override /partition: uni
+  - override /model: scattering
+  - override /privacy: gaussian
+  - override /explain: none
+
+clients: 100
+participation: 1.0
+central_epochs: 0
+
+privacy:
+  epsilon: 1
+  trust: central

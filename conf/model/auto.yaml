@@ -1,0 +1,5 @@
+# The keys of all built-in models, so that one sweep can cross them. Each takes those that it knows.
+_target_: auto
+hidden: auto
+dropout: auto
+activation: auto

@@ -1,0 +1,2 @@
+_target_: flwr.server.strategy.FedProx
+proximal_mu: 0.1

@@ -1,0 +1,122 @@
+"""The KEY=VALUE words of a command line: Hydra's grammar, but paths and column names as a shell passes them."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+
+from fedsim.errors import SettingsError
+
+_PATHS = {"dataset.path", "output", "start"}
+_LISTS = {"dataset.drop", "dataset.positive"}
+_NAMES = {"target", "client_column", "group_column", "encoding", "sheet", "delimiter", "decimal"}
+_TEXT = _PATHS | _LISTS | {f"dataset.{name}" for name in _NAMES} | {"ray_address"}
+_BY_COLUMN = {"dataset.bounds"}
+
+_WORD = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>\w[^=]*)(?:=(?P<value>.*))?", re.DOTALL)
+_QUOTED = re.compile(r"""\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*(?=[,:\]}]|$)""")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One value for one key. `sign` is Hydra's: "+" and "++" add the key, and "~" removes it."""
+
+    sign: str
+    key: str
+    value: Any
+    typed: str
+
+    def __str__(self) -> str:
+        return f"{self.sign}{self.key}={self.typed}"
+
+
+def read_word(word: str, sweep: bool, loader: ConfigLoader) -> list[Setting]:
+    """The values that one word gives its key: several only in a sweep."""
+    found = _WORD.fullmatch(word)
+    if not found or (found["value"] is None and found["sign"] != "~"):
+        raise SettingsError(
+            f"Cannot read '{word}': a setting is KEY=VALUE, such as rounds=10 or +experiment=ehms_uni. "
+            'Put quotes around one that holds spaces: "dataset.target=Attack Category".'
+        )
+    sign, key, typed = found["sign"], found["key"], found["value"] or ""
+    if key in _TEXT or (key in _BY_COLUMN and typed.startswith("{")):
+        pieces = _split(typed)
+        one_value = not sweep or not all(pieces) or (key in _PATHS and os.path.exists(typed))  # noqa: PTH110
+        return [Setting(sign, key, _as_typed(key, each), each) for each in ([typed] if one_value else pieces)]
+    override = _parse(key, typed, loader)
+    if override is None:
+        return [Setting(sign, key, _literal(typed), typed)]
+    if not override.is_sweep_override():
+        return [Setting(sign, key, override.value(), typed)]
+    if not sweep:
+        raise SettingsError(
+            f"{word} gives several values. To sweep over them, add -m to the command line; for a list, "
+            f"write {key}=[{typed}]."
+        )
+    if not override.is_discrete_sweep():
+        raise SettingsError(f"{word} is an interval. List the values, as in {key}=1,2,3, or use range().")
+    pieces = list(override.sweep_string_iterator())
+    if not pieces:
+        raise SettingsError(f"{word} gives no value to sweep over.")
+    return [Setting(sign, key, _value(each), each) for each in pieces]
+
+
+def _parse(key: str, typed: str, loader: ConfigLoader | None = None) -> Override | None:
+    """None where Hydra's grammar has no reading, as for accents. Only `glob()` looks at the key."""
+    name = key if key.isascii() and key.isidentifier() else "key"
+    try:
+        return OverridesParser.create(loader).parse_overrides([f"{name}={typed}"])[0]
+    except HydraException:
+        return None
+
+
+def _value(typed: str) -> Any:
+    override = _parse("key", typed)
+    return _literal(typed) if override is None or override.is_sweep_override() else override.value()
+
+
+def _as_typed(key: str, typed: str) -> Any:
+    if typed == "null":
+        return None
+    if key in _BY_COLUMN and typed.endswith("}"):
+        pairs = (item.rpartition(":") for item in _items(typed))
+        return {_unquoted(name.strip()): _value(value.strip()) for name, _, value in pairs}
+    if key in _LISTS and typed.startswith("[") and typed.endswith("]"):
+        return [_literal(_unquoted(item)) for item in _items(typed)]
+    return _literal(_unquoted(typed))
+
+
+def _items(bracketed: str) -> list[str]:
+    return [item.strip() for item in _split(bracketed[1:-1]) if item.strip()]
+
+
+def _unquoted(typed: str) -> str:
+    return str(_value(typed.strip())) if _QUOTED.fullmatch(typed) else typed
+
+
+def _literal(text: str) -> str:
+    """Escape what OmegaConf would interpolate."""
+    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
+
+
+def _split(text: str) -> list[str]:
+    """Cut at the commas that lie outside brackets and quotes. An apostrophe inside a name opens nothing."""
+    pieces, start, depth, at = [], 0, 0, 0
+    while at < len(text):
+        if (at == 0 or text[at - 1] in ",[{") and (quoted := _QUOTED.match(text, at)):
+            at = quoted.end()
+            continue
+        if text[at] in "([{":
+            depth += 1
+        elif text[at] in ")]}":
+            depth = max(depth - 1, 0)
+        elif text[at] == "," and depth == 0:
+            pieces.append(text[start:at])
+            start = at + 1
+        at += 1
+    return [*pieces, text[start:]]
