@@ -34,7 +34,9 @@ class Mechanism:
         """One contribution, such as a client's update, scaled into the ball."""
         flat = np.concatenate([array.ravel() for array in contribution.values()], dtype=np.float64)
         factor = float(self.factors(np.array([np.linalg.norm(flat, self.order)]))[0])
-        return {name: array * factor if factor else np.zeros_like(array) for name, array in contribution.items()}
+        return {
+            name: array * factor if factor else np.zeros_like(array) for name, array in contribution.items()
+        }
 
     def noised(self, total: Arrays, generator: np.random.Generator) -> Arrays:
         """A clipped sum plus independent noise on every coordinate."""

@@ -1,0 +1,64 @@
+"""SCAFFOLD (Karimireddy et al., ICML 2020), written on Flower and fedsim's public ClientRule alone."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.common import FitIns, Parameters, bytes_to_ndarray, ndarray_to_bytes, parameters_to_ndarrays
+from flwr.server.strategy import FedAvg
+
+from fedsim.federation.rules import ClientRule, Turn
+
+
+class CorrectDrift(ClientRule):
+    """Adds (server's control - own control) to each gradient.
+
+    A client's new control is the mean of its raw gradients over the turn. Under plain SGD that is the
+    paper's option II, and it keeps its meaning under any other optimizer.
+    """
+
+    def begin(self, model: torch.nn.Module, turn: Turn) -> None:
+        server = bytes_to_ndarray(turn.config["control"])  # type: ignore[arg-type]
+        own = turn.state.setdefault("control", np.zeros_like(server))
+        self.correction = torch.from_numpy(server - own).to(next(model.parameters()).device)
+        self.total = torch.zeros_like(self.correction)
+        self.steps = 0
+
+    def gradients(self, model: torch.nn.Module, turn: Turn) -> None:
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        sizes = [parameter.numel() for parameter in trained]
+        parts = zip(trained, self.total.split(sizes), self.correction.split(sizes), strict=True)
+        for parameter, total, correction in parts:
+            if parameter.grad is not None:
+                total += parameter.grad.flatten()
+                parameter.grad += correction.view_as(parameter)
+        self.steps += 1
+
+    def finish(self, model: torch.nn.Module, turn: Turn) -> dict[str, bytes]:
+        turn.state["control"] = (self.total / self.steps).cpu().numpy()
+        return {"control": ndarray_to_bytes(turn.state["control"])}
+
+
+class Scaffold(FedAvg):
+    """FedAvg whose server control is the mean, weighted by size, of the latest controls that clients sent."""
+
+    client_rule = CorrectDrift()
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.latest: dict[str, tuple[np.ndarray, int]] = {}
+
+    def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> list:
+        if self.latest:
+            controls, sizes = zip(*self.latest.values(), strict=True)
+            control = np.average(controls, axis=0, weights=sizes)
+        else:
+            control = np.zeros(sum(array.size for array in parameters_to_ndarrays(parameters)))
+        config = {"control": ndarray_to_bytes(control.astype(np.float32))}
+        chosen = super().configure_fit(server_round, parameters, client_manager)
+        return [(client, FitIns(ins.parameters, {**ins.config, **config})) for client, ins in chosen]
+
+    def aggregate_fit(self, server_round: int, results: list, failures: list) -> Any:
+        for client, reply in results:
+            self.latest[client.cid] = (bytes_to_ndarray(reply.metrics["control"]), reply.num_examples)
+        return super().aggregate_fit(server_round, results, failures)

@@ -1,0 +1,163 @@
+"""Building a user's Flower strategy, and checking it against the privacy rules."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from flwr.common import ndarrays_to_parameters
+from flwr.server.strategy import Strategy
+from flwr.serverapp.strategy import Strategy as MessageStrategy
+
+from fedsim.errors import SettingsError
+from fedsim.federation.bridge import MessageBridge, too_few_clients
+from fedsim.federation.rules import ClientRule, overrides
+from fedsim.plugins import Plugin
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.rows import Arrays
+
+_NEED_SINGLE_UPDATES = {"Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "QFedAvg"}
+_MINIMUMS = [
+    f"min_{job}_{who}" for job in ("fit", "train", "evaluate", "available") for who in ("clients", "nodes")
+]
+_FLOWERS_MINIMUM = 2
+
+
+def as_legacy(strategy: object, names: Sequence[str] | None = None) -> Strategy:
+    if isinstance(strategy, MessageStrategy):
+        return MessageBridge(strategy, names)
+    if not isinstance(strategy, Strategy):
+        raise SettingsError(
+            f"The strategy {type(strategy).__name__} is not a Flower strategy. Subclass one from "
+            "flwr.server.strategy or flwr.serverapp.strategy, such as FedAvg."
+        )
+    return strategy
+
+
+def layers(strategy: object) -> Iterator[Any]:
+    """A strategy and those that it wraps."""
+    yield strategy
+    for value in vars(strategy).values():
+        if isinstance(value, Strategy | MessageStrategy):
+            yield from layers(value)
+
+
+def _flower_names(layer: object) -> set[str]:
+    return {base.__name__ for base in type(layer).__mro__ if base.__module__.startswith("flwr.")}
+
+
+def build_strategy(plugin: Plugin, parameters: Arrays, smallest_cohort: int) -> Strategy:
+    """A new strategy that starts from `parameters`, and does not wait for clients that never come."""
+    initial = ndarrays_to_parameters(list(parameters.values()))
+    target = plugin.load("strategy")
+    if isinstance(target, Strategy | MessageStrategy):
+        made = copy.deepcopy(target)
+    elif getattr(target, "__abstractmethods__", None):
+        missing = ", ".join(sorted(target.__abstractmethods__))
+        raise SettingsError(f"The strategy {plugin.name} lacks these methods: {missing}.")
+    else:
+        made = plugin.call("strategy", initial_parameters=initial)
+    try:
+        strategy = as_legacy(made, list(parameters))
+    except SettingsError as error:
+        raise SettingsError(str(error).replace(type(made).__name__, plugin.name, 1)) from None
+    for layer in layers(strategy):
+        if getattr(layer, "initial_parameters", initial) is None:
+            layer.initial_parameters = initial
+        for name in _MINIMUMS:
+            if getattr(layer, name, 0) > smallest_cohort:
+                if getattr(layer, name) != _FLOWERS_MINIMUM or name in plugin.arguments:
+                    raise too_few_clients(smallest_cohort)
+                setattr(layer, name, smallest_cohort)
+    return strategy
+
+
+def client_rule(strategy: Strategy) -> ClientRule | None:
+    for layer in layers(strategy):
+        rule = getattr(layer, "client_rule", None)
+        if isinstance(rule, ClientRule):
+            return rule
+        if rule is not None:
+            raise SettingsError(
+                f"The client_rule of {type(layer).__name__} must be an instance of fedsim.ClientRule, not {rule!r}."
+            )
+    return None
+
+
+def _defines(strategy: Strategy, *methods: str) -> bool:
+    """Whether the user's own code defines one of these methods."""
+    return any(
+        not getattr(layer, method).__module__.startswith(("flwr.", "fedsim."))
+        for layer in layers(strategy)
+        for method in methods
+        if hasattr(layer, method)
+    )
+
+
+def wants_client_scores(strategy: Strategy) -> bool:
+    """Flower's own strategies only log federated evaluation, so it runs just for those that use it."""
+    return _defines(strategy, "aggregate_evaluate") or any(
+        getattr(layer, "evaluate_metrics_aggregation_fn", None) for layer in layers(strategy)
+    )
+
+
+def loss_seekers(strategy: Strategy) -> list[Any]:
+    """The layers that cannot aggregate without an `evaluate_fn`."""
+    return [
+        layer
+        for layer in layers(strategy)
+        if "QFedAvg" in _flower_names(layer) and getattr(layer, "evaluate_fn", True) is None
+    ]
+
+
+def require_mean_only(strategy: Strategy) -> None:
+    for layer in layers(strategy):
+        if getattr(layer, "needs_single_updates", _flower_names(layer) & _NEED_SINGLE_UPDATES):
+            raise SettingsError(
+                f"The strategy {type(layer).__name__} needs each client's update, and under privacy.trust=central "
+                "or secagg it would see only their noised mean and turn into FedAvg. Use privacy.trust=local."
+            )
+
+
+def check_against_privacy(strategy: Strategy, name: str, plan: PrivacyPlan) -> list[str]:
+    """Refuse what would make ε false, or the strategy a different one; return warnings."""
+    if not plan.enabled:
+        return []
+    rule = client_rule(strategy)
+    inherited = {each for layer in layers(strategy) for each in _flower_names(layer)}
+    warnings = []
+    if "QFedAvg" in inherited:
+        raise SettingsError(
+            f"The strategy {name} needs the clients' losses, a release that ε does not cover."
+        )
+    if plan.pooled:
+        require_mean_only(strategy)
+        if _defines(strategy, "aggregate_fit", "aggregate_train"):
+            warnings.append(
+                f"Under privacy.trust={plan.settings.trust}, {name} is handed one reply a round: the noised mean. "
+                "A rule that weighs or compares single updates has no effect there; use privacy.trust=local."
+            )
+    if plan.pooled and plan.by_record:
+        if rule:
+            raise SettingsError(
+                f"The strategy {name} changes the clients' steps, and under privacy.trust={plan.settings.trust} "
+                "with privacy.unit=record clients take none: each sends one gradient sum. Use privacy.trust=local."
+            )
+        if "FedProx" in inherited:
+            warnings.append(
+                "FedProx equals FedAvg here: clients send one gradient sum, taken at the global model."
+            )
+    if rule and plan.by_record and overrides(rule, "losses"):
+        raise SettingsError(
+            f"The client rule of {name} changes the losses of a batch, which could tie one example's gradient to "
+            "another's and make ε false. Use `penalty` or `gradients`, or privacy.unit=client."
+        )
+    if rule and not plan.by_record and overrides(rule, "finish"):
+        raise SettingsError(
+            f"The clients of {name} send more than their update, and under privacy.unit=client that would be a "
+            "release without noise. Use privacy.unit=record with privacy.trust=local."
+        )
+    if wants_client_scores(strategy):
+        warnings.append(
+            f"{name} gets no federated evaluation: the clients' scores would be a release without noise."
+        )
+    return warnings

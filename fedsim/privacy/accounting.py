@@ -1,0 +1,106 @@
+"""From noise to ε and back, on dp-accounting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import dp_accounting as dp
+from scipy.optimize import brentq
+
+# The privacy loss is discretised, pessimistically, in steps of this share of ε.
+_RESOLUTION = 2e-4
+
+
+@dataclass(frozen=True)
+class Releases:
+    """`count` noised sums, each over a secret Poisson sample of `rate`. `multiplier` is noise / sensitivity."""
+
+    multiplier: float
+    count: int
+    rate: float = 1.0
+
+
+@lru_cache(maxsize=4096)
+def epsilon_spent(mechanism: str, releases: tuple[Releases, ...], delta: float, replace_one: bool) -> float:
+    """An upper bound on the ε of all `releases` together, tight to about 0.1%."""
+    releases = tuple(each for each in releases if each.count)
+    if not releases:
+        return 0.0
+    if any(each.multiplier == 0 for each in releases):
+        return math.inf
+    if mechanism == "gaussian":
+        precision = sum(each.count / each.multiplier**2 for each in releases)
+        bound = float(dp.get_epsilon_gaussian(precision**-0.5, delta))
+        if all(each.rate == 1 for each in releases):
+            return bound
+    else:
+        bound = sum(each.count * _sampled_pure_epsilon(1 / each.multiplier, each.rate) for each in releases)
+    while bound > 0:
+        coarse, bound = bound, _refine(mechanism, releases, delta, replace_one, bound)
+        if bound > coarse / 3:
+            break
+    return bound
+
+
+def _sampled_pure_epsilon(epsilon: float, rate: float) -> float:
+    return epsilon + math.log(rate + (1 - rate) * math.exp(-epsilon))
+
+
+def _refine(
+    mechanism: str, releases: tuple[Releases, ...], delta: float, replace_one: bool, bound: float
+) -> float:
+    """A bound no worse than `bound`, from the privacy loss distribution."""
+    # Under REPLACE_ONE the accountant wants noise over C, not over 2C. It has no Laplace there; its default
+    # relation, with noise over 2C, bounds that case.
+    paired = replace_one and mechanism == "gaussian"
+    relation = dp.NeighboringRelation.REPLACE_ONE if paired else dp.NeighboringRelation.ADD_OR_REMOVE_ONE
+    accountant = dp.pld.PLDAccountant(relation, value_discretization_interval=min(bound * _RESOLUTION, 1))
+    for each in releases:
+        noise = each.multiplier * (2 if paired else 1)
+        event = dp.GaussianDpEvent(noise) if mechanism == "gaussian" else dp.LaplaceDpEvent(noise)
+        accountant.compose(
+            event if each.rate == 1 else dp.PoissonSampledDpEvent(each.rate, event), each.count
+        )
+
+    # get_epsilon overflows near ε = 700, and get_delta does not.
+    def excess(epsilon: float) -> float:
+        return float(accountant.get_delta(epsilon)) - delta
+
+    if not excess(bound) < 0:
+        return bound
+    if excess(0) <= 0:
+        return 0.0
+    tolerance = bound * 1e-8
+    return min(bound, float(brentq(excess, 0, bound, xtol=tolerance)) + 2 * tolerance)
+
+
+def least_multiplier(spend: Callable[[float], float], epsilon: float, guess: float) -> float:
+    """The least noise multiplier for which `spend` stays within `epsilon`."""
+
+    def excess(log_multiplier: float) -> float:
+        return spend(math.exp(log_multiplier)) / epsilon - 1
+
+    step = math.log(1.5)
+    low = high = math.log(guess)
+    while excess(high) > 0:
+        low, high = high, high + step
+    while excess(low) <= 0:
+        low, high = low - step, low
+    found = float(brentq(excess, low, high, xtol=1e-6))
+    nudge = 1e-7
+    while excess(found) > 0:
+        found, nudge = found + nudge, nudge * 10
+    return math.exp(found)
+
+
+def rough_multiplier(mechanism: str, epsilon: float, delta: float, count: int, rate: float) -> float:
+    """Where to start the search: exact for Gaussian noise without sampling."""
+    gaussian = float(dp.get_sigma_gaussian(epsilon, delta)) * math.sqrt(count)
+    return (gaussian if mechanism == "gaussian" else min(gaussian, count / epsilon)) * math.sqrt(rate)
+
+
+def basic_multiplier(mechanism: str, epsilon: float, delta: float, count: int) -> float:
+    """Tomé's rule: ε / count and δ / count for each release. For Gaussian noise it can be too little."""
+    spread = math.sqrt(2 * math.log(1.25 * count / delta)) if mechanism == "gaussian" else 1
+    return spread * count / epsilon

@@ -1,0 +1,135 @@
+"""privacy.json: who is protected from whom, what was spent, and what is not covered."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fedsim.privacy.plan import PrivacyPlan
+
+_ALWAYS_UNCOVERED = (
+    "ε speaks of one federated model (MF). The other folds, seeds and cells of a sweep each spend their own "
+    "budget, and reuse the same seeded noise, so they must not be released together.",
+    "The central model (MC) and the clients' own models (alone) are never private.",
+    "Test scores, predictions, learning curves, SHAP values and the other stored tables are computed "
+    "without noise.",
+    "The split into folds and the partition are taken as public, although they depend on the labels.",
+    "Choosing settings by looking at results (tuning) is outside ε.",
+    "The noise is seeded and in floating point, so that a simulation repeats. Anyone who knows the seed can "
+    "remove it: it would protect nothing in a deployment.",
+)
+_SIDE_RELEASES = {
+    "statistics": "the noised statistics behind scaling, imputing and categories",
+    "importance": "the noised release of global feature importance",
+}
+
+
+def privacy_record(
+    plan: PrivacyPlan, ledger: Sequence[dict[str, Any]], largest_group: int, uncovered: Sequence[str]
+) -> dict[str, Any]:
+    """`ledger` has an entry for each fold and client, with its `rows` and the `turns` that it is charged."""
+    settings = plan.settings
+    if not plan.enabled:
+        empty = ("unit", "trust", "neighbouring", "delta", "epsilon_requested", "epsilon_spent")
+        return {
+            "mechanism": "none",
+            **dict.fromkeys((*empty, "noise_multiplier", "clip", "accounting", "group")),
+            "statement": ["This run has no differential privacy."],
+            "not_covered": ["Everything: no noise was added."],
+            "ledger": [],
+        }
+    entries = [{**entry, "epsilon": plan.epsilon(entry["rows"], entry["turns"])} for entry in ledger]
+    spent = max(entry["epsilon"] for entry in entries)
+    group = None
+    if largest_group > 1 and plan.by_record and plan.multiplier:
+        worst = max(plan.epsilon(entry["rows"], entry["turns"], largest_group) for entry in ledger)
+        group = {"rows": largest_group, "epsilon": worst, "delta": settings.delta}
+    return {
+        "mechanism": settings.mechanism,
+        "unit": settings.unit,
+        "trust": settings.trust,
+        "neighbouring": "replace-one" if plan.replace_one else "add-remove",
+        "delta": settings.delta,
+        "epsilon_requested": settings.epsilon,
+        "epsilon_spent": spent,
+        "noise_multiplier": plan.multiplier,
+        "clip": settings.clip if plan.multiplier else math.inf,
+        "accounting": settings.accounting,
+        "colluding": settings.colluding,
+        "client_sampling_rate": plan.client_rate,
+        "side_releases": {
+            kind: {"count": plan.side_counts[kind], "noise_multiplier": multiplier}
+            for kind, multiplier in plan.side_multipliers.items()
+        },
+        "group": group,
+        "statement": _statement(plan, spent, group),
+        "not_covered": [*uncovered, *_uncovered_by_plan(plan, group is not None), *_ALWAYS_UNCOVERED],
+        "ledger": entries,
+    }
+
+
+def _up(epsilon: float) -> str:
+    """Four digits, never rounded down."""
+    step = 10 ** (math.floor(math.log10(epsilon)) - 3) if epsilon else 1
+    return f"{math.ceil(epsilon / step - 1e-9) * step:.4g}"
+
+
+def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) -> list[str]:
+    settings = plan.settings
+    if not plan.multiplier:
+        return [
+            "At ε = inf the private protocol runs with no clipping and no noise. It protects nobody: it is the "
+            "reference against which the cost of privacy is measured."
+        ]
+    if plan.by_record:
+        who = "Each training row is protected: replacing one row with any other"
+    elif plan.replace_one:
+        who = "Each client's whole data set is protected: replacing it with any other"
+    else:
+        who = "Each client's whole data set is protected: adding or removing one client"
+    whom = {
+        "local": "This holds against the server, the other clients and anyone who sees the model, since each "
+        "client adds the noise before it sends anything.",
+        "central": "This holds against the other clients and anyone who sees the global model of any round, "
+        "but not against the server, which sees what clients send before it adds the noise.",
+        "secagg": "This holds against anyone who sees the global model of any round, and against a server that "
+        f"follows the protocol, even with the help of {settings.colluding} of the clients. The server sees only "
+        f"a masked message from each client, and their noised sum; a round needs {plan.least_replies} replies.",
+    }[settings.trust]
+    asked = "" if settings.epsilon is None else f", of the {settings.epsilon:g} asked for"
+    sentences = [
+        f"{who} barely changes what is released, with ε = {_up(spent)} and δ = {settings.delta:g}.",
+        whom,
+        f"The client that spent most spent ε = {_up(spent)} over all rounds{asked}. {settings.mechanism.title()} "
+        f"noise was {plan.multiplier:.4g} times the sensitivity, with L{1 if settings.mechanism == 'laplace' else 2} "
+        f"clipping to {settings.clip:g}.",
+    ]
+    sentences += [f"That ε includes {_SIDE_RELEASES[kind]}." for kind in plan.side_multipliers]
+    if plan.client_rate < 1:
+        sentences.append(
+            f"Each client joins a round with chance {plan.client_rate:g}, and ε relies on those draws staying "
+            "secret."
+        )
+    if group:
+        sentences.append(
+            f"A row's ε is not a person's: the largest group has {group['rows']} rows, and for them together "
+            f"ε is at most {_up(group['epsilon'])} at the same δ."
+        )
+    return sentences
+
+
+def _uncovered_by_plan(plan: PrivacyPlan, grouped: bool) -> list[str]:
+    sentences = []
+    if plan.by_record:
+        sentences.append("How many rows each client has, and which clients take part in a round, are public.")
+        if not grouped:
+            sentences.append("ε is for one row. A person with several rows is protected less.")
+    else:
+        sentences.append("The number of clients and the total number of rows are taken as public.")
+    if plan.settings.trust == "secagg":
+        sentences += [
+            "SecAgg+ rounds each message to integers, and cuts it off far out in the noise's tail. The ε "
+            "does not account for this quantisation.",
+            f"More than {plan.settings.colluding} colluding clients can subtract their own shares of the noise. "
+            "A server that departs from the protocol is not covered, and Flower draws its masks from 32-bit seeds.",
+        ]
+    return sentences
