@@ -3,3 +3,6 @@ _target_: auto
 alpha_size: auto
 alpha_class: auto
 separate_test_draw: auto
+min_rows: auto
+min_class_rows: auto
+per_client: auto

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from fedsim.config.build import to_experiment
-from fedsim.config.composer import Composer
+from fedsim.config.composer import Composer, is_hydras
 from fedsim.errors import SettingsError
 from fedsim.experiment import Experiment
 
@@ -13,5 +13,8 @@ def compose(overrides: Iterable[str] = (), config_dir: str | os.PathLike[str] | 
     """The experiment that `python -m fedsim` runs with these overrides, and with `--config-dir`."""
     if isinstance(overrides, str):
         raise SettingsError(f"compose takes a list of overrides, such as {overrides.split()!r}.")
-    ((_, config),) = Composer(config_dir).cells(overrides, sweep=False)
+    words = list(overrides)
+    if any(map(is_hydras, words)):
+        raise SettingsError("Hydra's own settings, such as its launcher, work only on the command line.")
+    ((_, config),) = Composer(config_dir).cells(words, sweep=False)
     return to_experiment(config)

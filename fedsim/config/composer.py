@@ -75,7 +75,8 @@ class Composer:
 
         values = [each for each in cell if not self._is_choice(each)]
         for setting in sorted(values, key=lambda each: not _names_target(each)):
-            if setting.sign.startswith("+") or _has(tree, setting.key) or _names_target(setting):
+            adds = setting.sign.startswith("+") and setting.key.partition(".")[0] in tree
+            if adds or _has(tree, setting.key) or _names_target(setting):
                 _apply(tree, setting)
                 continue
             swept = {str(each.value) for each in axes.get(setting.key.partition(".")[0], [])}

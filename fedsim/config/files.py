@@ -36,7 +36,6 @@ class ConfigFiles:
             _check_folder(folder)
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
         self.loader = ConfigLoaderImpl(search_path)
-        self._files = CachingConfigRepository(self.loader.repository)
         self._loaded: dict[tuple[str, ...], DictConfig] = {}
 
     def options(self, group: str) -> list[str]:
@@ -51,13 +50,10 @@ class ConfigFiles:
         key = (name, *choices)
         if key not in self._loaded:
             with _composing():
+                files = CachingConfigRepository(self.loader.repository)  # anew: merging changes what it holds
                 parsed = OverridesParser.create().parse_overrides(list(choices))
-                found = create_defaults_list(
-                    self._files, name, parsed, prepend_hydra=False, skip_missing=False
-                )
-                self._loaded[key] = self.loader._compose_config_from_defaults_list(
-                    found.defaults, self._files
-                )
+                found = create_defaults_list(files, name, parsed, prepend_hydra=False, skip_missing=False)
+                self._loaded[key] = self.loader._compose_config_from_defaults_list(found.defaults, files)
         tree: Any = OmegaConf.to_container(self._loaded[key])
         return dict(tree)
 

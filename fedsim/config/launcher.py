@@ -23,7 +23,7 @@ class JoblibLauncher:
     processes: int
 
     def map(self, task: Callable[[int], Any], count: int) -> list[Any]:
-        """`task` on 0, 1, ... The cells are composed and checked already, so a job carries only its number."""
+        """The cells are composed and checked already, so a job carries only its number."""
         config = self.files.with_hydra([*self.words, *_SILENT])
         context = HydraContext(config_loader=self.files.loader, callbacks=Callbacks(config))
         with tempfile.TemporaryDirectory(prefix="fedsim-") as folder, hydra_version():

@@ -1,4 +1,4 @@
-"""The KEY=VALUE words of a command line: Hydra's grammar, but paths and column names as a shell passes them."""
+"""KEY=VALUE words: Hydra's grammar, but with paths and column names as a shell passes them."""
 
 import os
 import re
