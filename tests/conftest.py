@@ -7,9 +7,31 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FEDSIM_OFFLINE"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--ray", action="store_true", help="run only the tests that start Ray, in this process")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "ray: starts Ray; federation/test_ray.py runs these, cut off from the network"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if bool(item.get_closest_marker("ray")) == config.getoption("--ray")]
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("FEDSIM_DATA")
     if not folder:
         pytest.skip("set FEDSIM_DATA to run the tests on the real data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.ray)])
+def engine(request):
+    from fedsim.federation.engine import open_engine
+
+    with open_engine(request.param, workers=2) as opened:
+        yield opened
