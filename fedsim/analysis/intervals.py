@@ -60,3 +60,12 @@ def proportion(share: float, count: float) -> Estimate:
     centre = (share + pull / 2) / (1 + pull)
     half = Z95 * math.sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
     return Estimate(share, min(centre - half, share), max(centre + half, share)).within(0, 1)
+
+
+def auroc_interval(area: float, positives: int, negatives: int) -> Estimate:
+    """Hanley and McNeil's interval, for an AUROC whose rows are no longer at hand."""
+    variance = area * (1 - area)
+    variance += (positives - 1) * (area / (2 - area) - area**2)
+    variance += (negatives - 1) * (2 * area**2 / (1 + area) - area**2)
+    half = Z95 * math.sqrt(max(variance, 0) / (positives * negatives))
+    return Estimate(area, area - half, area + half).within(0, 1)

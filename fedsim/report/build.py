@@ -3,18 +3,107 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedsim.report import explanations
-from fedsim.report.blocks import Section, Table
-from fedsim.report.groups import group_runs
+from fedsim.errors import StoreError
+from fedsim.report import (
+    explanations,
+    guarantee,
+    joining,
+    partition,
+    provenance,
+    scores,
+    strategies,
+    tradeoff,
+)
+from fedsim.report.blocks import Section
+from fedsim.report.estimates import Scoreboard, Scored
+from fedsim.report.groups import Group, by_data, group_runs, seed_of
 from fedsim.report.page import write_page
+from fedsim.report.selection import LeftOut, comparable
+from fedsim.report.words import counted, listed
 from fedsim.results import Run
 
 
-def write_report(runs: Sequence[Run], out: Path, workers: int = 1) -> Path:
-    groups = group_runs(runs)
-    scores = Section("Scores", [], [Table("scores", "Scores.", group.scores) for group in groups])
-    return write_page(out, "fedsim report", "", [scores, *explanations.sections(groups)], [])
+def write_report(runs: Sequence[Run], out: Path, workers: int = 1, unreadable: LeftOut | None = None) -> Path:
+    """Write report.html, figures/ and tables/ into `out`, and give the page's path."""
+    if (out / "summary.json").exists() and {run.folder.resolve() for run in runs} != {out.resolve()}:
+        raise StoreError(
+            f"{out} is a run's folder, and holds that run's own report. Choose another with --out."
+        )
+    kept, left_out = comparable(runs)
+    left_out += unreadable or []
+    groups = group_runs(kept)
+    board = {group: Scored(group) for group in groups}
+    sections = [*_results(board), partition.section(board), provenance.section(groups, left_out)]
+    names = dict.fromkeys(group.summary["data"]["name"] for group in groups)
+    title = f"Federated learning on {listed(list(names))}"
+    return write_page(out, title, _lead(groups), sections, _warnings(groups, left_out), workers)
 
 
 def closing_summary(runs: Sequence[Run]) -> str:
-    return "\n".join(str(run.scores.groupby("model").accuracy.mean().to_dict()) for run in runs)
+    """The first finding of each section, a line each."""
+    board = {group: Scored(group) for group in group_runs(comparable(runs)[0])}
+    first, *others = _results(board)
+    return "\n".join([*first.findings, *(finding for section in others for finding in section.findings[:1])])
+
+
+def _results(board: Scoreboard) -> list[Section]:
+    groups = list(board)
+    panels, contests = tradeoff.find_panels(groups), strategies.find_contests(groups)
+    drawn = {
+        group for panel in panels for line in panel.lines for group in (*line.groups, line.reference) if group
+    }
+    drawn |= {group for _, named in contests for _, group in named}
+    return [
+        scores.section(board, drawn),
+        tradeoff.section(panels, board),
+        strategies.section(contests, board),
+        joining.section(board),
+        *explanations.sections(groups),
+        guarantee.section(groups),
+    ]
+
+
+def _lead(groups: Sequence[Group]) -> str:
+    def several(values: set[int], noun: str) -> str:
+        return (
+            counted(min(values), noun)
+            if len(values) == 1
+            else f"{min(values):,} to {counted(max(values), noun)}"
+        )
+
+    data = "; ".join(
+        f"{summary['data']['name']}: {counted(summary['data']['rows'], 'row')} in {len(summary['classes'])} "
+        "classes"
+        for summary in (same[0].summary for _, same in by_data(groups))
+    )
+    clients = several({len(group.summary["client_names"]) for group in groups}, "client")
+    design = [
+        counted(len(groups), "setting") if len(groups) > 1 else "",
+        "one train/test split"
+        if all(group.folds == 1 for group in groups)
+        else several({group.folds for group in groups}, "fold"),
+        counted(len({seed_of(run) for group in groups for run in group.runs}), "seed"),
+    ]
+    return (
+        f"A simulation in which {clients} train one model together without sharing their rows ({data}), with "
+        f"{listed([part for part in design if part])}. Ranges in brackets are 95% intervals."
+    )
+
+
+def _warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
+    places: dict[str, dict[str, None]] = {}
+    for group in groups:
+        for run in group.runs:
+            for warning in run.summary["warnings"]:
+                places.setdefault(warning, {})[f"“{group.label}”"] = None
+    stored = [
+        warning if len(names) == len(groups) else f"{warning} (In {listed(list(names), 3)}.)"
+        for warning, names in places.items()
+    ]
+    omitted = f"This report leaves out {counted(len(left_out), 'run')}; its last section says which and why."
+    return [
+        *guarantee.broken_guarantees(groups),
+        *([omitted] if left_out else []),
+        *stored,
+        *tradeoff.reference_notes(tradeoff.find_panels(groups)),
+    ]

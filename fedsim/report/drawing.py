@@ -3,6 +3,7 @@
 import io
 import warnings
 from dataclasses import dataclass
+from functools import partial
 
 import matplotlib.style
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -11,6 +12,7 @@ from PIL import Image
 
 from fedsim.report.blocks import Figure
 from fedsim.report.style import SETTINGS
+from fedsim.threads import spread
 
 DPI = 200
 
@@ -22,7 +24,7 @@ class Drawn:
     lacks_glyphs: bool
 
 
-def draw(figure: Figure) -> Drawn:
+def draw(figure: Figure, workers: int) -> Drawn:
     png, pdf = io.BytesIO(), io.BytesIO()
     with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
@@ -31,9 +33,12 @@ def draw(figure: Figure) -> Drawn:
         figure.draw(canvas)
         pixels.draw()
         image = Image.frombuffer("RGBA", pixels.get_width_height(), pixels.buffer_rgba()).convert("RGB")
-        image.save(png, "png", compress_level=3, dpi=(DPI, DPI))
         canvas.set_layout_engine(None)  # The layout is done: savefig would draw it all twice to repeat it.
-        canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+        savers = [
+            partial(image.save, png, "png", compress_level=3, dpi=(DPI, DPI)),
+            partial(canvas.savefig, pdf, format="pdf", metadata={"CreationDate": None}),
+        ]
+        spread(lambda save: save(), savers, min(workers, len(savers)))
     others = [each for each in caught if not str(each.message).startswith("Glyph")]
     for each in others:
         warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)

@@ -104,6 +104,11 @@ def _text(value: Any) -> str:
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
+def settings_key(settings: Mapping[str, Any]) -> str:
+    """Equal for equal settings."""
+    return _text(settings)
+
+
 def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys whose values are not the same throughout, the most telling first."""
     keys = dict.fromkeys([*_FIRST, *(key for each in settings for key in each)])
@@ -156,7 +161,7 @@ def _order(group: Group, keys: Sequence[str]) -> list[tuple[int, float, str]]:
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     repeats: dict[str, list[Run]] = {}
     for run in sorted(runs, key=seed_of):
-        repeats.setdefault(_text(flat_settings(run)), []).append(run)
+        repeats.setdefault(settings_key(flat_settings(run)), []).append(run)
     groups = [Group("", tuple(same), flat_settings(same[0])) for same in repeats.values()]
     keys = sorted(varying([group.settings for group in groups]), key=lambda key: key == "dataset.checksum")
     groups.sort(key=lambda group: _order(group, keys))
@@ -196,6 +201,20 @@ def families(groups: Sequence[Group], over: Sequence[str]) -> list[tuple[str, li
             home.append(group)
     hidden = {key for group in groups for key in group.settings if _under(key, over)}
     return list(zip(labels([family[0] for family in found], hidden), found, strict=True))
+
+
+def apart_by(groups: Sequence[Group], keys: Sequence[str]) -> list[tuple[str, list[Group]]]:
+    """Labelled sets of groups that agree on these keys and those below them."""
+    found: dict[str, list[Group]] = {}
+    for group in groups:
+        shared = {key: value for key, value in group.settings.items() if _under(key, keys)}
+        found.setdefault(_text(shared), []).append(group)
+    hidden = {key for group in groups for key in group.settings if not _under(key, keys)}
+    return list(zip(labels([same[0] for same in found.values()], hidden), found.values(), strict=True))
+
+
+def by_data(groups: Sequence[Group]) -> list[tuple[str, list[Group]]]:
+    return apart_by(groups, ["dataset"])
 
 
 def reference_for(group: Group, groups: Sequence[Group]) -> Group | None:

@@ -25,7 +25,7 @@ _FOLD_ABOVE_ROWS = 30
 
 
 def write_page(
-    out: Path, title: str, lead: str, sections: Sequence[Section], warnings: Sequence[str]
+    out: Path, title: str, lead: str, sections: Sequence[Section], warnings: Sequence[str], workers: int
 ) -> Path:
     names = _names([block for section in sections for block in section.blocks])
     files = [
@@ -37,7 +37,9 @@ def write_page(
     views, numbers = {}, Counter[str]()
     with bar("Report", len(names)) as advance:
         for block, name in names:
-            view = _figure(block, name, out) if isinstance(block, Figure) else _table(block, name, out)
+            view = (
+                _figure(block, name, out, workers) if isinstance(block, Figure) else _table(block, name, out)
+            )
             numbers[view["kind"]] += 1
             views[id(block)] = {
                 **view,
@@ -106,8 +108,8 @@ def _replace_manifest(out: Path, files: list[str]) -> None:
     write_json(out / _MANIFEST, {"files": files})
 
 
-def _figure(figure: Figure, name: str, out: Path) -> dict[str, Any]:
-    drawn = draw(figure)
+def _figure(figure: Figure, name: str, out: Path, workers: int) -> dict[str, Any]:
+    drawn = draw(figure, workers)
     write_bytes(out / "figures" / f"{name}.png", drawn.png)
     write_bytes(out / "figures" / f"{name}.pdf", drawn.pdf)
     return {

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from matplotlib import colormaps
@@ -11,6 +11,8 @@ from matplotlib.axis import Axis
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
+
+from fedsim.analysis.intervals import Estimate
 
 # Okabe and Ito's palette, which readers with the common kinds of colour blindness can tell apart.
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -102,3 +104,16 @@ def legend_below(figure: Figure) -> None:
         fitting = int(figure.get_figwidth() / (0.55 + 0.065 * max(map(len, entries))))
         columns = max(1, min(len(entries), fitting))
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
+
+
+def with_bars(
+    axes: Axes, places: Any, estimates: Sequence[Estimate], across: bool = False, **style: Any
+) -> None:
+    """Points with their intervals; `across` puts the values on the horizontal axis."""
+    means, lows, highs = zip(*estimates, strict=True)
+    if across:
+        axes.hlines(places, lows, highs, color=style["color"], linewidth=1)
+        axes.plot(means, places, **style)
+    else:
+        axes.vlines(places, lows, highs, color=style["color"], linewidth=1)
+        axes.plot(places, means, **style)

@@ -10,6 +10,17 @@ from fedsim.analysis.intervals import Estimate
 
 DASH = "–"
 MODELS = {"alone": "alone", "MF": "federated", "MC": "central"}
+METRICS = {
+    "accuracy": "accuracy",
+    "f1_macro": "macro-F1",
+    "loss": "loss",
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "brier": "Brier score",
+    "calibration": "predicted − observed",
+}
 
 
 def number(value: float, signed: bool = False) -> str:
@@ -46,6 +57,27 @@ def points(difference: Estimate) -> str:
     """For sentences: +1.2 points (-0.3 to +2.7)."""
     mean, low, high = (round(100 * value, 1) + 0.0 for value in difference)
     return f"{mean:+.1f} points" + (f" ({low:+.1f} to {high:+.1f})" if difference.has_interval else "")
+
+
+def in_sentence(metric: str, estimate: Estimate) -> str:
+    """ "accuracy 91.2% (90.1 to 92.3)", or "macro-F1 0.771 (0.750 to 0.792)"."""
+    if metric == "accuracy":
+        return f"accuracy {percent(estimate)}"
+    spread = f" ({estimate.low:.3f} to {estimate.high:.3f})" if estimate.has_interval else ""
+    return f"{METRICS[metric]} {estimate.mean:.3f}{spread}"
+
+
+def side(difference: Estimate) -> int:
+    """1 or -1 where the whole interval lies on that side of zero, else 0."""
+    return int(difference.low > 0) - int(difference.high < 0)
+
+
+def epsilon_text(epsilon: float) -> str:
+    return "∞" if epsilon == math.inf else f"{epsilon:.4g}"
+
+
+def joined(*labels: str) -> str:
+    return ", ".join(filter(None, labels))
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

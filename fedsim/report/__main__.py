@@ -1,0 +1,53 @@
+"""python -m fedsim.report FOLDER... [--out DIR]"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsim.errors import FedsimError
+from fedsim.progress import notice
+
+
+def _rebuild(folders: Sequence[Path], out: Path | None) -> None:
+    # Imported late, so that --help and a wrong folder answer at once.
+    from fedsim.report.selection import comparable, open_runs
+
+    runs, unreadable = open_runs(folders)
+    if out is None:
+        named_one_run = len(runs) == 1 and not unreadable
+        out = runs[0].folder if named_one_run else runs[0].folder.resolve().parent / "report"
+
+    from fedsim.report.build import closing_summary, write_report
+
+    for name, reason in [*comparable(runs)[1], *unreadable]:
+        notice(f"Left out {name}: {reason}")
+    page = write_report(runs, out, os.cpu_count() or 1, unreadable)
+    print(f"{closing_summary(runs)}\nReport: {page}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m fedsim.report", description="Build one report from stored runs."
+    )
+    parser.add_argument(
+        "folders", nargs="+", type=Path, metavar="FOLDER", help="a run, or a folder that holds runs"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="where to write (default: one run's own folder; for several, report/ beside the first)",
+    )
+    options = parser.parse_args(arguments)
+    try:
+        _rebuild(options.folders, options.out)
+    except FedsimError as error:
+        notice(f"Error: {error}")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
