@@ -9,3 +9,8 @@ group_column: null
 encoding: null
 sheet: null
 bounds: null
+categories: null
+delimiter: null
+header_row: null
+decimal: null
+date_order: null

@@ -3,3 +3,7 @@ _target_: auto
 hidden: auto
 dropout: auto
 activation: auto
+channels: auto
+normalise: auto
+mean: auto
+std: auto

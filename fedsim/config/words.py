@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from fedsim.errors import SettingsError
 
 _PATHS = {"dataset.path", "output", "start"}
-_LISTS = {"dataset.drop", "dataset.positive"}
+_LISTS = {"dataset.drop", "dataset.positive", "dataset.categories"}
 _NAMES = {"target", "client_column", "group_column", "encoding", "sheet", "delimiter", "decimal"}
 _TEXT = _PATHS | _LISTS | {f"dataset.{name}" for name in _NAMES} | {"ray_address"}
 _BY_COLUMN = {"dataset.bounds"}

@@ -6,16 +6,15 @@ number of trainings and hooks share one start of Ray, and the states stay where 
 """
 
 import copy
-import logging
 import math
 import pickle
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -42,7 +41,6 @@ class RayEngine:
     def __enter__(self) -> "RayEngine":
         with ExitStack() as stack:
             stack.enter_context(ray_session(self.address, self.workers))
-            stack.enter_context(_without_deprecation_notice())
             from flwr.simulation import run_simulation
 
             workers, resources = self._capacity()
@@ -224,18 +222,3 @@ def _working_modules() -> list[ModuleType]:
         and name.partition(".")[0] != "fedsim"
         and str(vars(module).get("__file__")).startswith(str(here.joinpath(*name.split("."))))
     ]
-
-
-@contextmanager
-def _without_deprecation_notice() -> Iterator[None]:
-    """Flower points users of `run_simulation` to `flwr run`, which is no advice for fedsim's users."""
-
-    def keep(record: logging.LogRecord) -> bool:
-        return "`run_simulation` function is deprecated" not in record.getMessage()
-
-    logger = logging.getLogger("flwr")
-    logger.addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)
