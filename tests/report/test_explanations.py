@@ -1,0 +1,386 @@
+"""The explanation sections, on stored runs whose distances are planted."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure as Canvas
+from scipy import stats
+
+from fedsim.analysis.measures import row_measures, summarise
+from fedsim.report.blocks import Figure, Table, Text
+from fedsim.report.explanations import sections
+from fedsim.report.explanations.distributions import pmfs
+from fedsim.report.explanations.stored import Explained
+from fedsim.report.groups import group_runs
+
+ROWS, FEATURES = 60, ("age", "dose", "pulse", "weight", "height", "salt")
+FLOORS = {"floor:seed": 0.2, "floor:federated_seed": 0.1, "floor:background": 0.05, "floor:estimator": 0.001}
+CENTRAL, LOCAL = "MF_DT:MC_DT", "MF_DL:MF_DT"
+
+
+def turned(values, distance):
+    """Rows at exactly this cosine distance from `values`. Turns add up, since all are in one plane."""
+    if values.shape[1] % 2:
+        return values
+    across = np.stack([-values[:, 1::2], values[:, ::2]], axis=2).reshape(values.shape)
+    angle = np.arccos(1 - np.reshape(distance, (-1, 1)))
+    return np.cos(angle) * values + np.sin(angle) * across
+
+
+def verdict(comparison, word, distance, floor_distance, more_needed=None):
+    effect = distance - floor_distance
+    return {
+        "comparison": comparison,
+        "floor": "floor:seed" if comparison == CENTRAL else "floor:background",
+        "verdict": word,
+        "distance": distance,
+        "floor_distance": floor_distance,
+        "effect": effect,
+        "low": effect - 0.05,
+        "high": effect + 0.05,
+        "level": 0.9,
+        "more_needed": more_needed,
+        "note": "A note.",
+    }
+
+
+@pytest.fixture
+def explained(stored):
+    """Writes a run with explanations. `moved` and `gap` are distances: one number, or one for each fold."""
+
+    def store(
+        chosen=None,
+        *,
+        moved=0.0,
+        gap=0.3,
+        folds=3,
+        seed=0,
+        features=FEATURES,
+        scale=1.0,
+        central=True,
+        floors=True,
+        show_rows=False,
+        image_shape=None,
+        verdicts=(),
+        tables=None,
+        recipe=None,
+    ):
+        source = np.random.default_rng(seed)
+        ids = np.arange(ROWS)
+        fold = ids % folds
+        place = {"fold": fold, "row_id": ids, "client": ids // 6 % 2}
+        base = scale * source.normal(size=(ROWS, len(features))) * 0.5 ** np.arange(len(features))
+        federated = turned(base, np.broadcast_to(moved, folds)[fold])
+        values = {"MF_DT": federated, "MF_DL": turned(federated, 0.02 + 0.1 * place["client"])}
+        pairs = {LOCAL: values["MF_DL"]}
+        if central:
+            pairs[CENTRAL] = values["MC_DT"] = turned(federated, np.broadcast_to(gap, folds)[fold])
+        if floors:
+            pairs |= {name: turned(federated, distance) for name, distance in FLOORS.items()}
+        shap = pd.concat(
+            pd.DataFrame({**place, "scenario": name, "values": list(own)}).assign(
+                base_value=fold + (10.0 * place["client"] if name == "MF_DL" else 0.0),
+                output=lambda rows, own=own: rows["base_value"] + own.sum(axis=1),
+                explained_class=ids % 4 // 2,
+            )
+            for name, own in values.items()
+        )
+        measures = {name: row_measures(own, federated) for name, own in pairs.items()}
+        files = {
+            "shap.parquet": shap,
+            "row_agreement.parquet": pd.concat(
+                own.assign(**place, comparison=name, replicate=0) for name, own in measures.items()
+            ),
+            "agreement.csv": pd.concat(
+                summarise(rows).assign(fold=number, comparison=name)
+                for name, own in measures.items()
+                for number, rows in own.groupby(fold)
+            ),
+            "importance.csv": pd.concat(
+                pd.DataFrame(
+                    {"feature": features, "importance": np.abs(own[fold == number]).mean(axis=0)}
+                ).assign(fold=number, source=name)
+                for name, own in values.items()
+                for number in range(folds)
+            ),
+            **(tables or {}),
+        }
+        if verdicts:
+            files["verdicts.csv"] = pd.DataFrame(verdicts)
+        if show_rows:
+            inputs = source.normal(size=base.shape)
+            inputs[::7, 0], inputs[:, -1] = np.nan, np.nan if image_shape is None else 0
+            files["feature_values.parquet"] = pd.DataFrame({"row_id": ids, "values": list(inputs)})
+        facts = {
+            "unit": "log-odds",
+            "output_rule": "The one logit is explained.",
+            "method": "expected_gradients",
+            "samples": 10,
+            "background": 20,
+            "rows_explained": ROWS,
+            "rows_total": ROWS,
+            "median_residual_share": 0.02,
+            "verdict_method": "A method.",
+            "notes": [],
+        }
+        data = {"name": "table", "rows": ROWS, "image_shape": image_shape, "file_sha256": None, "reading": []}
+        return stored(
+            chosen,
+            recipe={"central_epochs": 5 * central, "local_epochs": 5, **(recipe or {})},
+            seed=seed,
+            folds=folds,
+            rows=ROWS,
+            tables=files,
+            summary={"features": features, "explanations": facts, "data": data},
+        )
+
+    return store
+
+
+class Report:
+    def __init__(self, *runs):
+        self.sections = sections(group_runs(runs))
+        self.findings = " ".join(finding for section in self.sections for finding in section.findings)
+        blocks = [block for section in self.sections for block in section.blocks]
+        self.tables = {block.name: block for block in blocks if isinstance(block, Table)}
+        self.figures = {block.name: block for block in blocks if isinstance(block, Figure)}
+        texts = [" ".join([block.text, *block.points]) for block in blocks if isinstance(block, Text)]
+        cells = [table.frame.to_csv() for table in self.tables.values()]
+        captions = [block.caption for block in blocks if not isinstance(block, Text)]
+        self.words = " ".join([self.findings, *texts, *cells, *captions])
+
+    def numbers(self, name):
+        return self.tables[name].numbers
+
+    def drawn(self, name):
+        canvas = Canvas(figsize=self.figures[name].size, dpi=50, layout="constrained")
+        pixels = FigureCanvasAgg(canvas)
+        self.figures[name].draw(canvas)
+        pixels.draw()
+        return canvas
+
+
+def test_runs_without_explanations_get_no_sections(stored):
+    assert sections(group_runs([stored()])) == []
+
+
+def test_base_values_by_fold_and_client_with_one_line_for_a_shared_central_model(explained):
+    report = Report(explained({"partition": "uni"}), explained({"partition": "nonuni"}))
+    pooled = report.numbers("base_values")
+    assert pooled[["Scenario", "Setting"]].to_numpy().tolist() == [
+        ["MC_DT", "Uni; NonUni"],
+        ["MF_DT", "Uni"],
+        ["MF_DT", "NonUni"],
+    ]
+    clients = report.numbers("base_values_by_client_nonuni").set_index("Client")
+    assert clients.loc["south"].tolist() == [10, 11, 12, 11, 1]
+    assert "log-odds" in report.tables["base_values"].caption
+
+
+def test_each_client_gets_its_own_distance_beside_the_floor(explained):
+    table = Report(explained()).numbers("distance_by_client")
+    assert table["Local vs global"].tolist() == pytest.approx([0.02, 0.12])
+    assert table["Background floor"].tolist() == pytest.approx([0.05, 0.05])
+
+
+def test_the_ecdf_has_a_curve_for_each_fold_and_the_floors_as_bands(explained):
+    axes = Report(explained(gap=[0.2, 0.3, 0.5])).drawn("cosine_ecdf").axes[0]
+    assert [np.median(line.get_xdata()) for line in axes.lines] == pytest.approx([0.2, 0.3, 0.5])
+    bands = {band.get_label(): band.get_paths()[0].vertices[:, 0].mean() for band in axes.collections}
+    assert bands == pytest.approx({"seed floor": 0.2, "estimator floor": 0.001})
+
+
+def test_pmfs_count_the_rows_of_each_fold(explained):
+    run = explained(gap=0.9)
+    setting = Explained(group_runs([run])[0])
+    rows = run.table("row_agreement").query("comparison == @CENTRAL")
+    counts = pd.crosstab(rows["fold"], rows["sign@5"], normalize="index")
+    assert pmfs(setting, CENTRAL, "sign", 5)[counts.columns].to_numpy() == pytest.approx(counts.to_numpy())
+    whole = (rows["sign@5"] == rows["overlap@5"]).groupby(rows["fold"]).mean()
+    assert pmfs(setting, CENTRAL, "sign_fraction", 5)[1.0].tolist() == pytest.approx(whole.tolist())
+
+
+def test_findings_give_verdicts_floors_and_the_features_behind_a_real_gap(explained):
+    shares = {"feature": ["dose", "salt", "age"], "share": [0.35, 0.3, 0.2]}
+    run = explained(
+        verdicts=[verdict(CENTRAL, "beyond", 0.31, 0.18), verdict(LOCAL, "undecided", 0.07, 0.05, 4)],
+        tables={
+            "gap_features.csv": pd.concat(
+                pd.DataFrame({"comparison": gap, **shares}) for gap in (CENTRAL, LOCAL)
+            )
+        },
+    )
+    central, local = Report(run).sections[0].findings
+    assert "Yes, beyond chance (0.310 apart, where another training seed alone gives 0.180)" in central
+    assert "dose and salt make up 65% of the gap" in central
+    assert "Too little data to tell" in local and "4 more" in local and "dose" not in local
+
+
+def test_seeds_that_disagree_are_not_reported_as_one_verdict(explained):
+    words = ["beyond", "beyond", "within"]
+    runs = [
+        explained(seed=seed, verdicts=[verdict(CENTRAL, word, 0.3, 0.2)]) for seed, word in enumerate(words)
+    ]
+    assert "beyond in 2 and within in 1" in Report(*runs).findings
+
+
+def privacy_sweep(explained, moved, **options):
+    """A recipe's settings change along with ε, as they do in real sweeps."""
+    return [
+        explained({"privacy.epsilon": epsilon}, moved=distance, recipe={"optimizer.lr": at + 1}, **options)
+        for at, (epsilon, distance) in enumerate({"inf": 0.0, **moved}.items())
+    ]
+
+
+def test_explanations_hold_down_to_the_last_epsilon_under_the_floor(explained):
+    moved = {10: [0.01, 0.02, 0.03], 5: [0.05, 0.1, 0.14], 2: 0.03, 1: [0.5, 0.55, 0.6]}
+    report = Report(*privacy_sweep(explained, moved))
+    table = report.numbers("explanations_by_privacy")
+    assert table["Distance"].tolist() == pytest.approx([np.mean(each) for each in moved.values()])
+    assert table["Explanations"].tolist() == ["hold", "too close to tell", "hold", "move"]
+    half = stats.t.ppf(0.975, 2) * 0.01 * np.sqrt(1 / 3 + 1 / 2)
+    assert table["Distance less floor high"][0] == pytest.approx(0.02 - FLOORS["floor:federated_seed"] + half)
+    assert "Yes, down to ε = 10; they move further at ε = 1." in report.findings
+    curve = report.drawn("explanations_by_privacy").axes[0].lines[0]
+    assert list(curve.get_xdata()) == [10, 5, 2, 1]
+
+
+def test_each_seed_is_compared_with_its_own_reference(explained):
+    runs = [run for seed in (0, 1) for run in privacy_sweep(explained, {1: 0.04}, seed=seed, folds=1)]
+    runs.append(explained({"privacy.epsilon": 1}, seed=2, folds=1, moved=0.9, recipe={"optimizer.lr": 2}))
+    assert Report(*runs).numbers("explanations_by_privacy")["Distance"].tolist() == pytest.approx([0.04])
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [({"folds": 1}, "one fold and one seed"), ({"floors": False}, "explain.floors=true")],
+)
+def test_a_sweep_says_why_it_cannot_tell(explained, options, reason):
+    finding = Report(*privacy_sweep(explained, {1: 0.04}, **options)).sections[2].findings[0]
+    assert "cannot be told" in finding and reason in finding and "0.040 at ε = 1" in finding
+
+
+def test_privacy_without_a_reference_asks_for_one(explained):
+    assert "Add inf to a sweep" in Report(explained({"privacy.epsilon": 1})).words
+
+
+def test_heterogeneity_is_measured_from_the_most_even_mix(explained):
+    moved = {0.1: 0.4, 1.0: 0.02, 10.0: 0.0}
+    report = Report(*(explained({"partition.alpha_class": alpha}, moved=far) for alpha, far in moved.items()))
+    assert "Yes, down to α = 1; they move further at α = 0.1." in report.findings
+    assert list(report.drawn("gaps_by_heterogeneity").axes[0].lines[0].get_xdata()) == [10, 1, 0.1]
+
+
+def test_strategies_and_local_epochs_are_paired_with_fedavg(explained):
+    gaps = np.array([0.2, 0.4, 0.6])
+    report = Report(
+        explained({"local_epochs": 5}, gap=gaps),
+        explained({"local_epochs": 1}, gap=gaps + np.array([0.1, -0.1, 0])),
+        explained({"local_epochs": 5, "strategy": "Scaffold"}, gap=gaps - 0.1),
+    )
+    table = report.numbers("gap_by_strategy")
+    assert table["Change"].tolist() == pytest.approx([0, -0.1], abs=1e-9)
+    assert table["The gap"].tolist() == ["no clear change", "narrows"]
+
+
+def test_drift_names_the_round_from_which_explanations_stay_put(explained):
+    path = {2: 0.5, 4: 0.05, 6: 0.3, 8: 0.08, 10: 0.0}
+    lines = [{"fold": fold, "round": at, "median": far} for fold in range(3) for at, far in path.items()]
+    drift = pd.DataFrame(lines).assign(comparison="MF_DT:final", metric="cosine")
+    ranks = drift[["fold", "round"]].merge(
+        pd.DataFrame({"feature": FEATURES, "rank": range(1, 7)}), how="cross"
+    )
+    report = Report(explained(tables={"drift.csv": drift, "drift_ranks.csv": ranks}))
+    assert "From round 8 on" in report.findings
+    assert list(report.drawn("drift").axes[0].lines[0].get_ydata()) == pytest.approx(list(path.values()))
+    assert len(report.drawn("drift_ranks").axes[0].lines) == 6
+
+
+def test_dozens_of_settings_stay_compact(explained):
+    runs = [
+        explained(
+            {"partition": partition, "privacy.mechanism": mechanism, "privacy.epsilon": epsilon}, folds=2
+        )
+        for partition in ("uni", "nonuni")
+        for mechanism, epsilons in {"gaussian": (1, 3, 10, "inf"), "laplace": (1, 3, 10)}.items()
+        for epsilon in epsilons
+    ]
+    report = Report(*runs)
+    assert list(report.figures) == ["distances", "importance_by_setting", "explanations_by_privacy"]
+    assert report.numbers("explanations_by_privacy")["Setting"].nunique() == 4
+    assert len(report.findings.split()) < 200
+    assert len(report.drawn("explanations_by_privacy").axes) == 6
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"folds": 1}, "One fold and one seed give no interval"),
+        ({"features": ("only",)}, "With one feature"),
+        ({"scale": 0.0}, "all zero"),
+        ({"central": False, "floors": False}, "explain.floors=true"),
+    ],
+)
+def test_what_cannot_be_told_is_said_and_is_never_nan(explained, options, said):
+    report = Report(explained(show_rows=True, **options))
+    assert said in report.words
+    assert not re.search(r"\bnan\b", report.words, re.IGNORECASE)
+    assert "–" not in report.findings
+    for name in report.figures:
+        report.drawn(name)
+
+
+def test_single_rows_appear_only_where_feature_values_are_stored(explained):
+    assert set(Report(explained(show_rows=True)).figures) - set(Report(explained()).figures) == {
+        "beeswarm",
+        "waterfall",
+    }
+
+
+@pytest.mark.parametrize("show_rows", [True, False])
+def test_maps_show_one_image_or_else_the_mean_of_its_class(explained, show_rows):
+    run = explained(image_shape=(2, 3), show_rows=show_rows)
+    rows = run.table("shap").query("scenario == 'MF_DL' and explained_class == 0")
+    expected = np.stack(rows["values"][: 1 if show_rows else None]).mean(axis=0).reshape(2, 3)
+    canvas = Report(run).drawn("attribution_maps")
+    assert len(canvas.axes) == 3 + show_rows
+    drawn = np.asarray(canvas.axes[-1].images[0].get_array()[:, :3])
+    assert drawn == pytest.approx(expected / np.abs(expected).max())
+
+
+def test_names_stay_text_in_every_figure(explained):
+    names = ("$\\oops{$", "_hidden", "a=$b$", "long " * 60, "<b>", "two\nlines")
+    report = Report(explained(features=names, show_rows=True))
+    for name in ("importance", "beeswarm", "waterfall"):
+        labels = [label.get_text() for label in report.drawn(name).axes[0].get_yticklabels()]
+        assert any(label.endswith(r"\$\oops{\$") for label in labels)
+        assert max(map(len, labels)) <= 32
+
+
+def test_shap_plots_are_repeatable_and_leave_pyplot_and_numpy_alone(explained):
+    script = """
+import sys, matplotlib, numpy as np, matplotlib.pyplot as plt, fedsim
+from fedsim.report.drawing import draw
+from fedsim.report.explanations.shap_plots import shap_figures
+from fedsim.report.explanations.stored import Explained
+from fedsim.report.groups import group_runs
+
+matplotlib.interactive(True)
+figures = shap_figures(Explained(group_runs([fedsim.load(sys.argv[1])])[0]))
+drawn = []
+for seed in (1, 2):
+    np.random.seed(seed)
+    drawn.append([draw(figure, 1).png for figure in figures])
+    assert np.random.random() == np.random.RandomState(seed).random()
+assert len(figures) == 2 and drawn[0] == drawn[1]
+assert matplotlib.is_interactive() and not plt.get_fignums()
+assert matplotlib.get_backend(auto_select=False) is None
+"""
+    folder = explained(show_rows=True, central=False).folder
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
