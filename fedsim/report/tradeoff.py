@@ -141,12 +141,12 @@ def reference_notes(panels: Sequence[Panel]) -> list[str]:
 
 def _reference_note(reference: Group, groups: Sequence[Group]) -> str:
     changed = {
-        key: f"{key} ({value_text(reference.settings.get(key))} against {value_text(group.settings.get(key))})"
+        key: " against ".join(value_text(each.settings.get(key)) for each in (reference, group))
         for group in groups
         for key in differences(group, reference)
         if key not in _NOISE_ONLY and key.partition(".")[0] not in _NOT_TRAINING
     }
-    reasons = list(changed.values())
+    reasons = [f"{key} ({values})" for key, values in changed.items()]
     remedy = "Set these keys yourself to hold them fixed."
     if reference.mechanism == "none":
         remedy = "Add privacy.epsilon=inf to the sweep for a fair reference."
@@ -159,7 +159,7 @@ def _reference_note(reference: Group, groups: Sequence[Group]) -> str:
             reasons.append("its scaling (fitted exactly on the training rows)")
     if not reasons:
         return ""
-    return f"The reference without noise differs from the private runs in {listed(reasons)}. {remedy}"
+    return f"The reference without noise differs from the noisy runs in {listed(reasons)}. {remedy}"
 
 
 def _advice(line: Line, board: Scoreboard) -> tuple[float | None, Range | None, str]:
@@ -278,7 +278,8 @@ def _draw(canvas: Canvas, panels: Sequence[Panel], board: Scoreboard, metric: st
         dict.fromkeys((line.groups[0].mechanism, line.label) for panel in panels for line in panel.lines)
     )
     for axes, panel in zip(style.panels(canvas, len(panels), 2), panels, strict=True):
-        axes.set_xscale("log")
+        ticks = [float(epsilon_text(group.epsilon)) for group in panel.groups if group.noisy]
+        axes.set(xscale="log", xlim=(min(ticks) / 1.25, max(ticks) * 1.25))
         for line in panel.lines:
             kind = (line.groups[0].mechanism, line.label)
             variant = [each for each in kinds if each[0] == kind[0]].index(kind)
@@ -292,9 +293,7 @@ def _draw(canvas: Canvas, panels: Sequence[Panel], board: Scoreboard, metric: st
                 label=style.safe_text(line.label, 70),
             )
         _draw_levels(axes, panel, board, metric)
-        style.log_axis(
-            axes.xaxis, [float(epsilon_text(group.epsilon)) for group in panel.groups if group.noisy]
-        )
+        style.log_axis(axes.xaxis, ticks)
         axes.set(xlabel="ε", ylabel=f"test {METRICS[metric]}", title=style.safe_text(panel.label))
     style.legend_below(canvas)
 

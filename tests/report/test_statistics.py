@@ -65,11 +65,15 @@ def test_intervals_cover_the_truth_at_about_their_rate(rows):
     source = np.random.default_rng(1)
     truths = {"accuracy": stats.norm.cdf(0.6), "auroc": stats.norm.cdf(1.2 / math.sqrt(2))}
     trials = [scores_of(binary(source, rows)) for _ in range(120)]
+    closed = {
+        "accuracy": proportion(truths["accuracy"], rows),
+        "auroc": auroc_interval(truths["auroc"], int(0.4 * rows), int(0.6 * rows)),
+    }
     for name, truth in truths.items():
         estimates = [trial[name].estimate() for trial in trials]
         assert np.mean([each.low <= truth <= each.high for each in estimates]) >= 0.89
         width = np.mean([each.high - each.low for each in estimates])
-        assert width == pytest.approx(3.92 * np.std([each.mean for each in estimates]), rel=0.2)
+        assert width == pytest.approx(closed[name].high - closed[name].low, rel=0.1)
 
 
 def test_repeats_of_a_patient_or_of_a_seed_do_not_narrow_the_interval():
