@@ -96,6 +96,8 @@ class Experiment:
             if not (isinstance(value, kind) or (name == "explain" and value is None)):
                 raise SettingsError(f"{name} must be a fedsim.{kind.__name__}(...), not {value!r}.")
         if isinstance(self.hooks, str) or not isinstance(self.hooks, Sequence | Mapping):
-            raise SettingsError(f"hooks must be a list of hooks, or a dict of named ones, not {self.hooks!r}.")
+            raise SettingsError(
+                f"hooks must be a list of hooks, or a dict of named ones, not {self.hooks!r}."
+            )
         if self.ray_address and self.engine != "ray":
             raise SettingsError("ray_address names a Ray cluster, and needs engine=ray.")

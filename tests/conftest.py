@@ -35,3 +35,29 @@ def engine(request):
 
     with open_engine(request.param, workers=2) as opened:
         yield opened
+
+
+@pytest.fixture
+def quick(tmp_path):
+    """Makes an experiment of a few rounds on an embedded data set; keywords replace its settings."""
+    import fedsim
+
+    def make(**settings):
+        small = {
+            "folds": 1,
+            "rounds": 3,
+            "central_epochs": 0,
+            "explain": None,
+            "output": tmp_path / "outputs",
+        }
+        return fedsim.Experiment(**{**small, **settings})
+
+    return make
+
+
+@pytest.fixture
+def study(quick):
+    """Runs such an experiment, without its report."""
+    from fedsim.study.cell import prepare
+
+    return lambda **settings: prepare(quick(**settings)).execute(report=False)

@@ -101,8 +101,8 @@ class MessageBridge(Strategy):
             content, node = message.content, message.metadata.dst_node_id
             if len(content.array_records) != 1 or node not in proxies:
                 raise SettingsError(
-                    f"The strategy {type(self.strategy).__name__} must send each message to a node of this round, "
-                    "with one ArrayRecord. Other arrays can travel as bytes in its ConfigRecord."
+                    f"The strategy {type(self.strategy).__name__} must send each message to a node of this "
+                    "round, with one ArrayRecord. Other arrays can travel as bytes in its ConfigRecord."
                 )
             [arrays] = content.array_records.values()
             config = {

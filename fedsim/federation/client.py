@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,14 @@ class Course:
     secure_range: float | None = None
 
     def buffers(self, weights: Arrays) -> Arrays:
-        return {name: array for name, array in weights.items() if name not in self.trainable}
+        return {name: weights[name] for name, _ in self.model.named_buffers() if name in weights}
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        """The first name of each tensor, by all its names: tied weights travel once."""
+        first: dict[int, str] = {}
+        tensors = self.model.state_dict(keep_vars=True)
+        return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
     def weights(self, parameters: NDArrays, buffers: Arrays) -> Arrays:
         """Whole weights, in the model's own types: strategies often hand back float64."""
@@ -63,7 +71,7 @@ class Course:
                 f"model's trainable parameters have {shapes}."
             )
         given = {**self.start, **buffers, **dict(zip(self.trainable, parameters, strict=True))}
-        return {name: np.asarray(array, self.start[name].dtype) for name, array in given.items()}
+        return {name: np.asarray(given[self._aliases[name]], like.dtype) for name, like in self.start.items()}
 
 
 def epoch_generators(seed: int, fold: int, client: int, first: int, count: int) -> list[np.random.Generator]:
@@ -204,8 +212,8 @@ class PartitionClient(NumPyClient):
             np.all(np.abs(each) <= course.secure_range) for each in result.values()
         ):
             raise TrainingError(
-                f"Client {self.node.client}'s unclipped message in round {server_round} is too large for secure "
-                "aggregation. Lower optimizer.lr, or use privacy.trust=central at ε = inf."
+                f"Client {self.node.client}'s unclipped message in round {server_round} is too large for "
+                "secure aggregation. Lower optimizer.lr, or use privacy.trust=central at ε = inf."
             )
         return result
 

@@ -39,7 +39,7 @@ class SynchronousGrid(Grid):
     ) -> Message:
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
-    def _unsupported(self, *arguments: Any) -> NoReturn:
+    def _unsupported(self, *arguments: Any, **options: Any) -> NoReturn:
         raise NotImplementedError("fedsim's Grid offers get_node_ids and send_and_receive only.")
 
     set_run = push_messages = pull_messages = _unsupported

@@ -122,7 +122,7 @@ def run_rounds(
 
             now = time.perf_counter()
             due = now - saved >= CHECKPOINT_SECONDS and not last
-            # The first and last rounds are tried too, so that a warning does not depend on the machine's speed.
+            # Tried in the first and last rounds too, so that a warning does not depend on speed.
             if not facts["unstorable"] and (due or last or server_round == 1):
                 try:
                     state = learner.snapshot()

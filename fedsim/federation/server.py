@@ -18,10 +18,10 @@ from fedsim.errors import SettingsError, TrainingError
 from fedsim.federation.bridge import too_few_clients
 from fedsim.federation.central import PrivateMean
 from fedsim.federation.client import BUFFERS, ROUND, STATE, TrainingNode, require_finite
-from fedsim.federation.cohorts import Cohorts
 from fedsim.federation.engine import REFUSED, RUN_ID, Engine
 from fedsim.federation.memory import StrategyMemory
 from fedsim.federation.strategies import loss_seekers, wants_client_scores
+from fedsim.privacy.cohorts import Cohorts
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.rows import Arrays
 from fedsim.seeds import generator, seeded_globals
@@ -94,8 +94,7 @@ class Federation:
             )
         self._strategy = strategy
         self._memory = StrategyMemory(strategy)
-        self.replies: list = []
-        """The last round's replies, as the server received them."""
+        self._replies: list = []
 
     def begin(self, weights: Arrays) -> Arrays:
         with seeded_globals(generator(self._course.seed, "strategy", self._course.fold, 0)):
@@ -113,7 +112,7 @@ class Federation:
             instructions = self._addressed(chosen, weights, server_round)
             self._grid.absent = self._cohorts.absent(server_round)
             results, failures = self._exchange(instructions, server_round)
-            self.replies = results
+            self._replies = [(proxy, replace(reply)) for proxy, reply in results]
             facts = {
                 "clients": len(results),
                 "refused": sum(failure.refused for failure in failures),
@@ -156,8 +155,8 @@ class Federation:
         plan = self._course.plan
         if plan.pooled and not plan.by_record and times.keys() != cohort.clients.keys():
             raise SettingsError(
-                "Under privacy.unit=client the noise is sized for the clients that fedsim draws, and the strategy "
-                "chose others. Set `participation` in place of the strategy's own sampling."
+                "Under privacy.unit=client the noise is sized for the clients that fedsim draws, and the "
+                "strategy chose others. Set `participation` in place of the strategy's own sampling."
             )
 
     def _addressed(self, chosen: list, weights: Arrays, server_round: int) -> list:
@@ -226,6 +225,10 @@ class Federation:
         return float(
             np.average([each.loss for each in scores], weights=[each.num_examples for each in scores])
         ), {}
+
+    def received(self) -> dict[int, Arrays]:
+        """What the server got from each client in the last round."""
+        return {proxy.node_id: self._weights(reply.parameters, {}) for proxy, reply in self._replies}
 
     def turns(self) -> list[int]:
         """The ledger, as the clients themselves keep it."""

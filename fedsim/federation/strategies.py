@@ -78,7 +78,8 @@ def client_rule(strategy: Strategy) -> ClientRule | None:
             return rule
         if rule is not None:
             raise SettingsError(
-                f"The client_rule of {type(layer).__name__} must be an instance of fedsim.ClientRule, not {rule!r}."
+                f"The client_rule of {type(layer).__name__} must be an instance of fedsim.ClientRule, not "
+                f"{rule!r}."
             )
     return None
 
@@ -113,8 +114,9 @@ def require_mean_only(strategy: Strategy) -> None:
     for layer in layers(strategy):
         if getattr(layer, "needs_single_updates", _flower_names(layer) & _NEED_SINGLE_UPDATES):
             raise SettingsError(
-                f"The strategy {type(layer).__name__} needs each client's update, and under privacy.trust=central "
-                "or secagg it would see only their noised mean and turn into FedAvg. Use privacy.trust=local."
+                f"The strategy {type(layer).__name__} needs each client's update, and under "
+                "privacy.trust=central or secagg it would see only their noised mean and turn into FedAvg. "
+                "Use privacy.trust=local."
             )
 
 
@@ -133,14 +135,16 @@ def check_against_privacy(strategy: Strategy, name: str, plan: PrivacyPlan) -> l
         require_mean_only(strategy)
         if _defines(strategy, "aggregate_fit", "aggregate_train"):
             warnings.append(
-                f"Under privacy.trust={plan.settings.trust}, {name} is handed one reply a round: the noised mean. "
-                "A rule that weighs or compares single updates has no effect there; use privacy.trust=local."
+                f"Under privacy.trust={plan.settings.trust}, {name} is handed one reply a round: the noised "
+                "mean. A rule that weighs or compares single updates has no effect there; use "
+                "privacy.trust=local."
             )
     if plan.pooled and plan.by_record:
         if rule:
             raise SettingsError(
-                f"The strategy {name} changes the clients' steps, and under privacy.trust={plan.settings.trust} "
-                "with privacy.unit=record clients take none: each sends one gradient sum. Use privacy.trust=local."
+                f"The strategy {name} changes the clients' steps, and under "
+                f"privacy.trust={plan.settings.trust} with privacy.unit=record clients take none: each "
+                "sends one gradient sum. Use privacy.trust=local."
             )
         if "FedProx" in inherited:
             warnings.append(
@@ -148,13 +152,13 @@ def check_against_privacy(strategy: Strategy, name: str, plan: PrivacyPlan) -> l
             )
     if rule and plan.by_record and overrides(rule, "losses"):
         raise SettingsError(
-            f"The client rule of {name} changes the losses of a batch, which could tie one example's gradient to "
-            "another's and make ε false. Use `penalty` or `gradients`, or privacy.unit=client."
+            f"The client rule of {name} changes the losses of a batch, which could tie one example's "
+            "gradient to another's and make ε false. Use `penalty` or `gradients`, or privacy.unit=client."
         )
     if rule and not plan.by_record and overrides(rule, "finish"):
         raise SettingsError(
-            f"The clients of {name} send more than their update, and under privacy.unit=client that would be a "
-            "release without noise. Use privacy.unit=record with privacy.trust=local."
+            f"The clients of {name} send more than their update, and under privacy.unit=client that would "
+            "be a release without noise. Use privacy.unit=record with privacy.trust=local."
         )
     if wants_client_scores(strategy):
         warnings.append(

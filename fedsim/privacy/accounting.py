@@ -14,7 +14,7 @@ _RESOLUTION = 2e-4
 
 @dataclass(frozen=True)
 class Releases:
-    """`count` noised sums, each over a secret Poisson sample of `rate`. `multiplier` is noise / sensitivity."""
+    """`count` noised sums, each of a secret Poisson sample; `multiplier` is noise over sensitivity."""
 
     multiplier: float
     count: int

@@ -85,7 +85,7 @@ class PrivacyPlan:
         return Mechanism(self.settings.mechanism, scale=self.side_multipliers.get(kind, 0.0) * sensitivity)
 
     def noisy_steps(self, rows: int, turns: int) -> tuple[float, int]:
-        """The sampling rate and the number of noised sums that touch a client with this many rows and turns."""
+        """The sampling rate, and the number of noised sums, for a client with these rows and turns."""
         if self.by_record and not self.pooled:
             rate, steps = poisson_schedule(rows, self.batch_size)
             return rate, turns * self.local_epochs * steps

@@ -77,8 +77,8 @@ def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) ->
     settings = plan.settings
     if not plan.multiplier:
         return [
-            "At ε = inf the private protocol runs with no clipping and no noise. It protects nobody: it is the "
-            "reference against which the cost of privacy is measured."
+            "At ε = inf the private protocol runs with no clipping and no noise. It protects nobody: it is "
+            "the reference against which the cost of privacy is measured."
         ]
     if plan.by_record:
         who = "Each training row is protected: replacing one row with any other"
@@ -91,23 +91,25 @@ def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) ->
         "client adds the noise before it sends anything.",
         "central": "This holds against the other clients and anyone who sees the global model of any round, "
         "but not against the server, which sees what clients send before it adds the noise.",
-        "secagg": "This holds against anyone who sees the global model of any round, and against a server that "
-        f"follows the protocol, even with the help of {settings.colluding} of the clients. The server sees only "
-        f"a masked message from each client, and their noised sum; a round needs {plan.least_replies} replies.",
+        "secagg": "This holds against anyone who sees the global model of any round, and against a server "
+        "that "
+        f"follows the protocol, even with the help of {settings.colluding} of the clients. The server sees "
+        f"only a masked message from each client, and their noised sum; a round needs {plan.least_replies} "
+        "replies.",
     }[settings.trust]
     asked = "" if settings.epsilon is None else f", of the {settings.epsilon:g} asked for"
     sentences = [
         f"{who} barely changes what is released, with ε = {_up(spent)} and δ = {settings.delta:g}.",
         whom,
-        f"The client that spent most spent ε = {_up(spent)} over all rounds{asked}. {settings.mechanism.title()} "
-        f"noise was {plan.multiplier:.4g} times the sensitivity, with L{1 if settings.mechanism == 'laplace' else 2} "
-        f"clipping to {settings.clip:g}.",
+        f"The client that spent most spent ε = {_up(spent)} over all rounds{asked}. "
+        f"{settings.mechanism.title()} noise was {plan.multiplier:.4g} times the sensitivity, with "
+        f"L{1 if settings.mechanism == 'laplace' else 2} clipping to {settings.clip:g}.",
     ]
     sentences += [f"That ε includes {_SIDE_RELEASES[kind]}." for kind in plan.side_multipliers]
     if plan.client_rate < 1:
         sentences.append(
-            f"Each client joins a round with chance {plan.client_rate:g}, and ε relies on those draws staying "
-            "secret."
+            f"Each client joins a round with chance {plan.client_rate:g}, and ε relies on those draws "
+            "staying secret."
         )
     if group:
         sentences.append(
@@ -129,7 +131,8 @@ def _uncovered_by_plan(plan: PrivacyPlan, grouped: bool) -> list[str]:
         sentences += [
             "SecAgg+ rounds each message to integers, and cuts it off far out in the noise's tail. The ε "
             "does not account for this quantisation.",
-            f"More than {plan.settings.colluding} colluding clients can subtract their own shares of the noise. "
-            "A server that departs from the protocol is not covered, and Flower draws its masks from 32-bit seeds.",
+            f"More than {plan.settings.colluding} colluding clients can subtract their own shares of the "
+            "noise. A server that departs from the protocol is not covered, and Flower draws its masks "
+            "from 32-bit seeds.",
         ]
     return sentences

@@ -10,7 +10,7 @@ from fedsim.seeds import generator
 
 @dataclass(frozen=True, kw_only=True)
 class Cohorts:
-    """A schedule fixed by the seed. `sampling` is "turn", "random" or "poisson" (each client by its own coin)."""
+    """A schedule fixed by the seed. `sampling` is "turn", "random" or "poisson" (a coin for each client)."""
 
     clients: int
     participation: float = 1.0

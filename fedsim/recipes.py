@@ -1,0 +1,142 @@
+"""The settings that suit a data set, a model and a kind of privacy: what "auto" stands for.
+
+Rules apply in order, and later ones win. Their values were chosen on held-out training rows.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+Recipe = dict[str, Any]
+
+DEFAULT_MODELS = {
+    "ehms": "ehms_mlp",
+    "mnist": "mnist_cnn",
+    "fashion_mnist": "mnist_cnn",
+    "femnist": "femnist_cnn",
+}
+DEFAULT_RATES = {"adam": 1e-3, "sgd": 0.1}
+_IMAGE_SETS = ("mnist", "fashion_mnist", "femnist")
+_PIXEL_SCALING = {"mnist": (0.1307, 0.3081), "fashion_mnist": (0.5, 0.5), "femnist": (0.5, 0.5)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """`mechanism` is "none" without privacy; `noisy` is also false at ε = inf."""
+
+    dataset: str
+    rows: int
+    inputs: int
+    sites: int
+    own_split: bool
+    model: str
+    mechanism: str
+    noisy: bool
+    unit: str
+    trust: str
+
+
+def recipe_for(situation: Situation) -> Recipe:
+    """Values by dotted key."""
+    recipe: Recipe = {}
+    for rule in _plain(situation):
+        recipe |= rule
+    if situation.mechanism != "none":
+        for rule in _private(situation):
+            recipe |= rule
+    return recipe
+
+
+def _adam(lr: float, batch_size: int | None, weight_decay: float = 0.0) -> Recipe:
+    return _optimizer("adam", lr, batch_size, 0.0, weight_decay)
+
+
+def _sgd(lr: float, batch_size: int | None, momentum: float = 0.0) -> Recipe:
+    return _optimizer("sgd", lr, batch_size, momentum, 0.0)
+
+
+def _optimizer(*values: Any) -> Recipe:
+    keys = ("name", "lr", "batch_size", "momentum", "weight_decay")
+    return {f"optimizer.{key}": value for key, value in zip(keys, values, strict=True)}
+
+
+def _schedule(rounds: int, local_epochs: int, central_epochs: int) -> Recipe:
+    return {"rounds": rounds, "local_epochs": local_epochs, "central_epochs": central_epochs}
+
+
+def _plain(at: Situation) -> Iterator[Recipe]:
+    yield {
+        "clients": at.sites or 4,
+        "participation": 1.0,
+        "sampling": "random",
+        "folds": 1 if at.own_split or at.rows > 200_000 else 5,
+        "patience": None,
+        "balance_classes": False,
+        "alone": at.dataset == "table",
+        "optimizer.decay": 1.0,
+        "privacy.clip": 1.0,
+        "explain.samples": 500,
+        "explain.background": 500,
+        "explain.rows": 2000,
+        "explain.floors": at.rows <= 200_000,
+        "explain.show_rows": at.dataset not in ("table", "arrays"),
+    }
+    # About the same number of steps, whatever the size of the table.
+    batch_size = min(1024, max(32, 2 ** round(math.log2(at.rows / 64))))
+    local_epochs = 2 if at.rows < 20_000 else 1
+    rounds = 20 if at.rows < 200_000 else 10
+    yield _adam(1e-3 if at.rows < 2000 else 3e-3, batch_size, 1e-4)
+    yield _schedule(rounds, local_epochs, rounds * local_epochs)
+    if at.model == "logistic":
+        yield {"optimizer.lr": 0.01}
+
+    if at.dataset == "digits":
+        yield _adam(3e-3, 32, 1e-4) | {"explain.rows": 100, "explain.background": 100}
+    elif at.dataset == "ehms":
+        yield _adam(1e-3, 256, 1e-4) | _schedule(100, 10, 150)
+        yield {"patience": 10, "balance_classes": True, "explain.samples": 1000, "explain.rows": None}
+    elif at.dataset in _IMAGE_SETS:
+        yield _sgd(0.05, 64, 0.5) | _schedule(20, 1, 5) | {"clients": at.sites or 10}
+        yield {"explain.rows": 50, "explain.background": 50, "explain.samples": 200, "explain.floors": False}
+        if at.dataset == "femnist":
+            yield _sgd(0.05, 32, 0.5) | _schedule(50, 2, 10) | {"participation": 0.2}
+    if at.model == "scattering":
+        mean, std = _PIXEL_SCALING.get(at.dataset, (0.0, 1.0))
+        yield _sgd(10.0, 64, 0.5) | {
+            "model.mean": mean,
+            "model.std": -std if at.dataset == "femnist" else std,
+        }
+        yield {"explain.rows": 20, "explain.samples": 100}
+
+
+def _private(at: Situation) -> Iterator[Recipe]:
+    if at.unit == "client":
+        return
+    pooled = at.trust != "local"
+    yield {"sampling": "turn", "participation": 1.0, "local_epochs": 1}
+    # Noise per row falls with the batch, so private steps are few and large.
+    if pooled:
+        yield _adam(0.02, None) | {"rounds": 60}
+    else:
+        yield _sgd(0.5, None if at.rows < 50_000 else 4096, 0.5) | {"rounds": 40 if at.rows < 50_000 else 10}
+
+    if at.dataset == "ehms":
+        yield (
+            (_adam(0.02, None) | {"rounds": 200})
+            if pooled
+            else _adam(0.01, 512) | {"rounds": 30, "local_epochs": 2}
+        )
+        if at.model == "logistic":
+            yield _adam(0.04, None) | {"rounds": 200, "local_epochs": 1, "balance_classes": False}
+    if at.model == "scattering":
+        yield from _scattering(at, pooled)
+
+
+def _scattering(at: Situation, pooled: bool) -> Iterator[Recipe]:
+    """Nearly every gradient is clipped, so the rate is a step length over the clip."""
+    clip, rounds, step, momentum = (0.05, 80, 30, 0.9) if pooled else (0.05, 40, 20, 0.6)
+    if at.mechanism == "laplace":
+        clip, rounds, step, momentum = 0.3, 6, 28_000, 0.8
+        yield {"model.channels": 17, "model.normalise": "l1"}
+    yield _sgd(step / clip if at.noisy else step, None, momentum) | {"rounds": rounds, "privacy.clip": clip}

@@ -1,0 +1,243 @@
+"""One run: checked before anything trains, then executed, resumed or reused."""
+
+import os
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedsim.errors import SettingsError, StoreError
+from fedsim.experiment import Experiment
+from fedsim.fingerprint import fedsim_digest
+from fedsim.plugins import Plugin
+from fedsim.progress import notice
+from fedsim.resolution import Resolved, chosen_partition, chosen_plugin, resolve
+from fedsim.settings import is_auto
+from fedsim.store.files import read_json, write_json
+from fedsim.study.identity import Identity, identify
+
+if TYPE_CHECKING:
+    from fedsim.results import Run
+    from fedsim.study.design import Design
+
+_PACKAGES = (
+    "fedsim",
+    "flwr",
+    "torch",
+    "numpy",
+    "pandas",
+    "scikit-learn",
+    "shap",
+    "opacus",
+    "dp-accounting",
+    "numba",
+)
+
+
+def run(experiment: Experiment) -> "Run":
+    """Run an experiment and write its report. An unfinished run is resumed, and a finished one reused."""
+    return prepare(experiment).execute()
+
+
+def prepare(experiment: Experiment) -> "Cell":
+    """Load the data and make every check, the quickest first. Nothing trains, and no run is stored."""
+    if not isinstance(experiment, Experiment):
+        raise SettingsError(f"Give a fedsim.Experiment, or what fedsim.compose returns, not {experiment!r}.")
+    notices: list[str] = []
+    chosen_partition(experiment, False, []).instance("partition")
+    _require_writable(Path(experiment.output).expanduser())
+    source = chosen_plugin(experiment.dataset, "dataset", "breast_cancer", notices)
+    dataset = _load(source, experiment)
+
+    from fedsim.study.design import design
+    from fedsim.study.preflight import preflight
+    from fedsim.study.process import borrowed_process
+    from fedsim.training.device import resolve_device
+
+    resolved = resolve(replace(experiment, device=resolve_device(experiment.device)), dataset)
+    identity = identify(resolved, source, dataset)
+    with borrowed_process(experiment.seed, resolved.experiment.device):
+        designed = design(resolved, dataset)
+        warnings = preflight(designed)
+    warnings += [*dataset.warnings, *dataset.fold_warnings([deal.splits for deal in designed.deals])]
+    return Cell(designed, resolved, identity, [*notices, *resolved.notices], [*warnings, *identity.warnings])
+
+
+def _load(source: Plugin, experiment: Experiment) -> Any:
+    loader = source.load("dataset")
+    if callable(loader):
+        loader = source.call("dataset")
+    if not hasattr(loader, "load"):
+        raise SettingsError(
+            f"The dataset {source.name} is not a data set. Give a built-in's name, fedsim.Table(frame, "
+            "target=...), fedsim.Arrays(x, y), or a function that returns one of these two."
+        )
+    return loader.load(experiment.seed, None if is_auto(experiment.clients) else experiment.clients)
+
+
+def _require_writable(output: Path) -> None:
+    nearest = next(each for each in (output, *output.absolute().parents) if os.path.lexists(each))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise StoreError(
+            f"Cannot write to the output folder {output} ({nearest}: {error.strerror}). Choose another with "
+            "output=FOLDER."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Cell:
+    design: "Design"
+    resolved: Resolved
+    identity: Identity
+    notices: list[str]
+    warnings: list[str]
+
+    @property
+    def id(self) -> str:
+        return self.identity.id
+
+    @property
+    def name(self) -> str:
+        return self.identity.name
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.design.experiment.output).expanduser() / f"{self.name}-{self.id}"
+
+    @property
+    def finished(self) -> bool:
+        return self._status() == "complete" and (self.folder / "report.html").exists()
+
+    def _status(self) -> str | None:
+        path = self.folder / "summary.json"
+        return read_json(path).get("status") if path.exists() else None
+
+    def execute(self, shared: Path | None = None, report: bool = True) -> "Run":
+        """`shared` is where the cells of a sweep keep the central models that they have in common."""
+        from fedsim.results import Run
+
+        if self.finished:
+            notice(f"Reusing the finished run in {self.folder}.")
+            return self._warned(Run(self.folder), [])
+        with self._locked():
+            if self._status() not in ("computed", "complete"):
+                self._announce()
+                self._compute(shared)
+            shutil.rmtree(self.folder / "jobs", ignore_errors=True)
+            if report:
+                from fedsim.report.build import write_report
+
+                stored = Run(self.folder)
+                write_report([stored], self.folder, self.design.experiment.workers or 1)
+                write_json(self.folder / "summary.json", {**stored.summary, "status": "complete"})
+        return self._warned(Run(self.folder), self.warnings)
+
+    @staticmethod
+    def _warned(stored: "Run", shown: list[str]) -> "Run":
+        for warning in stored.summary["warnings"]:
+            if warning not in shown:
+                notice(f"Warning: {warning}")
+        return stored
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        from filelock import FileLock, Timeout
+
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            held = FileLock(self.folder / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise StoreError(
+                f"Another process is writing the run in {self.folder}. Wait for it to end, or stop it."
+            ) from None
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another output."
+            ) from None
+        with held:
+            yield
+
+    def _announce(self) -> None:
+        from rich.table import Table
+        from rich.text import Text
+
+        notice(f"{'Resuming' if self._status() else 'Starting'} {self.folder}")
+        if reading := self.design.dataset.reading:
+            table = Table("Column", "Read as", "Detail", box=None)
+            for entry in reading:
+                table.add_row(*(Text(str(entry[key])) for key in ("column", "read_as", "detail")))
+            notice(table)
+        for each in self.notices:
+            notice(f"Note: {each}")
+        for each in self.warnings:
+            notice(f"Warning: {each}")
+
+    def _compute(self, shared: Path | None) -> None:
+        from fedsim.store.jobs import Jobs
+        from fedsim.study.execution import execute
+        from fedsim.study.process import borrowed_process
+
+        summary = self._summary()
+        write_json(self.folder / "summary.json", summary)
+        jobs, experiment = Jobs(self.folder / "jobs", shared), self.design.experiment
+        started = time.perf_counter()
+        with borrowed_process(experiment.seed, experiment.device):
+            facts = execute(self.design, self.identity, self.folder, jobs)
+        total = max(time.perf_counter() - started, sum(jobs.seconds.values()))
+        summary |= facts | {
+            "status": "computed",
+            "warnings": list(dict.fromkeys([*self.warnings, *facts["warnings"]])),
+            "timings": {"total": total, **jobs.seconds},
+        }
+        write_json(self.folder / "summary.json", summary)
+
+    def _summary(self) -> dict[str, Any]:
+        from fedsim.results import FORMAT
+
+        dataset, experiment = self.design.dataset, self.design.experiment
+        natural = experiment.partition.target == "natural"
+        return {
+            "format": FORMAT,
+            "status": "running",
+            "id": self.id,
+            "name": self.name,
+            "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "code": fedsim_digest(),
+            "plugin_code": self.identity.plugin_code,
+            "features": dataset.features,
+            "classes": dataset.classes,
+            "client_names": dataset.site_names
+            if natural
+            else [str(each) for each in range(experiment.clients)],
+            "warnings": self.warnings,
+            "notices": self.notices,
+            "settings": self.identity.settings,
+            "chosen": self.resolved.chosen,
+            "data": {
+                "name": dataset.name,
+                "kind": dataset.kind,
+                "rows": len(dataset),
+                "image_shape": dataset.image_shape,
+                "checksum": dataset.checksum,
+                "file_sha256": dataset.file_sha256,
+                "reading": dataset.reading,
+            },
+            "data_checksum": dataset.checksum,
+            "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+        }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,0 +1,159 @@
+"""A run's settings as plain data, its id and its name."""
+
+import hashlib
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from numbers import Integral, Real
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any
+
+from fedsim.errors import SettingsError
+from fedsim.fingerprint import Unreadable, fedsim_digest, plugin_digests
+from fedsim.plugins import Plugin
+from fedsim.resolution import Resolved
+
+if TYPE_CHECKING:
+    from fedsim.data.dataset import Dataset
+
+_WITHOUT_EFFECT = ("workers", "output", "ray_address")
+_DECIDE_CENTRAL = (
+    "model",
+    "central_optimizer",
+    "central_epochs",
+    "central_balance_classes",
+    "folds",
+    "patience",
+)
+_DECIDE_ANY = ("stop_on", "seed", "device", "fast", "start", "warmup")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`central_id` covers only what decides the central model, so that the cells of a sweep can share it."""
+
+    id: str
+    central_id: str
+    name: str
+    settings: dict[str, Any]
+    plugin_code: dict[str, str]
+    warnings: tuple[str, ...]
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, Real):
+        return float(value)
+    if isinstance(value, Plugin):
+        return {"name": value.name, "arguments": _plain(value.arguments)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, PurePath):
+        return str(value)
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def _described(plugin: Plugin) -> dict[str, Any]:
+    """An object that the user built shows its plain attributes as its arguments."""
+    described = dict(_plain(plugin))
+    target = plugin.target
+    described["target"] = target if isinstance(target, str) else f"{target.__module__}.{plugin.name}"
+    if not isinstance(target, str | type) and not hasattr(target, "__code__"):
+        plain = {
+            key: _plain(value) for key, value in getattr(target, "__dict__", {}).items() if key[0] != "_"
+        }
+        described["arguments"] = {key: value for key, value in plain.items() if len(str(value)) <= 200}
+    return described
+
+
+def _digest(content: Any) -> str:
+    # Through text and back, so that 1 and 1.0 are one value.
+    same_numbers = json.loads(
+        json.dumps(content), parse_int=lambda text: float(text) if len(text) < 15 else text
+    )
+    return hashlib.sha256(json.dumps(same_numbers, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity:
+    experiment, baseline = resolved.experiment, resolved.baseline
+    parts = {group: getattr(experiment, group) for group in ("partition", "model", "strategy")}
+    settings: dict[str, Any] = {
+        each.name: getattr(experiment, each.name)
+        for each in fields(experiment)
+        if each.name not in _WITHOUT_EFFECT
+    }
+    settings |= {
+        "dataset": {**_described(source), "name": dataset.name},
+        **{group: _described(plugin) for group, plugin in parts.items()},
+        "hooks": {name: _described(hook) for name, hook in dict(experiment.hooks).items()},
+        "optimizer": asdict(experiment.optimizer),
+        "central_optimizer": asdict(baseline.optimizer),
+        "central_balance_classes": baseline.balance_classes,
+        "alone_epochs": baseline.rounds * baseline.local_epochs if experiment.alone else 0,
+        "privacy": asdict(experiment.privacy),
+        "explain": experiment.explain and asdict(experiment.explain),
+    }
+
+    code: dict[str, str] = {}
+    decided = {
+        **settings,
+        "dataset": [dataset.name, dataset.checksum],
+        "start": _file_digest(experiment.start),
+    }
+    warnings = []
+    parts |= {f"hooks.{name}": hook for name, hook in dict(experiment.hooks).items()}
+    for key, plugin in parts.items():
+        group = key.partition(".")[0]
+        if plugin.is_built_in(group):
+            continue
+        try:
+            code[key], decided[key] = plugin_digests(plugin, group)
+        except Unreadable as what:
+            code[key], decided[key] = "unreadable", uuid.uuid4().hex
+            warnings.append(
+                f"fedsim cannot read {what}, on which the {group} {plugin.name} depends. It could not tell "
+                "if that changed, so this run is never reused or resumed. Code in a module file can be "
+                "read."
+            )
+    central = [decided[key] for key in ("dataset", *_DECIDE_CENTRAL, *_DECIDE_ANY)]
+    return Identity(
+        id=_digest([decided, fedsim_digest()]),
+        central_id=_digest([central, fedsim_digest()]),
+        name=_name(settings),
+        settings=settings,
+        plugin_code={key: digest for key, digest in code.items() if digest},
+        warnings=tuple(warnings),
+    )
+
+
+def _file_digest(path: str | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot read start={path}: {error.strerror}. Name a safetensors file of weights, such as a "
+            "run's models/fold0-MF.safetensors."
+        ) from None
+
+
+def _name(settings: dict[str, Any]) -> str:
+    words = [settings[group]["name"] for group in ("dataset", "partition", "strategy")]
+    privacy = settings["privacy"]
+    if privacy["mechanism"] != "none":
+        epsilon = privacy["epsilon"]
+        words += [
+            privacy["mechanism"],
+            f"eps{epsilon:g}" if epsilon else f"noise{privacy['noise_multiplier']:g}",
+        ]
+    words.append(f"seed{settings['seed']}")
+    return "-".join(re.sub(r"[^a-z0-9_.]+", "", word.lower())[:24] for word in words)

@@ -1,0 +1,82 @@
+"""A model and the scaled rows that it trains on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from fedsim.data.dataset import Encoder
+from fedsim.data.location import data_folder
+from fedsim.experiment import Experiment
+from fedsim.models.build import build_model, load_weights, weights_of
+from fedsim.models.fixed import FixedFeatures, fixed_features
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.rows import Arrays, Rows
+from fedsim.seeds import generator
+from fedsim.store.jobs import read_record
+from fedsim.study.design import Design
+from fedsim.training.trainer import Trainer, make_trainer
+from fedsim.training.warmup import warm_up
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One encoder's view of a fold."""
+
+    design: Design
+    fold: int
+    encoder: Encoder
+
+    def model(self, seed: int) -> nn.Module:
+        classes = len(self.design.dataset.classes)
+        draws = generator(seed, "initial weights", self.fold)
+        return build_model(self.design.experiment.model, self.encoder.input_shape, classes, draws)
+
+    def start(self, model: nn.Module, seed: int) -> Arrays:
+        experiment = self.design.experiment
+        if experiment.start:
+            load_weights(model, read_record(Path(experiment.start).expanduser()).arrays)
+        weights = weights_of(model)
+        if experiment.warmup:
+            shape, classes = self.encoder.input_shape, len(self.design.dataset.classes)
+            return warm_up(
+                model, weights, shape, classes, experiment.warmup, generator(seed, "warm-up", self.fold)
+            )
+        return weights
+
+    def trainer(
+        self,
+        model: nn.Module,
+        settings: Experiment,
+        mechanism: Mechanism | None = None,
+        custom: bool = False,
+        input_shape: tuple[int, ...] | None = None,
+    ) -> Trainer:
+        return make_trainer(
+            trained_part(model),
+            settings.optimizer,
+            mechanism=mechanism,
+            device=settings.device,
+            fast=settings.fast,
+            custom=custom,
+            input_shape=input_shape,
+        )
+
+    def rows(self, parts: Sequence[np.ndarray], model: nn.Module | None = None) -> list[Rows]:
+        """Scaled rows for each array of positions. With `model`, they are what its trained part takes."""
+        dataset = self.design.dataset
+        order = np.concatenate(parts)
+        if isinstance(model, FixedFeatures):
+            cache, workers = data_folder() / "features", self.design.experiment.workers or 1
+            x = fixed_features(model, self.encoder.encode(dataset.rows), order, cache, workers)
+        else:
+            x = self.encoder.encode(dataset.take(order))
+        whole = Rows(x, dataset.labels[order], dataset.ids[order])
+        ends = np.cumsum([len(part) for part in parts])
+        return [whole[end - len(part) : end] for part, end in zip(parts, ends, strict=True)]
+
+
+def trained_part(model: nn.Module) -> nn.Module:
+    return model.precomputed() if isinstance(model, FixedFeatures) else model

@@ -1,0 +1,80 @@
+"""The checks that need torch or Flower, made before anything trains."""
+
+import inspect
+from dataclasses import replace
+
+import numpy as np
+from torch import nn
+
+from fedsim.checks import whole
+from fedsim.errors import SettingsError
+from fedsim.federation.ray_session import require_ray
+from fedsim.federation.strategies import build_strategy, check_against_privacy
+from fedsim.models.build import parameter_names
+from fedsim.models.fixed import FixedFeatures
+from fedsim.rows import TRAIN
+from fedsim.study.design import Design, callable_part
+from fedsim.study.inputs import Inputs
+from fedsim.study.trainings import smallest_cohort
+
+_HOOK_INTERFACE = "(model, rows, request, generator)"
+
+
+def preflight(design: Design) -> list[str]:
+    """Build each part once, and refuse what cannot work. Returns warnings."""
+    experiment, plan, dataset = design.experiment, design.plan, design.dataset
+    if experiment.engine == "ray":
+        require_ray()
+    for name, plugin in dict(experiment.hooks).items():
+        _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
+
+    encoder = dataset.fit_encoder(design.deals[0].positions(TRAIN))
+    inputs = Inputs(replace(design, experiment=replace(experiment, warmup=0)), 0, encoder)
+    model = inputs.model(experiment.seed)
+    start = inputs.start(model, experiment.seed)
+    if plan.enabled:
+        _check_private_model(model, experiment.model.name)
+        shape = None if isinstance(model, FixedFeatures) else encoder.input_shape
+        inputs.trainer(model, experiment, plan.at_step, input_shape=shape)
+    parameters = {name: start[name] for name in parameter_names(model)}
+    strategy = build_strategy(experiment.strategy, parameters, smallest_cohort(design))
+    warnings = check_against_privacy(strategy, experiment.strategy.name, plan)
+
+    if plan.enabled and experiment.balance_classes and dataset.class_weights is None:
+        warnings.append(
+            "Under privacy, class weights must be public constants, and this data set has none: the "
+            "federated model trains without balance_classes."
+        )
+    if plan.multiplier and plan.by_record and plan.settings.delta * design.deals[0].sizes.sum() >= 1:
+        warnings.append(
+            f"δ = {plan.settings.delta:g} is not below one over the number of training rows, so the "
+            "guarantee would allow some rows to be published whole. Lower privacy.delta."
+        )
+    if idle := int(np.sum(design.deals[0].cohorts.budgets(experiment.rounds) == 0)):
+        warnings.append(
+            f"{idle} of {experiment.clients} clients never take part: raise rounds or participation."
+        )
+    if experiment.stop_on == "test":
+        warnings.append("Training stops by watching the test rows (stop_on=test), which flatters the scores.")
+    return warnings
+
+
+def _check_hook(name: str, hook: object) -> None:
+    try:
+        inspect.signature(hook).bind(*_HOOK_INTERFACE.split(","))  # type: ignore[arg-type]
+    except TypeError as error:
+        raise SettingsError(
+            f"The hook {name} has the wrong interface ({error}): it is called with {_HOOK_INTERFACE}."
+        ) from None
+    if (every := getattr(hook, "every", None)) is not None:
+        whole(f"The attribute `every` of the hook {name}", every)
+
+
+def _check_private_model(model: nn.Module, name: str) -> None:
+    for layer in model.modules():
+        if getattr(layer, "track_running_stats", False):
+            raise SettingsError(
+                f"The model {name} has a {type(layer).__name__} layer. It mixes examples and keeps "
+                "statistics of the rows, which clipping and noise do not cover. Use GroupNorm or LayerNorm "
+                "in its place."
+            )
