@@ -12,7 +12,7 @@ from torch.nn import functional
 ANGLES = 8
 SHRINK = 4
 """2 ** J: pixels for each output cell, along an axis."""
-_CHUNK_ROWS = 16
+_CHUNK_ROWS = 32
 _MODULUS_FLOOR = 1e-6  # Keeps the modulus differentiable where the image is blank.
 
 

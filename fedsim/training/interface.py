@@ -10,7 +10,7 @@ from fedsim.training.rule import StepRule
 
 
 class Fit(NamedTuple):
-    """`loss` is the mean over the rows seen. It carries no noise: under privacy it must stay on the client."""
+    """`loss` is the mean over the rows seen. It has no noise: under privacy it stays on the client."""
 
     weights: Arrays
     state: Arrays
@@ -46,7 +46,7 @@ class Trainer(Protocol):
     def gradient_sum(
         self, weights: Arrays, rows: Rows, generator: np.random.Generator, *, class_weights: np.ndarray | None
     ) -> Arrays:
-        """The sum of the rows' clipped gradients, with no noise. Gradients that are not finite are dropped."""
+        """The sum of the rows' clipped gradients, with no noise. Those that are not finite are dropped."""
 
     def probabilities(
         self, weights: Arrays, x: np.ndarray, workers: int

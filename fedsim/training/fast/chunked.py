@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 ALL = "all"
 """The name of all parameters as one vector, in the optimizer's state."""
-_CONVOLUTION_ROWS = 64
 _CHUNK_NUMBERS = 2**18
 _CHUNKS_A_TASK = 8
 
@@ -46,9 +45,7 @@ class ChunkedTrainer:
                 {layer.bias: layer.shape[:1]} if layer.bias else {}
             )
         widest = max(max(each.shape) for each in self._dense)
-        self._chunk_rows = (
-            _CONVOLUTION_ROWS if self._convolutions else min(1024, max(64, _CHUNK_NUMBERS // widest))
-        )
+        self._chunk_rows = min(128 if self._convolutions else 1024, max(64, _CHUNK_NUMBERS // widest))
         self.path = "cnn" if self._convolutions else "dense"
 
     def fit(

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedsim.training.fast.lanes import WIDTH, activate, helper, item, kernel, load, store, total, zeros
+from fedsim.training.fast.lanes import (
+    WIDTH,
+    activate,
+    add_to,
+    helper,
+    item,
+    kernel,
+    load,
+    store,
+    total,
+    zeros,
+)
 
 PIECES_AT_ONCE = 5
 
@@ -36,12 +47,12 @@ class Plan(NamedTuple):
 
 
 @helper
-def _pool(like: Any, plan: Plan, maps: Any, corner: int, filters: Any, first: int) -> tuple[Any, Any]:
-    """For a vector of channels from `first` on, the largest of four convolutions, and where its patch is."""
-    right, down, taps, stride = plan.right, plan.down, plan.taps, filters.shape[1]
-    a = b = c = d = load(like, filters, len(taps) * stride + first)
+def _pool(like: Any, plan: Plan, maps: Any, corner: int, block: Any) -> tuple[Any, Any]:
+    """For a block of channels, the largest of four convolutions, and where its patch is."""
+    right, down, taps = plan.right, plan.down, plan.taps
+    a = b = c = d = load(like, block, len(taps) * len(like))
     for tap in range(len(taps)):
-        weights = load(like, filters, tap * stride + first)
+        weights = load(like, block, tap * len(like))
         at = corner + item(taps, tap)
         a += weights * item(maps, at)
         b += weights * item(maps, at + right)
@@ -57,14 +68,13 @@ def _channels(
     like: Any, first: int, plan: Plan, maps: Any, filters: Any, keep: Any, out: Any, gates: Any, winners: Any
 ) -> None:
     stride, learning = filters.shape[1], len(gates) > 0
-    scale = load(like, keep, first)
+    scale, block = load(like, keep, first), filters.ravel()[first * len(filters) :]
     for pool in range(len(plan.corners)):
         corner = item(plan.corners, pool)
-        largest, winner = _pool(like, plan, maps, corner, filters, first)
+        largest, winner = _pool(like, plan, maps, corner, block)
         value, derivative = activate(largest, plan.is_tanh)
         # Lanes past the last channel hold zeros, so adding leaves the next pixel as it is.
-        at = item(plan.targets, pool) + first
-        store(out, at, load(like, out, at) + value * scale)
+        add_to(out, item(plan.targets, pool) + first, value * scale)
         if learning:
             store(gates, pool * stride + first, derivative * scale)
             store(winners, pool * stride + first, winner + corner)
@@ -72,7 +82,7 @@ def _channels(
 
 @kernel
 def forward(plan: Plan, maps: Any, filters: Any, keep: Any, out: Any, gates: Any, winners: Any) -> None:
-    """`filters` is (taps + 1, padded channels), with the bias last; `keep` is the dropout mask.
+    """`filters` holds a (taps + 1, channels) matrix for each block, bias last; `keep` is the dropout mask.
 
     Fills `out`, and for `backward` the `gates` (derivatives) and `winners`, unless they have no columns.
     """
@@ -87,6 +97,25 @@ def forward(plan: Plan, maps: Any, filters: Any, keep: Any, out: Any, gates: Any
             first += 24
         for start in range(first, filters.shape[1], 16):
             _channels(zeros(16), start, *buffers)
+
+
+@helper
+def _spread_below(pieces: Any, weights: Any, values: Any, places: Any, below: Any) -> None:
+    """Add one filter, times each value, to the patch at each place."""
+    like = zeros(8)
+    for piece in range(0, len(pieces), PIECES_AT_ONCE):
+        at_a, at_b, at_c = item(pieces, piece), item(pieces, piece + 1), item(pieces, piece + 2)
+        at_d, at_e = item(pieces, piece + 3), item(pieces, piece + 4)
+        at = piece * WIDTH
+        a, b, c = load(like, weights, at), load(like, weights, at + 8), load(like, weights, at + 16)
+        d, e = load(like, weights, at + 24), load(like, weights, at + 32)
+        for entry in range(len(values)):
+            value, place = item(values, entry), item(places, entry)
+            add_to(below, place + at_a, a * value)
+            add_to(below, place + at_b, b * value)
+            add_to(below, place + at_c, c * value)
+            add_to(below, place + at_d, d * value)
+            add_to(below, place + at_e, e * value)
 
 
 @kernel
@@ -149,10 +178,5 @@ def backward(
             power += total(powered) + (bias * bias if order == 2 else abs(bias))
 
             if len(under):
-                for entry in range(np.intp(live)):
-                    value, place = item(values, entry), item(places, entry)
-                    for piece in range(len(pieces)):
-                        at = place + item(pieces, piece)
-                        share = load(like, filters, start + piece * WIDTH) * value
-                        store(under, at, load(like, under, at) + share)
+                _spread_below(pieces, filters[channel], values[:live], places, under)
         powers[row] += power

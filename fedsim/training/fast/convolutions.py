@@ -11,6 +11,7 @@ from fedsim.training.fast.conv_kernels import PIECES_AT_ONCE, Plan
 from fedsim.training.fast.dense import dropout_mask
 from fedsim.training.fast.lanes import WIDTH
 from fedsim.training.fast.layers import Layer
+from fedsim.training.fast.scratch import scratch, zeroed_scratch
 
 
 @dataclass(frozen=True)
@@ -67,27 +68,38 @@ def _plan(layer: Layer, source: _Maps, target: _Maps) -> Plan:
 
 class _Stage:
     def __init__(
-        self, layer: Layer, source: _Maps, target: _Maps, weights: Arrays, rows: int, learning: bool
+        self,
+        role: str,
+        layer: Layer,
+        source: _Maps,
+        target: _Maps,
+        weights: Arrays,
+        rows: int,
+        learning: bool,
     ) -> None:
         self.layer, self.plan = layer, _plan(layer, source, target)
         channels, pools = target.channels, len(self.plan.corners)
         taps = weights[layer.weight].transpose(0, 2, 3, 1).reshape(channels, -1)
         self.padded_channels = max(2 * WIDTH, channels + -channels % WIDTH)
-        self.by_tap = np.zeros((taps.shape[1] + 1, self.padded_channels), np.float32)
-        self.by_tap[:, :channels] = np.vstack([taps.T, weights[str(layer.bias)]])
-        self.out = np.empty((rows, target.size), np.float32)
-        self.gates, self.winners = np.empty((2, rows, pools * self.padded_channels * learning), np.float32)
+        padded = np.zeros((taps.shape[1] + 1, self.padded_channels), np.float32)
+        padded[:, :channels] = np.vstack([taps.T, weights[str(layer.bias)]])
+        # Blocks of 16 channels; the first has 24 where that many leave no remainder.
+        blocks = np.hsplit(padded, range(16 + self.padded_channels % 16, self.padded_channels, 16))
+        self.by_tap = scratch(f"{role} by tap", *padded.shape)
+        np.concatenate(blocks, axis=None, out=self.by_tap.ravel())
+        self.out = scratch(f"{role} out", rows, target.size)
+        self.gates, self.winners = scratch(f"{role} gates", 2, rows, pools * self.padded_channels * learning)
         if learning:
             self.places = np.flatnonzero(self.plan.inside)
-            self.by_channel = np.zeros((channels, self.plan.inside.size + WIDTH), np.float32)
+            self.by_channel = zeroed_scratch(f"{role} by channel", channels, self.plan.inside.size + WIDTH)
             self.by_channel[:, self.places] = taps
-            self.gradients = np.empty((rows, self.by_channel.size), np.float32)
+            self.gradients = scratch(f"{role} gradients", rows, self.by_channel.size)
             self.total = np.zeros(self.by_channel.size, np.float32)
-            self.scratch = np.empty(pools, np.float32), np.empty(pools, np.intp)
+            self.live = np.empty(pools, np.float32), np.empty(pools, np.intp)
 
 
 class Convolutions:
-    """One pass over chunks of at most `rows` rows, with fixed weights. It serves one thread."""
+    """One pass over chunks of at most `rows` rows, with fixed weights. A thread has one at a time."""
 
     def __init__(
         self, layers: list[Layer], weights: Arrays, input_shape: tuple[int, ...], rows: int, learning: bool
@@ -102,12 +114,12 @@ class Convolutions:
             layouts.append(layouts[-1].pooled(layer, padding))
         self._first, self._last = layouts[0], layouts[-1]
         self._stages = [
-            _Stage(layer, source, target, weights, rows, learning)
-            for layer, source, target in zip(layers, layouts, layouts[1:], strict=False)
+            _Stage(f"stage {index}", layer, layouts[index], layouts[index + 1], weights, rows, learning)
+            for index, layer in enumerate(layers)
         ]
-        self._maps = [np.zeros((rows, self._first.size), np.float32), *(each.out for each in self._stages)]
+        self._maps = [zeroed_scratch("images", rows, self._first.size), *(each.out for each in self._stages)]
         sizes = [0, *(each.size * learning for each in layouts[1:-1])]
-        self._below = [np.empty((rows, size), np.float32) for size in sizes]
+        self._below = [scratch(f"below {index}", rows, size) for index, size in enumerate(sizes)]
 
     def channels_last(self, weight: np.ndarray) -> np.ndarray:
         """The first dense layer's weight, with its columns in the order of `forward`'s features."""
@@ -133,7 +145,7 @@ class Convolutions:
         """Find each row's gradient, and add its norm ** order to `powers`."""
         for stage, maps, below in reversed(list(zip(self._stages, self._maps, self._below, strict=False))):
             seen = (stage.plan, maps[: len(powers)], stage.by_channel, stage.gates, stage.winners)
-            conv_kernels.backward(*seen, slopes, order, stage.gradients, powers, below, *stage.scratch)
+            conv_kernels.backward(*seen, slopes, order, stage.gradients, powers, below, *stage.live)
             slopes = below
 
     def add(self, factors: np.ndarray, kept: np.ndarray | slice) -> None:

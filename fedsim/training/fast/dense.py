@@ -1,4 +1,4 @@
-"""The dense layers of a network in NumPy. A row's weight gradient is an outer product, which is never formed."""
+"""Dense layers in NumPy. A row's weight gradient is an outer product, which is never formed."""
 
 import numpy as np
 

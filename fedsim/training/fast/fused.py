@@ -12,6 +12,7 @@ from fedsim.training.batches import epoch_order, row_weights
 from fedsim.training.fast import mlp_kernel
 from fedsim.training.fast.chunked import ALL, ChunkedTrainer, dropout_seed
 from fedsim.training.fast.layers import Layer
+from fedsim.training.fast.scratch import zeroed_scratch
 
 
 class FusedTrainer(ChunkedTrainer):
@@ -61,7 +62,7 @@ class FusedTrainer(ChunkedTrainer):
             np.require(rows.y, np.intp, "CW"),
             row_weights(rows.y, class_weights),
         )
-        space, gradient = _aligned_zeros((3, self._lines, mlp_kernel.LINE)), np.zeros_like(flat)
+        space, gradient = zeroed_scratch("mlp", 3, self._lines, mlp_kernel.LINE), np.zeros_like(flat)
         buffers = flat, anchor, (state[optimizers.STEPS], *moments), space, gradient
         loss = 0.0
         for generator in epochs:
@@ -70,10 +71,3 @@ class FusedTrainer(ChunkedTrainer):
             order = np.arange(len(rows)) if order is None else order
             loss += mlp_kernel.epoch(self._table, step, data, order, seed, *buffers)
         return loss / (len(rows) * len(epochs)), ceil(len(rows) / step.batch_size) * len(epochs)
-
-
-def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """Vectors that straddle two cache lines load at half the speed."""
-    memory = np.zeros(prod(shape) + 16, np.float32)
-    start = -memory.ctypes.data % 64 // memory.itemsize
-    return memory[start : start + prod(shape)].reshape(shape)

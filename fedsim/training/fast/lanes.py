@@ -17,7 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import pack_array, unpack_tuple
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 
 WIDTH = 8
 """Every vector is made of parts of this many numbers. LLVM handles other widths badly."""
@@ -110,6 +110,14 @@ _binary(operator.gt, lambda builder, a, b: builder.uitofp(builder.fcmp_ordered("
 _binary(max, _larger)
 
 
+@overload(len)
+def _width(lanes):  # type: ignore[no-untyped-def]  # numba wants the lambda's signature.
+    if not isinstance(lanes, Lanes):
+        return None
+    width = lanes.parts * WIDTH
+    return lambda lanes: width
+
+
 @intrinsic(prefer_literal=True)
 def zeros(typing: Any, width: Any) -> Any:
     """A vector of a constant width. Passed as `like`, it gives other vectors their width."""
@@ -149,6 +157,11 @@ def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
         return context.get_dummy_value()
 
     return (types.none(array, types.intp, lanes), emit) if _is_memory(array) else None
+
+
+@helper
+def add_to(array: Any, index: int, lanes: Any) -> None:
+    store(array, index, load(lanes, array, index) + lanes)
 
 
 @intrinsic
