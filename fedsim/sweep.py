@@ -3,10 +3,12 @@
 import gc
 import hashlib
 import os
+import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -106,7 +108,8 @@ class _Task:
     def __call__(self, index: int) -> Path | Failure:
         cell, count = self.cells[index], len(self.cells)
         notice(f"Cell {index + 1} of {count}: {cell.label}")
-        end = self._execute(cell)
+        with redirect_stdout(sys.stderr):  # what a plug-in prints must stay out of the summary
+            end = self._execute(cell)
         gc.collect()
         (self.scratch / f"{index}.done").touch()
         done = len(list(self.scratch.glob("*.done")))

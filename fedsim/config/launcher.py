@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 
 from fedsim.config.files import ConfigFiles, hydra_version
-from fedsim.errors import SettingsError
+from fedsim.errors import SettingsError, TrainingError
 from fedsim.progress import notice
 
 _SILENT = ["hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null"]
@@ -30,7 +31,13 @@ class JoblibLauncher:
             config.hydra.sweep.dir = folder
             launcher = Plugins.instance().instantiate_launcher(context, lambda job: task(job.cell), config)
             jobs = [[f"+cell={index}", f"hydra.sweep.dir='{folder}'"] for index in range(count)]
-            return [job.return_value for job in launcher.launch(jobs, initial_job_idx=0)]
+            try:
+                return [job.return_value for job in launcher.launch(jobs, initial_job_idx=0)]
+            except BrokenExecutor:
+                raise TrainingError(
+                    "One of the sweep's processes died, most likely for lack of memory. Lower "
+                    "hydra.launcher.n_jobs and run the command again: stored work is kept."
+                ) from None
 
 
 def chosen_launcher(files: ConfigFiles, words: Sequence[str], sweep: bool) -> JoblibLauncher | None:

@@ -16,7 +16,6 @@ _PATHS = {"dataset.path", "output", "start"}
 _LISTS = {"dataset.drop", "dataset.positive", "dataset.categories"}
 _NAMES = {"target", "client_column", "group_column", "encoding", "sheet", "delimiter", "decimal"}
 _TEXT = _PATHS | _LISTS | {f"dataset.{name}" for name in _NAMES} | {"ray_address"}
-_BY_COLUMN = {"dataset.bounds"}
 
 _WORD = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>\w[^=]*)(?:=(?P<value>.*))?", re.DOTALL)
 _QUOTED = re.compile(r"""\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*(?=[,:\]}]|$)""")
@@ -44,13 +43,14 @@ def read_word(word: str, sweep: bool, loader: ConfigLoader) -> list[Setting]:
             'Put quotes around one that holds spaces: "dataset.target=Attack Category".'
         )
     sign, key, typed = found["sign"], found["key"], found["value"] or ""
-    if key in _TEXT or (key in _BY_COLUMN and typed.startswith("{")):
+    override = None if key in _TEXT else _parse(key, typed, loader)
+    if override is None:
         pieces = _split(typed)
         one_value = not sweep or not all(pieces) or (key in _PATHS and os.path.exists(typed))  # noqa: PTH110
-        return [Setting(sign, key, _as_typed(key, each), each) for each in ([typed] if one_value else pieces)]
-    override = _parse(key, typed, loader)
-    if override is None:
-        return [Setting(sign, key, _literal(typed), typed)]
+        return [
+            Setting(sign, key, _text(key, each) if key in _TEXT else _value(each), each)
+            for each in ([typed] if one_value else pieces)
+        ]
     if not override.is_sweep_override():
         return [Setting(sign, key, override.value(), typed)]
     if not sweep:
@@ -76,16 +76,22 @@ def _parse(key: str, typed: str, loader: ConfigLoader | None = None) -> Override
 
 
 def _value(typed: str) -> Any:
+    """Hydra's reading. Where it has none, lists and dicts are read item by item, and the rest is text."""
     override = _parse("key", typed)
-    return _literal(typed) if override is None or override.is_sweep_override() else override.value()
+    if override and not override.is_sweep_override():
+        return override.value()
+    if typed.startswith("[") and typed.endswith("]"):
+        return [_value(item) for item in _items(typed)]
+    if typed.startswith("{") and typed.endswith("}"):
+        pairs = [_split(item, ":") for item in _items(typed)]
+        if all(len(pair) > 1 for pair in pairs):
+            return {_unquoted(":".join(name).strip()): _value(value.strip()) for *name, value in pairs}
+    return _literal(typed)
 
 
-def _as_typed(key: str, typed: str) -> Any:
+def _text(key: str, typed: str) -> Any:
     if typed == "null":
         return None
-    if key in _BY_COLUMN and typed.endswith("}"):
-        pairs = (item.rpartition(":") for item in _items(typed))
-        return {_unquoted(name.strip()): _value(value.strip()) for name, _, value in pairs}
     if key in _LISTS and typed.startswith("[") and typed.endswith("]"):
         return [_literal(_unquoted(item)) for item in _items(typed)]
     return _literal(_unquoted(typed))
@@ -96,7 +102,8 @@ def _items(bracketed: str) -> list[str]:
 
 
 def _unquoted(typed: str) -> str:
-    return str(_value(typed.strip())) if _QUOTED.fullmatch(typed) else typed
+    override = _parse("key", typed.strip()) if _QUOTED.fullmatch(typed) else None
+    return str(override.value()) if override else typed
 
 
 def _literal(text: str) -> str:
@@ -104,8 +111,8 @@ def _literal(text: str) -> str:
     return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
 
 
-def _split(text: str) -> list[str]:
-    """Cut at the commas that lie outside brackets and quotes. An apostrophe inside a name opens nothing."""
+def _split(text: str, mark: str = ",") -> list[str]:
+    """Cut at the marks that lie outside brackets and quotes. An apostrophe inside a name opens nothing."""
     pieces, start, depth, at = [], 0, 0, 0
     while at < len(text):
         if (at == 0 or text[at - 1] in ",[{") and (quoted := _QUOTED.match(text, at)):
@@ -115,7 +122,7 @@ def _split(text: str) -> list[str]:
             depth += 1
         elif text[at] in ")]}":
             depth = max(depth - 1, 0)
-        elif text[at] == "," and depth == 0:
+        elif text[at] == mark and depth == 0:
             pieces.append(text[start:at])
             start = at + 1
         at += 1

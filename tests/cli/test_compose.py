@@ -229,6 +229,7 @@ def test_names_arrive_as_typed(name):
         ),
         ("positive=[1,2.0,no]", ["1", "2.0", "no"]),
         ("target='null'", "null"),
+        ("bounds={cidade:[São Paulo,Rio],a:b:[0,1]}", {"cidade": ["São Paulo", "Rio"], "a:b": [0, 1]}),
         ("target='dose (mg)'", "dose (mg)"),
         ("bounds={dose (mg):[0,1.5], 'a,b':[-1,1]}", {"dose (mg)": [0, 1.5], "a,b": [-1, 1]}),
     ],

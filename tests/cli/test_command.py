@@ -1,0 +1,175 @@
+import json
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+
+import fedsim
+from fedsim.__main__ import main
+from fedsim.config.composer import Composer
+
+SHORT = ["folds=1", "rounds=2", "local_epochs=1", "central_epochs=0", "explain=none", "workers=1"]
+RULES = """
+from flwr.server.strategy import FedAvg
+
+class Fails(FedAvg):
+    def __init__(self, how):
+        super().__init__()
+        self.how = how
+
+    def aggregate_fit(self, server_round, results, failures):
+        if self.how == "bug":
+            return 1 / 0
+        if self.how == "interrupt":
+            raise KeyboardInterrupt
+        print("chatter")
+        return super().aggregate_fit(server_round, results, failures)
+"""
+FAILS = [*SHORT, "strategy._target_=failing_rules.Fails"]
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("failing_rules.py").write_text(RULES)
+    yield
+    sys.modules.pop("failing_rules", None)
+
+
+def stored_runs():
+    summaries = sorted(Path("outputs").glob("*/summary.json"))
+    return [each.parent for each in summaries if json.loads(each.read_text("utf-8"))["status"] == "complete"]
+
+
+def reported(out):
+    return Path(out.splitlines()[-1].removeprefix("Report: "))
+
+
+def test_one_run_prints_its_summary_and_leaves_only_its_folder(capsys):
+    assert main([*FAILS, "+strategy.how=fine"]) == 0
+    out, err = capsys.readouterr()
+    assert reported(out).is_file() and [reported(out).parent.resolve()] == [
+        each.resolve() for each in stored_runs()
+    ]
+    assert "chatter" in err and "chatter" not in out
+    assert {each.name for each in Path().iterdir()} - {"__pycache__"} == {"outputs", "failing_rules.py"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--help"],
+        ["--cfg", "job"],
+        ["rounds=x"],
+        ["+experiment=x"],
+        ["-m", "privacy.epsilon=1,-1"],
+        ["partition=nonuni", "partition.alpha_class=-1"],
+    ],
+)
+def test_help_and_mistakes_answer_without_the_slow_imports(words):
+    script = "import sys; from fedsim.__main__ import main; main(sys.argv[1:]); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, check=True)
+    assert not {"torch", "flwr", "sklearn", "matplotlib"} & set(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--multi"], "Did you mean '--multirun'"),
+        (["--config-dir"], "expected one argument"),
+        (["--config-dir", "nowhere"], "is not a folder"),
+        (["hydra/launcher=joblib"], "add -m"),
+        (["strategy._target_=failing_rules.Fail"], "Did you mean 'Fails'"),
+        (["dataset=table", "dataset.path=não há.csv", "dataset.target=y"], "não há.csv"),
+        (["-m", *SHORT, "clients=2,100000"], "clients=100000"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_any_training(words, message, capsys):
+    assert main(words) != 0
+    out, err = capsys.readouterr()
+    assert out == "" and message in err and err.count("Error: ") == 1 and "Traceback" not in err
+    assert not list(Path().rglob("*.safetensors"))
+
+
+def test_cfg_prints_the_settings_wherever_the_flag_stands(capsys):
+    assert main(["seed=4", "--cfg", "job", "rounds=7"]) == 0
+    assert {"seed: 4", "rounds: 7"} <= set(capsys.readouterr().out.splitlines())
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError) as raised:
+        main([*FAILS, "+strategy.how=bug"])
+    assert raised.traceback[-1].name == "aggregate_fit"
+
+
+def test_ctrl_c_ends_a_sweep_and_says_how_to_resume(capsys):
+    assert main(["-m", *FAILS, "+strategy.how=interrupt,fine"]) == 130
+    assert "run the same command again" in capsys.readouterr().err and not stored_runs()
+
+
+def test_a_sweep_runs_equal_cells_once_and_is_not_repeated(capsys, monkeypatch):
+    from fedsim import sweep
+
+    held, prepare = [], sweep.prepare
+
+    def watched(experiment):
+        assert not any(cell() for cell in held), "a sweep must let go of each cell's data"
+        cell = prepare(experiment)
+        held.append(weakref.ref(cell))
+        return cell
+
+    monkeypatch.setattr(sweep, "prepare", watched)
+    words = ["-m", *SHORT, "privacy=none", "privacy.epsilon=1,10", "seed=0,1"]
+    assert main(words) == 0
+    out, err = capsys.readouterr()
+    assert len(stored_runs()) == 2 and "Sweep of 2 cells" in err and "left." in err
+    assert reported(out).is_file() and reported(out).parent.parent.name == "outputs"
+    assert reported(out).parent.name not in [run.name for run in stored_runs()]
+
+    written = [(run / "scores.csv").stat().st_mtime_ns for run in stored_runs()]
+    assert main(words) == 0
+    assert capsys.readouterr().out == out
+    assert [(run / "scores.csv").stat().st_mtime_ns for run in stored_runs()] == written
+
+
+def test_a_failed_cell_is_listed_and_does_not_stop_the_others(capsys):
+    assert main(["-m", *FAILS, "+strategy.how=bug,fine"]) == 1
+    out, err = capsys.readouterr()
+    assert "1 of 2 cells failed" in out and "+strategy.how=bug: ZeroDivisionError" in out
+    assert "in aggregate_fit" in err and len(stored_runs()) == 1 and reported(out).is_file()
+
+
+def test_joblib_spreads_a_sweep_with_the_same_results():
+    words = ["-m", *FAILS, "+strategy.how=bug,fine", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]
+    done = subprocess.run([sys.executable, "-m", "fedsim", *words], capture_output=True, text=True)
+    assert done.returncode == 1 and "1 of 2 cells failed" in done.stdout, done.stderr
+    assert "chatter" not in done.stdout
+    assert {each.name for each in Path().iterdir()} - {"__pycache__"} == {"outputs", "failing_rules.py"}
+    (spread,) = stored_runs()
+    alone = fedsim.run(fedsim.compose([*FAILS, "+strategy.how=fine", "output=alone"]))
+    assert alone.folder.name == spread.name and alone.history.equals(fedsim.load(spread).history)
+
+
+@pytest.mark.parametrize("strategy", Composer().files.options("strategy"))
+def test_each_stock_strategy_learns_digits(strategy):
+    from fedsim.study.cell import prepare
+
+    words = [
+        "dataset=digits",
+        f"strategy={strategy}",
+        "folds=1",
+        "central_epochs=0",
+        "explain=none",
+        "rounds=20",
+    ]
+    run = prepare(fedsim.compose(words)).execute(report=False)
+    assert run.scores.accuracy.item() > 0.9
+
+
+@pytest.mark.parametrize("preset", Composer().files.options("experiment"))
+def test_each_preset_passes_every_check(preset, real_data):
+    from fedsim.study.cell import prepare
+
+    assert not prepare(fedsim.compose([f"+experiment={preset}"])).finished
