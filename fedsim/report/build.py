@@ -18,6 +18,7 @@ from fedsim.report.blocks import Section
 from fedsim.report.estimates import Scoreboard, Scored
 from fedsim.report.groups import Group, by_data, group_runs, seed_of
 from fedsim.report.page import write_page
+from fedsim.report.panels import find_panels
 from fedsim.report.selection import LeftOut, comparable
 from fedsim.report.words import counted, listed
 from fedsim.results import Run
@@ -34,21 +35,21 @@ def write_report(runs: Sequence[Run], out: Path, workers: int = 1, unreadable: L
     groups = group_runs(kept)
     board = {group: Scored(group) for group in groups}
     sections = [*_results(board), partition.section(board), provenance.section(groups, left_out)]
-    names = dict.fromkeys(group.summary["data"]["name"] for group in groups)
+    names = dict.fromkeys(group.data_name for group in groups)
     title = f"Federated learning on {listed(list(names))}"
     return write_page(out, title, _lead(groups), sections, _warnings(groups, left_out), workers)
 
 
 def closing_summary(runs: Sequence[Run]) -> str:
-    """The first finding of each section, a line each."""
+    """The first findings of each section, a line each."""
     board = {group: Scored(group) for group in group_runs(comparable(runs)[0])}
     first, *others = _results(board)
-    return "\n".join([*first.findings, *(finding for section in others for finding in section.findings[:1])])
+    return "\n".join([*first.findings, *(finding for section in others for finding in section.findings[:2])])
 
 
 def _results(board: Scoreboard) -> list[Section]:
     groups = list(board)
-    panels, contests = tradeoff.find_panels(groups), strategies.find_contests(groups)
+    panels, contests = find_panels(groups), strategies.find_contests(groups)
     drawn = {
         group for panel in panels for line in panel.lines for group in (*line.groups, line.reference) if group
     }
@@ -72,9 +73,8 @@ def _lead(groups: Sequence[Group]) -> str:
         )
 
     data = "; ".join(
-        f"{summary['data']['name']}: {counted(summary['data']['rows'], 'row')} in {len(summary['classes'])} "
-        "classes"
-        for summary in (same[0].summary for _, same in by_data(groups))
+        f"{first.data_name}: {first.summary['data']['rows']:,} rows, {len(first.summary['classes'])} classes"
+        for _, (first, *_) in by_data(groups)
     )
     clients = several({len(group.summary["client_names"]) for group in groups}, "client")
     design = [
@@ -84,9 +84,12 @@ def _lead(groups: Sequence[Group]) -> str:
         else several({group.folds for group in groups}, "fold"),
         counted(len({seed_of(run) for group in groups for run in group.runs}), "seed"),
     ]
+    terms = "Brackets hold 95% intervals. Macro-F1 is a score from 0 to 1 that counts every class equally."
+    if any(group.mechanism != "none" for group in groups):
+        terms += " ε is the privacy budget: a smaller ε means more noise and more privacy, and ∞ means none."
     return (
         f"A simulation in which {clients} train one model together without sharing their rows ({data}), with "
-        f"{listed([part for part in design if part])}. Ranges in brackets are 95% intervals."
+        f"{listed([part for part in design if part])}. {terms}"
     )
 
 
@@ -105,5 +108,5 @@ def _warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
         *guarantee.broken_guarantees(groups),
         *([omitted] if left_out else []),
         *stored,
-        *tradeoff.reference_notes(tradeoff.find_panels(groups)),
+        *tradeoff.reference_notes(find_panels(groups)),
     ]

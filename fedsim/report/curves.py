@@ -72,7 +72,7 @@ def _draw_curve(axes: Axes, curve: Curve, metric: str) -> np.ndarray:
     style: dict[str, Any] = {"color": curve.colour, "linestyle": curve.line}
     axes.plot(rounds, mean, label=safe_text(curve.label, 70), marker="o" if len(rounds) < 6 else "", **style)
     if np.isfinite(half).any():
-        axes.fill_between(rounds, mean - half, mean + half, color=curve.colour, alpha=0.15, linewidth=0)
+        axes.fill_between(rounds, mean - half, mean + half, color=curve.colour, alpha=0.11, linewidth=0)
     if np.isnan(mean[-1]):
         start = max(int(np.isnan(mean).argmax()) - 1, 0)
         axes.plot(rounds[start:], values[start:], linewidth=0.5, alpha=0.7, **style)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PureWindowsPath
 from typing import Any
 
 import pandas as pd
@@ -16,6 +17,7 @@ BUDGET = ("privacy.mechanism", "privacy.epsilon", "privacy.noise_multiplier")
 MECHANISMS = {"none": "no privacy", "gaussian": "Gaussian", "laplace": "Laplace"}
 _FIRST = ("dataset", "partition", "strategy", *BUDGET, "privacy.trust", "privacy.unit", "model")
 _PLUGINS = ("dataset", "partition", "model", "strategy")
+_PRIVACY_OVERRIDES = ("patience", "stop_on", "local_epochs", "optimizer.batch_size")
 _PARTITIONS = {"uni": "Uni", "nonuni": "NonUni"}
 
 
@@ -41,6 +43,13 @@ class Group:
     @property
     def mechanism(self) -> str:
         return str(self.settings["privacy.mechanism"])
+
+    @property
+    def data_name(self) -> str:
+        """A user's table goes by its file's name."""
+        path = str(self.settings.get("dataset.path") or "<none>")
+        named = self.settings["dataset"] == "table" and not path.startswith("<")
+        return PureWindowsPath(path).name if named else str(self.summary["data"]["name"])
 
     @cached_property
     def epsilon(self) -> float:
@@ -219,7 +228,12 @@ def by_data(groups: Sequence[Group]) -> list[tuple[str, list[Group]]]:
 
 def reference_for(group: Group, groups: Sequence[Group]) -> Group | None:
     """The nearest group without noise that a noisy one can stand beside: ε = inf, or else no privacy."""
-    candidates = [other for other in groups if not other.noisy and alike(group, other, ["privacy"])]
+    free = ["privacy", *_PRIVACY_OVERRIDES]
+    candidates = [
+        other
+        for other in groups
+        if not other.noisy and alike(group, other, free if other.mechanism == "none" else ["privacy"])
+    ]
     return min(
         candidates,
         key=lambda other: (other.mechanism == "none", len(differences(group, other))),

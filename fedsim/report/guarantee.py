@@ -18,12 +18,13 @@ from fedsim.report.words import about, counted, in_sentence, joined
 from fedsim.results import Run
 
 _UNITS = {"record": "any one row", "client": "any one client's rows"}
-_FROM = {
-    "local": "even from the server",
-    "central": "from those who see the model, but not from the server",
-    "secagg": "from those who see the model, and from a server that sees only masked messages",
+_OBSERVERS = {
+    "local": "even the server",
+    "central": "anyone who sees the model (but not the server)",
+    "secagg": "anyone who sees the model, or the server with its masked messages,",
 }
 _MOST_PANELS = 9
+_WEAK_ABOVE = 10  # There one row may already change the odds of an outcome 22,000-fold.
 
 
 def bound(value: Any, rounding: str = ROUND_CEILING) -> Shown:
@@ -33,8 +34,8 @@ def bound(value: Any, rounding: str = ROUND_CEILING) -> Shown:
     return Shown(exact, f"{float(rounded):g}" if math.isfinite(exact) else "∞")
 
 
-def _spent(group: Group) -> float:
-    return max(float(run.privacy["epsilon_spent"]) for run in group.runs)
+def _spent_by(run: Run) -> float:
+    return float(run.privacy["epsilon_spent"])
 
 
 def _audited(groups: Sequence[Group]) -> list[tuple[str, Group, Run]]:
@@ -70,17 +71,18 @@ def broken_guarantees(groups: Sequence[Group]) -> list[str]:
 
 
 def _finding(noisy: Sequence[Group]) -> str:
-    spent = sorted(map(_spent, noisy))
+    spent = sorted(max(map(_spent_by, group.runs)) for group in noisy)
     amount = " to ".join(dict.fromkeys([bound(spent[0]).text, bound(spent[-1]).text]))
     kinds = {tuple(group.runs[0].privacy[key] for key in ("unit", "trust", "delta")) for group in noisy}
-    meaning = "ε bounds how much the model can reveal, and smaller is more private."
+    limit = "The guarantee covers one federated model, not the scores and explanations in this report."
+    if spent[-1] > _WEAK_ABOVE:
+        limit += f" Above ε = {_WEAK_ABOVE} it promises little."
     if len(kinds) > 1:
-        return f"The private models spent ε = {amount}, under guarantees of different kinds. {meaning}"
+        return f"The private models spent ε = {amount}, under guarantees of different kinds. {limit}"
     ((unit, trust, delta),) = kinds
     return (
-        f"Noise in training hides {_UNITS[unit]} {_FROM[trust]}, at ε = {amount} spent (δ = {delta:g}). "
-        f"{meaning} The guarantee covers one federated model, not the scores and explanations in this "
-        "report."
+        f"Noise in training limits what {_OBSERVERS[trust]} can learn about {_UNITS[unit]}: ε = {amount} was "
+        f"spent, with δ = {delta:g}. {limit}"
     )
 
 
@@ -98,10 +100,6 @@ def _statements(noisy: Sequence[Group]) -> list[Block]:
         )
     gaps = dict.fromkeys(gap for group in noisy for run in group.runs for gap in run.privacy["not_covered"])
     return [*blocks, Text("What ε does not cover:", tuple(gaps))]
-
-
-def _spent_by(run: Run) -> float:
-    return float(run.privacy["epsilon_spent"])
 
 
 def _spending(noisy: Sequence[Group]) -> Table:

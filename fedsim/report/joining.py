@@ -151,10 +151,9 @@ def _sweep_finding(groups: Sequence[Group], sites: Sites) -> str:
     found: dict[str, list[str]] = {}
     for row in _across(groups, sites):
         ahead, sure = _break_even(groups, row)
-        if sure != "none":
-            words = "only without noise" if sure == "∞" else f"from ε = {sure}"
-        else:
-            words = "at no ε tried" if ahead == "none" else f"on average from ε = {ahead}, but never clearly,"
+        start = ahead if sure == "none" else sure
+        words = {"none": "at no ε tried", "∞": "only without noise"}.get(start, f"from ε = {start}")
+        words += "" if start == sure else " (on average, but not clearly)"
         found.setdefault(words, []).append(_who(row[0]))
     if not found:
         return "no client has enough test rows to tell at which ε joining pays."

@@ -1,10 +1,11 @@
-"""Tables as LaTeX. They need the booktabs package, and longtable when they outgrow a page."""
+"""Tables as LaTeX. They need the packages booktabs, graphicx and longtable."""
 
 import re
 from collections.abc import Sequence
 
 _PAGE_ROWS = 40
 _WRAPPED_WIDTH = 45
+_SHRINK_TO_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 _ESCAPES = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -55,7 +56,7 @@ def latex_table(name: str, caption: str, header: Sequence[str], rows: Sequence[S
         ]
         closing = [r"\end{longtable}"]
     else:
-        opening = [r"\begin{table}", r"\centering\small", title, rf"\begin{{tabular}}{{{columns}}}"]
-        opening += [r"\toprule", head, r"\midrule"]
-        closing = [r"\end{tabular}", r"\end{table}"]
+        opening = [r"\begin{table}", r"\centering\small", title, _SHRINK_TO_FIT]
+        opening += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", head, r"\midrule"]
+        closing = [r"\end{tabular}}", r"\end{table}"]
     return "\n".join([*opening, *body, r"\bottomrule", *closing, ""])

@@ -22,6 +22,7 @@ PAGE = "report.html"
 _MANIFEST = ".report-files.json"
 _OWN_FILE = re.compile(r"figures/\w+\.(png|pdf)|tables/\w+\.(csv|tex)")
 _FOLD_ABOVE_ROWS = 30
+_WIDE_CHARACTERS = 120  # In a wider row, each interval goes below its value.
 
 
 def write_page(
@@ -129,5 +130,6 @@ def _table(table: Table, name: str, out: Path) -> dict[str, Any]:
         "kind": "table",
         "header": header,
         "rows": rows,
+        "wide": sum(len(text) for text in rows[0]) > _WIDE_CHARACTERS if rows else False,
         "folded": table.folded or len(rows) > _FOLD_ABOVE_ROWS,
     }

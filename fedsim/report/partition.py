@@ -105,7 +105,8 @@ def _draw_map(canvas: Canvas, train: np.ndarray, clients: Sequence[str], classes
     above.stairs(sizes, np.arange(len(sizes) + 1) - 0.5, fill=True, color=GREY)
     above.set_ylabel("training rows")
     shares = train.T / np.maximum(sizes, 1)
-    image = below.imshow(shares, aspect="auto", cmap="Purples", vmin=0, interpolation="none")
+    darkest = max(shares.max(), 2 / len(classes))  # An even mix should look even, not extreme.
+    image = below.imshow(shares, aspect="auto", cmap="Purples", vmin=0, vmax=darkest, interpolation="none")
     canvas.colorbar(image, ax=below, label="share of the client's rows", pad=0.02)
     _name_ticks(below.xaxis, clients, 14)
     _name_ticks(below.yaxis, classes, 20)

@@ -125,8 +125,9 @@ def _gap_table(compared: Sequence[Scored]) -> Table:
 
 def _draw_scores(canvas: Canvas, board: Scoreboard) -> None:
     grid = panels(canvas, len(_MAIN), sharey=True)
+    apart = 0.12 * any(scored.has("MC") for scored in board.values())
     for axes, metric in zip(grid, _MAIN, strict=True):
-        for model, shift, marker in (("MF", -0.12, MARKERS[0]), ("MC", 0.12, MARKERS[1])):
+        for model, shift, marker in (("MF", -apart, MARKERS[0]), ("MC", apart, MARKERS[1])):
             having = [(place, scored) for place, scored in enumerate(board.values()) if scored.has(model)]
             if having:
                 places = [place + shift for place, _ in having]

@@ -41,8 +41,11 @@ LINES = ("-", "--", ":", "-.")
 _SERIES = ("#332288", "#CC6677", "#44AA99", "#999933", "#882255", "#88CCEE", "#117733", "#AA4499", "#DDCC77")
 
 SETTINGS: dict[str, Any] = {
-    "font.size": 8.5,
-    "axes.titlesize": 9,
+    # Both ship with matplotlib. Embedding DejaVu doubles a figure's time, so it only fills in rare letters.
+    "font.family": ["STIXGeneral", "DejaVu Sans"],
+    "mathtext.fontset": "stix",
+    "font.size": 9.5,
+    "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
@@ -75,7 +78,11 @@ def safe_text(text: object, width: int = 48) -> str:
 def log_axis(axis: Axis, ticks: Iterable[float]) -> None:
     """Put plain ticks on an axis that already has a log scale."""
     places = sorted(set(ticks))
-    axis.set_ticks(places, [f"{place:g}" for place in places])
+    room, last, names = (places[-1] / places[0]) ** 0.06, 0.0, []
+    for place in places:  # A label that would run into the one before it is left out.
+        names.append(f"{place:g}" if place >= last * room else "")
+        last = place if names[-1] else last
+    axis.set_ticks(places, names)
     axis.set_minor_locator(NullLocator())
 
 
@@ -101,7 +108,7 @@ def legend_below(figure: Figure) -> None:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     if entries:
-        fitting = int(figure.get_figwidth() / (0.55 + 0.065 * max(map(len, entries))))
+        fitting = int(figure.get_figwidth() / (0.55 + 0.06 * max(map(len, entries))))
         columns = max(1, min(len(entries), fitting))
         figure.legend(list(entries.values()), list(entries), loc="outside lower center", ncols=columns)
 

@@ -2,30 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure as Canvas
-
 from fedsim.analysis.budgets import KEPT_SHARE, LEAST_GAIN, PLATEAU, Range, recommended_range, usefulness_bar
-from fedsim.report import style
-from fedsim.report.blocks import Block, Figure, Section, Table, Text
-from fedsim.report.curves import Curve, curves_figure, rounds_table
+from fedsim.report.blocks import Block, Section, Table, Text
+from fedsim.report.curves import rounds_table
 from fedsim.report.estimates import Scoreboard, method
 from fedsim.report.groups import (
     BUDGET,
-    MECHANISMS,
     Group,
-    apart_by,
     differences,
-    families,
     file_name,
     labels,
-    reference_for,
     value_text,
 )
+from fedsim.report.panels import Line, Panel, epsilon_figure, panel_curves
 from fedsim.report.tabulate import signed, tabulate
 from fedsim.report.words import METRICS, about, epsilon_text, in_sentence, joined, listed
 
@@ -44,7 +35,7 @@ _RULE = (
     f"The bar is the score that keeps {KEPT_SHARE:.0%} of what the reference without noise gains over "
     "always answering with the commonest class. The range starts at the smallest ε tried from which every "
     f"final score clears the bar, and ends where no larger ε gains {PLATEAU} more. “Sure from” is the "
-    "smallest of those ε whose whole interval clears it. Only the values tried are judged, and on accuracy "
+    "smallest of those ε whose whole interval clears it. Only the values tried are judged, and on scores "
     "alone: whether an ε protects enough is your decision."
 )
 _NOISE_ONLY = (
@@ -55,73 +46,29 @@ _NOISE_ONLY = (
     "privacy.audit",
     "privacy.colluding",
 )
-_NOT_TRAINING = ("explain", "central_optimizer", "central_epochs", "alone", "hooks")
+_NOT_FEDERATED = ("explain", "central_", "alone", "hooks")
 _MOST_FINDINGS = 4
-
-
-@dataclass(frozen=True)
-class Line:
-    """Noisy groups that differ only in ε, which ascends."""
-
-    label: str
-    groups: list[Group]
-    reference: Group | None
-
-
-@dataclass(frozen=True)
-class Panel:
-    """The lines of one data set and partition, and the groups without noise beside them."""
-
-    label: str
-    lines: list[Line]
-    plain: list[Group]
-
-    @property
-    def groups(self) -> list[Group]:
-        return [*self.plain, *(group for line in self.lines for group in line.groups)]
-
-
-def find_panels(groups: Sequence[Group]) -> list[Panel]:
-    """Only lines with something to compare: another ε, another mechanism, or a reference."""
-    panels = []
-    for label, same in apart_by(groups, ["dataset", "partition"]):
-        noisy = [group for group in same if group.noisy]
-        mechanisms = {group.mechanism for group in noisy}
-        lines = []
-        for name, family in families(noisy, BUDGET[1:]):
-            family.sort(key=lambda group: group.epsilon)
-            reference = reference_for(family[-1], same)
-            if reference or len(family) > 1 or len(mechanisms) > 1:
-                title = name if len(mechanisms) > 1 else joined(MECHANISMS[family[0].mechanism], name)
-                lines.append(Line(title, family, reference))
-        if lines:
-            panels.append(Panel(label, lines, [group for group in same if not group.noisy]))
-    return panels
 
 
 def section(panels: Sequence[Panel], board: Scoreboard) -> Section:
     if not panels:
         return Section("What privacy costs")
     groups = [group for panel in panels for group in panel.groups]
-    blocks: list[Block] = []
-    for metric in dict.fromkeys(["accuracy", *(board[group].main_metric for group in groups)]):
-        caption = (
-            f"The federated model's final test {METRICS[metric]} against ε; a smaller ε is more private. "
-        )
-        draw = partial(_draw, panels=panels, board=board, metric=metric)
-        size = style.grid_size(len(panels), 2, 2.7)
-        blocks.append(Figure(f"{metric}_by_epsilon", caption + method(groups), draw, size))
+    metrics = dict.fromkeys(["accuracy", *(board[group].main_metric for group in groups)])
+    blocks: list[Block] = [epsilon_figure(panels, board, metric) for metric in metrics]
     blocks += [_ranges_table(panels, board), _cost_table(panels, board)]
     for panel in panels:
         named = list(zip(labels(panel.groups), panel.groups, strict=True))
         title = about(panel.label, "test scores by mechanism and ε.")
         blocks += [
             rounds_table(file_name("privacy_scores", panel.label), title, named, board),
-            _curves(panel, board),
+            panel_curves(panel, board),
         ]
     if notes := reference_notes(panels):
         blocks.insert(0, Text("The cost shown here is not that of clipping and noise alone.", tuple(notes)))
     findings = [_finding(panel, board) for panel in panels[:_MOST_FINDINGS]]
+    if any(line.reference for panel in panels for line in panel.lines):
+        findings[-1] += f" A recommended ε keeps {KEPT_SHARE:.0%} of the gain over guessing."
     if len(panels) > _MOST_FINDINGS:
         findings.append(
             f"The recommended ε for the other {len(panels) - _MOST_FINDINGS} settings is tabled below."
@@ -136,7 +83,11 @@ def reference_notes(panels: Sequence[Panel]) -> list[str]:
         for line in panel.lines:
             if line.reference and (note := _reference_note(line.reference, line.groups)):
                 notes.setdefault(note, []).append(joined(panel.label, line.label))
-    return [f"{note} (This holds for: {'; '.join(places)}.)" for note, places in notes.items()]
+    lines = sum(len(panel.lines) for panel in panels)
+    return [
+        note if len(places) == lines else f"{note} (This holds for: {'; '.join(places)}.)"
+        for note, places in notes.items()
+    ]
 
 
 def _reference_note(reference: Group, groups: Sequence[Group]) -> str:
@@ -144,7 +95,7 @@ def _reference_note(reference: Group, groups: Sequence[Group]) -> str:
         key: " against ".join(value_text(each.settings.get(key)) for each in (reference, group))
         for group in groups
         for key in differences(group, reference)
-        if key not in _NOISE_ONLY and key.partition(".")[0] not in _NOT_TRAINING
+        if key not in _NOISE_ONLY and not key.startswith(_NOT_FEDERATED)
     }
     reasons = [f"{key} ({values})" for key, values in changed.items()]
     remedy = "Set these keys yourself to hold them fixed."
@@ -213,7 +164,7 @@ def _ranges_table(panels: Sequence[Panel], board: Scoreboard) -> Table:
             first = line.groups[0]
             rows.append(
                 {
-                    "data set": panel.label or first.summary["data"]["name"],
+                    "data set": panel.label or first.data_name,
                     "mechanism": line.label,
                     "ε tried": ", ".join(epsilon_text(group.epsilon) for group in line.groups),
                     "score": METRICS[board[line.reference or first].main_metric],
@@ -247,66 +198,3 @@ def _cost_table(panels: Sequence[Panel], board: Scoreboard) -> Table | Text:
         )
     caption = "The private model less its reference, paired on the same seeds and test rows. "
     return tabulate("privacy_cost", caption + method([group for group, _ in pairs]), rows)
-
-
-def _plain_name(group: Group) -> str:
-    return "no privacy" if group.mechanism == "none" else "ε = ∞"
-
-
-def _curves(panel: Panel, board: Scoreboard) -> Figure:
-    epsilons = sorted({group.epsilon for line in panel.lines for group in line.groups})
-    colours = dict(zip(epsilons, style.ordered_colours(len(epsilons)), strict=True))
-    rows = []
-    for line in panel.lines:
-        curves = [
-            Curve(f"ε = {epsilon_text(group.epsilon)}", group, colours[group.epsilon])
-            for group in line.groups
-        ]
-        if line.reference:
-            curves.append(
-                Curve(_plain_name(line.reference), line.reference, style.COLOURS["none"], line="--")
-            )
-        rows.append((line.label, curves))
-    caption = about(panel.label, "test scores by round, with a curve for each ε.")
-    return curves_figure(
-        file_name("privacy_curves", panel.label), caption, rows, board[panel.groups[0]].main_metric
-    )
-
-
-def _draw(canvas: Canvas, panels: Sequence[Panel], board: Scoreboard, metric: str) -> None:
-    kinds = list(
-        dict.fromkeys((line.groups[0].mechanism, line.label) for panel in panels for line in panel.lines)
-    )
-    for axes, panel in zip(style.panels(canvas, len(panels), 2), panels, strict=True):
-        ticks = [float(epsilon_text(group.epsilon)) for group in panel.groups if group.noisy]
-        axes.set(xscale="log", xlim=(min(ticks) / 1.25, max(ticks) * 1.25))
-        for line in panel.lines:
-            kind = (line.groups[0].mechanism, line.label)
-            variant = [each for each in kinds if each[0] == kind[0]].index(kind)
-            style.with_bars(
-                axes,
-                [group.epsilon for group in line.groups],
-                [board[group].estimate(metric) for group in line.groups],
-                color=style.COLOURS[kind[0]],
-                marker=style.MARKERS[kinds.index(kind) % len(style.MARKERS)],
-                linestyle=style.LINES[variant % len(style.LINES)],
-                label=style.safe_text(line.label, 70),
-            )
-        _draw_levels(axes, panel, board, metric)
-        style.log_axis(axes.xaxis, ticks)
-        axes.set(xlabel="ε", ylabel=f"test {METRICS[metric]}", title=style.safe_text(panel.label))
-    style.legend_below(canvas)
-
-
-def _draw_levels(axes: Axes, panel: Panel, board: Scoreboard, metric: str) -> None:
-    for at, (label, group) in enumerate(zip(labels(panel.plain), panel.plain, strict=True)):
-        level = board[group].estimate(metric)
-        name = style.safe_text(
-            label if _plain_name(group) in label else joined(_plain_name(group), label), 70
-        )
-        dashes = (0, (6, 2, *[1, 2] * (at + (group.mechanism == "none" and len(panel.plain) == 1))))
-        axes.axhline(level.mean, color=style.COLOURS["none"], linestyle=dashes, linewidth=1, label=name)
-        if level.has_interval:
-            axes.axhspan(level.low, level.high, color=style.COLOURS["none"], alpha=0.07, linewidth=0)
-    guess = board[panel.groups[0]].guess(metric)
-    axes.axhline(guess, color=style.GREY, linestyle=":", linewidth=1, label="commonest class")

@@ -10,6 +10,7 @@ from fedsim.report import guarantee, joining, scores, strategies, tradeoff
 from fedsim.report.blocks import Table
 from fedsim.report.estimates import Scored
 from fedsim.report.groups import BUDGET, families, group_runs
+from fedsim.report.panels import find_panels
 from fedsim.report.selection import comparable
 
 
@@ -23,7 +24,7 @@ def table(section, name):
 
 def privacy_section(runs):
     board = board_of(runs)
-    return tradeoff.section(tradeoff.find_panels(list(board)), board)
+    return tradeoff.section(find_panels(list(board)), board)
 
 
 def test_seeds_pool_and_labels_leave_out_what_recipes_changed(stored):
@@ -100,10 +101,16 @@ def test_recommended_range_stands_beside_the_thesiss(stored):
 
 def test_an_unfair_reference_is_named_and_a_fair_one_is_preferred(stored):
     runs = [stored({"privacy.epsilon": 1}), stored(recipe={"optimizer.lr": 0.5})]
-    (note,) = tradeoff.reference_notes(tradeoff.find_panels(group_runs(runs)))
+    (note,) = tradeoff.reference_notes(find_panels(group_runs(runs)))
     assert "optimizer.lr (0.5 against 0.1)" in note and "privacy.epsilon=inf" in note
     runs.append(stored({"privacy.epsilon": "inf"}))
-    assert tradeoff.reference_notes(tradeoff.find_panels(group_runs(runs))) == []
+    assert tradeoff.reference_notes(find_panels(group_runs(runs))) == []
+
+
+def test_a_choice_that_privacy_overrode_does_not_hide_the_reference(stored):
+    runs = [stored({"patience": 10}), stored({"privacy.epsilon": 1, "patience": None})]
+    (note,) = tradeoff.reference_notes(find_panels(group_runs(runs)))
+    assert "patience (10 against null)" in note
 
 
 def test_without_a_reference_nothing_is_recommended(stored):
