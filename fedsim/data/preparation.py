@@ -13,6 +13,11 @@ from fedsim.data.private_scaling import STAGES, scale_privately
 from fedsim.data.table_encoder import Hashed, OneHot, Part, Scaled, TableEncoder
 
 MAX_LEVELS = 100
+SCHEMA_NOTE = (
+    "The table's layout is taken as public: the names, kinds and notation of its columns, which columns and "
+    "rows are left out, and the names of the classes and sites. The account of how it was read, and the "
+    "warnings about it, are made from all rows without noise."
+)
 
 
 @dataclass(frozen=True)
@@ -22,14 +27,13 @@ class TablePreparation:
     columns: tuple[Column, ...]
     public: Mapping[str, Part] = field(default_factory=dict)
     public_note: str = ""
-    file_options: Mapping[str, Any] = field(default_factory=dict)
 
     def fit(self, rows: pd.DataFrame) -> TableEncoder:
         parts = [
             (_fit_levels if column.kind == "category" else _fit_scale)(column, rows[column.name])
             for column in self.columns
         ]
-        return TableEncoder(tuple(parts), self.file_options)
+        return TableEncoder(tuple(parts))
 
     @property
     def _unknown(self) -> list[Column]:
@@ -51,7 +55,7 @@ class TablePreparation:
         parts.update(self.public)
         if self._unknown:
             parts.update({p.column.name: p for p in scale_privately(self._unknown, rows, release, count)})
-        return TableEncoder(tuple(parts.values()), self.file_options)
+        return TableEncoder(tuple(parts.values()))
 
     def display(self, rows: pd.DataFrame) -> np.ndarray:
         shown = np.empty((len(rows), len(self.columns)))
@@ -99,8 +103,8 @@ def published_table(
     columns = tuple(Column(feature, "number") for feature in constants)
     public = {c.name: Scaled(c, constants[c.name][0], constants[c.name][1] or 1.0) for c in columns}
     note = (
-        f"The scaling constants and class weights that ship with {name} are taken as public. They are rounded "
-        "means, SDs and class shares of the whole published data set."
+        f"The scaling constants and class weights that ship with {name} are taken as public. They are "
+        "rounded means, SDs and class shares of the whole published data set."
     )
     return Dataset(
         name=name,

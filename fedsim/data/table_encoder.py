@@ -1,19 +1,20 @@
 """Model inputs from a table's columns."""
 
+import hashlib
 import os
-import zlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedsim.data import limits
 from fedsim.data.cells import Column, fold
+from fedsim.data.reading import FileOptions, read_file
 from fedsim.errors import DataError, suggestion
 
 HASH_BUCKETS = 16
-MAX_INPUT_VALUES = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class OneHot:
 
     def write(self, cells: pd.Series, out: np.ndarray) -> None:
         codes, keys = self.column.categories(cells)
+        if "" not in self.levels:  # pandas reads the category "None" as missing
+            keys = np.where(keys == "", "none", keys)
         slots = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(keys, dtype=object))[codes]
         known = np.flatnonzero(slots >= 0)
         out[known, slots[known]] = 1
@@ -75,7 +78,8 @@ class Hashed:
 
     def write(self, cells: pd.Series, out: np.ndarray) -> None:
         codes, keys = self.column.categories(cells)
-        digests = np.array([zlib.crc32(key.encode()) for key in keys], np.int64)[codes]
+        # pandas reads the category "None" as missing, so the two share their buckets.
+        digests = np.array([hashlib.sha256((key or "none").encode()).digest()[0] for key in keys], int)[codes]
         rows = np.arange(len(codes))
         out[rows, digests % HASH_BUCKETS] = 0.5**0.5
         out[rows, HASH_BUCKETS + digests // HASH_BUCKETS % HASH_BUCKETS] = 0.5**0.5
@@ -87,10 +91,9 @@ _PARTS: dict[str, Any] = {"Scaled": Scaled, "OneHot": OneHot, "Hashed": Hashed}
 
 @dataclass(frozen=True)
 class TableEncoder:
-    """One part for each feature. `file_options` are the keys with which the training file was read."""
+    """One part for each feature."""
 
     parts: tuple[Part, ...]
-    file_options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -103,9 +106,9 @@ class TableEncoder:
     def encode(self, rows: Any) -> np.ndarray:
         columns = self._columns(rows)
         count, (width,) = len(columns[0]), self.input_shape
-        if count * width > MAX_INPUT_VALUES:
+        if count * width > limits.INPUT_VALUES:
             raise DataError(
-                f"{count:,} rows of {width:,} model inputs exceed the limit of {MAX_INPUT_VALUES:,} values. "
+                f"{count:,} rows of {width:,} model inputs exceed the limit of {limits.INPUT_VALUES:,} values. "
                 "Use fewer rows, or leave out category columns with dataset.drop."
             )
         inputs = np.zeros((count, width), np.float32)
@@ -116,9 +119,7 @@ class TableEncoder:
     def _columns(self, rows: Any) -> list[pd.Series]:
         names = [part.column.name for part in self.parts]
         if isinstance(rows, str | os.PathLike):
-            from fedsim.data.reading import FileOptions, read_file
-
-            rows = read_file(rows, FileOptions(**self.file_options)).frame
+            rows = read_file(rows, FileOptions(), names).frame
         if not isinstance(rows, pd.DataFrame):
             array = np.asarray(rows)
             if array.ndim != 2 or array.shape[1] != len(names):
@@ -134,7 +135,7 @@ class TableEncoder:
         if absent:
             others = [name for name in found if name not in names]
             raise DataError(
-                f"The rows lack {len(absent)} of the model's columns: {', '.join(map(repr, absent[:10]))}. "
+                f"The rows lack columns that the model needs: {', '.join(map(repr, absent[:10]))}. "
                 + (suggestion(absent[0], others) if others else "Add them, empty if unknown.")
             )
         return [rows.iloc[:, places[name if name in places else fold(name)]] for name in names]
@@ -144,7 +145,7 @@ class TableEncoder:
 
     def to_json(self) -> dict[str, Any]:
         parts = [{"part": type(part).__name__, **asdict(part)} for part in self.parts]
-        return {"kind": "table", "parts": parts, "file_options": dict(self.file_options)}
+        return {"kind": "table", "parts": parts}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "TableEncoder":
@@ -152,4 +153,4 @@ class TableEncoder:
         for each in stored["parts"]:
             fields = {key: tuple(value) if key == "levels" else value for key, value in each.items()}
             parts.append(_PARTS[fields.pop("part")](**{**fields, "column": Column(**each["column"])}))
-        return cls(tuple(parts), stored["file_options"])
+        return cls(tuple(parts))

@@ -1,0 +1,42 @@
+"""Write synthetic_patients.csv. Every row is SYNTHETIC: drawn from the formulas below, not from any person."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+HOSPITALS = {
+    "Synthetic North": (400, 58),
+    "Synthetic South": (250, 64),
+    "Synthetic East": (150, 52),
+    "Synthetic West": (60, 68),
+}
+
+
+def patients(hospital: str, rows: int, mean_age: float, draws: np.random.Generator) -> pd.DataFrame:
+    age = draws.normal(mean_age, 11, rows).clip(18, 95).round()
+    smoker = draws.random(rows) < 0.3
+    pressure = (100 + 0.5 * age + draws.normal(0, 15, rows)).round()
+    glucose = draws.lognormal(np.log(5.8), 0.22, rows).round(1)
+    pain = draws.choice(["absent", "on exertion", "at rest"], rows, p=[0.5, 0.3, 0.2])
+    risk = 0.07 * (age - 60) + 0.04 * (pressure - 130) + 0.6 * (glucose - 6) + 1.3 * smoker - 1.9
+    risk += 1.3 * (pain == "on exertion") + 2.6 * (pain == "at rest")
+    return pd.DataFrame(
+        {
+            "hospital": hospital,
+            "age": age.astype(int),
+            "sex": draws.choice(["female", "male"], rows),
+            "smoker": np.where(smoker, "yes", "no"),
+            "systolic_pressure": pressure.astype(int),
+            "glucose": np.where(draws.random(rows) < 0.08, np.nan, glucose),
+            "bmi": draws.normal(27, 4, rows).round(1),
+            "chest_pain": pain,
+            "outcome": (draws.logistic(size=rows) < risk).astype(int),
+        }
+    )
+
+
+if __name__ == "__main__":
+    draws = np.random.default_rng(0)
+    table = pd.concat([patients(name, *about, draws) for name, about in HOSPITALS.items()])
+    table.to_csv(Path(__file__).with_name("synthetic_patients.csv"), index=False, lineterminator="\n")

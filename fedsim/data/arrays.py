@@ -1,0 +1,136 @@
+"""Data that are already in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data import guards, limits, roles
+from fedsim.data.bounds import check_bounds, declared_part
+from fedsim.data.cells import Column, finite
+from fedsim.data.dataset import Dataset
+from fedsim.data.images import ImageEncoder, image_dataset
+from fedsim.data.preparation import SCHEMA_NOTE, TablePreparation
+from fedsim.errors import DataError, suggestion
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    """Numbers `x` and their classes `y`. Unlike a Table, it keeps every column.
+
+    `x` is (rows, features), with NaN for gaps; or grey images (rows, height, width), uint8 or from 0 to 1.
+    `sites` and `groups` name each row's client and patient, and `test` marks a fixed test set for folds=1.
+    `bounds` gives [low, high] by feature, for scaling under privacy.
+    """
+
+    x: Any
+    y: Any
+    sites: Any = None
+    groups: Any = None
+    test: Any = None
+    features: Sequence[str] | None = None
+    bounds: dict[str, Sequence[float]] | None = None
+    name: ClassVar[str] = "arrays"
+
+    def __post_init__(self) -> None:
+        check_bounds(self.bounds)
+        shape = self._values().shape
+        for key in ("y", "sites", "groups", "test"):
+            given = getattr(self, key)
+            if (given is not None or key == "y") and np.shape(given) != shape[:1]:
+                raise DataError(
+                    f"Arrays needs one value of {key} for each of the {shape[0]} rows of x, and {key} has shape "
+                    f"{tuple(np.shape(given))}."
+                )
+        if self.test is not None and set(np.unique(self.test).tolist()) != {False, True}:
+            raise DataError("Arrays needs test to be True for the test rows and False for the others.")
+
+    def _values(self) -> np.ndarray:
+        try:
+            x = np.asarray(self.x)
+            x = x if x.dtype.kind in "biuf" else x.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"Arrays needs numbers in x ({error}). For other columns use fedsim.Table."
+            ) from None
+        x = x[:, 0] if x.ndim == 4 and x.shape[1] == 1 else x
+        if x.ndim not in (2, 3) or not x.size:
+            raise DataError(
+                f"Arrays needs x of shape (rows, features), or (rows, height, width) for grey images; not {x.shape}."
+            )
+        return x
+
+    def load(self, seed: int, clients: int | None) -> Dataset:
+        labels, classes, warnings = roles.read_target(
+            "y", _complete("y", self.y), (), self._values().ndim == 3
+        )
+        groups = None if self.groups is None else roles.read_groups(pd.Series(np.asarray(self.groups)))
+        sites: np.ndarray | None = None
+        site_names: tuple[str, ...] = ()
+        if self.sites is not None:
+            sites, site_names = roles.read_sites(_complete("sites", self.sites), groups, warnings)
+        test = None if self.test is None else np.array(self.test, bool)
+        if test is not None and groups is not None and np.intersect1d(groups[test], groups[~test]).size:
+            raise DataError(
+                "Arrays has groups with rows both in and out of test. Keep each group on one side."
+            )
+        shared: dict[str, Any] = {"sites": sites, "site_names": site_names, "groups": groups, "test": test}
+        x = self._values()
+        if x.ndim == 3:
+            pixels, encoder = _images(x)
+            return image_dataset(
+                self.name, pixels, labels, classes, encoder, warnings=tuple(warnings), **shared
+            )
+        limits.check_shape("x", *x.shape)
+        columns = {name: Column(name, "number") for name in self._features(x.shape[1])}
+        for name in {str(each) for each in self.bounds or ()} - columns.keys():
+            raise DataError(f"Arrays has no feature '{name}' (bounds). {suggestion(name, columns)}")
+        if np.isinf(x).any():
+            raise DataError("Arrays has infinite values in x. Replace them, with NaN if they are unknown.")
+        public = {
+            str(name): declared_part(columns[str(name)], ends) for name, ends in (self.bounds or {}).items()
+        }
+        rows = pd.DataFrame(finite(x.astype(np.float64)), columns=list(columns))
+        warnings += guards.leak_warnings(rows, labels)
+        if sites is not None:
+            warnings += guards.site_warnings(rows, sites, site_names)
+        return Dataset(
+            name=self.name,
+            rows=rows,
+            labels=labels,
+            classes=classes,
+            features=tuple(columns),
+            ids=np.arange(len(x), dtype=np.int64),
+            preparation=TablePreparation(tuple(columns.values()), public, SCHEMA_NOTE),
+            warnings=tuple(warnings),
+            **shared,
+        )
+
+    def _features(self, count: int) -> list[str]:
+        given = getattr(self.x, "columns", None) if self.features is None else self.features
+        names = [f"x{place}" for place in range(count)] if given is None else [str(name) for name in given]
+        if len(names) != count or len(set(names)) != count:
+            raise DataError(f"Arrays needs {count} different names in features, one for each column of x.")
+        return names
+
+
+def _complete(key: str, given: Any) -> pd.Series:
+    cells = pd.Series(np.asarray(given))
+    if (gaps := roles.missing(cells)).any():
+        raise DataError(
+            f"Arrays has missing values in {key} (the first in row {gaps.argmax()}). Drop those rows."
+        )
+    return cells
+
+
+def _images(x: np.ndarray) -> tuple[np.ndarray, ImageEncoder]:
+    """The pixels' range follows from their type, and not from the rows, so privacy pays nothing for it."""
+    full = 255 if x.dtype == np.uint8 else 1
+    if not 0 <= x.min() <= x.max() <= full:
+        raise DataError(
+            f"Arrays needs images as uint8, or with pixels from 0 to 1; these run from {x.min()} to {x.max()}."
+        )
+    pixels = x.astype(np.uint8 if full == 255 else np.float32, order="C")
+    return pixels, ImageEncoder(x.shape[1], x.shape[2], full, mean=0.5, sd=0.5)

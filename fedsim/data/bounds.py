@@ -1,0 +1,39 @@
+"""What a user declares about columns, which privacy may then use for free."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+
+from fedsim.data.cells import Column, as_text, key_of
+from fedsim.data.table_encoder import OneHot, Part, Scaled
+from fedsim.errors import SettingsError
+
+_FORM = "[low, high] for a number or a date, or the list of a column's categories"
+
+
+def check_bounds(bounds: Any) -> None:
+    if bounds is not None and not (
+        isinstance(bounds, Mapping)
+        and all(isinstance(each, Sequence) and not isinstance(each, str) and each for each in bounds.values())
+    ):
+        raise SettingsError(f"dataset.bounds must give, by column, {_FORM}; not {bounds!r}.")
+
+
+def is_range(declared: Sequence[Any]) -> bool:
+    return len(declared) == 2 and all(isinstance(end, Real) and not isinstance(end, bool) for end in declared)
+
+
+def declared_part(column: Column, declared: Sequence[Any]) -> Part:
+    """A range maps to -2 to 2, and values beyond it are cut off."""
+    if column.kind == "category":
+        return OneHot(column, tuple(sorted({"", *(key_of(as_text(level)) for level in declared)})))
+    ends = Column(column.name, column.kind).numbers(pd.Series(list(declared), dtype=object))
+    if len(ends) != 2 or not 0 < ends[1] - ends[0] < math.inf:
+        raise SettingsError(
+            f"Column '{column.name}' is read as {column.kind}, so dataset.bounds must give [low, high] for it, "
+            f"not {list(declared)!r}. If it holds categories, name it in dataset.categories."
+        )
+    return Scaled(column, float(ends.mean()), float(ends[1] - ends[0]) / 4, limit=2.0, flag=True)

@@ -1,0 +1,112 @@
+"""Numbers and dates as people write them. Every function takes lower-case text, with "" for missing."""
+
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def _number_pattern(mark: str, thousands: str) -> str:
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+)"
+    return rf"(?:[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?)"
+
+
+_NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_OTHER_MARK = {".": ",", ",": "."}
+_EITHER_WAY = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_DIGITS = r"[\d.,'’ ]*\d[.,]?"
+_MEASURE = rf"^[+-]?((?:r?\$|[€£¥])?) ?[+-]?{_DIGITS} ?((?:[a-zμ°%€£$][a-zμ°%/. ]{{0,11}}[23]?)?)$"
+
+_TIME = r"(?:(?:,? |t)\d{1,2}:\d{2}.*)?"
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|-(?:0[1-9]|1[0-2]))"
+_YEAR_LAST = rf"(\d{{1,2}})([-/.])(\d{{1,2}})[-/.](?:\d{{4}}|\d{{2}}){_TIME}"
+_NAMED = rf"(?:\d{{1,2}}[-/ ]{_MONTH}[-/ ,]+|{_MONTH} \d{{1,2}},? )(?:\d{{4}}|\d{{2}}){_TIME}"
+
+
+def _matches(texts: pd.Series, pattern: str) -> np.ndarray:
+    return texts.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
+
+
+def _bare(texts: pd.Series, unit: str) -> pd.Series:
+    """Without the unit, and with a plain minus sign for −5, (5) and 5-."""
+    if unit:
+        texts = texts.str.replace(unit, "", regex=False).str.strip().str.replace("- ", "-", regex=False)
+    if texts.str.contains(r"^[−–(]|-$").any():
+        for negative in (r"^[−–](.+)$", rf"^\(({_DIGITS})\)$", rf"^({_DIGITS})-$"):
+            texts = texts.str.replace(negative, r"-\1", regex=True)
+    return texts
+
+
+def to_numbers(texts: pd.Series, mark: str, unit: str = "") -> np.ndarray:
+    """NaN for what is no number. The decimal `mark` settles only what could be read both ways."""
+    texts = _bare(texts, unit)
+    numbers = np.full(len(texts), np.nan)
+    for each in (mark, _OTHER_MARK[mark]):
+        unread = np.flatnonzero(np.isnan(numbers))
+        found = unread[_matches(texts.iloc[unread], _NUMBER[each])]
+        plain = texts.iloc[found].str.replace(f"[{_OTHER_MARK[each]} '’+]", "", regex=True)
+        plain = plain.str.replace(",", ".", regex=False)
+        numbers[found] = pc.cast(pa.array(plain, pa.string()), pa.float64()).to_numpy(zero_copy_only=False)
+    return numbers
+
+
+def decimal_mark_of(texts: pd.Series, unit: str = "") -> str | None:
+    """The mark that most of the telling values have, or None if none tells."""
+    texts = _bare(texts, unit)
+    point, comma = (_matches(texts, _NUMBER[mark]) for mark in ".,")
+    points, commas = (point & ~comma).sum(), (comma & ~point).sum()
+    return None if points == commas else "." if points > commas else ","
+
+
+def ambiguous_number(texts: pd.Series, unit: str = "") -> str | None:
+    """The first value like 1.234, which is a thousand times larger under the other decimal mark."""
+    return next(iter(texts[_matches(_bare(texts, unit), _EITHER_WAY)]), None)
+
+
+def unit_of(texts: pd.Series) -> str:
+    """The one unit or currency that most values carry, as in "72 kg" or "$5"; "" if there is none."""
+    sample = _bare(texts[texts != ""].iloc[:1000], "")
+    sample = sample[~_matches(sample, f"{_NUMBER['.']}|{_NUMBER[',']}")]
+    found = sample.str.extract(_MEASURE).dropna()
+    units = (found[0] + found[1]).str.strip()
+    units = units[units != ""]
+    common = len(units) > min(1000, (texts != "").sum()) / 2
+    return str(units.iloc[0]) if common and units.nunique() == 1 else ""
+
+
+def looks_like_date(texts: pd.Series) -> np.ndarray:
+    return _matches(texts, f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}")
+
+
+def date_order_of(texts: pd.Series) -> str | None:
+    """ "dmy" or "mdy" where the dates that end in their year show it, otherwise None."""
+    parts = texts[_matches(texts, _YEAR_LAST)].str.extract(_YEAR_LAST)
+    day_first, month_first = (parts[0].astype(int) > 12).any(), (parts[2].astype(int) > 12).any()
+    if day_first != month_first:
+        return "dmy" if day_first else "mdy"
+    return "dmy" if len(parts) and not day_first and (parts[1] == ".").all() else None
+
+
+def ambiguous_date(texts: pd.Series) -> str | None:
+    return next(iter(texts[_matches(texts, _YEAR_LAST)]), None)
+
+
+def to_dates(texts: pd.Series, order: str) -> pd.Series:
+    """Moments in UTC; NaT for what is no date."""
+    dates = pd.Series(pd.NaT, index=texts.index, dtype="datetime64[us, UTC]")
+    for pattern, notation, day_first in (
+        (_YEAR_FIRST, "ISO8601", False),
+        (f"{_YEAR_FIRST}|{_NAMED}", "mixed", False),
+        (_YEAR_LAST, "mixed", order == "dmy"),
+    ):
+        found = _matches(texts, pattern) & dates.isna().to_numpy()
+        if found.any():
+            with warnings.catch_warnings(action="ignore"):  # of unknown time zones, which give NaT
+                read = pd.to_datetime(
+                    texts[found].str.upper(), format=notation, dayfirst=day_first, utc=True, errors="coerce"
+                )
+            dates[found] = read.dt.as_unit("us")
+    return dates

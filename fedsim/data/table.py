@@ -1,0 +1,227 @@
+"""A user's own table."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fedsim import checks
+from fedsim.data import guards, limits, roles
+from fedsim.data.bounds import check_bounds, declared_part, is_range
+from fedsim.data.cache import cached, sha256
+from fedsim.data.cells import Values, as_text, fold, tidy
+from fedsim.data.columns import Notation, read_columns
+from fedsim.data.dataset import Dataset
+from fedsim.data.grid import RawTable
+from fedsim.data.preparation import SCHEMA_NOTE, TablePreparation
+from fedsim.data.reading import FileOptions, check_file, from_frame, read_file
+from fedsim.errors import DataError, SettingsError, suggestion
+
+_MARKS = {"point": ".", "comma": ",", ".": ".", ",": ","}
+_DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
+_UNNAMED = re.compile(r"(unnamed: ?\d+)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """A CSV, TSV, Excel or Parquet file, or a DataFrame. docs/tables.md describes the arguments."""
+
+    path: str | os.PathLike[str] | pd.DataFrame | None = None
+    target: Any = None
+    positive: Any = None
+    drop: Any = None
+    client_column: Any = None
+    group_column: Any = None
+    encoding: str | None = None
+    sheet: str | int | None = None
+    bounds: Mapping[str, Sequence[Any]] | None = None
+    categories: Any = None
+    delimiter: str | None = None
+    header_row: int | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    name: ClassVar[str] = "table"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike | pd.DataFrame):
+            raise SettingsError("dataset=table needs dataset.path: a CSV, TSV, Excel or Parquet file.")
+        if self.target is None:
+            raise SettingsError("dataset=table needs dataset.target: the name of the column to predict.")
+        for key in ("target", "client_column", "group_column"):
+            if len(_as_list(getattr(self, key))) > 1:
+                raise SettingsError(f"dataset.{key} must name one column, not {getattr(self, key)!r}.")
+        if self.encoding is not None:
+            try:
+                codecs.lookup(str(self.encoding))
+            except LookupError:
+                raise SettingsError(
+                    f"dataset.encoding={self.encoding} is unknown. Use a name such as utf-8, cp1250 or shift_jis."
+                ) from None
+        if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', self._file_options.delimiter or ""):
+            raise SettingsError(
+                f"dataset.delimiter must be one character, or comma, semicolon, tab, space or pipe; not "
+                f"{self.delimiter!r}."
+            )
+        if self.header_row is not None:
+            checks.whole("dataset.header_row", self.header_row)
+        if self.decimal is not None:
+            checks.choice("dataset.decimal", self.decimal, list(_MARKS))
+        if self.date_order is not None:
+            checks.choice("dataset.date_order", self.date_order, ["dmy", "mdy"])
+        check_bounds(self.bounds)
+
+    @property
+    def _file_options(self) -> FileOptions:
+        encoding = None if self.encoding is None else str(self.encoding)
+        delimiter = (
+            None if self.delimiter is None else _DELIMITERS.get(str(self.delimiter), str(self.delimiter))
+        )
+        return FileOptions(encoding, delimiter, self.sheet, self.header_row)
+
+    def load(self, seed: int, clients: int | None) -> Dataset:
+        if isinstance(self.path, pd.DataFrame):
+            return self._build(from_frame(self.path, "The DataFrame"), None)
+        assert self.path is not None
+        file, wanted = check_file(self.path), [as_text(name) for name in _as_list(self.target)]
+        digest = sha256(file)
+        return cached(lambda: self._build(read_file(file, self._file_options, wanted), digest), self, digest)
+
+    def _build(self, raw: RawTable, digest: str | None) -> Dataset:
+        frame, unnamed, warnings = _named_columns(raw.frame)
+        named = {key: _find(frame, key, getattr(self, key)) for key in _NAMING_KEYS}
+        target, client, group = (next(iter(named[key]), None) for key in _NAMING_KEYS[:3])
+        assert target is not None
+        if target in (client, group, *named["drop"]):
+            raise SettingsError(
+                f"'{target}' is dataset.target, so it cannot also be in dataset.drop, dataset.client_column or "
+                "dataset.group_column."
+            )
+        frame = _usable_rows(frame, target, client, group, warnings)
+        positive, declared = _as_list(self.positive), target in named["categories"]
+        labels, classes, doubts = roles.read_target(target, frame[target], positive, declared)
+        groups = None if group is None else roles.read_groups(frame[group])
+        sites, site_names = (
+            (None, ()) if client is None else roles.read_sites(frame[client], groups, warnings)
+        )
+
+        detail = f"{len(classes)} classes: {'; '.join(classes[:10])}"
+        detail += f". Positive: {classes[1]} (dataset.positive)" if len(classes) == 2 else ""
+        others = {name: ("left out", "named in dataset.drop") for name in named["drop"]}
+        if group is not None and groups is not None:
+            others[group] = ("group", f"{groups.max() + 1:,} groups")
+        if client is not None:
+            others[client] = ("client", f"{len(site_names):,} sites")
+        others[target] = ("target", detail)
+
+        bounds = dict(
+            zip(_find(frame, "bounds", list(self.bounds or ())), (self.bounds or {}).values(), strict=True)
+        )
+        notation = Notation(_MARKS.get(self.decimal or ""), self.date_order, raw.delimiter)
+        ranges = [name for name, each in bounds.items() if is_range(each)]
+        readings = read_columns(frame.drop(columns=list(others)), notation, named["categories"], ranges)
+        columns = tuple(reading.column for reading in readings.values() if reading.column)
+        if not columns:
+            reasons = "".join(f" '{name}': {each.detail}." for name, each in list(readings.items())[:10])
+            raise DataError(f"The table has no column left to learn '{target}' from.{reasons} Add features.")
+        rows = pd.DataFrame({column.name: readings[column.name].cells for column in columns})
+
+        warnings += doubts + [warning for reading in readings.values() for warning in reading.warnings]
+        warnings += guards.leak_warnings(rows, labels)
+        if sites is not None:
+            warnings += guards.site_warnings(rows, sites, site_names)
+        described = others | {
+            n: (r.column.kind if r.column else "left out", r.detail) for n, r in readings.items()
+        }
+        lines = [("(file)", choice, detail) for choice, detail in raw.choices.items()]
+        lines += [
+            (f"(column {place})", "left out", "it has no name, like a saved index") for place in unnamed
+        ]
+        lines += [(name, *described[name]) for name in frame.columns]
+        public = {c.name: declared_part(c, bounds[c.name]) for c in columns if c.name in bounds}
+        return Dataset(
+            name=self.name,
+            rows=rows,
+            labels=labels,
+            classes=classes,
+            features=tuple(rows.columns),
+            ids=frame.index.to_numpy(np.int64),
+            preparation=TablePreparation(columns, public, SCHEMA_NOTE),
+            sites=sites,
+            site_names=site_names,
+            groups=groups,
+            file_sha256=digest,
+            warnings=(*raw.warnings, *warnings),
+            reading=tuple(dict(zip(("column", "read_as", "detail"), line, strict=True)) for line in lines),
+        )
+
+
+_NAMING_KEYS = ("target", "client_column", "group_column", "drop", "categories")
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if pd.api.types.is_list_like(value) else [value]
+
+
+def _find(frame: pd.DataFrame, key: str, wanted: Any) -> list[str]:
+    """The columns that a key names, whatever its letter case and spaces."""
+    names, found = list(frame.columns), []
+    for name in (tidy(as_text(each)) for each in _as_list(wanted)):
+        matches = [name] if name in names else [each for each in names if fold(each) == fold(name)]
+        if len(matches) != 1:
+            raise DataError(f"The table has no column '{name}' (dataset.{key}). {suggestion(name, names)}")
+        found += matches
+    return found
+
+
+def _named_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[int], list[str]]:
+    """The columns that have names, the numbers of those that have values but no name, and warnings."""
+    places: dict[str, int] = {}
+    unnamed, warnings = [], []
+    for place, name in enumerate(tidy(as_text(each)) for each in frame.columns):
+        if _UNNAMED.fullmatch(fold(name)):
+            if Values(frame.iloc[:, place]).present.any():
+                unnamed.append(place + 1)
+        elif name in places:
+            places[f"{name} (column {place + 1})"] = place
+            warnings.append(
+                f"Two columns are named '{name}'. The second is read as '{name} (column {place + 1})'."
+            )
+        else:
+            places[name] = place
+    if beyond_first := [str(number) for number in unnamed if number > 1]:
+        warnings.append(
+            f"Columns with values but no name are left out: number {', '.join(beyond_first[:10])}."
+        )
+    return frame.iloc[:, list(places.values())].set_axis(list(places), axis=1), unnamed, warnings
+
+
+def _usable_rows(
+    frame: pd.DataFrame, target: str, client: str | None, group: str | None, warnings: list[str]
+) -> pd.DataFrame:
+    for key, name in (("target", target), ("client_column", client)):
+        if name is not None:
+            missing = roles.missing(frame[name])
+            if missing.all():
+                raise DataError(f"Column '{name}' is empty. Choose another dataset.{key}.")
+            if missing.any():
+                warnings.append(f"Rows with no '{name}' are left out: {missing.sum():,} of {len(frame):,}.")
+                frame = frame[~missing]
+    if client is None:
+        return frame
+    levels = roles.levels_of(frame[client])
+    units = np.arange(len(frame)) if group is None else roles.read_groups(frame[group])
+    lone = pd.Series(units).groupby(levels.codes).nunique().to_numpy() < 2
+    if len(lone) > limits.SITES or lone.mean() > 0.5:
+        raise DataError(
+            f"Column '{client}' has {len(lone):,} different values in {len(frame):,} rows. dataset.client_column "
+            f"must name sites: at most {limits.SITES:,}, each with several rows or groups."
+        )
+    if lone.any():
+        names = ", ".join(f"'{levels.names[place]}'" for place in np.flatnonzero(lone)[:10])
+        warnings.append(f"A site with one row, or one group, cannot both train and test. Left out: {names}.")
+    return frame[~lone[levels.codes]] if lone.any() else frame
