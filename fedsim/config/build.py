@@ -49,7 +49,8 @@ def _checked(prefix: str, node: Any, names: Collection[str]) -> Tree:
 
 def _group_plugin(group: str, node: Any) -> Any:
     plugin = _plugin(group, node)
-    arguments = plugin.arguments
+    arguments = dict(plugin.arguments)
+    arguments.pop("_partial_", None)  # Hydra's mark of a factory, which every target here is
     if group in ("partition", "model"):
         arguments = {key: value for key, value in arguments.items() if not is_auto(value)}
     elif plugin.is_built_in(group):

@@ -48,7 +48,8 @@ class Composer:
             yield label, _resolved(self._compose(cell, axes))
 
     def _is_choice(self, setting: Setting) -> bool:
-        return setting.key in self._groups and not isinstance(setting.value, dict | list)
+        gives_keys = isinstance(setting.value, dict | list) and setting.key != "experiment"
+        return setting.key in self._groups and not gives_keys
 
     def _check_choice(self, choice: Setting) -> None:
         group, name = choice.key, str(choice.value)
@@ -58,7 +59,7 @@ class Composer:
         if name not in options:
             hint = suggestion(name, options)
             if "." in name and group == "dataset":
-                hint += f" For a file of your own, write dataset=table dataset.path={name}."
+                hint += f" For a table of your own, write dataset=table dataset.path={name}."
             elif "." in name and group in PLUGIN_GROUPS:
                 hint += f" For a class of your own, write {group}._target_={name}."
             noun = "preset" if group == "experiment" else group
@@ -107,6 +108,8 @@ class Composer:
     def _unknown_key(self, tree: Tree, setting: Setting) -> str:
         key = setting.key
         group, _, name = key.partition(".")
+        if group == "hooks":
+            return f"There is no key '{key}' yet. To add it, write +{setting}."
         if owners := self._owners(key):
             choices = " or ".join(f"{group}={owner}" for owner in owners)
             return f"This {group} has no key '{name}'. {key} goes with {choices}."
@@ -119,7 +122,7 @@ class Composer:
             hint = suggestion(name, tree[group])
         else:
             hint = suggestion(key, [*tree, *self._groups])
-        if name and group in (*PLUGIN_GROUPS, "hooks"):
+        if name and group in PLUGIN_GROUPS:
             hint += f" To pass a new argument, write +{setting}."
         return f"There is no key '{key}'. {hint}"
 
@@ -158,7 +161,7 @@ def _is_ours(group: str, node: Any) -> bool:
 def _names_target(setting: Setting) -> bool:
     group, _, name = setting.key.partition(".")
     in_value = not name and isinstance(setting.value, dict) and "_target_" in setting.value
-    return group in PLUGIN_GROUPS and (name == "_target_" or in_value)
+    return group in PLUGIN_GROUPS and setting.sign != "~" and (name == "_target_" or in_value)
 
 
 def _apply(tree: Tree, setting: Setting) -> None:
@@ -167,8 +170,10 @@ def _apply(tree: Tree, setting: Setting) -> None:
     if _names_target(setting):
         group = setting.key.partition(".")[0]
         target = value if path else value["_target_"]
-        same_keys = str(target) in BUILT_IN.get(group, {}) or target == tree[group].get("_target_")
-        if _is_ours(group, tree[group]) and not same_keys:
+        if _is_ours(group, tree[group]) and str(target) not in (
+            *BUILT_IN.get(group, {}),
+            tree[group]["_target_"],
+        ):
             tree[group] = {}  # another class does not inherit a built-in's arguments
     node: Any = tree
     for step in path:
