@@ -1,7 +1,8 @@
 """The scattering transform of Bruna and Mallat, with kymatio's filters and output (J = 2, L = 8).
 
 Images are small, so Fourier transforms are matrix products along one axis at a time, with the batch as the
-last axis and real and imaginary parts as an axis of two. That is faster here than an FFT.
+last axis and real and imaginary parts as an axis of two. That is a little faster than torch's FFT,
+and keeps every tensor real.
 """
 
 import numpy as np

@@ -30,10 +30,10 @@ def make_trainer(
     With `input_shape`, a model that mixes rows is refused now, and not at its first private step.
     """
     layers = read_layers(model) if fast and not custom and device == "cpu" else None
-    if layers and not mechanism and all(map(_is_small, layers)):
+    if layers and all(map(_is_small, layers)):
         from fedsim.training.fast.fused import FusedTrainer  # It imports numba.
 
-        return FusedTrainer(layers, optimizer)
+        return FusedTrainer(layers, optimizer, mechanism)
     if layers:
         return ChunkedTrainer(layers, optimizer, mechanism)
     plain = PlainTrainer(model, optimizer, mechanism, device)

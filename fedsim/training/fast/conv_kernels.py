@@ -39,7 +39,7 @@ class Plan(NamedTuple):
     targets: np.ndarray
     """For each pool, where its output goes."""
     taps: np.ndarray
-    """For each of a filter's weights, its place in the patch."""
+    """For each of a filter's weights, its place in the patch; then -1."""
     pieces: np.ndarray
     """A patch cut into vectors: where each starts. A line's last one may overhang."""
     inside: np.ndarray
@@ -50,14 +50,16 @@ class Plan(NamedTuple):
 def _pool(like: Any, plan: Plan, maps: Any, corner: int, block: Any) -> tuple[Any, Any]:
     """For a block of channels, the largest of four convolutions, and where its patch is."""
     right, down, taps = plan.right, plan.down, plan.taps
-    a = b = c = d = load(like, block, len(taps) * len(like))
-    for tap in range(len(taps)):
+    a = b = c = d = load(like, block, (len(taps) - 1) * len(like))
+    tap = np.intp(0)
+    while item(taps, tap) >= 0:  # LLVM would unroll a counted loop, and run out of registers.
         weights = load(like, block, tap * len(like))
         at = corner + item(taps, tap)
         a += weights * item(maps, at)
         b += weights * item(maps, at + right)
         c += weights * item(maps, at + down)
         d += weights * item(maps, at + down + right)
+        tap += 1
     upper, lower = max(a, b), max(c, d)
     is_lower = lower > upper  # As in torch, the first of equals wins.
     return max(upper, lower), (1 - is_lower) * (b > a) * right + is_lower * ((d > c) * right + down)

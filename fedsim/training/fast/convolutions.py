@@ -60,7 +60,7 @@ def _plan(layer: Layer, source: _Maps, target: _Maps) -> Plan:
         is_tanh=layer.activation == "tanh",
         corners=corners.ravel(),
         targets=target.interior(np.arange(target.size)[None])[..., 0].flatten(),
-        taps=(lines + np.arange(line)).ravel(),
+        taps=np.append(lines + np.arange(line), -1),
         pieces=np.pad((lines + starts).ravel(), (0, spare)),
         inside=np.pad(inside, ((0, spare), (0, 0))).astype(np.float32),
     )
