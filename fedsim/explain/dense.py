@@ -65,7 +65,7 @@ def _is_altered(module: nn.Module) -> bool:
 
 
 class Dense:
-    """Hands the layers to the kernel. The first layer is linear along a line, so it runs once for each end."""
+    """Hands the layers to the kernel. Along a line the first layer is linear: its two ends suffice."""
 
     name = "fused"
     thread_safe = True

@@ -66,8 +66,8 @@ def shap_values(
     estimate = expected_gradients(model, x, targets.each, reference, samples, generator, workers=workers)
     if not estimate.finite.all():
         raise DataError(
-            f"The model's outputs or gradients are not finite for {np.sum(~estimate.finite)} of {len(x)} rows, "
-            "or on the way to them from the background. Check its weights and the scale of the rows."
+            f"The model's outputs or gradients are not finite for {np.sum(~estimate.finite)} of {len(x)} "
+            "rows, or on the way to them from the background. Check its weights and the scale of the rows."
         )
     base_value = float(estimate.base_values[0]) if targets.shared else estimate.base_values
     return ShapValues(estimate.values, base_value, estimate.outputs, targets.each)
@@ -124,6 +124,6 @@ def _targets(model: nn.Module, rows: np.ndarray, output: Any) -> _Targets:
     fits = chosen.dtype.kind in "iu" and chosen.shape in ((), (len(rows),))
     if not fits or chosen.min() < 0 or chosen.max() >= count:
         raise SettingsError(
-            f"output must be a whole number from 0 to {count - 1}, or one such for each of the {len(rows)} rows."
+            f"output must be a whole number from 0 to {count - 1}, or one for each of the {len(rows)} rows."
         )
     return _Targets(np.broadcast_to(chosen, len(rows)).astype(np.int64), shared=chosen.ndim == 0)

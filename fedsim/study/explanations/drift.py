@@ -1,0 +1,31 @@
+"""Explanations of the global model as it was in earlier rounds."""
+
+import pandas as pd
+
+from fedsim.analysis.measures import ranks, row_measures, summarise
+from fedsim.rows import Arrays, Request
+from fedsim.study.explanations.bench import Bench
+from fedsim.study.explanations.comparing import importance
+from fedsim.study.explanations.findings import CLIENTS, MODELS, FoldExplanations
+
+
+def add_drift(bench: Bench, found: FoldExplanations, snapshots: dict[int, Arrays]) -> None:
+    """Works on copies of the weights, after training, so watching cannot change a weight."""
+    places = bench.sampled
+    if not snapshots:
+        found.warnings.append(
+            f"Training in fold {found.index} ended before round {bench.settings.every}, so it shows no drift. "
+            "Lower explain.every."
+        )
+    for number, weights in snapshots.items():
+        pooled = bench.pooled(bench.key("explain", f"MF_DT-round{number}"), "MF", weights, places).values
+        request = Request(found.index, number)
+        local = bench.local(bench.key("explain", f"MF_DL-round{number}"), weights, request, places).values
+        pairs = {"MF_DT:final": (pooled, found.scenarios["MF_DT"].at(places)), CLIENTS: (local, pooled)}
+        if "MC_DT" in found.scenarios:
+            pairs[MODELS] = (pooled, found.scenarios["MC_DT"].at(places))
+        for comparison, pair in pairs.items():
+            found.add("drift.csv", summarise(row_measures(*pair)), round=number, comparison=comparison)
+        sizes = importance(pooled)
+        ranked = {"feature": bench.fold.dataset.features, "importance": sizes, "rank": ranks(sizes) + 1}
+        found.add("drift_ranks.csv", pd.DataFrame(ranked), round=number)
