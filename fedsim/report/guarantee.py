@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+from decimal import ROUND_CEILING, ROUND_FLOOR
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from fedsim.report import style
 from fedsim.report.blocks import Block, Figure, Section, Table, Text
 from fedsim.report.groups import MECHANISMS, Group, seed_of
 from fedsim.report.tabulate import Shown, tabulate
-from fedsim.report.words import about, counted, in_sentence, joined
+from fedsim.report.words import about, counted, epsilon_text, in_sentence, joined
 from fedsim.results import Run
 
 _UNITS = {"record": "any one row", "client": "any one client's rows"}
@@ -28,10 +28,7 @@ _WEAK_ABOVE = 10  # There one row may already change the odds of an outcome 22,0
 
 
 def bound(value: Any, rounding: str = ROUND_CEILING) -> Shown:
-    """Four digits, rounded the safe way: what is shown is still a bound."""
-    exact = float(value)
-    rounded = Context(4, rounding).create_decimal(f"{exact:.12g}")
-    return Shown(exact, f"{float(rounded):g}" if math.isfinite(exact) else "∞")
+    return Shown(float(value), epsilon_text(float(value), rounding))
 
 
 def _spent_by(run: Run) -> float:

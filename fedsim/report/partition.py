@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -85,7 +86,7 @@ def _draw_bars(
     for axes, rows, title in ((left, train, "training rows"), (right, test, "test rows")):
         starts = rows.cumsum(axis=1) - rows
         for at, name in enumerate(classes):
-            style = {"color": series_colour(at), "edgecolor": "white", "linewidth": 0.5}
+            style: dict[str, Any] = {"color": series_colour(at), "edgecolor": "white", "linewidth": 0.5}
             axes.barh(
                 range(len(rows)), rows[:, at], left=starts[:, at], label=safe_text(f"class {name}"), **style
             )

@@ -78,7 +78,7 @@ def safe_text(text: object, width: int = 48) -> str:
 def log_axis(axis: Axis, ticks: Iterable[float]) -> None:
     """Put plain ticks on an axis that already has a log scale."""
     places = sorted(set(ticks))
-    room, last, names = (places[-1] / places[0]) ** 0.06, 0.0, []
+    room, last, names = (max(places, default=1) / min(places, default=1)) ** 0.06, 0.0, []
     for place in places:  # A label that would run into the one before it is left out.
         names.append(f"{place:g}" if place >= last * room else "")
         last = place if names[-1] else last
@@ -103,7 +103,7 @@ def panels(figure: Figure, count: int, columns: int = 3, *, sharey: bool = False
 
 def legend_below(figure: Figure) -> None:
     """One legend for all panels, with each label once, in as many columns as fit."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))

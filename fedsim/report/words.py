@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import pandas as pd
@@ -72,8 +73,10 @@ def side(difference: Estimate) -> int:
     return int(difference.low > 0) - int(difference.high < 0)
 
 
-def epsilon_text(epsilon: float) -> str:
-    return "∞" if epsilon == math.inf else f"{epsilon:.4g}"
+def epsilon_text(epsilon: float, rounding: str = ROUND_CEILING) -> str:
+    """Four digits, rounded the safe way: what is shown is still a bound."""
+    rounded = Context(4, rounding).create_decimal(f"{epsilon:.12g}")
+    return "∞" if epsilon == math.inf else f"{float(rounded):g}"
 
 
 def joined(*labels: str) -> str:

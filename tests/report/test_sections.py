@@ -159,6 +159,22 @@ def test_sites_that_are_small_or_of_one_class_are_flagged(stored):
     assert found.loc[("large", "federated"), "accuracy"] == pytest.approx(expected)
 
 
+def test_a_patients_rows_are_resampled_together(stored):
+    run = stored(accuracy={"MF": 0.8, "alone": 0.7}, folds=2, clients=("only",))
+    rows = run.table("assignments")
+    answers = run.table("predictions").query("model == 'MF'").set_index("row_id").sort_index()
+    right = np.stack(answers["probabilities"]).argmax(axis=1) == answers["label"]
+    patients = np.argsort(np.argsort(right.to_numpy())) // 20
+
+    def width():
+        found = table(joining.section(board_of([run])), "client_scores").numbers.set_index("model")
+        return found.loc["federated", "accuracy high"] - found.loc["federated", "accuracy low"]
+
+    apart = width()
+    rows.assign(group=patients[rows["row_id"]]).to_parquet(run.folder / "assignments.parquet")
+    assert width() > 3 * apart
+
+
 def test_each_client_gets_the_smallest_epsilon_at_which_joining_pays(stored):
     runs = [
         stored({"privacy.epsilon": epsilon}, accuracy={"MF": share, "alone": 0.75}, folds=2, rows=1000)
