@@ -58,7 +58,7 @@ def key_of(text: str) -> str:
     folded = fold(text)
     if plain := _PLAIN_NUMBER.fullmatch(folded):
         return f"{plain[1]}{plain[2]}.{(plain[3] or '').rstrip('0')}".rstrip(".")
-    return "" if folded in MISSING else folded
+    return "" if folded in MISSING else folded.removesuffix(".") or folded
 
 
 class Values:

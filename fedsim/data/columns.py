@@ -189,7 +189,7 @@ def _numbers_identify(name: str, distinct: np.ndarray, rows: int) -> bool:
 
 
 def _identifier(name: str, distinct: int, rows: int, key: str) -> Reading:
-    grouping = f" If it names a patient, set dataset.group_column={name}." if distinct < rows else ""
+    grouping = f" If it names a patient, set dataset.group_column={name}." if distinct < 0.95 * rows else ""
     warning = (
         f"Column '{name}' looks like an identifier ({distinct:,} different values in {rows:,} rows), and is "
         f"left out.{grouping} To keep it as a feature, name it in {key}."

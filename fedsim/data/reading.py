@@ -111,7 +111,7 @@ def _decode(file: Path, encoding: str | None) -> tuple[str, str]:
 def _detect_delimiter(text: str, file: Path) -> str:
     from clevercsv import Detector
 
-    lines = text[:_DIALECT_CHARACTERS].splitlines()
+    lines = text[:_DIALECT_CHARACTERS].replace("\0", "").splitlines()
     whole_lines = lines if len(text) <= _DIALECT_CHARACTERS else lines[:-1] or lines
     dialect = Detector().detect("\n".join(whole_lines[:_DIALECT_LINES]), delimiters=_DELIMITERS)
     if dialect is None or dialect.delimiter not in _DELIMITERS:

@@ -111,7 +111,7 @@ class Table:
 
         detail = f"{len(classes)} classes: {'; '.join(classes[:10])}"
         detail += f". Positive: {classes[1]} (dataset.positive)" if len(classes) == 2 else ""
-        others = {name: ("left out", "named in dataset.drop") for name in named["drop"]}
+        others = dict.fromkeys(named["drop"], ("left out", "named in dataset.drop"))
         if group is not None and groups is not None:
             others[group] = ("group", f"{groups.max() + 1:,} groups")
         if client is not None:

@@ -115,7 +115,7 @@ class NonUni:
         if self.min_class_rows is None:
             takers = -(-2 * clients // max(np.count_nonzero(totals), 2))
             share = np.maximum(totals // (4 * takers), 1)
-            share = np.minimum(share, max(totals.sum() // (8 * clients), 1))
+            share = np.minimum(share, max(totals.sum() // (8 * clients), int(totals.sum() >= 2 * clients)))
             each = np.minimum(share, MIN_CLASS_ROWS // divisor)
         else:
             each = np.full(classes, self.min_class_rows // divisor)

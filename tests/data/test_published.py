@@ -1,0 +1,141 @@
+import gzip
+import hashlib
+import io
+import json
+import struct
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from fedsim.data import ehms, embedded, femnist, mnist
+from fedsim.data.encoders import encoder_from_json
+from fedsim.errors import DataError, SettingsError
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A folder and its loopback address, with downloads allowed into an empty data folder."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    monkeypatch.setenv("FEDSIM_DATA", str(tmp_path / "data"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.delenv("FEDSIM_OFFLINE")
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield folder, f"http://127.0.0.1:{server.server_port}/"
+        server.shutdown()
+
+
+def ehms_bytes(rows=20):
+    frame = pd.DataFrame(np.random.default_rng(0).random((rows, 35)), columns=list(ehms.CONSTANTS))
+    return frame.assign(Label=np.arange(rows) % 2).to_csv(index=False).encode()
+
+
+def test_a_download_is_checked_and_tries_the_next_address(served, monkeypatch, tmp_path):
+    folder, url = served
+    (folder / "good").write_bytes(ehms_bytes())
+    (folder / "other").write_bytes(ehms_bytes(21))
+    monkeypatch.setattr(ehms, "SHA256", hashlib.sha256(ehms_bytes()).hexdigest())
+    monkeypatch.setattr(ehms, "URLS", (url + "absent", url + "other"))
+    with pytest.raises(DataError, match=f"404.*wrong checksum.*save it as .*{ehms.FILE}"):
+        ehms.Ehms().load(0, None)
+    assert not list((tmp_path / "data" / "ehms").iterdir())
+    monkeypatch.setattr(ehms, "URLS", (url + "absent", url + "good"))
+    assert len(ehms.Ehms().load(0, None)) == 20
+    (folder / "good").unlink()
+    assert len(ehms.Ehms().load(0, None)) == 20
+
+
+@pytest.mark.parametrize("source", [ehms.Ehms, mnist.Mnist, mnist.FashionMnist, femnist.Femnist])
+def test_offline_and_wrong_paths_say_what_to_put_where(source, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDSIM_DATA", str(tmp_path))
+    with pytest.raises(DataError, match="FEDSIM_OFFLINE") as raised:
+        source().load(0, None)
+    assert str(tmp_path) in str(raised.value)
+    for path in (tmp_path / "absent", tmp_path):
+        with pytest.raises(DataError, match=r"dataset\.path"):
+            source(path).load(0, None)
+
+
+def test_a_file_is_parsed_once_and_never_served_stale(tmp_path):
+    file = tmp_path / "copy.csv"
+    file.write_bytes(ehms_bytes())
+    first = ehms.Ehms(file).load(0, None)
+    assert ehms.Ehms(file).load(1, None) is first
+    file.write_bytes(ehms_bytes().replace(b"0.6", b"0.7", 1))
+    assert ehms.Ehms(file).load(0, None).checksum != first.checksum
+    file.write_bytes(ehms_bytes()[:-300])
+    with pytest.raises(DataError, match="damaged"):
+        ehms.Ehms(file).load(0, None)
+
+
+def test_mnist_comes_through_torchvision(served, monkeypatch):
+    from torchvision.datasets import MNIST
+
+    folder, url = served
+    images = np.random.default_rng(0).integers(256, size=(5, 28, 28), dtype=np.uint8)
+    labels = np.arange(5, dtype=np.uint8)
+    resources = []
+    for name, array in zip(mnist.FILES, (images[:3], images[3:], labels[:3], labels[3:]), strict=True):
+        header = struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape)
+        (folder / f"{name}.gz").write_bytes(content := gzip.compress(header + array.tobytes()))
+        resources.append((f"{name}.gz", hashlib.md5(content).hexdigest()))
+    monkeypatch.setattr(MNIST, "mirrors", [url])
+    monkeypatch.setattr(MNIST, "resources", [*resources[:3], (resources[3][0], "0" * 32)])
+    for _ in range(2):
+        with pytest.raises(DataError, match=r"Cannot download mnist.*Put train-images"):
+            mnist.Mnist().load(0, None)
+    monkeypatch.setattr(MNIST, "resources", resources)
+    for data in (mnist.Mnist().load(0, None), mnist.Mnist(folder).load(0, None)):
+        assert np.array_equal(data.rows, images) and data.test.tolist() == [False] * 3 + [True] * 2
+    encoder = encoder_from_json(data.fit_encoder(np.arange(3)).to_json())
+    np.testing.assert_allclose(encoder.encode(images)[:, 0], (images / 255 - 0.1307) / 0.3081, atol=1e-5)
+
+
+def test_femnist_is_the_same_from_parquet_and_from_leaf(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(60, 28, 28), dtype=np.uint8)
+    writers = np.repeat([f"f{number}" for number in range(6)], 10)
+    cells = []
+    for image in images:
+        Image.fromarray(image).save(png := io.BytesIO(), "png")
+        cells.append({"bytes": png.getvalue(), "path": "x.png"})
+    frame = pd.DataFrame({"image": cells, "writer_id": writers, "character": range(60)})
+    frame.to_parquet(tmp_path / "f.parquet", row_group_size=16)
+    for part, chosen in (("train", np.arange(60) % 10 > 0), ("test", np.arange(60) % 10 == 0)):
+        own = {writer: np.flatnonzero(chosen & (writers == writer)) for writer in writers}
+        by_user = {
+            w: {"x": (images[at] / 255).reshape(-1, 784).tolist(), "y": at.tolist()} for w, at in own.items()
+        }
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "all.json").write_text(json.dumps({"user_data": by_user, "users": list(own)}))
+    parquet, leaf = (femnist.Femnist(path).load(0, 3) for path in (tmp_path / "f.parquet", tmp_path))
+    assert parquet.site_names == leaf.site_names != femnist.Femnist(tmp_path).load(1, 3).site_names
+    for data in (parquet, leaf):
+        assert np.array_equal(data.rows, images[data.labels]) and len(data) == 30
+        assert np.array_equal(np.array(data.site_names)[data.sites], writers[data.labels])
+        assert np.bincount(data.sites[data.test]).tolist() == [1, 1, 1]
+    assert (leaf.fit_encoder(np.arange(3)).encode(np.full((1, 28, 28), 255)) == -1).all()
+    with pytest.raises(SettingsError, match="at most clients=6"):
+        femnist.Femnist(tmp_path).load(0, 7)
+
+
+def assert_constants_fit(data):
+    assert data.private_stages == 0
+    public = data.private_encoder(None, len(data)).encode(data.rows)
+    np.testing.assert_allclose(public, data.fit_encoder(np.arange(len(data))).encode(data.rows), 0.05, 0.05)
+    assert data.class_weights[1] == pytest.approx((data.labels == 0).sum() / data.labels.sum(), rel=0.02)
+
+
+def test_breast_cancers_constants_are_its_moments():
+    assert_constants_fit(embedded.BreastCancer().load(0, None))
+
+
+def test_the_real_ehms_file(real_data):
+    data = ehms.Ehms().load(0, None)
+    assert data.rows.shape == (16_318, 35) and data.file_sha256 == ehms.SHA256
+    assert_constants_fit(data)

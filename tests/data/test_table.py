@@ -1,0 +1,209 @@
+import json
+import zipfile
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedsim.data import limits
+from fedsim.data.encoders import encoder_from_json
+from fedsim.data.folds import split_folds
+from fedsim.data.table import Table
+from fedsim.errors import FedsimError
+
+
+def sample(rows=60):
+    draws = np.random.default_rng(0)
+    columns = {
+        "site": draws.choice(["São Paulo", "Maceió"], rows),
+        "dose (mg)": np.where(draws.random(rows) < 0.1, np.nan, draws.uniform(-900, 3000, rows).round(2)),
+        "pain": draws.choice(["None", "mild", "at rest, too"], rows),
+        "smoker": draws.choice(["yes", "no"], rows),
+        "seen": pd.Timestamp("2023-01-01") + pd.to_timedelta(draws.integers(500, size=rows), "D"),
+        "outcome": draws.choice(["ill", "well"], rows),
+    }
+    return pd.DataFrame(columns)
+
+
+def load(source, target="outcome", **keys):
+    return Table(source, target, **keys).load(0, None)
+
+
+def text(frame=None, **options):
+    return (sample() if frame is None else frame).to_csv(
+        **{"index": False, "lineterminator": "\n", **options}
+    )
+
+
+def untidy():
+    frame = sample()
+    frame.loc[::7, ["site", "pain", "smoker", "outcome"]] = frame.loc[
+        ::7, ["site", "pain", "smoker", "outcome"]
+    ].map(lambda cell: f" {cell.upper()}\xa0")
+    return text(frame.rename(columns={"outcome": " OUTCOME ", "pain": "pain "}))
+
+
+FORMS = {
+    "plain": lambda: text().encode(),
+    "tabs": lambda: text(sep="\t").encode(),
+    "semicolons": lambda: text(sep=";", decimal=",", date_format="%d.%m.%Y").encode("cp1252"),
+    "sep line": lambda: ("sep=|\r\n" + text(sep="|", lineterminator="\r\n")).encode("utf-8-sig"),
+    "utf-16": lambda: text(sep="\t").encode("utf-16"),
+    "titles": lambda: ("Study, 2024\nTarget:,outcome\n\n" + text()).encode(),
+    "empty rows": lambda: text().replace("\n", ",,\n,,,,,,,\n").encode(),
+    "saved index": lambda: text(index=True).encode(),
+    "R's row numbers": lambda: text(sample().set_axis(range(1, 61)), index=True, index_label=False).encode(),
+    "#N/A": lambda: text(na_rep="#N/A").encode(),
+    "?": lambda: text(na_rep="?", date_format="%m/%d/%Y").encode(),
+    "thousands": lambda: text(float_format="{:,.2f}".format, date_format="%d %b %Y").encode(),
+    "units": lambda: text(float_format="{} mg".format).encode(),
+    "total": lambda: (text() + "Total,12.5,,,,60\n").encode(),
+    "case and spaces": lambda: untidy().encode(),
+    "parquet": lambda: sample().to_parquet(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_saved_form_reads_as_the_clean_table(form, tmp_path):
+    file = tmp_path / "ação (1).csv"
+    file.write_bytes(FORMS[form]())
+    data = load(file, client_column="Site")
+    np.testing.assert_array_equal(data.rows["dose (mg)"], sample()["dose (mg)"])
+    assert (data.rows["seen"] == sample()["seen"]).all()
+    assert data.site_names == ("Maceió", "São Paulo") and data.classes == ("ill", "well")
+    assert data.checksum == load(sample(), client_column="site").checksum
+
+
+def test_excel_finds_the_sheet_or_asks(tmp_path):
+    def write(*sheets):
+        with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
+            pd.DataFrame({"column": ["outcome"], "means": ["how it ended"]}).to_excel(
+                book, sheet_name="Notes"
+            )
+            for sheet in sheets:
+                sample().to_excel(book, sheet_name=sheet, startrow=2, startcol=1, index=False)
+        return tmp_path / "book.xlsx"
+
+    clean = load(sample()).checksum
+    assert load(write("2023")).checksum == clean
+    with pytest.raises(FedsimError, match=r"'2023', '2024'.*dataset\.sheet"):
+        load(write("2023", "2024"))
+    assert load(tmp_path / "book.xlsx", sheet=2024).checksum == clean
+
+
+@pytest.mark.parametrize(
+    ("cells", "key", "setting", "first"),
+    [
+        (["1.234", "2.500"], "decimal", "comma", 1234),
+        (["1,234", "2,500"], "decimal", "comma", 1.234),
+        (["01/02/2024", "03/04/2024"], "date_order", "mdy", pd.Timestamp("2024-01-02")),
+        (["01/02/2024", "03/04/2024"], "date_order", "dmy", pd.Timestamp("2024-02-01")),
+    ],
+)
+def test_what_is_ambiguous_names_the_key_that_settles_it(cells, key, setting, first, tmp_path):
+    (file := tmp_path / "t.csv").write_text(
+        text(pd.DataFrame({"x": cells * 3, "outcome": [0, 0, 1] * 2}), sep=";")
+    )
+    with pytest.raises(FedsimError, match=f"{cells[0]}.*dataset.{key}"):
+        load(file)
+    assert load(file, **{key: setting}).rows["x"][0] == first
+
+
+@pytest.mark.parametrize(
+    ("content", "keys", "message"),
+    [
+        ("", {}, "is empty"),
+        ("a,outcome\n", {}, "no rows"),
+        ("a,outcome\n1,x\n2,X\n", {}, "only one class"),
+        ("a,outcome\n1,x\n2,y\n3,x,4\n5,y\n", {}, "Line 4"),
+        (text(), {"target": "outcom"}, "Did you mean 'outcome'"),
+        (text(), {"drop": "smokr"}, "dataset.drop.*Did you mean 'smoker'"),
+        (text(), {"target": "dose (mg)"}, "continuous"),
+        (text(), {"positive": "il"}, "Did you mean 'ill'"),
+        (text(), {"client_column": "dose (mg)"}, "must name sites"),
+        (text(), {"encoding": "ascii"}, "dataset.encoding"),
+        (text(), {"bounds": {"dose (mg)": [3, 1]}}, "low, high"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_mistakes_get_their_message(content, keys, message, tmp_path):
+    (tmp_path / "t.csv").write_text(content, "utf-8")
+    with pytest.raises(FedsimError, match=message):
+        load(tmp_path / "t.csv", **keys)
+
+
+@pytest.mark.parametrize(
+    "limit", ["ROWS", "COLUMNS", "CELLS", "CATEGORIES", "FILE_BYTES", "EXCEL_UNPACKED_BYTES"]
+)
+def test_limits_are_refused(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, limit, 2)
+    (file := tmp_path / "t.csv").write_text(text(), "utf-8")
+    if limit.startswith("EXCEL"):
+        with zipfile.ZipFile(file := tmp_path / "t.xlsx", "w") as archive:
+            archive.writestr("sheet.xml", "large")
+    with pytest.raises(FedsimError, match="limit of 2"):
+        load(file)
+
+
+@pytest.mark.parametrize(("values", "positive"), [([0, 1, 2], ["1", 2.0]), (["no", "Yes", "yes"], True)])
+def test_positive_makes_two_classes(values, positive):
+    assert load(sample().assign(outcome=values * 20), positive=positive).labels.tolist() == [0, 1, 1] * 20
+
+
+def test_prediction_takes_raw_rows_as_pandas_reads_them(tmp_path):
+    (file := tmp_path / "t.csv").write_text(text(), "utf-8")
+    data = load(file)
+    encoder = encoder_from_json(json.loads(json.dumps(data.fit_encoder(np.arange(40)).to_json())))
+    raw = pd.read_csv(file).iloc[:, ::-1].assign(extra=1)
+    for rows in (raw, file):
+        np.testing.assert_array_equal(encoder.encode(rows), encoder.encode(data.rows))
+    assert data.features == ("site", "dose (mg)", "pain", "smoker", "seen")
+    assert encoder.to_columns(np.ones((1, 9))).tolist() == [[2, 2, 3, 1, 1]]
+    assert not encoder.encode(raw.assign(pain="unseen"))[:, 4:7].any()
+    with pytest.raises(FedsimError, match="'pain'"):
+        encoder.encode(raw.drop(columns="pain"))
+
+
+def test_other_rows_leave_no_trace_in_the_encoder():
+    changed = sample()
+    changed.loc[50:, ["dose (mg)", "pain"]] = [1e6, "new"]
+    first, second = (load(frame).fit_encoder(np.arange(50)) for frame in (sample(), changed))
+    assert first == second
+
+
+def test_guards_warn_and_a_clean_table_is_quiet():
+    frame = sample(200)
+    assert load(frame, client_column="site").warnings == ()
+    frame = frame.assign(
+        record=np.arange(200)[::-1],
+        bill=(frame["outcome"] == "ill") + np.linspace(0, 0.9, 200),
+        lab=frame["dose (mg)"].where(frame["site"] == "Maceió"),
+        weight=["pending", *map(str, np.arange(199) % 40 + 50)],
+    )
+    data = load(frame, client_column="site")
+    for expected in (
+        "'record' looks like an id",
+        "'bill' gives the label",
+        "never recorded at São",
+        "'pending'",
+    ):
+        assert sum(expected in warning for warning in data.warnings) == 1
+    assert len(data.warnings) == 4 and "record" not in data.features and data.rows["weight"].dtype == float
+
+
+def test_duplicates_across_folds_are_found_unless_grouped():
+    twice = pd.concat([sample().assign(patient=range(60))] * 2)
+    for keys, warnings in (({"drop": "patient"}, 1), ({"group_column": "patient"}, 0)):
+        data = load(twice, **keys)
+        assert len(data.fold_warnings(split_folds(data, 5, True, 0))) == warnings
+
+
+def test_the_real_tables(real_data):
+    heart = load(
+        real_data / "heart/heart_disease_uci.csv", "num", positive=[1, 2, 3, 4], client_column="dataset"
+    )
+    assert (len(heart), len(heart.features), len(heart.site_names), heart.labels.sum()) == (920, 13, 4, 509)
+    file = next((real_data / "ehms").glob("*.csv"))
+    leaks = [warning.split("'")[1] for warning in load(file, "Label").warnings if "label away" in warning]
+    assert leaks == ["SrcMac", "Attack Category"]
+    assert len(load(file, "Attack Category", drop=["Label"]).classes) == 3
