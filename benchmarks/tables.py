@@ -22,7 +22,7 @@ import fedsim
 
 
 def write_table(file: Path, rows: int) -> None:
-    """Twenty columns: an id, a site, twelve numbers with gaps, three categories, a yes/no, a date, a target."""
+    """An id, a site, twelve numbers with gaps, three categories, a yes/no, a date, a target."""
     draws = np.random.default_rng(0)
     numbers = draws.normal(size=(rows, 12))
     table = pd.DataFrame(np.where(draws.random(numbers.shape) < 0.03, np.nan, 50 + 10 * numbers).round(2))

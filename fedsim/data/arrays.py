@@ -41,8 +41,8 @@ class Arrays:
             given = getattr(self, key)
             if (given is not None or key == "y") and np.shape(given) != shape[:1]:
                 raise DataError(
-                    f"Arrays needs one value of {key} for each of the {shape[0]} rows of x, and {key} has shape "
-                    f"{tuple(np.shape(given))}."
+                    f"Arrays needs one value of {key} for each of the {shape[0]} rows of x, and {key} has "
+                    f"shape {tuple(np.shape(given))}."
                 )
         if self.test is not None and set(np.unique(self.test).tolist()) != {False, True}:
             raise DataError("Arrays needs test to be True for the test rows and False for the others.")
@@ -58,7 +58,8 @@ class Arrays:
         x = x[:, 0] if x.ndim == 4 and x.shape[1] == 1 else x
         if x.ndim not in (2, 3) or not x.size:
             raise DataError(
-                f"Arrays needs x of shape (rows, features), or (rows, height, width) for grey images; not {x.shape}."
+                "Arrays needs x of shape (rows, features), or (rows, height, width) for grey images; not "
+                f"{x.shape}."
             )
         return x
 
@@ -130,7 +131,8 @@ def _images(x: np.ndarray) -> tuple[np.ndarray, ImageEncoder]:
     full = 255 if x.dtype == np.uint8 else 1
     if not 0 <= x.min() <= x.max() <= full:
         raise DataError(
-            f"Arrays needs images as uint8, or with pixels from 0 to 1; these run from {x.min()} to {x.max()}."
+            f"Arrays needs images as uint8, or with pixels from 0 to 1; these run from {x.min()} to "
+            f"{x.max()}."
         )
     pixels = x.astype(np.uint8 if full == 255 else np.float32, order="C")
     return pixels, ImageEncoder(x.shape[1], x.shape[2], full, mean=0.5, sd=0.5)

@@ -33,7 +33,7 @@ def declared_part(column: Column, declared: Sequence[Any]) -> Part:
     ends = Column(column.name, column.kind).numbers(pd.Series(list(declared), dtype=object))
     if len(ends) != 2 or not 0 < ends[1] - ends[0] < math.inf:
         raise SettingsError(
-            f"Column '{column.name}' is read as {column.kind}, so dataset.bounds must give [low, high] for it, "
-            f"not {list(declared)!r}. If it holds categories, name it in dataset.categories."
+            f"Column '{column.name}' is read as {column.kind}, so dataset.bounds must give [low, high] for "
+            f"it, not {list(declared)!r}. If it holds categories, name it in dataset.categories."
         )
     return Scaled(column, float(ends.mean()), float(ends[1] - ends[0]) / 4, limit=2.0, flag=True)

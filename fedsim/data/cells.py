@@ -126,7 +126,7 @@ class Column:
         return finite(np.where(np.isnan(values.typed), numbers, values.typed))
 
     def numbers(self, cells: pd.Series) -> np.ndarray:
-        """A number for each row. New rows may come from another program, so their own notation counts first."""
+        """A number for each row. New rows may come from another program, so their notation counts first."""
         if self.kind != "date" and holds_numbers(cells):
             return finite(cells.to_numpy(np.float64, na_value=np.nan))
         if self.kind == "date" and cells.dtype.kind == "M":

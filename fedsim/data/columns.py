@@ -30,7 +30,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Notation:
-    """The user's keys, and the file's delimiter: a comma there means a point in numbers, unless they differ."""
+    """The user's keys, and the file's delimiter, which hints at the decimal mark."""
 
     decimal: str | None
     date_order: str | None
@@ -115,8 +115,8 @@ def _settle(column: Column, key: str, example: str, shown: set[str], notes: Nota
     if not shown and "." in example and notes.delimiter in (",", None):
         return "."
     raise DataError(
-        f"In column '{column.name}', '{example}' could have decimals or thousands. Say which mark comes before "
-        "decimals with dataset.decimal=point or dataset.decimal=comma."
+        f"In column '{column.name}', '{example}' could have decimals or thousands. Say which mark comes "
+        "before decimals with dataset.decimal=point or dataset.decimal=comma."
     )
 
 
@@ -205,22 +205,32 @@ def _categories(column: Column, values: Values, declared: bool) -> Reading:
         return Reading(None, "empty")
     if len(levels) == 1 and rows == len(values.codes) and not declared:
         return Reading(None, "the same in every row")
+    mixed = [] if declared else _mixed_warnings(name, values)
     seldom_repeats = len(levels) > max(20, rows / 2) or len(levels) == rows >= 10
     if not declared and (seldom_repeats or (_ID_NAME.search(_words_of(name)) and len(levels) > 20)):
+        if mixed:
+            return Reading(None, "numbers mixed with words", warnings=mixed)
         return _identifier(name, len(levels), rows, "dataset.categories")
     if len(levels) > limits.CATEGORIES:
         raise DataError(
-            f"Column '{name}' has {len(levels):,} categories, more than the limit of {limits.CATEGORIES:,}. Merge "
+            f"Column '{name}' has {len(levels):,} categories, more than the limit of {limits.CATEGORIES:,}. "
+            "Merge "
             "them, leave it out with dataset.drop, or, if it names a patient, make it dataset.group_column."
         )
     detail = f"{len(levels):,} categories"
     if len(levels) > MAX_LEVELS:
         detail += f", of which the {MAX_LEVELS} commonest are told apart"
     cells = pd.Categorical.from_codes(codes[values.codes], pd.Index(levels, dtype=object))
-    reading = Reading(column, f"{detail}; {_gaps(len(cells) - rows)}", cells)
-    if not declared and (share := _share(values, ~np.isnan(Column(name, "number").parse(values)))) >= 0.2:
-        reading.warnings.append(
-            f"Column '{name}' mixes numbers ({share:.0%}) with words, and is read as categories. To read it as "
-            "numbers, with the words as missing, give its range in dataset.bounds."
-        )
-    return reading
+    return Reading(column, f"{detail}; {_gaps(len(cells) - rows)}", cells, mixed)
+
+
+def _mixed_warnings(name: str, values: Values) -> list[str]:
+    is_number = ~np.isnan(Column(name, "number").parse(values))
+    if (share := _share(values, is_number)) < 0.2:
+        return []
+    example = tidy(values.spellings[(values.present & ~is_number).argmax()])[:20]
+    return [
+        f"Column '{name}' mixes numbers ({share:.0%}) with words such as {example!r}, and is not read as "
+        "numbers. To read it so, with the words as missing, give its range in dataset.bounds. If the "
+        "word looks garbled, set dataset.encoding."
+    ]

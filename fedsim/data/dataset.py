@@ -133,7 +133,8 @@ class Dataset:
         if not twinned.any():
             return ()
         return (
-            f"Duplicate rows lie across folds: {twinned.sum():,} test rows of {len(self):,} rows have a twin, "
+            f"Duplicate rows lie across folds: {twinned.sum():,} test rows of {len(self):,} rows have a "
+            "twin, "
             "with the same features and label, among the training rows. If they are copies of one record, "
             "scores are too high: remove them, or keep them together with dataset.group_column.",
         )

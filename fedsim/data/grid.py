@@ -140,8 +140,9 @@ def _data_rows(
         if len(cells) > width and any(_has_content(cell) for cell in cells[width:]):
             if table.delimiter:
                 raise DataError(
-                    f"Line {line} of {source} has {len(cells)} values, and its header has {width}. Put quotes "
-                    f"around values that hold {table.delimiter!r}, or set dataset.delimiter or dataset.header_row."
+                    f"Line {line} of {source} has {len(cells)} values, and its header has {width}. Put "
+                    f"quotes around values that hold {table.delimiter!r}, or set dataset.delimiter or "
+                    "dataset.header_row."
                 )
             odd.setdefault("have cells beyond the last column name, which are ignored", []).append(line)
         if cells[-1] == header[-1] and cells[0] == header[0] and _names(cells) == names:

@@ -28,8 +28,8 @@ def leak_warnings(rows: pd.DataFrame, labels: np.ndarray) -> list[str]:
         expected = chance * len(compared)
         if expected >= 8 and compared.sum() <= _LEAK_RATIO * expected:
             found.append(
-                f"Column '{name}' gives the label away: by itself it tells the class of nearly every row. If it "
-                "is not known before the outcome, leave it out with dataset.drop."
+                f"Column '{name}' gives the label away: by itself it tells the class of nearly every row. If "
+                "it is not known before the outcome, leave it out with dataset.drop."
             )
     return found
 
@@ -42,8 +42,8 @@ def site_warnings(rows: pd.DataFrame, sites: np.ndarray, site_names: Sequence[st
         recorded = by_site.count().to_numpy()
         if (never := recorded == 0).any():
             found.append(
-                f"Column '{name}' is never recorded at {_listed(names[never])}. A model can tell the site from "
-                "the gap, and explanations of this column will differ between sites."
+                f"Column '{name}' is never recorded at {_listed(names[never])}. A model can tell the site "
+                "from the gap, and explanations of this column will differ between sites."
             )
         if rows[name].dtype.kind == "f":
             kinds = by_site.nunique().to_numpy()

@@ -32,8 +32,8 @@ class ImageEncoder:
         shapes = ((self.height, self.width), self.input_shape, (self.height * self.width,))
         if pixels.shape[1:] not in shapes or pixels.dtype.kind not in "biuf":
             raise DataError(
-                f"The model takes an array of images, of shape (rows, {self.height}, {self.width}) with pixels "
-                f"from 0 to {self.full:g}, and got {pixels.dtype} values of shape {pixels.shape}."
+                f"The model takes an array of images, of shape (rows, {self.height}, {self.width}) with "
+                f"pixels from 0 to {self.full:g}, and got {pixels.dtype} values of shape {pixels.shape}."
             )
         inputs = pixels.astype(np.float32, order="C").reshape(len(pixels), *self.input_shape)
         inputs /= np.float32(self.full)

@@ -172,8 +172,8 @@ def _read_excel(file: Path, options: FileOptions, wanted: Sequence[str]) -> RawT
         with zipfile.ZipFile(file) as archive:
             if sum(each.file_size for each in archive.infolist()) > limits.EXCEL_UNPACKED_BYTES:
                 raise DataError(
-                    f"{file} unpacks to more than the limit of {limits.EXCEL_UNPACKED_BYTES:,} bytes. Save the "
-                    "sheet that you need as CSV."
+                    f"{file} unpacks to more than the limit of {limits.EXCEL_UNPACKED_BYTES:,} bytes. Save "
+                    "the sheet that you need as CSV."
                 )
         with (
             warnings.catch_warnings(action="ignore"),  # of styles and other things that hold no values

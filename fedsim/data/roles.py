@@ -55,8 +55,8 @@ def read_target(
     levels = levels_of(cells)
     if len(levels.keys) < 2:
         raise DataError(
-            f"The target '{name}' has only one class, '{levels.names[0]}', and a classifier needs two or more. "
-            "Choose another dataset.target, or add rows of another class."
+            f"The target '{name}' has only one class, '{levels.names[0]}', and a classifier needs two or "
+            "more. Choose another dataset.target, or add rows of another class."
         )
     if positive:
         is_positive = _positive_levels(name, levels, positive)
@@ -65,7 +65,8 @@ def read_target(
             _refuse_continuous(name, levels)
         if len(levels.keys) > limits.CLASSES:
             raise DataError(
-                f"The target '{name}' has {len(levels.keys):,} classes, more than the limit of {limits.CLASSES}. "
+                f"The target '{name}' has {len(levels.keys):,} classes, more than the limit of "
+                f"{limits.CLASSES}. "
                 "Merge them, choose another dataset.target, or make two classes with dataset.positive."
             )
         truths = np.array([TRUTH.get(key, np.nan) for key in levels.keys])
@@ -80,8 +81,8 @@ def read_target(
     words = np.isnan(levels.numbers)
     if positive and not words[is_positive].any() and words.any():
         warnings.append(
-            f"The target '{name}' has words among its numbers, such as '{names[words][0]}', and they count as "
-            "negative. Empty those cells if the outcome is unknown."
+            f"The target '{name}' has words among its numbers, such as '{names[words][0]}', and they count "
+            "as negative. Empty those cells if the outcome is unknown."
         )
     return labels, classes, warnings
 
@@ -132,8 +133,8 @@ def _class_warnings(name: str, labels: np.ndarray, classes: Sequence[str]) -> li
     if not rare:
         return []
     return [
-        f"The target '{name}' has classes with fewer than {_RARE_CLASS_ROWS} rows, too few to learn or to score: "
-        f"{', '.join(rare[:10])}. If they are slips, mend them."
+        f"The target '{name}' has classes with fewer than {_RARE_CLASS_ROWS} rows, too few to learn or to "
+        f"score: {', '.join(rare[:10])}. If they are slips, mend them."
     ]
 
 
@@ -157,13 +158,13 @@ def read_sites(
     spanning = len(np.unique(groups[joined != levels.codes]))
     if spanning > max(len(first) / 4, 1):
         raise DataError(
-            f"{spanning:,} of {len(first):,} groups occur at more than one site. If each site numbers its own "
-            "patients, add a column that joins site and number, and make that dataset.group_column."
+            f"{spanning:,} of {len(first):,} groups occur at more than one site. If each site numbers its "
+            "own patients, add a column that joins site and number, and make that dataset.group_column."
         )
     if spanning:
         warnings.append(
-            f"Some groups ({spanning:,}) have rows at more than one site. A group stays on one client, so each "
-            "counts for the site of its first row."
+            f"Some groups ({spanning:,}) have rows at more than one site. A group stays on one client, so "
+            "each counts for the site of its first row."
         )
     kept, sites = np.unique(joined, return_inverse=True)
     return sites.astype(np.int64), tuple(levels.names[place] for place in kept)

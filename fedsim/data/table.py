@@ -60,7 +60,8 @@ class Table:
                 codecs.lookup(str(self.encoding))
             except LookupError:
                 raise SettingsError(
-                    f"dataset.encoding={self.encoding} is unknown. Use a name such as utf-8, cp1250 or shift_jis."
+                    f"dataset.encoding={self.encoding} is unknown. Use a name such as utf-8, cp1250 or "
+                    "shift_jis."
                 ) from None
         if self.delimiter is not None and not re.fullmatch(r'[^"\r\n]', self._file_options.delimiter or ""):
             raise SettingsError(
@@ -98,8 +99,8 @@ class Table:
         assert target is not None
         if target in (client, group, *named["drop"]):
             raise SettingsError(
-                f"'{target}' is dataset.target, so it cannot also be in dataset.drop, dataset.client_column or "
-                "dataset.group_column."
+                f"'{target}' is dataset.target, so it cannot also be in dataset.drop, dataset.client_column "
+                "or dataset.group_column."
             )
         frame = _usable_rows(frame, target, client, group, warnings)
         positive, declared = _as_list(self.positive), target in named["categories"]
@@ -218,7 +219,8 @@ def _usable_rows(
     lone = pd.Series(units).groupby(levels.codes).nunique().to_numpy() < 2
     if len(lone) > limits.SITES or lone.mean() > 0.5:
         raise DataError(
-            f"Column '{client}' has {len(lone):,} different values in {len(frame):,} rows. dataset.client_column "
+            f"Column '{client}' has {len(lone):,} different values in {len(frame):,} rows. "
+            "dataset.client_column "
             f"must name sites: at most {limits.SITES:,}, each with several rows or groups."
         )
     if lone.any():

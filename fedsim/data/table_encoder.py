@@ -108,8 +108,8 @@ class TableEncoder:
         count, (width,) = len(columns[0]), self.input_shape
         if count * width > limits.INPUT_VALUES:
             raise DataError(
-                f"{count:,} rows of {width:,} model inputs exceed the limit of {limits.INPUT_VALUES:,} values. "
-                "Use fewer rows, or leave out category columns with dataset.drop."
+                f"{count:,} rows of {width:,} model inputs exceed the limit of {limits.INPUT_VALUES:,} "
+                "values. Use fewer rows, or leave out category columns with dataset.drop."
             )
         inputs = np.zeros((count, width), np.float32)
         for part, cells, start in zip(self.parts, columns, self._starts, strict=True):
@@ -124,8 +124,8 @@ class TableEncoder:
             array = np.asarray(rows)
             if array.ndim != 2 or array.shape[1] != len(names):
                 raise DataError(
-                    f"The model takes a DataFrame, a file, or an array of shape (rows, {len(names)}), and got "
-                    f"an array of shape {array.shape}."
+                    f"The model takes a DataFrame, a file, or an array of shape (rows, {len(names)}), and "
+                    f"got an array of shape {array.shape}."
                 )
             rows = pd.DataFrame(array, columns=names)
         found = [str(name) for name in rows.columns]

@@ -88,7 +88,8 @@ class NonUni:
         least = self.min_rows // divisor
         if least * clients > rows:
             raise SettingsError(
-                f"partition.min_rows={self.min_rows} asks for {least} {word} rows at each of {clients} clients, "
+                f"partition.min_rows={self.min_rows} asks for {least} {word} rows at each of {clients} "
+                "clients, "
                 f"and there are {rows}. Use at most partition.min_rows={max(rows // clients * divisor, 1)}, "
                 "or fewer clients, or null to let it scale down."
             )
@@ -126,8 +127,8 @@ class NonUni:
         places = np.minimum(totals // each, clients)
         if self.min_class_rows is not None and places.sum() < 2 * clients:
             raise SettingsError(
-                f"partition.min_class_rows={self.min_class_rows} asks for {each[0]} {word} rows in each of two "
-                f"classes at each of {clients} clients, and the smallest class has {totals.min()}. Use "
+                f"partition.min_class_rows={self.min_class_rows} asks for {each[0]} {word} rows in each of "
+                f"two classes at each of {clients} clients, and the smallest class has {totals.min()}. Use "
                 f"partition.min_class_rows={totals.min() // clients * divisor}, or fewer clients, or null to "
                 "let it scale down."
             )
@@ -162,8 +163,8 @@ def _lift_sizes(counts: np.ndarray, floors: np.ndarray, least: np.ndarray) -> No
             giver = int(surplus.argmax())
             if surplus[giver] <= 0:
                 raise SettingsError(
-                    "There are too few rows to meet partition.min_rows and partition.min_class_rows together. "
-                    "Lower one of them, or use fewer clients."
+                    "There are too few rows to meet partition.min_rows and partition.min_class_rows "
+                    "together. Lower one of them, or use fewer clients."
                 )
             free = counts[giver] - floors[giver]
             _move(counts, int(free.argmax()), giver, client, min(gap, surplus[giver], free.max()))
