@@ -158,7 +158,7 @@ def _import(path: str, group: str) -> Any:
         sys.path.remove(working_folder)
         sys.path.reverse()
     if not hasattr(module, attribute):
-        public = [name for name in dir(module) if not name.startswith("_")]
+        public = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
         raise SettingsError(
             f"Cannot import the {group} {path}: {module_name} has no '{attribute}'. "
             + suggestion(attribute, public)

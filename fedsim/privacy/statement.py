@@ -99,7 +99,7 @@ def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) ->
     }[settings.trust]
     asked = "" if settings.epsilon is None else f", of the {settings.epsilon:g} asked for"
     sentences = [
-        f"{who} barely changes what is released, with ε = {_up(spent)} and δ = {settings.delta:g}.",
+        f"{who} changes what is released only within ε = {_up(spent)} and δ = {settings.delta:g}.",
         whom,
         f"The client that spent most spent ε = {_up(spent)} over all rounds{asked}. "
         f"{settings.mechanism.title()} noise was {plan.multiplier:.4g} times the sensitivity, with "

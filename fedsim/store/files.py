@@ -78,9 +78,7 @@ def read_table(path: Path) -> "pd.DataFrame":
     try:
         if path.suffix == ".parquet":
             return pd.read_parquet(path)
-        table = pd.read_csv(
-            path, keep_default_na=False, na_values=[""], float_precision="round_trip", dtype={"feature": str}
-        )
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype={"feature": str})
     except (OSError, ValueError) as error:
         raise StoreError(f"Cannot read {path}: {error}") from error
     return _replace_in_text(table, f"^'({_FORMULA_START})", r"\1")

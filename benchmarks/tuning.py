@@ -1,0 +1,58 @@
+"""Score settings on held-out training rows, as the recipes were chosen. No test row is loaded into a run.
+
+    python benchmarks/tuning.py +experiment=ehms_dp_tuned optimizer.lr=0.02,0.04 rounds=100,200
+
+The test rows of the single split (the publisher's, or a fifth at seed 0) are removed, and a fifth of the
+rest is held out in their place. Commas make a grid.
+"""
+
+import itertools
+import re
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+import fedsim
+from fedsim.data.dataset import Dataset
+from fedsim.data.folds import split_folds
+from fedsim.rows import TEST
+from fedsim.study.cell import prepare
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    source: object
+
+    def load(self, seed: int, clients: int | None) -> Dataset:
+        whole = fedsim.Plugin.of(self.source).call("dataset").load(seed, clients)
+        kept = np.flatnonzero(split_folds(whole, 1, False, 0)[0] != TEST)
+        by_row = {name: getattr(whole, name) for name in ("labels", "ids", "sites", "groups")}
+        parts = {name: None if values is None else values[kept] for name, values in by_row.items()}
+        return replace(whole, rows=whole.take(kept), test=None, **parts)
+
+
+def main(arguments: list[str]) -> None:
+    choices = [
+        [f"{key}={value}" for value in re.split(r",(?![^\[]*\])", values)]
+        for key, _, values in (argument.partition("=") for argument in arguments)
+    ]
+    for overrides in itertools.product(*choices):
+        experiment = fedsim.compose(
+            ["folds=1", "central_epochs=0", "explain=none", "alone=false", *overrides]
+        )
+        with tempfile.TemporaryDirectory() as output:
+            run = prepare(replace(experiment, dataset=HeldOut(experiment.dataset), output=output)).execute(
+                report=False
+            )
+            scores = run.scores.query("model == 'MF'")
+        varied = " ".join(each for each, options in zip(overrides, choices, strict=True) if len(options) > 1)
+        print(
+            f"{varied}  accuracy {scores.accuracy.mean():.3f}  macro-F1 {scores.f1_macro.mean():.3f}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from flwr.common import bytes_to_ndarray
+from flwr.common.secure_aggregation.secaggplus_constants import Key
+from flwr.server.strategy import FedAvg
+from scipy import stats
+
+import fedsim
+from fedsim import Plugin, Privacy
+from fedsim.federation.engine import LocalGrid
+from fedsim.federation.secure import key_sharing
+from fedsim.privacy.cohorts import Cohorts
+
+SECURE = Privacy(epsilon=5, trust="secagg")
+
+
+@pytest.fixture
+def received(monkeypatch):
+    """Every reply that reaches the server."""
+    replies = []
+    deliver = LocalGrid.deliver
+
+    def listen(grid, messages):
+        answers = deliver(grid, messages)
+        replies.extend(answers)
+        return answers
+
+    monkeypatch.setattr(LocalGrid, "deliver", listen)
+    return replies
+
+
+def field(replies, key):
+    records = [record for reply in replies for record in reply.content.config_records.values()]
+    return [record[key] for record in records if key in record]
+
+
+def test_what_one_client_sends_is_masked(study, received):
+    study(rounds=1, privacy=SECURE)
+    sent = field(received, Key.MASKED_PARAMETERS)
+    assert len(sent) == 4
+    for message in sent:
+        values = np.concatenate([bytes_to_ndarray(part).ravel() for part in message])
+        assert stats.kstest(values / 2**32, "uniform").pvalue > 1e-6
+    assert all(not record for reply in received for record in reply.content.array_records.values())
+    assert all(not reply.content.get("fitres.metrics") for reply in received)
+
+
+def test_a_round_that_falls_short_of_its_noise_is_never_unmasked(study, received, monkeypatch):
+    monkeypatch.setattr(Cohorts, "absent", lambda self, round: frozenset({0} if round == 2 else ()))
+    run = study(privacy=SECURE)
+    assert run.history.clients.tolist() == [4, 0, 4]
+    assert run.history.loss[0] == run.history.loss[1] != run.history.loss[2]
+    assert len(field(received, Key.SHARE_LIST)) == 2 * 4
+    assert any("1 of 3 rounds" in warning for warning in run.summary["warnings"])
+
+
+def test_a_strategy_that_asks_too_few_clients_releases_nothing(study):
+    with pytest.raises(fedsim.FedsimError, match="No round changed"):
+        study(privacy=SECURE, strategy=Plugin(FedAvg, fraction_fit=0.5))
+
+
+def test_it_repeats_bit_for_bit_with_few_neighbours_and_dropouts(study, tmp_path):
+    settings = {"privacy": SECURE, "model": "logistic", "clients": 12, "dropout": 0.1, "rounds": 2}
+    first, second = study(**settings), study(**settings, output=tmp_path / "again")
+    assert first.history.equals(second.history)
+    assert first.history.clients.between(10, 11).all()
+
+
+@pytest.mark.parametrize("colluding", [0, 1, 4])
+@pytest.mark.parametrize("least_replies", [100, 90, 70])
+def test_colluders_can_neither_rebuild_a_key_nor_cut_the_ring(least_replies, colluding):
+    shares, threshold = key_sharing(100, least_replies, colluding)
+    assert colluding < threshold < shares < 40
+    assert colluding < shares // 2

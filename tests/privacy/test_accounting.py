@@ -1,0 +1,140 @@
+import math
+
+import numpy as np
+import pytest
+from scipy.stats import norm
+
+from fedsim import Privacy
+from fedsim.privacy.accounting import Releases, epsilon_spent
+from fedsim.privacy.cohorts import Cohorts
+from fedsim.privacy.plan import PrivacyPlan
+
+DELTA = 1e-5
+
+
+def plan_for(clients=((600, 20),), batch_size=None, side_counts=None, client_rate=1.0, **privacy):
+    settings = Privacy(**{"mechanism": "gaussian", "clip": 1.0, **privacy})
+    plan = PrivacyPlan(
+        settings=settings, batch_size=batch_size, side_counts=side_counts or {}, client_rate=client_rate
+    )
+    return plan.calibrated(clients)
+
+
+def gaussian_delta(mu, epsilon):
+    """Balle and Wang 2018, theorem 8."""
+    return norm.cdf(mu / 2 - epsilon / mu) - math.exp(epsilon + norm.logcdf(-mu / 2 - epsilon / mu))
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "basic", "really", "tight", "laplace"),
+    [
+        (1, 108.561, 0.1295, 16.6839, 0.769),
+        (5, 21.712, 0.7493, 3.9886, 4.319),
+        (10, 10.856, 1.6066, 2.2356, 9.106),
+        (20, 5.428, 3.5028, 1.2971, 19.106),
+        (30, 3.619, 5.6040, 0.9603, 29.106),
+    ],
+)
+def test_reference_values_for_twenty_turns(epsilon, basic, really, tight, laplace):
+    thesis = plan_for(epsilon=epsilon, accounting="basic")
+    assert thesis.multiplier == pytest.approx(basic, abs=1e-3)
+    assert thesis.epsilon(600, 20) == pytest.approx(really, abs=1e-4)
+    assert plan_for(epsilon=epsilon).multiplier == pytest.approx(tight, abs=1e-4)
+    thesis = plan_for(epsilon=epsilon, accounting="basic", mechanism="laplace")
+    assert thesis.multiplier == pytest.approx(20 / epsilon)
+    assert thesis.epsilon(600, 20) == pytest.approx(laplace, abs=2e-3)
+
+
+@pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
+@pytest.mark.parametrize("batch_size", [None, 60])
+@pytest.mark.parametrize("epsilon", [0.01, 3, 800, 1000])
+def test_tight_spends_nearly_all_and_never_more(mechanism, batch_size, epsilon):
+    plan = plan_for(epsilon=epsilon, mechanism=mechanism, batch_size=batch_size)
+    assert 0.98 * epsilon <= plan.epsilon(600, 20) <= epsilon
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 1, 1000])
+def test_gaussian_noise_meets_the_closed_form(epsilon):
+    mu = math.sqrt(20) / plan_for(epsilon=epsilon).multiplier
+    assert gaussian_delta(mu, epsilon) == pytest.approx(DELTA, rel=2e-3)
+    assert gaussian_delta(mu, epsilon) <= DELTA * (1 + 1e-6)
+
+
+def test_one_laplace_release_meets_the_closed_form():
+    spent = epsilon_spent("laplace", (Releases(0.5, 1),), 0.01, True)
+    assert spent == pytest.approx(2 + 2 * math.log(1 - 0.01), rel=1e-3)
+
+
+def test_basic_adds_noise_where_its_formula_gives_too_little():
+    plan = plan_for(clients=[(600, 1)], epsilon=20, accounting="basic")
+    assert plan.multiplier > math.sqrt(2 * math.log(1.25 / DELTA)) / 20
+    assert 19.9 < plan.epsilon(600, 1) <= 20
+
+
+def test_the_neighbouring_relation_decides_epsilon():
+    assert epsilon_spent("gaussian", (Releases(4, 100, 0.1),), DELTA, False) == pytest.approx(0.98, abs=0.01)
+    assert epsilon_spent("gaussian", (Releases(2, 100, 0.1),), DELTA, True) == pytest.approx(1.99, abs=0.01)
+
+
+def test_sampled_clients_agree_with_opacus():
+    from opacus.accountants import PRVAccountant
+
+    plan = plan_for(clients=[(50, 40)], epsilon=3, unit="client", trust="central", client_rate=0.2)
+    oracle = PRVAccountant()
+    oracle.history = [(plan.multiplier, 0.2, 40)]
+    assert oracle.get_epsilon(DELTA) == pytest.approx(3, abs=0.02)
+
+
+def test_every_client_stays_within_the_budget_and_one_spends_it():
+    clients = [(40, 3), (700, 9), (150, 9), (5000, 2), (90, 0)]
+    plan = plan_for(clients=clients, epsilon=2, batch_size=50)
+    spent = [plan.epsilon(*client) for client in clients]
+    assert 0.98 * 2 <= max(spent) <= 2
+    assert spent[-1] == 0
+
+
+def test_statistics_and_importance_are_paid_from_the_same_budget():
+    plan = plan_for(epsilon=2, side_counts={"statistics": 2, "importance": 1})
+    sides = plan.side_multipliers
+    mu = math.sqrt(20 / plan.multiplier**2 + 2 / sides["statistics"] ** 2 + 1 / sides["importance"] ** 2)
+    assert gaussian_delta(mu, 2) == pytest.approx(DELTA, rel=2e-3)
+    assert plan.side_mechanism("statistics", l2=3, l1=7).scale == pytest.approx(3 * sides["statistics"])
+
+
+def test_a_group_of_rows_moves_the_sum_that_many_times_as_far():
+    plan = plan_for(epsilon=1)
+    mu = 4 * math.sqrt(20) / plan.multiplier
+    assert gaussian_delta(mu, plan.epsilon(600, 20, group=4)) == pytest.approx(DELTA, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("unit", "trust", "sensitivity"),
+    [("record", "local", 2), ("record", "central", 2), ("client", "local", 2), ("client", "central", 1)],
+)
+def test_noise_is_added_in_exactly_one_place(unit, trust, sensitivity):
+    plan = plan_for(noise_multiplier=3, clip=0.5, unit=unit, trust=trust)
+    scales = [
+        place.scale for place in (plan.at_step, plan.at_client, plan.at_server) if place and place.scale
+    ]
+    assert scales == [3 * 0.5 * sensitivity]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cohorts_keep_their_size_and_their_budgets(seed):
+    draws = np.random.default_rng(seed)
+    clients, share, dropout = int(draws.integers(2, 40)), draws.uniform(0.1, 1), draws.uniform(0, 0.6)
+    for sampling in ("turn", "random"):
+        cohorts = Cohorts(clients=clients, participation=share, sampling=sampling, dropout=dropout, seed=seed)
+        lost = []
+        for server_round in range(1, 301):
+            asked, absent = cohorts.asked(server_round), cohorts.absent(server_round)
+            assert len(set(asked)) == cohorts.size
+            assert absent <= set(asked)
+            assert len(asked) - len(absent) >= cohorts.least_replies
+            lost.append(len(absent))
+        assert np.mean(lost) == pytest.approx(dropout * cohorts.size, abs=0.1)
+        assert cohorts.budgets(300).sum() == 300 * cohorts.size
+
+
+def test_a_fifth_in_turn_gives_each_client_twenty_turns():
+    assert set(Cohorts(clients=100, participation=0.2).budgets(100)) == {20}
