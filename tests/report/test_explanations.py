@@ -19,7 +19,7 @@ from fedsim.report.explanations.stored import Explained
 from fedsim.report.groups import group_runs
 
 ROWS, FEATURES = 60, ("age", "dose", "pulse", "weight", "height", "salt")
-FLOORS = {"floor:seed": 0.2, "floor:federated_seed": 0.1, "floor:background": 0.05, "floor:estimator": 0.001}
+FLOORS = {"floor:seed": 0.2, "floor:seed_federated": 0.1, "floor:background": 0.05, "floor:estimator": 0.001}
 CENTRAL, LOCAL = "MF_DT:MC_DT", "MF_DL:MF_DT"
 
 
@@ -131,7 +131,12 @@ def explained(stored):
         data = {"name": "table", "rows": ROWS, "image_shape": image_shape, "file_sha256": None, "reading": []}
         return stored(
             chosen,
-            recipe={"central_epochs": 5 * central, "local_epochs": 5, **(recipe or {})},
+            recipe={
+                "central_epochs": 5 * central,
+                "local_epochs": 5,
+                "explain": {"seeds": 3},
+                **(recipe or {}),
+            },
             seed=seed,
             folds=folds,
             rows=ROWS,
@@ -217,8 +222,8 @@ def test_findings_give_verdicts_floors_and_the_features_behind_a_real_gap(explai
     )
     central, local = Report(run).sections[0].findings
     assert "Yes, beyond chance (0.310 apart, where another training seed alone gives 0.180)" in central
-    assert "dose and salt make up 65% of the gap" in central
-    assert "Too little data to tell" in local and "4 more" in local and "dose" not in local
+    assert "dose and salt make up 65% of the excess" in central
+    assert "Too little data to tell" in local and "explain.seeds=7" in local and "dose" not in local
 
 
 def test_seeds_that_disagree_are_not_reported_as_one_verdict(explained):
@@ -244,7 +249,7 @@ def test_explanations_hold_down_to_the_last_epsilon_under_the_floor(explained):
     assert table["Distance"].tolist() == pytest.approx([np.mean(each) for each in moved.values()])
     assert table["Explanations"].tolist() == ["hold", "too close to tell", "hold", "move"]
     half = stats.t.ppf(0.975, 2) * 0.01 * np.sqrt(1 / 3 + 1 / 2)
-    assert table["Distance less floor high"][0] == pytest.approx(0.02 - FLOORS["floor:federated_seed"] + half)
+    assert table["Distance less floor high"][0] == pytest.approx(0.02 - FLOORS["floor:seed_federated"] + half)
     assert "Yes, down to ε = 10; they move further at ε = 1." in report.findings
     curve = report.drawn("explanations_by_privacy").axes[0].lines[0]
     assert list(curve.get_xdata()) == [10, 5, 2, 1]

@@ -57,7 +57,8 @@ def client_table(settings: Sequence[Explained]) -> list[Table]:
     caption = (
         "Does each client see the same reasons? The median cosine distance between its own explanations "
         "(MF_DL) and the global ones (MF_DT) of its rows, and its top features by mean |SHAP| if it has "
-        f"{_FEWEST_ROWS} rows or more. {interval_note(settings)}"
+        f"{_FEWEST_ROWS} rows or more. The floor is for its rows dealt at random: a client far smaller than "
+        f"the others can exceed it by its size alone. {interval_note(settings)}"
     )
     return [tabulate("distance_by_client", caption, rows)] if rows else []
 

@@ -146,7 +146,8 @@ def _pmf(axes: Axes, setting: Explained, gap: str, measure: str, top: int, side:
     values = shares.columns.to_numpy(dtype=float)
     floor = pmfs(setting, FLOOR_OF[gap], measure, top)
     if len(floor):
-        axes.fill_between(values, floor.min(), floor.max(), step="mid", **floor_style(FLOOR_OF[gap]))
+        edges = (np.arange(len(values) + 1) - 0.5) * values[1]
+        axes.stairs(floor.max(), edges, baseline=floor.min(), fill=True, **floor_style(FLOOR_OF[gap]))
     with_bars(
         axes,
         values + 0.12 * side * values[1],

@@ -82,9 +82,10 @@ def _settling(setting: Explained, curves: Curves) -> list[str]:
         return []
     distance = curves[FINAL]["mean"]
     settled = distance.index[distance[::-1].cummax()[::-1] <= floor]
-    when = f"From round {settled[0]} on" if len(settled) else "At no round watched"
-    verb = "the explanations stay" if len(settled) else "do the explanations stay"
-    return [f"{when} {verb} as near the final model's as another training seed would leave them."]
+    near = "as near the final model's as another training seed would leave them"
+    if len(settled) < 2:
+        return [f"Only at the end of training, if at all, do the explanations come {near}."]
+    return [f"From round {settled[0]} on the explanations stay {near}."]
 
 
 def _distance_figure(curves: dict[Explained, Curves]) -> Figure:

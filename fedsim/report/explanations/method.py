@@ -22,7 +22,8 @@ _FLOORS = Text(
     (
         "Seed floor: the model is trained again with another seed. It is the yardstick for federated vs "
         "central.",
-        "Background floor: other background rows are drawn. It is the yardstick for local vs global.",
+        "Background floor: the same test rows are dealt at random to clients of the same sizes. It is the "
+        "yardstick for local vs global.",
         "Estimator floor: only the SHAP estimator's own random draws differ.",
     ),
 )
@@ -51,11 +52,13 @@ def _facts(setting: Explained) -> list[str]:
     explained, total = facts["rows_explained"], facts["rows_total"]
     rows = f"All {total:,}" if explained == total else f"A random sample of {explained:,} of the {total:,}"
     budget = joined(f"{facts['samples']:,} samples a row", f"up to {facts['background']:,} background rows")
+    sampled = facts.get("floor_rows") or 0
     residuals = [run.summary["explanations"].get("median_residual_share") for run in setting.group.runs]
     worst = max((share for share in residuals if isinstance(share, float)), default=None)
     return [
         f"SHAP values are in {facts['unit']}. {facts['output_rule']}",
         f"{rows} test rows are explained, by {facts['method'].replace('_', ' ')} ({budget}).",
+        *([f"Floors and drift use {sampled:,} of those rows."] if 0 < sampled < explained else []),
         *([] if worst is None else [_residual(worst)]),
         *(note for run in setting.group.runs for note in run.summary["explanations"].get("notes", [])),
     ]

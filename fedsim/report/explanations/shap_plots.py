@@ -110,7 +110,7 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
         canvas.set_layout_engine(None)
         width = 1 / len(scenarios)
         for at, (name, rows) in enumerate(scenarios.items()):
-            axes = canvas.add_axes(((at + 0.5) * width, 0.13, 0.42 * width, 0.72))
+            axes = canvas.add_axes(((at + 0.43) * width, 0.13, 0.41 * width, 0.72))
             row = rows.loc[row_id]
             explanation = shap.Explanation(
                 np.asarray(row["values"], dtype=float),

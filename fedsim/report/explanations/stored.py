@@ -12,7 +12,7 @@ from fedsim.analysis.intervals import Estimate, mean_interval
 from fedsim.report.groups import Group
 
 CENTRAL_GAP, LOCAL_GAP = "MF_DT:MC_DT", "MF_DL:MF_DT"
-SEED_FLOOR, FEDERATED_FLOOR = "floor:seed", "floor:federated_seed"
+SEED_FLOOR, FEDERATED_FLOOR = "floor:seed", "floor:seed_federated"
 BACKGROUND_FLOOR, ESTIMATOR_FLOOR = "floor:background", "floor:estimator"
 FLOOR_OF = {CENTRAL_GAP: SEED_FLOOR, LOCAL_GAP: BACKGROUND_FLOOR}
 SCENARIOS = {"MC_DT": "central", "MF_DT": "federated", "MF_DL": "federated, on each client"}
@@ -86,10 +86,15 @@ class Explained:
             return pd.DataFrame(columns=self.features, dtype=float)
         return stored.pivot(index=REPEAT, columns="feature", values="importance")[self.features]
 
+    @cached_property
+    def _medians(self) -> dict[Any, pd.Series]:
+        stored = where(self.agreement, metric="cosine")
+        by_comparison = [] if stored.empty else stored.groupby("comparison")
+        return {name: rows.groupby(REPEAT)["median"].mean() for name, rows in by_comparison}
+
     def medians(self, comparison: str) -> pd.Series:
         """The rows' median cosine distance, by seed and fold, wherever it is defined."""
-        stored = where(self.agreement, comparison=comparison, metric="cosine")
-        return pd.Series(dtype=float) if stored.empty else stored.groupby(REPEAT)["median"].mean()
+        return self._medians[comparison] if self.has(comparison) else pd.Series(dtype=float)
 
     def estimate(self, by_repeat: Any) -> Estimate:
         return mean_interval(by_repeat, self.group.folds)
@@ -106,7 +111,7 @@ class Explained:
         return FEDERATED_FLOOR if self.has(FEDERATED_FLOOR) else SEED_FLOOR
 
     def has(self, comparison: str) -> bool:
-        return not self.medians(comparison).empty
+        return comparison in self._medians
 
 
 def where(table: pd.DataFrame, **values: object) -> pd.DataFrame:

@@ -1,19 +1,15 @@
-"""Each distance beside its floor: the verdicts in words, in tables and in one figure."""
+"""Each distance beside its floor: the verdicts in words and in tables."""
 
 from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure as Canvas
 
 from fedsim.analysis.intervals import Estimate
-from fedsim.analysis.measures import TOPS
-from fedsim.report.blocks import Block, Figure, Table, Text
-from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, floor_style, title
+from fedsim.report.blocks import Block, Table, Text
 from fedsim.report.explanations.stored import (
     CENTRAL_GAP,
-    ESTIMATOR_FLOOR,
     FLOOR_OF,
     LOCAL_GAP,
     NAMES,
@@ -24,27 +20,26 @@ from fedsim.report.explanations.stored import (
     seed_cell,
     where,
 )
-from fedsim.report.style import COLOURS, legend_below, safe_text, with_bars
 from fedsim.report.tabulate import signed, tabulate
-from fedsim.report.words import about, counted, joined, listed, number
+from fedsim.report.words import about, joined, listed, number
 
 _SPELT_OUT = 2
 _GAP_SHARE, _GAP_FEATURES = 0.5, 5
+_MEASURES = {"overlap@5": 5, "sign@5": 5, "sign_fraction@5": 1, "overlap@15": 15}
 _QUESTIONS = {
     CENTRAL_GAP: "Does the federated model give other reasons for its predictions (SHAP values) than a model "
     "trained on all rows in one place?",
     LOCAL_GAP: "Does a client that explains the federated model with its own rows alone see other reasons?",
 }
-_CAUSES = {CENTRAL_GAP: "another training seed", LOCAL_GAP: "another draw of the reference rows"}
+_CAUSES = {CENTRAL_GAP: "another training seed", LOCAL_GAP: "dealing the rows at random"}
 _ANSWERS = {
     "beyond": "yes, beyond chance",
-    "within": "no, within chance",
+    "within": "no, hardly more than chance",
     "undecided": "too little data to tell",
     "mixed": "the seeds disagree",
     "unmeasured": "cannot be told without floors",
     "undefined": "cannot be told",
 }
-_SHORT = {"unmeasured": "no floor", "undefined": "cannot be told", "mixed": "seeds disagree"}
 _SCALE = "Distances are cosine: 0 for the same reasons, 1 for unrelated ones."
 
 
@@ -107,13 +102,14 @@ def _answer(setting: Explained, gap: str) -> str:
     sentence = f"{_ANSWERS[verdict]} ({number(distance)} apart{against})"
     stored = where(setting.verdicts, comparison=gap)
     if verdict == "undecided" and stored["more_needed"].notna().all():
-        sentence += f"; about {int(stored['more_needed'].max())} more explain.seeds should settle it"
+        seeds = setting.group.settings["explain.seeds"] + int(stored["more_needed"].max())
+        sentence += f"; explain.seeds={seeds} should settle it"
     if verdict == "mixed":
         counts = stored["verdict"].value_counts().items()
         sentence += f": {listed([f'{word} in {count}' for word, count in counts])}"
     if len(shares := gap_features(setting, gap)) and not setting.image_shape:
         verb = "makes" if len(shares) == 1 else "make"
-        sentence += f"; {listed(list(shares.index))} {verb} up {shares.sum():.0%} of the gap"
+        sentence += f"; {listed(list(shares.index))} {verb} up {shares.sum():.0%} of the excess"
     return about(setting.label, f"{sentence}.")
 
 
@@ -122,7 +118,9 @@ def _tally(settings: Sequence[Explained], gap: str) -> str:
     parts = [f"{words} ({counts[verdict]})" for verdict, words in _ANSWERS.items() if counts[verdict]]
     distances, floors = np.array([_judged(each, gap) for each in settings]).T
     floor = "" if np.isnan(floors).all() else f", where {_CAUSES[gap]} alone gives {_span(floors)}"
-    tally = f"Of {counted(len(settings), 'setting')}: {'; '.join(parts)}."
+    tally = f"Of {len(settings)} settings: {'; '.join(parts)}."
+    if len(counts) == 1:
+        tally = f"In all {len(settings)} settings: {_ANSWERS[next(iter(counts))]}."
     return f"{tally} They lie {_span(distances)} apart{floor}."
 
 
@@ -131,10 +129,9 @@ def _span(values: np.ndarray) -> str:
 
 
 def verdict_blocks(settings: Sequence[Explained], detailed: bool) -> list[Block]:
-    gaps = gaps_in(settings)
-    if not gaps:
+    if not gaps_in(settings):
         return []
-    blocks: list[Block] = [_figure(settings, gaps)]
+    blocks: list[Block] = []
     judged = [(each, row) for each in settings for row in each.verdicts.to_dict("records")]
     if judged:
         blocks.append(_verdict_table(judged))
@@ -150,35 +147,6 @@ def verdict_blocks(settings: Sequence[Explained], detailed: bool) -> list[Block]
 
 def _seed(setting: Explained, seed: int) -> str:
     return "" if seed_cell(setting, seed) is None else f"seed {seed}"
-
-
-def _figure(settings: Sequence[Explained], gaps: Sequence[str]) -> Figure:
-    def draw(canvas: Canvas) -> None:
-        line = canvas.subplots(1, len(gaps), sharex=True, sharey=True, squeeze=False)[0]
-        for axes, gap in zip(line, gaps, strict=True):
-            for floor in (FLOOR_OF[gap], ESTIMATOR_FLOOR):
-                bands = [(at, each.medians(floor)) for at, each in enumerate(settings) if each.has(floor)]
-                if bands:
-                    places, low, high = np.array([(at, own.min(), own.max()) for at, own in bands]).T
-                    axes.barh(places, high - low, 0.7, low, **floor_style(floor))
-            style = {"color": COLOURS[gap], "marker": "o", "linestyle": "", "label": NAMES[gap]}
-            with_bars(axes, range(len(settings)), [each.distance(gap) for each in settings], True, **style)
-            verdicts = [verdict_of(each, gap) for each in settings]
-            right = axes.secondary_yaxis("right")
-            right.set_yticks(range(len(settings)), [_SHORT.get(word, word) for word in verdicts])
-            right.tick_params(length=0, labelsize="small")
-            right.spines[:].set_visible(False)
-            axes.use_sticky_edges = False
-            axes.set_xlabel(DISTANCE)
-            axes.tick_params("y", length=0)
-            axes.grid(axis="x")
-            title(axes, NAMES[gap], gap)
-        line[0].set_yticks(range(len(settings)), [safe_text(each.label, 36) for each in settings])
-        line[0].set(ylim=(len(settings) - 0.4, -0.6), xlim=(0, None))
-        legend_below(canvas)
-
-    caption = f"Each distance beside its floors, with its verdict. {interval_note(settings)} {BAND_NOTE}"
-    return Figure("distances", caption, draw, (7.0, 1.55 + 0.24 * len(settings)))
 
 
 def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> Table:
@@ -208,14 +176,14 @@ def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> Table:
 
 def _gap_table(settings: Sequence[Explained]) -> list[Table]:
     rows = [
-        {"Setting": each.label, "Comparison": NAMES[gap], "Feature": feature, "Share of the gap": share}
+        {"Setting": each.label, "Comparison": NAMES[gap], "Feature": feature, "Share of the excess": share}
         for each in settings
         for gap in FLOOR_OF
         for feature, share in gap_features(each, gap).items()
     ]
     caption = (
         f"The features behind each gap that is beyond its floor: the fewest, up to {_GAP_FEATURES}, that "
-        "make up half of it."
+        "make up half of the excess."
     )
     return [tabulate("gap_features", caption, rows)] if rows else []
 
@@ -229,11 +197,12 @@ def _measures_table(settings: Sequence[Explained]) -> Table:
             else {}
         )
         for comparison in filter(each.has, NAMES):
-            metrics = [f"{measure}@{TOPS[0]}" for measure in ("overlap", "sign", "sign_fraction")]
-            metrics += [f"overlap@{TOPS[-1]}"]
-            found = {name: each.estimate(means.get((comparison, name), [])) for name in metrics}
+            found = {
+                name: each.estimate(means.get((comparison, name), [])).within(0, most)
+                for name, most in _MEASURES.items()
+            }
             place = {"Setting": each.label, "Comparison": NAMES[comparison]}
-            rows.append(place | {DISTANCE: each.distance(comparison)} | found)
+            rows.append(place | {"Distance": each.distance(comparison)} | found)
     caption = (
         "The three measures for each comparison and floor: the rows' median distance, and their mean "
         "number of top features shared (overlap) and shared with the same sign, as a count and as a "
