@@ -13,6 +13,7 @@ from fedsim.report.explanations.maps import importance_maps, scenario_maps
 from fedsim.report.explanations.mending import mending_section
 from fedsim.report.explanations.method import method_texts
 from fedsim.report.explanations.narrowing import narrowing_section
+from fedsim.report.explanations.overview import overview_figure
 from fedsim.report.explanations.shap_plots import shap_figures
 from fedsim.report.explanations.stored import Explained
 from fedsim.report.explanations.verdicts import verdict_blocks, verdict_findings
@@ -44,7 +45,11 @@ def sections(groups: Sequence[Group]) -> list[Section]:
 def _differences(
     settings: Sequence[Explained], by_source: Sequence[tuple[str, list[Explained]]], detailed: bool
 ) -> Section:
-    blocks: list[Block] = [*method_texts(settings), *verdict_blocks(settings, detailed)]
+    blocks: list[Block] = [
+        *method_texts(settings),
+        *overview_figure(settings),
+        *verdict_blocks(settings, detailed),
+    ]
     if detailed:
         blocks += [figure for _, same in by_source for figure in distribution_figures(same)]
         blocks += [*client_table(settings), *class_table(settings)]

@@ -38,8 +38,8 @@ def _distances(setting: Explained, rows: pd.DataFrame, gaps: Sequence[str]) -> d
 def client_table(settings: Sequence[Explained]) -> list[Table]:
     rows = []
     for each in (each for each in settings if each.has(LOCAL_GAP)):
-        local = where(each.table("shap"), scenario="MF_DL").groupby("client")
-        measures = each.table("row_agreement").groupby("client")
+        local = where(each.shap, scenario="MF_DL").groupby("client")
+        measures = each.row_agreement.groupby("client")
         for client, own in local:
             count = round(len(own) / len(each.group.runs))
             importance = pd.Series(np.abs(matrix(own)).mean(axis=0), each.features)

@@ -15,13 +15,12 @@ from fedsim.report.explanations.stored import (
     ESTIMATOR_FLOOR,
     FLOOR_OF,
     NAMES,
-    REPEAT,
     Explained,
     gaps_in,
     interval_note,
-    where,
 )
 from fedsim.report.style import COLOURS, LINES, legend_below, series_colour, with_bars
+from fedsim.report.words import joined
 
 # An ECDF is drawn through these quantiles: no finer step can be seen, and thousands would bloat the PDF.
 _LEVELS = np.linspace(0, 1, 201)
@@ -67,8 +66,9 @@ def distribution_figures(settings: Sequence[Explained]) -> list[Figure]:
 
 
 def _by_repeat(setting: Explained, comparison: str, metric: str) -> dict[tuple[int, int], np.ndarray]:
-    rows = where(setting.row_agreement[[*REPEAT, "comparison", metric]], comparison=comparison).dropna()
-    return {key: own[metric].to_numpy(dtype=float) for key, own in rows.groupby(REPEAT)}
+    values = setting.row_agreement[metric].to_numpy(dtype=float)
+    found = {key[1:]: values[places] for key, places in setting.row_places.items() if key[0] == comparison}
+    return {key: rows[~np.isnan(rows)] for key, rows in found.items() if not np.isnan(rows).all()}
 
 
 def _ecdf_figure(settings: Sequence[Explained], gaps: Sequence[str], floors: bool) -> Figure:
@@ -86,7 +86,8 @@ def _ecdf_figure(settings: Sequence[Explained], gaps: Sequence[str], floors: boo
 
     caption = (
         "The cumulative distribution (ECDF) of the cosine distance between two explanations of the same row, "
-        "a curve for each fold. The further left a curve, the closer the explanations."
+        "a curve for each fold. The further left a curve, the closer the explanations. Its federated and "
+        "central models start from the same weights, which those of the seed floor do not."
     )
     size = (7.0 if len(gaps) > 1 else 4.5, 0.9 + 2.1 * len(settings))
     return Figure("cosine_ecdf", caption + (f" {BAND_NOTE}" if floors else ""), draw, size)
@@ -128,7 +129,7 @@ def _pmf_drawing(
             for axes, top in zip(line, tops, strict=True):
                 for side, gap in zip((-1, 1), FLOOR_OF, strict=True):
                     _pmf(axes, each, gap, measure, top, side)
-                title(axes, each.label, f"ℓ = {top}", width=30)
+                title(axes, joined(each.label, f"ℓ = {top}"), width=32)
                 axes.grid(axis="y")
             line[0].set_ylabel("Share of rows")
         for axes in grid[-1]:

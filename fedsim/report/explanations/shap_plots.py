@@ -15,7 +15,7 @@ from fedsim.report.explanations.importance import leading
 from fedsim.report.explanations.stored import NAMES, SCENARIOS, Explained, matrix, where
 from fedsim.report.groups import file_name, seed_of
 from fedsim.report.style import safe_text
-from fedsim.report.words import about
+from fedsim.report.words import about, counted
 from fedsim.seeds import generator, seeded_globals
 
 _SWARM_ROWS = 1000
@@ -57,13 +57,18 @@ def _beeswarm(
     sample = inputs.sample(min(_SWARM_ROWS, len(inputs)), random_state=generator(seed, "beeswarm rows"))
     columns = [setting.features.index(name) for name in top]
 
+    values = {name: matrix(rows.loc[sample.index])[:, columns] for name, rows in scenarios.items()}
+    sizes = np.abs(list(values.values()))
+    # A few far rows would squeeze all the others into a line.
+    edge = float(f"{1.5 * np.quantile(sizes, 0.995):.2g}") or np.inf
+
     def draw(canvas: Canvas) -> None:
         import shap
 
         line = canvas.subplots(1, len(scenarios), sharex=True, squeeze=False)[0]
-        for axes, (name, rows) in zip(line, scenarios.items(), strict=True):
+        for axes, name in zip(line, scenarios, strict=True):
             explanation = shap.Explanation(
-                matrix(rows.loc[sample.index])[:, columns],
+                values[name].clip(-edge, edge),
                 data=matrix(sample)[:, columns],
                 feature_names=[safe_text(feature, 26) for feature in top],
             )
@@ -93,6 +98,8 @@ def _beeswarm(
         f"the top features in shap's beeswarm, in {setting.facts['unit']}: a dot for each of {rows} "
         f"explained rows (seed {seed}; each row by its own fold's model). Grey marks a missing value."
     )
+    if beyond := int((sizes > edge).sum()):
+        caption += f" Drawn at ±{edge:g}: {counted(beyond, 'value')} beyond it, up to {sizes.max():.3g}."
     size = (7.0, 1.3 + 0.27 * len(top))
     return Figure(file_name("beeswarm", setting.label), about(setting.label, caption), draw, size)
 
@@ -110,7 +117,7 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
         canvas.set_layout_engine(None)
         width = 1 / len(scenarios)
         for at, (name, rows) in enumerate(scenarios.items()):
-            axes = canvas.add_axes(((at + 0.43) * width, 0.13, 0.41 * width, 0.72))
+            axes = canvas.add_axes(((at + 0.47) * width, 0.13, 0.38 * width, 0.72))
             row = rows.loc[row_id]
             explanation = shap.Explanation(
                 np.asarray(row["values"], dtype=float),
@@ -119,6 +126,7 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
                 feature_names=[safe_text(feature, 16) for feature in setting.features],
             )
             _drawing_on(axes, shap.plots.waterfall)(explanation, max_display=_FEATURES_SHOWN, show=False)
+            axes.tick_params("y", pad=30)  # Room for the labels of arrows that point left.
             canvas.text((at + 0.6) * width, 0.96, NAMES[name], ha="center", va="center", fontsize=14)
 
     size = (_WATERFALL_SIZE[0] * len(scenarios) / 3, _WATERFALL_SIZE[1])
@@ -131,7 +139,7 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
 
 
 def _value_text(value: float) -> str:
-    return "missing" if np.isnan(value) else f"{value:.4g}"
+    return "missing" if np.isnan(value) else f"{value:.0f}" if 1e4 <= abs(value) < 1e7 else f"{value:.4g}"
 
 
 def _drawing_on(axes: Axes, plot: Any) -> Callable[..., Any]:

@@ -68,6 +68,11 @@ class Explained:
         return self.table("row_agreement")
 
     @cached_property
+    def row_places(self) -> dict[Any, np.ndarray]:
+        """Where `row_agreement` holds the rows of each (comparison, seed, fold)."""
+        return dict(self.row_agreement.groupby(["comparison", *REPEAT]).indices)
+
+    @cached_property
     def verdicts(self) -> pd.DataFrame:
         return self.table("verdicts")
 

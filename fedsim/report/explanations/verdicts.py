@@ -168,8 +168,8 @@ def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> Table:
     caption = (
         "The verdicts. The effect is distance less "
         f"floor{f', with its {levels} interval' if levels else ''}. These distances come from the floors' "
-        "sample of rows, and pair models of different seeds as the seed floor does. They can exceed the "
-        "figures', whose two models start from the same weights."
+        "sample of rows, and pair models of different seeds as the seed floor does. They can exceed those "
+        "in the tables and figures below, whose two models start from the same weights."
     )
     return tabulate("verdicts", caption, rows)
 
