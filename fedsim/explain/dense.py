@@ -1,4 +1,4 @@
-"""The fast path of expected gradients, for stacks of Linear, ReLU and Tanh layers on the CPU."""
+"""The fast path of expected gradients, for stacks of Linear and ReLU layers on the CPU."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,15 +10,14 @@ from torch import nn
 from fedsim.explain.logits import Contrast
 from fedsim.explain.paths import Points
 
-LINEAR, RELU, TANH = range(3)
-_ACTIVATIONS = {nn.ReLU: RELU, nn.Tanh: TANH}
+_NEGLIGIBLE = 1e-15
 
 
 @dataclass
 class Layer:
     weight: torch.Tensor
     bias: torch.Tensor
-    activation: int = LINEAR
+    relu: bool = False
 
 
 def dense_layers(model: nn.Module, input_dimensions: int) -> list[Layer] | None:
@@ -28,7 +27,7 @@ def dense_layers(model: nn.Module, input_dimensions: int) -> list[Layer] | None:
     layers: list[Layer] = []
     flat = input_dimensions == 1
     for module in _leaves(model):
-        kind, open_ended = type(module), bool(layers) and layers[-1].activation == LINEAR
+        kind, open_ended = type(module), bool(layers) and not layers[-1].relu
         if kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
             flat = True
         elif type(module) is nn.Linear and flat:
@@ -36,14 +35,15 @@ def dense_layers(model: nn.Module, input_dimensions: int) -> list[Layer] | None:
             if weight.dtype != torch.float32 or weight.device.type != "cpu":
                 return None
             bias = weight.new_zeros(len(weight)) if module.bias is None else module.bias.detach()
-            layers.append(Layer(weight, bias))
-        elif kind in _ACTIVATIONS and open_ended:
-            layers[-1].activation = _ACTIVATIONS[kind]
+            # Weight decay leaves dead units with weights whose products are denormal, and those are slow.
+            layers.append(Layer(weight * (weight.abs() >= _NEGLIGIBLE * weight.abs().max()), bias))
+        elif kind is nn.ReLU and open_ended:
+            layers[-1].relu = True
         elif kind is Contrast and open_ended:
             layers[-1] = Layer(module(layers[-1].weight.T).T, module(layers[-1].bias[None])[0])
         elif kind not in (nn.Dropout, nn.Identity):
             return None
-    return layers if layers and layers[-1].activation == LINEAR else None
+    return layers if layers and not layers[-1].relu else None
 
 
 def _leaves(module: nn.Module) -> Iterator[nn.Module]:
@@ -67,7 +67,6 @@ def _is_altered(module: nn.Module) -> bool:
 class Dense:
     """Hands the layers to the kernel. Along a line the first layer is linear: its two ends suffice."""
 
-    name = "fused"
     thread_safe = True
     batch = 2**14
 
@@ -78,12 +77,14 @@ class Dense:
         self._widths = np.array([layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)])
         self._weights = np.concatenate([layer.weight.numpy().ravel() for layer in layers])
         self._biases = np.concatenate([layer.bias.numpy() for layer in layers])
-        self._activations = np.array([layer.activation for layer in layers])
-        self._background = np.ascontiguousarray(background.reshape(len(background), -1).T)
-        self._projected = layers[0].weight.numpy() @ self._background + layers[0].bias.numpy()[:, None]
+        self._relus = np.array([layer.relu for layer in layers])
+        self._background = np.array(background.reshape(len(background), -1), order="C")
+        self._projected = nn.functional.linear(
+            torch.from_numpy(self._background), layers[0].weight, layers[0].bias
+        ).numpy()
 
     def values(self, rows: np.ndarray, targets: np.ndarray, points: Points) -> np.ndarray:
-        from fedsim.explain.kernel import add_values
+        from fedsim.explain.kernel import add_values, scratch
 
         values = np.zeros((len(rows), self._widths[0]))
         add_values(
@@ -98,6 +99,7 @@ class Dense:
             self._widths,
             self._weights,
             self._biases,
-            self._activations,
+            self._relus,
+            *scratch(self._widths, len(points.weight)),
         )
         return values.reshape(rows.shape)

@@ -7,10 +7,16 @@ to BLAS. Each row has blocks of its own, so its bits do not depend on the rows b
 import numpy as np
 from numba import njit
 
-from fedsim.explain.dense import RELU, TANH
+BLOCK = 256
+_ZERO = np.float32(0)
 
-BLOCK = 128
-_ZERO, _ONE = np.float32(0), np.float32(1)
+
+def scratch(widths: np.ndarray, samples: int) -> tuple[np.ndarray, ...]:
+    """The kernel's last five arguments. Allocating them here shortens its first compilation."""
+    blocks = -(-samples // BLOCK)
+    size = -(-samples // (8 * blocks)) * 8
+    heights = (widths[:-1].sum(), widths[:-1].sum(), widths[1], 2)
+    return *(np.zeros((height, size), np.float32) for height in heights), np.full(size, -1, np.int64)
 
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
@@ -26,26 +32,20 @@ def add_values(
     widths: np.ndarray,
     weights: np.ndarray,
     biases: np.ndarray,
-    activations: np.ndarray,
+    relus: np.ndarray,
+    units: np.ndarray,
+    slopes: np.ndarray,
+    first_origins: np.ndarray,
+    by_point: np.ndarray,
+    held: np.ndarray,
 ) -> None:
-    """`background` is (feature, row), `projected` its first layer; `weights` and `biases` lie end to end."""
-    features, last = widths[0], len(activations) - 1
-    unit_at = np.zeros(last + 2, np.int64)
-    weight_at = np.zeros(last + 2, np.int64)
-    for layer in range(last + 1):
-        unit_at[layer + 1] = unit_at[layer] + widths[layer + 1]
-        weight_at[layer + 1] = weight_at[layer] + widths[layer] * widths[layer + 1]
-    samples = len(weight)
-    blocks = (samples + BLOCK - 1) // BLOCK
-    size = (samples + 8 * blocks - 1) // (8 * blocks) * 8
-    units = np.zeros((unit_at[last], size), np.float32)
-    slopes = np.zeros((unit_at[last], size), np.float32)
-    gradients = np.zeros((features, size), np.float32)
-    origins = np.zeros((features, size), np.float32)
-    first_origins = np.zeros((widths[1], size), np.float32)
-    held = np.full(size, -1, np.int64)
-    alpha, share = np.zeros(size, np.float32), np.zeros(size, np.float32)
+    """`projected` is the background after the first layer; `weights` and `biases` lie end to end.
 
+    `units` holds the lines' origins and then each hidden layer, `slopes` the gradients with respect to the
+    same, and `held` the background row that each column was last filled from.
+    """
+    features, hidden, size, samples = widths[0], len(relus) - 1, len(held), len(weight)
+    alpha, share = by_point[0], by_point[1]
     for left in range(0, samples, size):
         count = min(size, samples - left)
         for s in range(size):
@@ -57,52 +57,49 @@ def add_values(
                 if held[s] != origin:
                     held[s] = origin
                     for j in range(features):
-                        origins[j, s] = background[j, origin]
+                        units[j, s] = background[origin, j]
                     for h in range(widths[1]):
-                        first_origins[h, s] = projected[h, origin]
+                        first_origins[h, s] = projected[origin, h]
 
-            for layer in range(last):
-                low, high = unit_at[layer], unit_at[layer + 1]
-                matrix = weights[weight_at[layer] : weight_at[layer + 1]].reshape(high - low, widths[layer])
+            low, at = 0, 0
+            for layer in range(hidden):
+                below, width = widths[layer], widths[layer + 1]
+                matrix = weights[at : at + width * below].reshape(width, below)
+                low, at = low + below, at + width * below
                 if layer:
-                    np.dot(matrix, units[unit_at[layer - 1] : low], units[low:high])
-                for h in range(high - low):
-                    unit, bias = units[low + h], biases[low + h]
-                    if layer == 0:
-                        end, bias = bias, _ZERO
-                        for j in range(features):
-                            end += matrix[h, j] * rows[row, j]
+                    np.dot(matrix, units[low - below : low], units[low : low + width])
+                least = _ZERO if relus[layer] else np.float32(-np.inf)
+                for h in range(width):
+                    unit, bias = units[low + h], biases[low + h - features]
+                    if layer:
                         for s in range(size):
-                            unit[s] = first_origins[h, s] + alpha[s] * (end - first_origins[h, s])
-                    if activations[layer] == RELU:
-                        for s in range(size):
-                            unit[s] = max(unit[s] + bias, _ZERO)
-                    elif activations[layer] == TANH:
-                        for s in range(size):
-                            unit[s] = np.tanh(unit[s] + bias)
+                            z = unit[s] + bias
+                            unit[s] = z if z > least else least
                     else:
+                        origins = first_origins[h]
+                        for j in range(features):
+                            bias += matrix[h, j] * rows[row, j]
                         for s in range(size):
-                            unit[s] += bias
+                            z = origins[s] + alpha[s] * (bias - origins[s])
+                            unit[s] = z if z > least else least
 
-            for h in range(widths[last]):
-                slope = slopes[unit_at[last - 1] + h]
-                readout = weights[weight_at[last] + targets[row] * widths[last] + h]
+            for h in range(widths[hidden]):
+                slope, readout = slopes[low + h], weights[at + targets[row] * widths[hidden] + h]
                 for s in range(size):
                     slope[s] = readout * share[s]
-            for layer in range(last - 1, -1, -1):
-                low, high = unit_at[layer], unit_at[layer + 1]
-                slope, unit = slopes[low:high].reshape(-1), units[low:high].reshape(-1)
-                if activations[layer] == RELU:
-                    for s in range(len(slope)):
-                        slope[s] *= _ONE if unit[s] > 0 else _ZERO
-                elif activations[layer] == TANH:
-                    for s in range(len(slope)):
-                        slope[s] *= _ONE - unit[s] * unit[s]
-                matrix = weights[weight_at[layer] : weight_at[layer + 1]].reshape(high - low, widths[layer])
-                np.dot(matrix.T, slopes[low:high], slopes[unit_at[layer - 1] : low] if layer else gradients)
+            for layer in range(hidden - 1, -1, -1):
+                below, width = widths[layer], widths[layer + 1]
+                if relus[layer]:
+                    for h in range(low, low + width):
+                        slope, unit = slopes[h], units[h]
+                        for s in range(size):
+                            slope[s] *= np.float32(unit[s] > 0)
+                matrix = weights[at - width * below : at].reshape(width, below)
+                np.dot(matrix.T, slopes[low : low + width], slopes[low - below : low])
+                low, at = low - below, at - width * below
 
             for j in range(features):
-                total, end = _ZERO, rows[row, j]
+                total, end, slope, unit = _ZERO, rows[row, j], slopes[j], units[j]
                 for s in range(size):
-                    total += gradients[j, s] * (end - origins[j, s])
+                    total += slope[s] * (end - unit[s])
                 values[row, j] += total

@@ -37,8 +37,6 @@ def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
 class Plain:
     """Takes the model's gradients in batches of bounded size, however many rows and samples there are."""
 
-    name = "plain"
-
     def __init__(self, model: nn.Module, background: np.ndarray) -> None:
         self._model = model
         self._background = background

@@ -26,7 +26,7 @@ def add_importance(
 def add_agreement(
     bench: Bench, found: FoldExplanations, comparison: str, places: np.ndarray, pairs: Sequence[Pair]
 ) -> None:
-    """`pairs` holds the two explanations of each replicate. Their summaries are averaged, as a verdict's are."""
+    """`pairs` holds the two explanations of each replicate. Their summaries are averaged."""
     about = pd.DataFrame({"row_id": bench.ids[places], "client": bench.fold.test_clients[places]})
     summaries = []
     for replicate, pair in enumerate(pairs):

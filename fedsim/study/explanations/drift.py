@@ -14,8 +14,8 @@ def add_drift(bench: Bench, found: FoldExplanations, snapshots: dict[int, Arrays
     places = bench.sampled
     if not snapshots:
         found.warnings.append(
-            f"Training in fold {found.index} ended before round {bench.settings.every}, so it shows no drift. "
-            "Lower explain.every."
+            f"Training in fold {found.index} ended before round {bench.settings.every}, so it shows no "
+            "drift. Lower explain.every."
         )
     for number, weights in snapshots.items():
         pooled = bench.pooled(bench.key("explain", f"MF_DT-round{number}"), "MF", weights, places).values

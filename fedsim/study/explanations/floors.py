@@ -1,4 +1,4 @@
-"""How far explanations move when nothing of interest changes: the estimator's draws, the background, the seed."""
+"""How far explanations move by chance alone: the estimator's draws, the background, the training seed."""
 
 from collections.abc import Sequence
 

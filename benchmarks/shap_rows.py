@@ -1,0 +1,65 @@
+"""SHAP for a row at 200 samples: fedsim.shap_values against shap.GradientExplainer, on the EHMS network."""
+
+import json
+import os
+import time
+from statistics import median
+
+import numpy as np
+import shap
+import torch
+
+import fedsim
+from fedsim.analysis.measures import median_distance
+from fedsim.models.dense import ehms_mlp
+
+SAMPLES, BACKGROUND, FEATURES = 200, 500, 35
+ROWS = {
+    "fedsim": 3264,
+    "shap": 200,
+}  # fedsim takes a whole test fold; shap's time for a row is the same for any
+
+
+def measure(repeats: int = 5, workers: int = min(2, os.cpu_count() or 1)) -> dict:
+    """Seconds a row for each side, taken in turns after one warm-up each. shap gets its best thread count."""
+    torch.manual_seed(0)
+    model = ehms_mlp((FEATURES,), 1).eval()
+    rows, background = torch.randn(ROWS["fedsim"], FEATURES), torch.randn(BACKGROUND, FEATURES)
+    threads = torch.get_num_threads()
+
+    def ours(count: int, seed: int, samples: int = SAMPLES) -> np.ndarray:
+        return fedsim.shap_values(model, rows[:count], background, samples, seed, workers=workers).values
+
+    def theirs(count: int, seed: int) -> np.ndarray:
+        return shap.GradientExplainer(model, background).shap_values(rows[:count], SAMPLES, rseed=seed)[
+            ..., 0
+        ]
+
+    def timed(side: str, seed: int, torch_threads: int) -> float:
+        torch.set_num_threads(torch_threads)
+        start = time.perf_counter()
+        (ours if side == "fedsim" else theirs)(ROWS[side], seed)
+        return (time.perf_counter() - start) / ROWS[side]
+
+    exact = ours(100, 0, 20 * BACKGROUND)
+    errors = {"fedsim": median_distance(ours(100, 1), exact), "shap": median_distance(theirs(100, 1), exact)}
+    seconds: dict[str, list[float]] = {"fedsim": [], "shap": []}
+    for seed in range(repeats):
+        seconds["fedsim"].append(timed("fedsim", seed, 1))
+        seconds["shap"].append(min(timed("shap", seed, count) for count in {1, workers}))
+    torch.set_num_threads(threads)
+    ratios = [peer / own for own, peer in zip(seconds["fedsim"], seconds["shap"], strict=True)]
+    return {
+        "work": f"SHAP for a row, at {SAMPLES} samples",
+        "peer": "shap.GradientExplainer",
+        "workers": workers,
+        "fedsim_seconds": seconds["fedsim"],
+        "peer_seconds": seconds["shap"],
+        "ratios": ratios,
+        "ratio": median(ratios),
+        "cosine_error": errors,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(), indent=2))
