@@ -163,7 +163,7 @@ def _numbers(column: Column, x: np.ndarray, declared: bool) -> Reading:
         details.append(f"in {column.unit}")
     cells: Any = x + 0.0  # -0.0 would hash apart from 0.0
     if column.kind == "date":
-        details.append(f"as days; 01/02 is {'1 February' if column.date_order == 'dmy' else 'January 2'}")
+        details.append(f"as days; {column.date_order} where the year comes last (dataset.date_order)")
         cells = DATE_ORIGIN + np.round(x * 86_400).astype("timedelta64[s]")
     return Reading(column, "; ".join([*details, _gaps(len(x) - len(known))]), cells)
 
