@@ -14,10 +14,8 @@ from fedsim.analysis.measures import median_distance
 from fedsim.models.dense import ehms_mlp
 
 SAMPLES, BACKGROUND, FEATURES = 200, 500, 35
-ROWS = {
-    "fedsim": 3264,
-    "shap": 200,
-}  # fedsim takes a whole test fold; shap's time for a row is the same for any
+# fedsim takes a whole test fold. shap works row by row, so fewer rows give its time for one.
+ROWS = {"fedsim": 3264, "shap": 100}
 
 
 def measure(repeats: int = 5, workers: int = min(2, os.cpu_count() or 1)) -> dict:

@@ -15,6 +15,7 @@ import fedsim
 from fedsim.analysis.measures import cosine_distance, median_distance
 from fedsim.analysis.verdict import DEALS_PER_SEED, Verdict, deal_verdict, ring, seed_verdict
 from fedsim.models.dense import mlp
+from fedsim.report.words import counted
 
 STUDIES, ROWS, FEATURES = 2000, 15, 12
 
@@ -23,6 +24,10 @@ def show(case: str, verdicts: Iterable[Verdict]) -> None:
     counts = Counter(each.verdict for each in verdicts)
     shares = (f"{counts[word] / counts.total():.1%}" for word in ("beyond", "within", "undecided"))
     print(f"| {case} | {' | '.join(shares)} |", flush=True)
+
+
+def planted(shift: float) -> str:
+    return f"shift {shift}" if shift else "drawn alike"
 
 
 def fold_mean(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -95,10 +100,10 @@ def main() -> None:
     rng = np.random.default_rng(0)
     print("| Case | beyond | within | undecided |\n|---|---|---|---|")
     for seeds, folds, shift in ((3, 1, 0), (3, 5, 0), (10, 5, 0), (3, 5, 0.5), (6, 5, 0.5), (3, 5, 1)):
-        case = f"Models, {f'shift {shift}' if shift else 'drawn alike'}, {seeds} seeds, {folds} fold(s)"
+        case = f"Models, {planted(shift)}, {seeds} seeds, {counted(folds, 'fold')}"
         show(case, (synthetic_seeds(rng, seeds, folds, shift) for _ in range(STUDIES)))
     for folds, shift in ((1, 0), (5, 0), (5, 0.2)):
-        case = f"Clients, {f'shift {shift}' if shift else 'drawn alike'}, {folds} fold(s)"
+        case = f"Clients, {planted(shift)}, {counted(folds, 'fold')}"
         show(case, (synthetic_deals(rng, folds, shift) for _ in range(STUDIES)))
     real(rng)
 
