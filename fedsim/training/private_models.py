@@ -36,7 +36,7 @@ def clipping_method(model: nn.Module, input_shape: tuple[int, ...]) -> clipping.
         trial = copy.deepcopy(model).cpu().train()
         with torch.no_grad():
             for parameter in trainable(trial).values():
-                parameter += 0.01 * torch.randn_like(parameter)  # Zero weights would hide the layers below.
+                parameter.add_(0.01 * torch.randn_like(parameter))  # Zeros would hide the layers below.
         x = torch.rand(_TRIAL_ROWS, *input_shape)
         _refuse_shared_rows(trial, x)
         for layer in trial.modules():

@@ -146,7 +146,8 @@ def test_models_that_share_rows_are_refused_with_the_remedy(problem_of, factory,
 
 
 def test_importing_opacus_leaves_the_root_logger_alone():
-    code = "import logging, fedsim.training.clipping as c; c.opacus(); print(logging.root.handlers, logging.root.level)"
+    code = "from fedsim.training.clipping import logging, opacus; opacus(); root = logging.root; "
+    code += "print(root.handlers, root.level)"
     assert (
         subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == "[] 30"
     )

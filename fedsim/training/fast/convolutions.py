@@ -153,7 +153,7 @@ class Convolutions:
             stage.total += factors[kept] @ stage.gradients[: len(factors)][kept]
 
     def totals(self) -> Arrays:
-        totals = {}
+        totals: Arrays = {}
         for stage in self._stages:
             outputs, inputs, height, width = stage.layer.shape
             total = stage.total.reshape(outputs, -1)

@@ -102,7 +102,7 @@ class FusedTrainer(ChunkedTrainer):
         if not 0 <= rows.y.min() <= rows.y.max() < max(2, self._dense[-1].shape[0]):
             raise ValueError("The labels must be class numbers for which the model has an output.")
         return (
-            np.require(x, np.float32, "CW"),
-            np.require(rows.y, np.intp, "CW"),
+            np.require(x, np.float32, ["C", "W"]),
+            np.require(rows.y, np.intp, ["C", "W"]),
             row_weights(rows.y, class_weights),
         )

@@ -12,32 +12,30 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import numba
+import numba.extending
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import pack_array, unpack_tuple
-from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
+from numba.extending import lower_builtin, models, overload, register_model, type_callable
 
 WIDTH = 8
 """Every vector is made of parts of this many numbers. LLVM handles other widths badly."""
 _INT = ir.IntType(32)
 _PART = ir.VectorType(ir.FloatType(), WIDTH)
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
+
+intrinsic: Any = numba.extending.intrinsic  # Its callers leave out the first argument.
+helper: Any = numba.njit(**_OPTIONS | {"forceinline": True, "no_cpython_wrapper": True})
+"""For functions that only kernels call."""
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, free of the GIL, and cache beside the source or in the user's cache folder."""
-    options: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     try:
-        return numba.njit(cache=True, **options)(function)
+        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
     except RuntimeError:  # Neither place can be written.
-        return numba.njit(**options)(function)
-
-
-helper: Any = numba.njit(
-    error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
-"""For functions that only kernels call."""
+        return numba.njit(nogil=True, **_OPTIONS)(function)
 
 
 class Lanes(types.Type):

@@ -43,6 +43,8 @@ def _update(
             parameters[at] -= single(step.rate) * first[at]
     for at in range(len(parameters)):
         gradient[at] = 0
+        # Weight decay drives a dead unit's weights to denormal numbers, which some processors crawl through.
+        parameters[at] = single(0) if abs(parameters[at]) < single(1e-20) else parameters[at]
 
 
 @kernel
