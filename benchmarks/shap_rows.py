@@ -2,8 +2,8 @@
 
 import json
 import os
+import sys
 import time
-from statistics import median
 
 import numpy as np
 import shap
@@ -46,17 +46,8 @@ def measure(repeats: int = 5, workers: int = min(2, os.cpu_count() or 1)) -> dic
         seconds["fedsim"].append(timed("fedsim", seed, 1))
         seconds["shap"].append(min(timed("shap", seed, count) for count in {1, workers}))
     torch.set_num_threads(threads)
-    ratios = [peer / own for own, peer in zip(seconds["fedsim"], seconds["shap"], strict=True)]
-    return {
-        "work": f"SHAP for a row, at {SAMPLES} samples",
-        "peer": "shap.GradientExplainer",
-        "workers": workers,
-        "fedsim_seconds": seconds["fedsim"],
-        "peer_seconds": seconds["shap"],
-        "ratios": ratios,
-        "ratio": median(ratios),
-        "cosine_error": errors,
-    }
+    print(f"Median cosine distance from a near-exact estimate: {errors}", file=sys.stderr)
+    return seconds
 
 
 if __name__ == "__main__":
