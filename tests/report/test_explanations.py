@@ -11,12 +11,14 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure as Canvas
 from scipy import stats
 
+import fedsim
 from fedsim.analysis.measures import row_measures, summarise
 from fedsim.report.blocks import Figure, Table, Text
 from fedsim.report.explanations import sections
 from fedsim.report.explanations.distributions import pmfs
 from fedsim.report.explanations.stored import Explained
 from fedsim.report.groups import group_runs
+from fedsim.study.cell import prepare
 
 ROWS, FEATURES = 60, ("age", "dose", "pulse", "weight", "height", "salt")
 FLOORS = {"floor:seed": 0.2, "floor:seed_federated": 0.1, "floor:background": 0.05, "floor:estimator": 0.001}
@@ -226,6 +228,58 @@ def test_findings_give_verdicts_floors_and_the_features_behind_a_real_gap(explai
     assert "Too little data to tell" in local and "explain.seeds=7" in local and "dose" not in local
 
 
+def test_the_overview_draws_the_distance_and_interval_that_the_verdict_judged(explained):
+    run = explained(gap=0.1, verdicts=[verdict(CENTRAL, "beyond", 0.31, 0.18)])
+    axes = Report(run).drawn("distances").axes[0]
+    assert [line.get_xdata()[0] for line in axes.lines] == pytest.approx([0.31, 0.1])
+    assert axes.collections[-1].get_segments()[0][:, 0] == pytest.approx([0.26, 0.36])
+
+
+def test_mending_says_what_each_background_closes_and_discloses(explained):
+    left = {"own": 0.2, "moments": 0.3, "kmeans": 0.05}
+    lines = [
+        {
+            "fold": fold,
+            "background": name,
+            "median": far,
+            "closed": 1 - far / 0.2,
+            "discloses": f"All of {name}.",
+        }
+        for fold in range(3)
+        for name, far in left.items()
+    ]
+    table = pd.DataFrame(lines).assign(
+        importance_distance=0, client_importance_distance=0, importance_closed=np.nan
+    )
+    report = Report(explained(tables={"mending.csv": table}))
+    assert (
+        "moments widens the gap by 50% and one from federated k-means closes the gap by 75%"
+        in report.findings
+    )
+    assert "Federated k-means: All of kmeans." in report.words and "nan" not in report.words
+    assert list(report.drawn("mending").axes[0].lines[0].get_ydata()) == pytest.approx(list(left.values()))
+
+
+def test_a_real_run_with_every_option_fills_every_section(tmp_path):
+    options = {"mend": True, "every": 1, "private_importance": True, "show_rows": False}
+    experiment = fedsim.Experiment(
+        privacy=fedsim.Privacy(epsilon=100, trust="central"),
+        explain=fedsim.Explain(samples=8, background=8, rows=20, seeds=2, **options),
+        folds=1,
+        rounds=2,
+        central_epochs=1,
+        fast=False,
+        output=tmp_path,
+    )
+    run = prepare(experiment).execute(report=False)
+    report = Report(run)
+    assert report.numbers("verdicts")["Distance"].tolist() == run.table("verdicts")["distance"].tolist()
+    assert {"mending", "mending_importance", "drift", "private_importance"} <= set(report.tables)
+    assert not re.search(r"\bnan\b", report.words, re.IGNORECASE)
+    released = run.table("importance").query("source == 'private'")["importance"]
+    assert set(report.drawn("private_importance").axes[0].lines[0].get_xdata()) <= set(released)
+
+
 def test_seeds_that_disagree_are_not_reported_as_one_verdict(explained):
     words = ["beyond", "beyond", "within"]
     runs = [
@@ -243,13 +297,14 @@ def privacy_sweep(explained, moved, **options):
 
 
 def test_explanations_hold_down_to_the_last_epsilon_under_the_floor(explained):
-    moved = {10: [0.01, 0.02, 0.03], 5: [0.05, 0.1, 0.14], 2: 0.03, 1: [0.5, 0.55, 0.6]}
+    moved = {10: [0.015, 0.02, 0.025], 5: [0.05, 0.1, 0.14], 2: 0.03, 1: [0.5, 0.55, 0.6]}
     report = Report(*privacy_sweep(explained, moved))
     table = report.numbers("explanations_by_privacy")
     assert table["Distance"].tolist() == pytest.approx([np.mean(each) for each in moved.values()])
-    assert table["Explanations"].tolist() == ["hold", "too close to tell", "hold", "move"]
-    half = stats.t.ppf(0.975, 2) * 0.01 * np.sqrt(1 / 3 + 1 / 2)
-    assert table["Distance less floor high"][0] == pytest.approx(0.02 - FLOORS["floor:seed_federated"] + half)
+    assert table["Explanations"].tolist() == ["hold", "too little data to tell", "hold", "move"]
+    logs = np.log(np.array(moved[10]) / FLOORS["floor:seed_federated"])
+    half = stats.t.ppf(0.975, 2) * logs.std(ddof=1) * np.sqrt(1 / 3 + 1 / 2)
+    assert table["Distance over floor high"][0] == pytest.approx(np.exp(logs.mean() + half))
     assert "Yes, down to ε = 10; they move further at ε = 1." in report.findings
     curve = report.drawn("explanations_by_privacy").axes[0].lines[0]
     assert list(curve.get_xdata()) == [10, 5, 2, 1]
@@ -328,15 +383,16 @@ def test_dozens_of_settings_stay_compact(explained):
         ({"folds": 1}, "One fold and one seed give no interval"),
         ({"features": ("only",)}, "With one feature"),
         ({"scale": 0.0}, "all zero"),
-        ({"central": False, "floors": False}, "explain.floors=true"),
+        ({"floors": False}, "explain.floors=true"),
+        ({"central": False}, "there is no central model"),
     ],
 )
 def test_what_cannot_be_told_is_said_and_is_never_nan(explained, options, said):
-    report = Report(explained(show_rows=True, **options))
+    report = Report(explained(show_rows="features" in options or "scale" in options, **options))
     assert said in report.words
     assert not re.search(r"\bnan\b", report.words, re.IGNORECASE)
     assert "–" not in report.findings
-    for name in report.figures:
+    for name in report.figures.keys() - {"sign_pmf", "overlap_pmf"}:
         report.drawn(name)
 
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.report.blocks import Block, Figure, Section, Table, Text
 from fedsim.report.explanations.ladders import (
     ALPHA,
+    LEAST_FLOOR,
     MOVE,
     UNTOLD,
     Ladder,
@@ -20,7 +21,16 @@ from fedsim.report.explanations.ladders import (
 )
 from fedsim.report.explanations.maps import attribution_maps
 from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, floor_band, floor_style, title
-from fedsim.report.explanations.stored import FLOOR_OF, NAMES, Explained, gaps_in, interval_note, where
+from fedsim.report.explanations.stored import (
+    FLOOR_OF,
+    LOCAL_GAP,
+    NAMES,
+    Explained,
+    gaps_in,
+    interval_note,
+    where,
+)
+from fedsim.report.explanations.verdicts import verdict_of
 from fedsim.report.groups import MECHANISMS, seed_of
 from fedsim.report.style import (
     COLOURS,
@@ -33,17 +43,17 @@ from fedsim.report.style import (
     safe_text,
     with_bars,
 )
-from fedsim.report.tabulate import signed, tabulate
-from fedsim.report.words import about, number
+from fedsim.report.tabulate import tabulate
+from fedsim.report.words import about, listed, number
 
 _SCORES = {"accuracy": "Accuracy", "f1_macro": "Macro-F1"}
 _COLUMNS = 3
 _ANSWERS_SHOWN = 4
 _RULE = (
     "Explanations hold at a setting when it moves them no further than training again with another seed "
-    "does: the 95% interval of distance less seed floor, paired by seed and fold, lies at or below 0. They "
-    "move when it lies above 0. They hold down to a value when they hold there and at every larger one "
-    "tried."
+    "does: the 95% interval of distance over seed floor, paired by seed and fold, lies at or below 1. They "
+    f"move when it lies above 1. A floor counts as at least {LEAST_FLOOR}. They hold down to a value when "
+    "they hold there and at every larger one tried."
 )
 
 
@@ -86,7 +96,17 @@ def heterogeneity_section(settings: Sequence[Explained]) -> list[Section]:
         return []
     opening = Text(f"α is {ALPHA}. The smaller it is, the more the clients' class mixes differ.")
     blocks = [opening, *_blocks(ladders, _MIX), _gaps_figure(ladders)]
-    return [Section("Explanations and uneven clients", _findings(ladders, _MIX), blocks)]
+    findings = _findings(ladders, _MIX) + (_local_finding(ladders[0]) if len(ladders) == 1 else [])
+    return [Section("Explanations and uneven clients", findings, blocks)]
+
+
+def _local_finding(ladder: Ladder) -> list[str]:
+    settings = [ladder.reference, *(rung.setting for rung in ladder.rungs)]
+    real = [f"{each.group.settings[ALPHA]:g}" for each in settings if verdict_of(each, LOCAL_GAP) == "beyond"]
+    sentence = (
+        f"The clients' own explanations differ from the global ones beyond chance at α = {listed(real)}."
+    )
+    return [sentence] if real else []
 
 
 def _findings(ladders: Sequence[Ladder], sweep: _Sweep) -> list[str]:
@@ -96,11 +116,11 @@ def _findings(ladders: Sequence[Ladder], sweep: _Sweep) -> list[str]:
     question = (
         f"Do the explanations hold as {cause}, moving no further than another training seed moves them?"
     )
-    if len(ladders) == 1:
-        return [f"{question} {about('', _answer(ladders[0], sweep))}. {_evidence(ladders[0], sweep)}".strip()]
     answers = [f"{about(ladder.label, _answer(ladder, sweep))}." for ladder in ladders[:_ANSWERS_SHOWN]]
     more = [f"The details give all {len(ladders)}."] if len(ladders) > len(answers) else []
-    return [" ".join([question, *answers, *more])]
+    if len(ladders) == 1:
+        more = [_evidence(ladders[0], sweep)]
+    return [" ".join([question, *answers, *more]).strip()]
 
 
 def _answer(ladder: Ladder, sweep: _Sweep) -> str:
@@ -116,7 +136,7 @@ def _answer(ladder: Ladder, sweep: _Sweep) -> str:
         return f"no, not even at {sweep.symbol} = {first.value:g}"
     if first.outcome == UNTOLD:
         return f"this cannot be told, since {_obstacle(first)}"
-    return f"too close to tell at {sweep.symbol} = {first.value:g}{further}"
+    return f"too little data to tell at {sweep.symbol} = {first.value:g}{further}"
 
 
 def _obstacle(rung: Rung) -> str:
@@ -162,7 +182,7 @@ def _table(ladders: Sequence[Ladder], sweep: _Sweep) -> Table:
             sweep.symbol: f"{rung.value:g}",
             "Distance": rung.distance,
             "Seed floor": rung.floor.mean,
-            "Distance less floor": signed(rung.excess),
+            "Distance over floor": rung.ratio,
             "Explanations": rung.outcome,
             **{name: rung.setting.score(metric) for metric, name in _SCORES.items()},
         }

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from fedsim.analysis.intervals import Estimate
@@ -11,24 +12,30 @@ from fedsim.report.explanations.stored import REPEAT, Explained, matrix, where
 from fedsim.report.groups import BUDGET, families, reference_for
 
 ALPHA = "partition.alpha_class"
-HOLD, MOVE, OPEN, UNTOLD = "hold", "move", "too close to tell", "cannot be told"
+HOLD, MOVE, OPEN, UNTOLD = "hold", "move", "too little data to tell", "cannot be told"
+# A linear model's seed floor is nearly 0, and any distance would exceed it.
+LEAST_FLOOR = 0.01
+_LEAST_DISTANCE = 1e-4
 
 
 @dataclass(frozen=True)
 class Rung:
-    """One setting against the reference. `excess` is distance less floor, paired by seed and fold."""
+    """One setting against the reference. `ratio` is distance over floor, paired by seed and fold.
+
+    Distances scatter in proportion to their size, so the ratio's mean and interval come from its logarithm.
+    """
 
     setting: Explained
     value: float
     distance: Estimate
     floor: Estimate
-    excess: Estimate
+    ratio: Estimate
 
     @property
     def outcome(self) -> str:
-        if not self.excess.has_interval:
+        if not self.ratio.has_interval:
             return UNTOLD
-        return HOLD if self.excess.high <= 0 else MOVE if self.excess.low > 0 else OPEN
+        return HOLD if self.ratio.high <= 1 else MOVE if self.ratio.low > 1 else OPEN
 
 
 @dataclass(frozen=True)
@@ -62,14 +69,18 @@ def _ladder(label: str, reference: Explained, steps: Sequence[tuple[float, Expla
             ours = federated_rows(setting).set_index(keys)
             for repeat, rows in ours[ours.index.isin(theirs.index)].groupby(REPEAT):
                 distances[repeat] = median_distance(matrix(rows), matrix(theirs.loc[rows.index]))
-        excess = [distance - floors[repeat] for repeat, distance in distances.items() if repeat in floors]
+        ratios = [
+            np.maximum(distance, _LEAST_DISTANCE) / max(floors[repeat], LEAST_FLOOR)
+            for repeat, distance in distances.items()
+            if repeat in floors
+        ]
         rungs.append(
             Rung(
                 setting,
                 value,
                 setting.estimate(list(distances.values())).within(0, 2),
                 reference.distance(reference.seed_floor),
-                setting.estimate(excess),
+                Estimate(*np.exp(setting.estimate(np.log(ratios))).tolist()),
             )
         )
     return Ladder(label, reference, rungs)

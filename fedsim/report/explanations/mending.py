@@ -16,7 +16,7 @@ from fedsim.report.explanations.verdicts import verdict_of
 from fedsim.report.groups import file_name
 from fedsim.report.style import COLOURS, grid_size, legend_below, panels, safe_text, with_bars
 from fedsim.report.tabulate import Shown, tabulate
-from fedsim.report.words import DASH, about, listed
+from fedsim.report.words import DASH, about, listed, side
 
 _BACKGROUNDS = {"own": "own rows", "moments": "federated moments", "kmeans": "federated k-means"}
 _SPELT_OUT = 2
@@ -46,6 +46,12 @@ def _percent(share: Estimate) -> str:
     return f"{share.mean:.0%}" + (f" [{share.low:.0%}, {share.high:.0%}]" if share.has_interval else "")
 
 
+def _doubt(share: Estimate) -> str:
+    if not share.has_interval:
+        return " (in one split)"
+    return "" if side(share) else " (which may be chance)"
+
+
 def _findings(mended: dict[Explained, pd.DataFrame]) -> list[str]:
     if not mended or len(mended) > _SPELT_OUT:
         return []
@@ -54,7 +60,7 @@ def _findings(mended: dict[Explained, pd.DataFrame]) -> list[str]:
         closed = {name: _closed(each, where(table, background=name)) for name in list(_BACKGROUNDS)[1:]}
         parts = [
             f"one from {_BACKGROUNDS[name]} {'closes' if share.mean >= 0 else 'widens'} the gap by "
-            f"{abs(share.mean):.0%}{'' if share.low > 0 or share.high < 0 else ' (which may be chance)'}"
+            f"{abs(share.mean):.0%}{_doubt(share)}"
             for name, share in closed.items()
             if not math.isnan(share.mean)
         ]

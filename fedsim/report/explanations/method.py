@@ -32,6 +32,7 @@ _NO_FLOORS = Text(
     "2 for opposite. No floors were measured, so it cannot be told how much of a distance is chance: another "
     "training seed alone can move explanations as far as federation does. explain.floors=true measures them."
 )
+_NO_CENTRAL = "With central_epochs=0 there is no central model, so what federation changes cannot be told."
 
 
 def method_texts(settings: Sequence[Explained]) -> list[Text]:
@@ -59,6 +60,7 @@ def _facts(setting: Explained) -> list[str]:
         f"SHAP values are in {facts['unit']}. {facts['output_rule']}",
         f"{rows} test rows are explained, by {facts['method'].replace('_', ' ')} ({budget}).",
         *([f"Floors and drift use {sampled:,} of those rows."] if 0 < sampled < explained else []),
+        *([] if setting.group.settings["central_epochs"] else [_NO_CENTRAL]),
         *([] if worst is None else [_residual(worst)]),
         *(note for run in setting.group.runs for note in run.summary["explanations"].get("notes", [])),
     ]

@@ -133,7 +133,8 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
     caption = (
         f"one prediction in shap's waterfall, from the base value E[f(X)] to the output f(x), in "
         f"{setting.facts['unit']}. It is row {row_id} (fold {chosen['fold']}), chosen because the federated "
-        "model's output for it is at the 95th percentile. Categories and dates appear as numbers."
+        "model's output for it is at the 95th percentile. Categories and dates appear as numbers, and f(x) "
+        "includes the estimator's error."
     )
     return Figure(file_name("waterfall", setting.label), about(setting.label, caption), draw, size)
 

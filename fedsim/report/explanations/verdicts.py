@@ -115,7 +115,7 @@ def _answer(setting: Explained, gap: str) -> str:
 
 def _tally(settings: Sequence[Explained], gap: str) -> str:
     counts = Counter(verdict_of(each, gap) for each in settings)
-    parts = [f"{words} ({counts[verdict]})" for verdict, words in _ANSWERS.items() if counts[verdict]]
+    parts = [f"{words}, in {counts[verdict]}" for verdict, words in _ANSWERS.items() if counts[verdict]]
     distances, floors = np.array([_judged(each, gap) for each in settings]).T
     floor = "" if np.isnan(floors).all() else f", where {_CAUSES[gap]} alone gives {_span(floors)}"
     tally = f"Of {len(settings)} settings: {'; '.join(parts)}."
