@@ -26,7 +26,8 @@ _PART = ir.VectorType(ir.FloatType(), WIDTH)
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 intrinsic: Any = numba.extending.intrinsic  # Its callers leave out the first argument.
-helper: Any = numba.njit(**_OPTIONS | {"forceinline": True, "no_cpython_wrapper": True})
+_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
+helper: Any = numba.njit(**_OPTIONS, **_INLINED)
 """For functions that only kernels call."""
 
 
