@@ -93,10 +93,3 @@ def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
 
 def parameter_names(model: nn.Module) -> list[str]:
     return list(trainable(model))
-
-
-def retied(model: nn.Module, weights: Arrays) -> Arrays:
-    """`weights`, with every later name of a tied parameter set to the value under its first name."""
-    first: dict[int, str] = {}
-    names = model.named_parameters(remove_duplicate=False)
-    return {**weights, **{name: weights[first.setdefault(id(each), name)] for name, each in names}}

@@ -3,7 +3,7 @@ import pytest
 from torch import nn
 
 from fedsim.errors import SettingsError
-from fedsim.models.build import build_model, load_weights, parameter_names, retied, weights_of
+from fedsim.models.build import build_model, load_weights, parameter_names, weights_of
 from fedsim.plugins import Plugin
 
 
@@ -78,8 +78,7 @@ def test_weights_of_another_model_get_a_message():
         load_weights(build("logistic"), weights_of(build("logistic", (5,))))
 
 
-def test_tied_weights_have_one_name_and_one_value():
+def test_tied_weights_have_one_name():
     model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
     model[1].weight = model[0].weight
     assert parameter_names(model) == ["0.weight"]
-    assert retied(model, weights_of(model) | {"0.weight": np.eye(2)})["1.weight"].tolist() == [[1, 0], [0, 1]]
