@@ -414,6 +414,19 @@ def test_maps_show_one_image_or_else_the_mean_of_its_class(explained, show_rows)
     assert drawn == pytest.approx(expected / np.abs(expected).max())
 
 
+def test_a_privacy_sweep_of_images_gets_a_line_of_maps_for_each_epsilon(explained):
+    drift = pd.DataFrame({"fold": [0, 1], "round": 1, "median": 0.2, "comparison": LOCAL, "metric": "cosine"})
+    runs = privacy_sweep(
+        explained, {10: 0.0, 3: 0.1, 1: 2.0}, image_shape=(2, 3), tables={"drift.csv": drift}
+    )
+    report = Report(*runs)
+    lines = report.drawn("attribution_maps_privacy").axes
+    assert [axes.get_ylabel() for axes in lines] == ["reference", "ε = 10", "ε = 3", "ε = 1"]
+    first, last = (np.asarray(axes.images[0].get_array()[:, :3]) for axes in (lines[0], lines[-1]))
+    assert last == pytest.approx(-first)
+    assert len(report.drawn("drift").legends[0].texts) == len(runs) + 1
+
+
 def test_names_stay_text_in_every_figure(explained):
     names = ("$\\oops{$", "_hidden", "a=$b$", "long " * 60, "<b>", "two\nlines")
     report = Report(explained(features=names, show_rows=True))

@@ -20,7 +20,7 @@ from fedsim.report.explanations.ladders import (
     privacy_ladders,
 )
 from fedsim.report.explanations.maps import attribution_maps
-from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, floor_band, floor_style, title
+from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, Style, floor_band, floor_style, title
 from fedsim.report.explanations.stored import (
     FLOOR_OF,
     LOCAL_GAP,
@@ -129,7 +129,7 @@ def _answer(ladder: Ladder, sweep: _Sweep) -> str:
     further = f"; they move further at {sweep.symbol} = {moved.value:g}" if moved else ""
     if held:
         rest = further or (
-            ", the smallest tried" if len(held) == len(ladder.rungs) else "; below, it is open"
+            ", the smallest tried" if len(held) == len(ladder.rungs) else "; below, too little data to tell"
         )
         return f"yes, down to {sweep.symbol} = {held[-1].value:g}{rest}"
     if first.outcome == MOVE:
@@ -222,7 +222,11 @@ def _figure(references: Sequence[Explained], ladders: Sequence[Ladder], sweep: _
 def _column(column: Sequence[Axes], reference: Explained, ladders: Sequence[Ladder], sweep: _Sweep) -> None:
     mechanisms = [ladder.rungs[0].setting.group.mechanism for ladder in ladders]
     for at, (ladder, mechanism) in enumerate(zip(ladders, mechanisms, strict=True)):
-        style = {"color": COLOURS["MF"], "label": "federated model", "marker": MARKERS[at % len(MARKERS)]}
+        style: Style = {
+            "color": COLOURS["MF"],
+            "label": "federated model",
+            "marker": MARKERS[at % len(MARKERS)],
+        }
         if sweep is _PRIVACY:
             name = MECHANISMS[mechanism] if mechanisms.count(mechanism) == 1 else safe_text(ladder.label)
             line = LINES[mechanisms[:at].count(mechanism) % len(LINES)]
@@ -246,7 +250,7 @@ def _gaps_figure(ladders: Sequence[Ladder]) -> Figure:
             settings = [ladder.reference, *(rung.setting for rung in ladder.rungs)]
             alphas = [each.group.settings[ALPHA] for each in settings]
             for gap, marker in zip(gaps_in(settings), MARKERS, strict=False):
-                style = {"color": COLOURS[gap], "marker": marker, "label": NAMES[gap]}
+                style: Style = {"color": COLOURS[gap], "marker": marker, "label": NAMES[gap]}
                 with_bars(axes, alphas, [each.distance(gap) for each in settings], **style)
                 floors = [each.medians(FLOOR_OF[gap]) for each in settings]
                 if any(map(len, floors)):

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedsim.analysis.measures import TOPS
 from fedsim.report.blocks import Figure
-from fedsim.report.explanations.marks import BAND_NOTE, floor_style, title
+from fedsim.report.explanations.marks import BAND_NOTE, Style, floor_style, title
 from fedsim.report.explanations.stored import (
     ESTIMATOR_FLOOR,
     FLOOR_OF,
@@ -100,7 +100,11 @@ def _ecdf(axes: Axes, setting: Explained, gap: str) -> None:
 
     for (_, fold), curve in curves(gap).items():
         named = setting.group.folds <= _FOLDS_NAMED
-        style = {"color": series_colour(fold), "linestyle": LINES[fold % len(LINES)], "label": f"Fold {fold}"}
+        style: Style = {
+            "color": series_colour(fold),
+            "linestyle": LINES[fold % len(LINES)],
+            "label": f"Fold {fold}",
+        }
         axes.step(curve, _LEVELS, where="pre", linewidth=1, **(style if named else {"color": COLOURS[gap]}))
     for floor in (FLOOR_OF[gap], ESTIMATOR_FLOOR):
         if found := list(curves(floor).values()):

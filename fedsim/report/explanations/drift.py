@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Block, Figure, Section
 from fedsim.report.explanations.importance import leading
-from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, floor_band, title
+from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, Style, floor_band, title
 from fedsim.report.explanations.stored import (
     CENTRAL_GAP,
     FLOOR_OF,
@@ -139,7 +139,11 @@ def _rank_figure(setting: Explained) -> list[Figure]:
         by_round = ranks.groupby("round").median()
         axes = canvas.add_subplot()
         for at, feature in enumerate(name for name in top if name in by_round):
-            style = {"color": series_colour(at), "marker": MARKERS[at], "linestyle": LINES[at % len(LINES)]}
+            style: Style = {
+                "color": series_colour(at),
+                "marker": MARKERS[at],
+                "linestyle": LINES[at % len(LINES)],
+            }
             axes.plot(by_round[feature], label=safe_text(feature, 26), **style)
         axes.set(ylabel="Rank by mean |SHAP|", ylim=(axes.get_ylim()[1] + 0.3, 0.5))
         ticks = MaxNLocator(6, integer=True).tick_values(1, axes.get_ylim()[0])

@@ -7,11 +7,13 @@ from matplotlib.axes import Axes
 from fedsim.report.explanations.stored import FEDERATED_FLOOR, NAMES, SEED_FLOOR, Explained
 from fedsim.report.style import COLOURS, safe_text
 
+Style = dict[str, Any]
+
 DISTANCE = "Median cosine distance"
 BAND_NOTE = "A band spans a floor's least and greatest value over the folds."
 
 
-def floor_style(floor: str) -> dict[str, Any]:
+def floor_style(floor: str) -> Style:
     """The edge keeps a band visible where it has no width."""
     colour = COLOURS[SEED_FLOOR if floor == FEDERATED_FLOOR else floor]
     return {

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Block, Figure, Section, Text
 from fedsim.report.explanations.importance import TOP, leading, shares
-from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, floor_band, title
+from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, Style, floor_band, title
 from fedsim.report.explanations.stored import BACKGROUND_FLOOR, LOCAL_GAP, Explained, interval_note, where
 from fedsim.report.explanations.verdicts import verdict_of
 from fedsim.report.groups import file_name
@@ -126,7 +126,7 @@ def _figure(mended: dict[Explained, pd.DataFrame]) -> Figure:
         line = panels(canvas, len(mended), sharey=True)
         for axes, (each, table) in zip(line, mended.items(), strict=True):
             found = [each.estimate(where(table, background=name)["median"]) for name in _BACKGROUNDS]
-            style = {"color": COLOURS[LOCAL_GAP], "marker": "o", "linestyle": ""}
+            style: Style = {"color": COLOURS[LOCAL_GAP], "marker": "o", "linestyle": ""}
             with_bars(axes, range(len(found)), [one.within(0, 2) for one in found], **style)
             floor_band(axes, each, BACKGROUND_FLOOR)
             axes.set_xticks(range(len(found)), [name.replace(" ", "\n") for name in _BACKGROUNDS.values()])
@@ -175,7 +175,7 @@ def _release_figure(setting: Explained) -> list[Figure]:
         axes, places = canvas.add_subplot(), np.arange(len(top))
         exact, private = shares(setting.importance("MF_DT")), setting.importance("private")
         axes.barh(places, exact[top].mean(), 0.7, color=COLOURS["MF_DT"], label="test rows, no noise")
-        style = {"color": "black", "marker": "o", "linestyle": "", "label": "private release"}
+        style: Style = {"color": "black", "marker": "o", "linestyle": "", "label": "private release"}
         with_bars(axes, places, [setting.estimate(private[name]) for name in top], True, **style)
         axes.set_yticks(places, [safe_text(name, 30) for name in top])
         axes.set(ylim=(len(top) - 0.5, -0.5), xlabel="Share of importance")

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure as Canvas
 
 from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Figure
-from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, floor_style, title
+from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, Style, floor_style, title
 from fedsim.report.explanations.stored import (
     CENTRAL_GAP,
     ESTIMATOR_FLOOR,
@@ -62,7 +62,7 @@ def _marks(axes: Axes, setting: Explained, gap: str, at: int) -> None:
     for floor in filter(setting.has, (FLOOR_OF[gap], ESTIMATOR_FLOOR)):
         low, high = setting.medians(floor).agg(["min", "max"])
         axes.barh(at, high - low, _BAND_HEIGHT, low, **floor_style(floor))
-    style = {"color": COLOURS[gap], "marker": "o", "linestyle": "", "label": NAMES[gap]}
+    style: Style = {"color": COLOURS[gap], "marker": "o", "linestyle": "", "label": NAMES[gap]}
     judged = where(setting.verdicts, comparison=gap)
     judged = judged.dropna(subset="distance") if len(judged) else judged
     if judged.empty:
@@ -76,5 +76,5 @@ def _marks(axes: Axes, setting: Explained, gap: str, at: int) -> None:
     ]
     with_bars(axes, (edges[:-1] + edges[1:]) / 2, estimates, True, **style)
     if gap == CENTRAL_GAP:
-        hollow = {"marker": "D", "markerfacecolor": "white", "label": "from the same first weights"}
+        hollow: Style = {"marker": "D", "markerfacecolor": "white", "label": "from the same first weights"}
         axes.plot(setting.distance(gap).mean, at, **style | hollow)

@@ -74,7 +74,7 @@ def gap_features(setting: Explained, gap: str) -> pd.Series:
 
 
 def verdict_findings(settings: Sequence[Explained]) -> list[str]:
-    findings = []
+    findings: list[str] = []
     for gap, question in _QUESTIONS.items():
         asked = [each for each in settings if gap == LOCAL_GAP or each.group.settings["central_epochs"]]
         if any(each.has(gap) for each in asked):
