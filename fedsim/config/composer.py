@@ -49,7 +49,7 @@ class Composer:
 
     def _is_choice(self, setting: Setting) -> bool:
         gives_keys = isinstance(setting.value, dict | list) and setting.key != "experiment"
-        return setting.key in self._groups and not gives_keys
+        return setting.key in self._groups and (setting.sign == "~" or not gives_keys)
 
     def _check_choice(self, choice: Setting) -> None:
         group, name = choice.key, str(choice.value)

@@ -60,7 +60,10 @@ def read_word(word: str, sweep: bool, loader: ConfigLoader) -> list[Setting]:
         )
     if not override.is_discrete_sweep():
         raise SettingsError(f"{word} is an interval. List the values, as in {key}=1,2,3, or use range().")
-    pieces = list(override.sweep_string_iterator())
+    try:
+        pieces = list(override.sweep_string_iterator())
+    except (HydraException, ValueError) as error:
+        raise SettingsError(f"Cannot list the values of {word}: {error}.") from None
     if not pieces:
         raise SettingsError(f"{word} gives no value to sweep over.")
     return [Setting(sign, key, _value(each), each) for each in pieces]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import guards, limits, roles
-from fedsim.data.bounds import check_bounds, declared_part
+from fedsim.data.bounds import bounds_warnings, check_bounds, declared_part
 from fedsim.data.cells import Column, finite
 from fedsim.data.dataset import Dataset
 from fedsim.data.images import ImageEncoder, image_dataset
@@ -94,7 +94,7 @@ class Arrays:
             str(name): declared_part(columns[str(name)], ends) for name, ends in (self.bounds or {}).items()
         }
         rows = pd.DataFrame(finite(x.astype(np.float64)), columns=list(columns))
-        warnings += guards.leak_warnings(rows, labels)
+        warnings += bounds_warnings(public, rows) + guards.leak_warnings(rows, labels)
         if sites is not None:
             warnings += guards.site_warnings(rows, sites, site_names)
         return Dataset(
@@ -119,7 +119,8 @@ class Arrays:
 
 def _complete(key: str, given: Any) -> pd.Series:
     cells = pd.Series(np.asarray(given))
-    if (gaps := roles.missing(cells)).any():
+    gaps = roles.missing_labels(cells, declared=False) if key == "y" else roles.missing(cells)
+    if gaps.any():
         raise DataError(
             f"Arrays has missing values in {key} (the first in row {gaps.argmax()}). Drop those rows."
         )

@@ -1,7 +1,7 @@
 """Deciding how each column is read."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits, notation
+from fedsim.data.bounds import is_range
 from fedsim.data.cells import DATE_ORIGIN, TRUTH, Column, Values, finite, holds_numbers, tidy
 from fedsim.data.preparation import MAX_LEVELS
 from fedsim.errors import DataError
 
 _MOSTLY = 0.8
+_WRAPPED_DAYS = 80 * 365
 _ID_NAME = re.compile(r"(?:^|[^a-z])(?:id|mrn|uuid|guid|ssn|cpf)(?:$|[^a-z])")
 _NUMBERING_NAME = re.compile(r"(?:^|[^a-z])(?:number|num|no|nr|code|key|index|record)(?:$|[^a-z])")
 
@@ -38,9 +40,10 @@ class Notation:
 
 
 def read_columns(
-    frame: pd.DataFrame, notes: Notation, categories: Collection[str], numbers: Collection[str]
+    frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Sequence[Any]]
 ) -> dict[str, Reading]:
-    """`categories` and `numbers` name the columns whose kind the user has declared."""
+    """A column that the user names in `categories` or `bounds` is kept; a range makes it a number."""
+    numbers = {name for name, each in bounds.items() if is_range(each)}
     readings, open_columns = {}, []
     shown: dict[str, set[str]] = {"decimal": set(), "date_order": set()}
     for name in frame.columns:
@@ -58,10 +61,10 @@ def read_columns(
         elif example:
             open_columns.append((column, key, example))
             continue
-        readings[name] = _read(column, values, name in categories or name in numbers)
+        readings[name] = _read(column, values, name in categories or name in bounds)
     for column, key, example in open_columns:
         column = replace(column, **{key: _settle(column, key, example, shown[key], notes)})
-        readings[column.name] = _read(column, Values(frame[column.name]), column.name in numbers)
+        readings[column.name] = _read(column, Values(frame[column.name]), column.name in bounds)
     return {name: readings[name] for name in frame.columns}
 
 
@@ -141,6 +144,14 @@ def _read(column: Column, values: Values, declared: bool) -> Reading:
             f"({values.counts[stray].sum():,}, such as {examples}) count as missing. If it holds categories, "
             "name it in dataset.categories."
         )
+    if column.kind == "date":
+        short = parsed[notation.has_short_year(values.texts) & ~np.isnan(parsed)]
+        if short.size and np.ptp(short) > _WRAPPED_DAYS:
+            reading.warnings.append(
+                f"Column '{column.name}' has two-digit years, which are read as {notation.FIRST_YEAR} to "
+                f"{notation.FIRST_YEAR + 99} and reach both ends of that span. Some may lie a century off: "
+                "save them with four digits."
+            )
     return reading
 
 

@@ -45,15 +45,19 @@ def _names(cells: Sequence[Any]) -> list[str]:
 
 
 def named_header(head: Sequence[Record], wanted: Sequence[str]) -> int | None:
-    """The place of the fullest row that holds one of the `wanted` column names."""
+    """The place of the first of the fullest rows that hold one of the `wanted` column names.
+
+    A row of data may hold such a name as a value. It can have more words than a header of years, and one more
+    cell than a header above a saved index, so being fullest by either count will do.
+    """
     folded = {fold(name) for name in wanted}
     rows = [_names(cells) for _, cells in head]
-    words = {
-        place: sum(any(letter.isalpha() for letter in name) for name in names)
-        for place, names in enumerate(rows)
-        if folded.intersection(names)
-    }
-    return max(words, key=words.__getitem__, default=None)
+    places = [place for place, names in enumerate(rows) if folded.intersection(names)]
+    if not places:
+        return None
+    by_words = max(places, key=lambda place: sum(any(map(str.isalpha, name)) for name in rows[place]))
+    by_cells = max(places, key=lambda place: sum(map(bool, rows[place][1:])))
+    return min(by_words, by_cells)
 
 
 def _header_place(source: str, head: Sequence[Record], wanted: Sequence[str], line: int | None) -> int:
@@ -126,6 +130,10 @@ def _starts_with_units(body: Sequence[Record]) -> bool:
     return bool(not numeric[0].any() and worded[0, columns].sum() >= 2)
 
 
+def _names_a_summary(cells: Sequence[Any]) -> bool:
+    return any(str(cell).strip(" :").lower() in _SUMMARY_WORDS for cell in cells)
+
+
 def _data_rows(
     source: str, records: Iterable[Record], header: Sequence[Any], table: RawTable
 ) -> Iterator[Sequence[Any]]:
@@ -133,6 +141,7 @@ def _data_rows(
     names = _names(header)
     width = len(header)
     named_width = max(place for place, name in enumerate(names) if name or not place) + 1
+    leading = next((place for place, name in enumerate(names) if name), 0) + 1
     odd: dict[str, list[int]] = {}
     summaries: list[Record] = []
     words_are_data = False
@@ -147,7 +156,7 @@ def _data_rows(
             odd.setdefault("have cells beyond the last column name, which are ignored", []).append(line)
         if cells[-1] == header[-1] and cells[0] == header[0] and _names(cells) == names:
             odd.setdefault("repeat the header, and are left out", []).append(line)
-        elif not words_are_data and str(cells[0]).strip(" :").lower() in _SUMMARY_WORDS:
+        elif not words_are_data and _names_a_summary(cells[:leading]):
             summaries.append((line, cells))  # a summary only if no data follow
         else:
             if table.delimiter and len(cells) < named_width:

@@ -1,5 +1,6 @@
 """Numbers and dates as people write them. Every function takes lower-case text, with "" for missing."""
 
+import re
 import warnings
 
 import numpy as np
@@ -24,6 +25,11 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _YEAR_FIRST = rf"\d{{4}}(?:[-/.]\d{{1,2}}[-/.]\d{{1,2}}{_TIME}|-(?:0[1-9]|1[0-2]))"
 _YEAR_LAST = rf"(\d{{1,2}})([-/.])(\d{{1,2}})[-/.](?:\d{{4}}|\d{{2}}){_TIME}"
 _NAMED = rf"(?:\d{{1,2}}[-/ ]{_MONTH}[-/ ,]+|{_MONTH} \d{{1,2}},? )(?:\d{{4}}|\d{{2}}){_TIME}"
+_SHORT_YEAR = (
+    rf"^(\d{{1,2}}[-/.]\d{{1,2}}[-/.]|\d{{1,2}}[-/ ]{_MONTH}[-/ ,]+|{_MONTH} \d{{1,2}},? )(\d{{2}})({_TIME})$"
+)
+FIRST_YEAR = 1930
+"""Of the century that two-digit years name. Left to pandas, it would move with today's date."""
 
 
 def _matches(texts: pd.Series, pattern: str) -> np.ndarray:
@@ -94,8 +100,18 @@ def ambiguous_date(texts: pd.Series) -> str | None:
     return next(iter(texts[_matches(texts, _YEAR_LAST)]), None)
 
 
+def has_short_year(texts: pd.Series) -> np.ndarray:
+    return _matches(texts, _SHORT_YEAR)
+
+
+def _with_century(date: re.Match[str]) -> str:
+    return f"{date[1]}{FIRST_YEAR + (int(date[2]) - FIRST_YEAR) % 100}{date[3]}"
+
+
 def to_dates(texts: pd.Series, order: str) -> pd.Series:
     """Moments in UTC; NaT for what is no date."""
+    if has_short_year(texts).any():
+        texts = texts.str.replace(_SHORT_YEAR, _with_century, regex=True)
     dates = pd.Series(pd.NaT, index=texts.index, dtype="datetime64[us, UTC]")
     for pattern, notation, day_first in (
         (_YEAR_FIRST, "ISO8601", False),

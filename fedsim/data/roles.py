@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits
-from fedsim.data.cells import TRUTH, Values, as_text, key_of, tidy
+from fedsim.data.cells import PLACEHOLDERS, TRUTH, Values, as_text, key_of, tidy
 from fedsim.data.notation import to_numbers
 from fedsim.errors import DataError, suggestion
 
 _MAX_GRADES = 20
 _RARE_CLASS_ROWS = 5
+_ANSWERS = TRUTH | {"+": 1.0, "-": 0.0}
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,18 @@ class Levels:
 
 
 def missing(cells: pd.Series) -> np.ndarray:
+    """Rows that name no site or group: a placeholder such as "-" names none."""
     values = Values(cells)
-    return np.asarray(values.keys == "")[values.codes]
+    return ~values.present[values.codes]
+
+
+def missing_labels(cells: pd.Series, declared: bool) -> np.ndarray:
+    """A placeholder is a gap among numbers or among yes and no, and a class among other words."""
+    values = Values(cells)
+    others = pd.Series(sorted(set(values.keys) - PLACEHOLDERS - {""}), dtype="string[pyarrow]")
+    coded = len(others) > 1 and (others.isin(TRUTH) | ~np.isnan(to_numbers(others, "."))).all()
+    gaps = ~values.present if coded and not declared else np.asarray(values.keys == "")
+    return gaps[values.codes]
 
 
 def levels_of(cells: pd.Series) -> Levels:
@@ -69,7 +80,7 @@ def read_target(
                 f"{limits.CLASSES}. "
                 "Merge them, choose another dataset.target, or make two classes with dataset.positive."
             )
-        truths = np.array([TRUTH.get(key, np.nan) for key in levels.keys])
+        truths = np.array([_ANSWERS.get(key, np.nan) for key in levels.keys])
         letters = {key for key in levels.keys if len(key) == 1 and key.isalpha()}
         if set(truths) != {0, 1} or not (letters <= {"y", "n"} or letters <= {"t", "f"}):
             return levels.codes, levels.names, _class_warnings(name, levels.codes, levels.names)
@@ -85,6 +96,11 @@ def read_target(
             "as negative. Empty those cells if the outcome is unknown."
         )
     return labels, classes, warnings
+
+
+def list_hint(key: str, typed: str) -> str:
+    """For a list that was written without its brackets."""
+    return f' For several, write "dataset.{key}=[{typed}]".' if "," in typed else ""
 
 
 def _joined(names: np.ndarray, otherwise: str) -> str:
@@ -104,6 +120,7 @@ def _positive_levels(name: str, levels: Levels, positive: Sequence[Any]) -> np.n
             raise DataError(
                 f"dataset.positive names '{as_text(value)}', which the target '{name}' never has. "
                 + suggestion(as_text(value), levels.names[:1000])
+                + list_hint("positive", as_text(value))
             )
         chosen |= found
     if chosen.all():
@@ -142,7 +159,7 @@ def read_groups(cells: pd.Series) -> np.ndarray:
     """Groups in order of appearance. A row that names none is a group by itself."""
     values = Values(cells)
     codes = pd.factorize(values.keys)[0][values.codes]
-    alone = (values.keys == "")[values.codes]
+    alone = ~values.present[values.codes]
     return pd.factorize(np.where(alone, -1 - np.arange(len(codes)), codes))[0].astype(np.int64)
 
 

@@ -1,6 +1,5 @@
 """A user's own table."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ import pandas as pd
 
 from fedsim import checks
 from fedsim.data import guards, limits, roles
-from fedsim.data.bounds import check_bounds, declared_part, is_range
+from fedsim.data.bounds import bounds_warnings, check_bounds, declared_part
 from fedsim.data.cache import cached, sha256
 from fedsim.data.cells import Values, as_text, fold, tidy
 from fedsim.data.columns import Notation, read_columns
@@ -57,8 +56,8 @@ class Table:
                 raise SettingsError(f"dataset.{key} must name one column, not {getattr(self, key)!r}.")
         if self.encoding is not None:
             try:
-                codecs.lookup(str(self.encoding))
-            except LookupError:
+                "".encode(str(self.encoding))
+            except (LookupError, ValueError):
                 raise SettingsError(
                     f"dataset.encoding={self.encoding} is unknown. Use a name such as utf-8, cp1250 or "
                     "shift_jis."
@@ -102,8 +101,11 @@ class Table:
                 f"'{target}' is dataset.target, so it cannot also be in dataset.drop, dataset.client_column "
                 "or dataset.group_column."
             )
-        frame = _usable_rows(frame, target, client, group, warnings)
         positive, declared = _as_list(self.positive), target in named["categories"]
+        frame = _without(frame, roles.missing_labels(frame[target], declared), "target", target, warnings)
+        if client is not None:
+            frame = _without(frame, roles.missing(frame[client]), "client_column", client, warnings)
+            frame = _without_lone_sites(frame, client, group, warnings)
         labels, classes, doubts = roles.read_target(target, frame[target], positive, declared)
         groups = None if group is None else roles.read_groups(frame[group])
         sites, site_names = (
@@ -123,8 +125,7 @@ class Table:
             zip(_find(frame, "bounds", list(self.bounds or ())), (self.bounds or {}).values(), strict=True)
         )
         notation = Notation(_MARKS.get(self.decimal or ""), self.date_order, raw.delimiter)
-        ranges = [name for name, each in bounds.items() if is_range(each)]
-        readings = read_columns(frame.drop(columns=list(others)), notation, named["categories"], ranges)
+        readings = read_columns(frame.drop(columns=list(others)), notation, named["categories"], bounds)
         columns = tuple(reading.column for reading in readings.values() if reading.column)
         if not columns:
             reasons = "".join(f" '{name}': {each.detail}." for name, each in list(readings.items())[:10])
@@ -144,6 +145,7 @@ class Table:
         ]
         lines += [(name, *described[name]) for name in frame.columns]
         public = {c.name: declared_part(c, bounds[c.name]) for c in columns if c.name in bounds}
+        warnings += bounds_warnings(public, rows)
         return Dataset(
             name=self.name,
             rows=rows,
@@ -174,7 +176,10 @@ def _find(frame: pd.DataFrame, key: str, wanted: Any) -> list[str]:
     for name in (tidy(as_text(each)) for each in _as_list(wanted)):
         matches = [name] if name in names else [each for each in names if fold(each) == fold(name)]
         if len(matches) != 1:
-            raise DataError(f"The table has no column '{name}' (dataset.{key}). {suggestion(name, names)}")
+            several = roles.list_hint(key, name) if key in ("drop", "categories") else ""
+            raise DataError(
+                f"The table has no column '{name}' (dataset.{key}). {suggestion(name, names)}{several}"
+            )
         found += matches
     return found
 
@@ -201,19 +206,21 @@ def _named_columns(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[int], list[s
     return frame.iloc[:, list(places.values())].set_axis(list(places), axis=1), unnamed, warnings
 
 
-def _usable_rows(
-    frame: pd.DataFrame, target: str, client: str | None, group: str | None, warnings: list[str]
-) -> pd.DataFrame:
-    for key, name in (("target", target), ("client_column", client)):
-        if name is not None:
-            missing = roles.missing(frame[name])
-            if missing.all():
-                raise DataError(f"Column '{name}' is empty. Choose another dataset.{key}.")
-            if missing.any():
-                warnings.append(f"Rows with no '{name}' are left out: {missing.sum():,} of {len(frame):,}.")
-                frame = frame[~missing]
-    if client is None:
+def _without(frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, warnings: list[str]) -> pd.DataFrame:
+    if gaps.all():
+        raise DataError(f"Column '{name}' is empty. Choose another dataset.{key}.")
+    if not gaps.any():
         return frame
+    warning = f"Rows with no '{name}' are left out: {gaps.sum():,} of {len(frame):,}."
+    if key == "target" and (marks := roles.levels_of(frame[name][gaps]).names):
+        warning += f" If '{marks[0]}' is a class, name the column in dataset.categories."
+    warnings.append(warning)
+    return frame[~gaps]
+
+
+def _without_lone_sites(
+    frame: pd.DataFrame, client: str, group: str | None, warnings: list[str]
+) -> pd.DataFrame:
     levels = roles.levels_of(frame[client])
     units = np.arange(len(frame)) if group is None else roles.read_groups(frame[group])
     lone = pd.Series(units).groupby(levels.codes).nunique().to_numpy() < 2

@@ -264,3 +264,11 @@ def test_a_key_of_one_swept_option_skips_the_others():
     assert fedavg.strategy == Experiment().strategy and fedprox.strategy.arguments == {"proximal_mu": 0.5}
     with pytest.raises(SettingsError, match="goes with strategy=fedprox"):
         many("strategy=fedavg,median", "strategy.proximal_mu=0.5")
+
+
+@pytest.mark.parametrize(
+    ("word", "message"), [("rounds=range(1,5,0)", "must not be zero"), ("~optimizer={}", "cannot be removed")]
+)
+def test_words_that_parse_and_cannot_be_used_get_a_message(word, message):
+    with pytest.raises(SettingsError, match=message):
+        list(Composer().cells([word], sweep=True))

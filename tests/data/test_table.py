@@ -58,6 +58,8 @@ FORMS = {
     "thousands": lambda: text(float_format="{:,.2f}".format, date_format="%d %b %Y").encode(),
     "units": lambda: text(float_format="{} mg".format).encode(),
     "total": lambda: (text() + "Total,12.5,,,,60\n").encode(),
+    "total beside an empty column": lambda: ("," + text().replace("\n", "\n,") + "Total,12.5,,,,60").encode(),
+    "two-digit years": lambda: text(date_format="%d/%m/%y %H:%M").encode(),
     "case and spaces": lambda: untidy().encode(),
     "parquet": lambda: sample().to_parquet(),
 }
@@ -122,6 +124,9 @@ def test_what_is_ambiguous_names_the_key_that_settles_it(cells, key, setting, fi
         (text(), {"positive": "il"}, "Did you mean 'ill'"),
         (text(), {"client_column": "dose (mg)"}, "must name sites"),
         (text(), {"encoding": "ascii"}, "dataset.encoding"),
+        (text(), {"encoding": "hex"}, "dataset.encoding=hex is unknown"),
+        (text(), {"drop": "pain,smoker"}, r"dataset.drop=\[pain,smoker\]"),
+        (text(), {"positive": "ill,well"}, r"dataset.positive=\[ill,well\]"),
         (text(), {"bounds": {"dose (mg)": [3, 1]}}, "low, high"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -148,6 +153,59 @@ def test_limits_are_refused(limit, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("values", "positive"), [([0, 1, 2], ["1", 2.0]), (["no", "Yes", "yes"], True)])
 def test_positive_makes_two_classes(values, positive):
     assert load(sample().assign(outcome=values * 20), positive=positive).labels.tolist() == [0, 1, 1] * 20
+
+
+@pytest.mark.parametrize(
+    ("values", "keys", "classes", "rows"),
+    [
+        (["0", "1", "."], {}, ("0", "1"), 40),
+        (["no", "yes", "-"], {"positive": "yes"}, ("no", "yes"), 40),
+        (["1", "2", "None"], {"categories": "outcome"}, ("1", "2", "None"), 60),
+        (["mild", "severe", "None"], {}, ("mild", "None", "severe"), 60),
+        (["+", "-", "-"], {}, ("-", "+"), 60),
+    ],
+)
+def test_a_placeholder_is_a_class_only_among_words(values, keys, classes, rows):
+    data = load(sample().assign(outcome=values * 20), **keys)
+    assert (data.classes, len(data)) == (classes, rows)
+    assert any("left out: 20 of 60" in warning for warning in data.warnings) == (rows == 40)
+
+
+def test_a_placeholder_names_no_site_and_no_group():
+    assert load(sample().assign(site=["A", "B", "-"] * 20), client_column="site").site_names == ("A", "B")
+    groups = load(sample().assign(patient=["7", "7", ".", "."] + ["8"] * 56), group_column="patient").groups
+    assert groups[:5].tolist() == [0, 0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%y", "%d-%b-%y", "%b %d, %y"])
+def test_two_digit_years_keep_their_order_or_warn(form):
+    for first, warnings in ((1940, 0), (1920, 1)):
+        born = pd.to_datetime([f"{first + year}-03-15" for year in range(60)])
+        data = load(sample().assign(seen=born.strftime(form)))
+        assert sum("two-digit years" in warning for warning in data.warnings) == warnings
+        assert (data.rows["seen"] == born)[10:].all()
+
+
+@pytest.mark.parametrize("header", ["before,2019,flu", ",before,flu"])
+def test_a_value_that_spells_the_target_is_not_the_header(header, tmp_path):
+    (file := tmp_path / "t.csv").write_text(header + "\n" + "a,flu,flu\nb,cold,well\n" * 10)
+    data = load(file, "flu")
+    assert (len(data), data.classes) == (20, ("flu", "well")) and "before" in data.features
+
+
+def test_bounds_that_miss_their_column_warn():
+    fitting = {"pain": ["none", "mild", "at rest, too"], "dose (mg)": [-900, 3000], "smoker": ["yes", "no"]}
+    assert load(sample(), bounds=fitting | {"seen": ["2023-01-01", "2025-01-01"]}).warnings == ()
+    warnings = load(sample(), bounds={"dose (mg)": [0, 3], "site": ["SP", "AL"]}).warnings
+    assert [warning.split(" of ")[0] for warning in warnings] == [
+        "In column 'site', 100%",
+        "In column 'dose (mg)', 100%",
+    ]
+
+
+def test_listed_categories_keep_a_column_that_looks_like_an_identifier():
+    wards = [f"w{number % 40}" for number in range(60)]
+    assert "ward" in load(sample().assign(ward=wards), bounds={"ward": wards}).features
 
 
 def test_prediction_takes_raw_rows_as_pandas_reads_them(tmp_path):
