@@ -1,10 +1,11 @@
 """Named parts of an experiment, built in or the user's own, which are imported only when needed."""
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,15 @@ class Plugin:
 
     def is_built_in(self, group: str) -> bool:
         return isinstance(self.target, str) and self.target in BUILT_IN.get(group, {})
+
+    def find(self, group: str) -> None:
+        """Refuse a name that leads nowhere, without importing the libraries behind one that does."""
+        if isinstance(self.target, str) and self.target != "auto" and not self.is_built_in(group):
+            package = self.target.partition(".")[0]
+            with _working_folder_on_path():
+                missing = "." not in self.target or not package.isidentifier() or not _exists(package)
+            if missing:
+                self.load(group)
 
     def load(self, group: str) -> Any:
         """The target as an object."""
@@ -137,26 +147,36 @@ def keywords(target: Callable[..., Any]) -> set[str]:
     }
 
 
+@contextmanager
+def _working_folder_on_path() -> Iterator[None]:
+    """`python -m fedsim` has it there already, and the `fedsim` command does not."""
+    folder = str(Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+
+
+def _exists(package: str) -> bool:
+    return package in sys.modules or importlib.util.find_spec(package) is not None
+
+
 def _import(path: str, group: str) -> Any:
     module_name, _, attribute = path.rpartition(".")
     if not module_name or not all(part.isidentifier() for part in path.split(".")):
         hint = suggestion(path, BUILT_IN[group]) if group in BUILT_IN else ""
         raise SettingsError(f"There is no {group} '{path}'. {hint} Name your own as module.Name.")
-    working_folder = str(Path.cwd())
-    sys.path.append(working_folder)
     try:
-        module = importlib.import_module(module_name)
+        with _working_folder_on_path():
+            module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not (module_name + ".").startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
         raise SettingsError(
-            f"Cannot import the {group} {path}: there is no module '{error.name}' in {working_folder} or "
+            f"Cannot import the {group} {path}: there is no module '{error.name}' in {Path.cwd()} or "
             "among the installed packages."
         ) from None
-    finally:
-        sys.path.reverse()
-        sys.path.remove(working_folder)
-        sys.path.reverse()
     if not hasattr(module, attribute):
         public = [name for name, value in vars(module).items() if callable(value) and name[0] != "_"]
         raise SettingsError(

@@ -10,7 +10,7 @@ from typing import Any
 
 Recipe = dict[str, Any]
 
-DEFAULT_MODELS = {
+_MODELS = {
     "ehms": "ehms_mlp",
     "mnist": "mnist_cnn",
     "fashion_mnist": "mnist_cnn",
@@ -27,7 +27,6 @@ class Situation:
 
     dataset: str
     rows: int
-    inputs: int
     sites: int
     own_split: bool
     model: str
@@ -35,6 +34,11 @@ class Situation:
     noisy: bool
     unit: str
     trust: str
+
+
+def default_model(dataset: str, clips_examples: bool) -> str:
+    """Under per-example clipping the EHMS study's deep, narrow network learns only the commonest class."""
+    return "mlp" if dataset == "ehms" and clips_examples else _MODELS.get(dataset, "mlp")
 
 
 def recipe_for(situation: Situation) -> Recipe:
@@ -95,7 +99,7 @@ def _plain(at: Situation) -> Iterator[Recipe]:
         yield _adam(3e-3, 32, 1e-4) | {"explain.rows": 100, "explain.background": 100}
     elif at.dataset == "ehms":
         yield _adam(1e-3, 256, 1e-4) | _schedule(100, 10, 150)
-        yield {"patience": 10, "balance_classes": True, "explain.samples": 1000, "explain.rows": None}
+        yield {"patience": 10, "balance_classes": True, "explain.rows": None}
     elif at.dataset in _IMAGE_SETS:
         yield _sgd(0.05, 64, 0.5) | _schedule(20, 1, 5) | {"clients": at.sites or 10}
         yield {"explain.rows": 50, "explain.background": 50, "explain.samples": 200, "explain.floors": False}
@@ -118,17 +122,19 @@ def _private(at: Situation) -> Iterator[Recipe]:
     # Noise per row falls with the batch, so private steps are few and large.
     if pooled:
         yield _adam(0.02, None) | {"rounds": 60}
+    elif at.rows < 10_000:
+        yield _sgd(0.25, None, 0.5) | {"rounds": 40}
     else:
-        yield _sgd(0.5, None if at.rows < 50_000 else 4096, 0.5) | {"rounds": 40 if at.rows < 50_000 else 10}
+        yield _sgd(0.25, 2048, 0.5) | {"rounds": 40 if at.rows < 50_000 else 10}
 
     if at.dataset == "ehms":
-        yield (
-            (_adam(0.02, None) | {"rounds": 200})
-            if pooled
-            else _adam(0.01, 512) | {"rounds": 30, "local_epochs": 2}
-        )
+        # A clip below the rare class's weighted gradients would undo the class weights.
+        local = _sgd(0.1, 2048) | {"privacy.clip": 10.0}
+        yield _adam(0.01, None) | {"rounds": 100, "privacy.clip": 3.0} if pooled else local
         if at.model == "logistic":
-            yield _adam(0.04, None) | {"rounds": 200, "local_epochs": 1, "balance_classes": False}
+            yield _adam(0.04, None) | {"rounds": 200, "privacy.clip": 1.0, "balance_classes": False}
+    if at.model == "tanh_cnn":
+        yield _sgd(2.0 if pooled else 1.0, None) | {"rounds": 100, "participation": 0.2}
     if at.model == "scattering":
         yield from _scattering(at, pooled)
 

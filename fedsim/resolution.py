@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fedsim.errors import SettingsError
 from fedsim.experiment import Experiment
 from fedsim.plugins import BUILT_IN, Plugin, keywords
-from fedsim.recipes import DEFAULT_MODELS, DEFAULT_RATES, Recipe, Situation, recipe_for
+from fedsim.recipes import DEFAULT_RATES, Recipe, Situation, default_model, recipe_for
 from fedsim.settings import Optimizer, Privacy, is_auto
 
 if TYPE_CHECKING:
@@ -33,9 +33,7 @@ class Resolved:
     notices: tuple[str, ...]
 
 
-def chosen_plugin(
-    part: Any, group: str, default: str, notices: list[str], recipe: Recipe | None = None
-) -> Plugin:
+def chosen_plugin(part: Any, group: str, default: str, notices: list[str]) -> Plugin:
     """A built-in comes back with all its arguments spelt out, and without those of its siblings."""
     plugin = Plugin.of(part)
     given = {key: value for key, value in plugin.arguments.items() if not is_auto(value)}
@@ -47,11 +45,7 @@ def chosen_plugin(
         if any(key in keywords(Plugin(sibling).load(group)) for sibling in BUILT_IN[group]):
             notices.append(f"{group}.{key} has no effect with {group}={plugin.target}.")
             del given[key]
-    defaults = {
-        name: (recipe or {}).get(f"{group}.{name}", each.default)
-        for name, each in parameters.items()
-        if each.default is not each.empty
-    }
+    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
     return Plugin(plugin.target, **{**defaults, **given})
 
 
@@ -63,10 +57,12 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
     notices: list[str] = []
     privacy = _effective_privacy(experiment.privacy, notices)
     resolved = _fill(replace(experiment, privacy=privacy), dataset, notices)
-    baseline = _fill(replace(experiment, privacy=Privacy(mechanism="none")), dataset, [])
+    baseline = _fill(
+        replace(experiment, model=resolved.model, privacy=Privacy(mechanism="none")), dataset, []
+    )
     if privacy.enabled:
         resolved = _under_privacy(resolved, experiment, notices)
-        baseline = replace(baseline, patience=None, stop_on="validation", model=resolved.model)
+        baseline = replace(baseline, patience=None, stop_on="validation")
     return Resolved(_without_idle_settings(resolved, notices), baseline, _chosen(experiment), tuple(notices))
 
 
@@ -98,17 +94,15 @@ def _filled(settings: Any, prefix: str, recipe: Recipe) -> dict[str, Any]:
 
 def _fill(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Experiment:
     partition = chosen_partition(experiment, dataset.sites is not None, notices)
-    model = Plugin.of(experiment.model)
-    default_model = DEFAULT_MODELS.get(dataset.name, "mlp")
     privacy = experiment.privacy
+    model = _model(Plugin.of(experiment.model), dataset.name, privacy, notices)
     recipe = recipe_for(
         Situation(
             dataset=dataset.name,
             rows=len(dataset),
-            inputs=len(dataset.features),
             sites=len(dataset.site_names),
             own_split=dataset.test is not None,
-            model=default_model if is_auto(model.target) else model.name,
+            model=model.name if model.is_built_in("model") else "",
             mechanism=privacy.mechanism,
             noisy=privacy.noisy,
             unit=privacy.unit,
@@ -119,10 +113,13 @@ def _fill(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Exp
     if not is_auto(name) and name != recipe["optimizer.name"]:
         recipe |= {"optimizer.lr": DEFAULT_RATES[name], "optimizer.momentum": 0.0}
     recipe |= {"partition": None, "model": None}  # made below
+    suggested = {
+        key.removeprefix("model."): value for key, value in recipe.items() if key.startswith("model.")
+    }
     explain = experiment.explain
     top_level: dict[str, Any] = _filled(experiment, "", recipe) | {
         "partition": partition,
-        "model": chosen_plugin(model, "model", default_model, notices, recipe),
+        "model": Plugin(model.target, **{**suggested, **model.arguments}),
         "strategy": Plugin.of(experiment.strategy),
         "hooks": _named_hooks(experiment.hooks),
         "optimizer": replace(experiment.optimizer, **_filled(experiment.optimizer, "optimizer.", recipe)),
@@ -131,6 +128,33 @@ def _fill(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Exp
         "workers": experiment.workers or _usable_cores(),
     }
     return replace(experiment, **top_level)
+
+
+def _model(model: Plugin, dataset: str, privacy: Privacy, notices: list[str]) -> Plugin:
+    target = model.target
+    if is_auto(target):
+        target, usual = (
+            default_model(dataset, each) for each in (privacy.enabled and privacy.unit == "record", False)
+        )
+        if target != usual:
+            notices.append(
+                f"Privacy brings model={target}, since {usual} hardly learns from clipped gradients. Give "
+                f"model={usual} to keep it."
+            )
+    return Plugin(target, **{key: value for key, value in model.arguments.items() if not is_auto(value)})
+
+
+def with_torch(resolved: Resolved) -> Resolved:
+    """Settle the model's arguments and the device. This imports torch, so the quicker checks come first."""
+    from fedsim.training.device import resolve_device
+
+    notices = list(resolved.notices)
+    settled: dict[str, Any] = {
+        "model": chosen_plugin(resolved.experiment.model, "model", "mlp", notices),
+        "device": resolve_device(resolved.experiment.device),
+    }
+    experiment, baseline = (replace(each, **settled) for each in (resolved.experiment, resolved.baseline))
+    return Resolved(experiment, baseline, resolved.chosen, tuple(notices))
 
 
 def _usable_cores() -> int:

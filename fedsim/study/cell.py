@@ -18,7 +18,7 @@ from fedsim.experiment import Experiment
 from fedsim.fingerprint import fedsim_digest
 from fedsim.plugins import Plugin
 from fedsim.progress import notice
-from fedsim.resolution import Resolved, chosen_partition, chosen_plugin, resolve
+from fedsim.resolution import Resolved, chosen_partition, chosen_plugin, resolve, with_torch
 from fedsim.settings import is_auto
 from fedsim.store.files import read_json, write_json
 from fedsim.study.identity import Identity, identify
@@ -52,19 +52,24 @@ def prepare(experiment: Experiment) -> "Cell":
         raise SettingsError(f"Give a fedsim.Experiment, or what fedsim.compose returns, not {experiment!r}.")
     notices: list[str] = []
     chosen_partition(experiment, False, []).instance("partition")
+    for group in ("model", "strategy"):
+        Plugin.of(getattr(experiment, group)).find(group)
     _require_writable(Path(experiment.output).expanduser())
     source = chosen_plugin(experiment.dataset, "dataset", "breast_cancer", notices)
     dataset = _load(source, experiment)
 
     from fedsim.study.design import design
+
+    resolved = resolve(experiment, dataset)
+    designed = design(resolved, dataset)
+
     from fedsim.study.preflight import preflight
     from fedsim.study.process import borrowed_process
-    from fedsim.training.device import resolve_device
 
-    resolved = resolve(replace(experiment, device=resolve_device(experiment.device)), dataset)
+    resolved = with_torch(resolved)
+    designed = replace(designed, experiment=resolved.experiment, baseline=resolved.baseline)
     identity = identify(resolved, source, dataset)
     with borrowed_process(experiment.seed, resolved.experiment.device):
-        designed = design(resolved, dataset)
         warnings = preflight(designed)
     warnings += [*dataset.warnings, *dataset.fold_warnings([deal.splits for deal in designed.deals])]
     return Cell(designed, resolved, identity, [*notices, *resolved.notices], [*warnings, *identity.warnings])
