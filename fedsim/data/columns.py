@@ -210,7 +210,7 @@ def _identifier(name: str, distinct: int, rows: int, key: str) -> Reading:
 
 def _categories(column: Column, values: Values, declared: bool) -> Reading:
     name = column.name
-    codes, levels = pd.factorize(np.where(values.keys == "", None, values.keys), sort=True)
+    codes, levels = pd.factorize(np.where(values.keys == "", np.nan, values.keys), sort=True)
     rows = int(values.counts[codes >= 0].sum())
     if not rows:
         return Reading(None, "empty")

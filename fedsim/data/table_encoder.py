@@ -152,5 +152,5 @@ class TableEncoder:
         parts = []
         for each in stored["parts"]:
             fields = {key: tuple(value) if key == "levels" else value for key, value in each.items()}
-            parts.append(_PARTS[fields.pop("part")](**{**fields, "column": Column(**each["column"])}))
+            parts.append(_PARTS[str(fields.pop("part"))](**{**fields, "column": Column(**each["column"])}))
         return cls(tuple(parts))
