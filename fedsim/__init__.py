@@ -1,5 +1,6 @@
 """fedsim: what federation and differential privacy do to a model's accuracy and its explanations."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +51,11 @@ __all__ = list(_HOMES)
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fedsim' has no attribute '{name}'")
-    return getattr(import_module(f"fedsim.{_HOMES[name]}"), name)
+    state = random.getstate()  # some libraries draw from it on import
+    try:
+        return getattr(import_module(f"fedsim.{_HOMES[name]}"), name)
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

@@ -1,10 +1,10 @@
 """Digests of code and arguments, so that a changed plug-in is never served a stale result."""
 
+import ast
 import functools
 import hashlib
 import inspect
 import logging
-import re
 import sys
 from collections import deque
 from collections.abc import Mapping
@@ -67,7 +67,7 @@ def plugin_digests(plugin: Plugin, group: str) -> tuple[str, str]:
     target = plugin.load(group)
     walk = _Walk(_package(_module_name(target)))
     walk.add([target, dict(plugin.arguments)])
-    sources = "".join(sorted(walk.sources.values()))
+    sources = "".join(sorted(set(walk.sources.values())))
     source_digest = hashlib.sha256(sources.encode()).hexdigest()[:16] if sources else ""
     return source_digest, source_digest + walk.digest.hexdigest()
 
@@ -80,6 +80,16 @@ def _package(module_name: str) -> str:
     return module_name.partition(".")[0]
 
 
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
+def _own_search_path() -> list[Path]:
+    return [
+        folder for folder in (Path(each).absolute() for each in ("", *sys.path)) if not _is_installed(folder)
+    ]
+
+
 class _Walk:
     """Reaches the user's modules, the code as loaded, and every value that this code refers to.
 
@@ -89,7 +99,8 @@ class _Walk:
     def __init__(self, own_package: str) -> None:
         self.own_package = own_package
         self.digest = hashlib.sha256()
-        self.sources: dict[str, str] = {}
+        self.sources: dict[Path, str] = {}
+        self._modules: set[str] = set()
         self._seen: dict[int, tuple[int, object]] = {}
 
     def _note(self, *parts: object) -> None:
@@ -99,32 +110,44 @@ class _Walk:
         package = _package(module_name)
         if package in _LIBRARIES or (package in sys.stdlib_module_names and package != "__main__"):
             return False
-        folders = Path(getattr(sys.modules.get(module_name), "__file__", None) or "").parts
-        return package == self.own_package or not {"site-packages", "dist-packages"} & set(folders)
+        file = getattr(sys.modules.get(module_name), "__file__", None) or ""
+        return package == self.own_package or not _is_installed(Path(file))
 
     def _read(self, module_name: str, wanted_for: str) -> None:
-        if module_name in self.sources or not self._is_own(module_name):
+        if module_name in self._modules or not self._is_own(module_name):
             return
+        self._modules.add(module_name)
         module = sys.modules.get(module_name)
-        if module is not None and hasattr(module, "__path__") and not getattr(module, "__file__", None):
-            source = b""  # a namespace package
-        else:
-            try:
-                source = Path(getattr(module, "__file__", None) or "").read_bytes()
-            except OSError:
-                raise Unreadable(f"the source of {wanted_for}") from None
-        self.sources[module_name] = hashlib.sha256(source).hexdigest()
+        file = Path(getattr(module, "__file__", None) or "")
+        if file.is_file():
+            self._read_file(file, file.parents[module_name.count(".") + (file.stem == "__init__")])
+        elif not hasattr(module, "__path__"):  # a namespace package has no source of its own
+            raise Unreadable(f"the source of {wanted_for}")
         for value in list(vars(module).values()):
             if isinstance(value, ModuleType) or inspect.isclass(value) or inspect.isfunction(value):
                 self._read(_module_name(value), wanted_for)
-        # Imports inside functions, and imported constants, leave no module among the globals.
-        for name in re.findall(
-            r"^\s*(?:from|import)\s+([\w.]+)", source.decode(errors="replace"), re.MULTILINE
-        ):
-            neighbour = Path(getattr(module, "__file__", "")).parent.joinpath(*name.strip(".").split("."))
-            for path in (neighbour.with_name(neighbour.name + ".py"), neighbour / "__init__.py"):
-                if path.is_file():
-                    self.sources[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest()
+
+    def _read_file(self, file: Path, root: Path) -> None:
+        """Also what it imports: a constant, or an import inside a function, leaves no global module."""
+        if file in self.sources:
+            return
+        source = file.read_bytes()
+        self.sources[file] = hashlib.sha256(source).hexdigest()
+        for statement in ast.walk(ast.parse(source)) if file.suffix == ".py" else ():
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                continue
+            level, origin = getattr(statement, "level", 0), getattr(statement, "module", None)
+            for base in [file.parents[level - 1]] if level else [root, *_own_search_path()]:
+                for alias in statement.names:
+                    place = base
+                    for part in f"{origin or ''}.{alias.name}".strip(".").split("."):
+                        place /= part
+                        for found in (place.with_name(f"{part}.py"), place / "__init__.py"):
+                            if found.is_file() and (level or self._may_be_own(found.relative_to(base))):
+                                self._read_file(found, root if level else base)
+
+    def _may_be_own(self, relative: Path) -> bool:
+        return self._is_own(Path(relative.parts[0]).stem)
 
     def add(self, value: Any) -> None:
         if isinstance(value, _BY_REPR):

@@ -111,7 +111,9 @@ class Composer:
         if group == "hooks":
             return f"There is no key '{key}' yet. To add it, write +{setting}."
         if owners := self._owners(key):
-            choices = " or ".join(f"{group}={owner}" for owner in owners)
+            choices = " or ".join(
+                f"{group}={owner}" for owner in sorted(owners, key=lambda each: each != "table")
+            )
             return f"This {group} has no key '{name}'. {key} goes with {choices}."
         keys = [*_keys(tree), *self._groups]
         same_name = [each for each in keys if each.rpartition(".")[2] == key.rpartition(".")[2]]

@@ -54,8 +54,6 @@ class PrivateMean(Strategy):
 
     def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> list:
         self.current = _numbered(parameters)
-        if not client_manager.num_available() and not getattr(client_manager, "can_wait", True):
-            return []
         return self.strategy.configure_fit(server_round, parameters, client_manager)
 
     def aggregate_fit(

@@ -1,4 +1,4 @@
-"""A strategy's state as plain data, so that a checkpoint needs no pickle."""
+"""The state of strategies and hooks as plain data, so that a checkpoint needs no pickle."""
 
 import functools
 import inspect
@@ -6,6 +6,7 @@ import logging
 import random
 from collections import deque
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -53,37 +54,52 @@ class Unstorable(Exception):
     """Names an attribute that plain data cannot hold."""
 
 
-def _is_constant(value: object) -> bool:
-    """Whether a newly built strategy has this value too, as it has functions that close over no state."""
+def _enclosed(value: object) -> list[object]:
+    """The values that a function carries with it, through any functions among them."""
     if isinstance(value, functools.partial):
-        return all(map(_is_constant, (value.func, *value.args, *value.keywords.values())))
-    if inspect.isfunction(value):
-        return all(_is_constant(cell.cell_contents) for cell in value.__closure__ or ())
-    return isinstance(value, (*_PLAIN, type, PurePath, logging.Logger)) or inspect.isbuiltin(value)
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif inspect.isfunction(value):
+        parts = [cell.cell_contents for cell in value.__closure__ or ()]
+    else:
+        return [value]
+    return [each for part in parts if part is not value for each in _enclosed(part)]
+
+
+def _is_constant(value: object) -> bool:
+    """Whether it holds nothing that can change in place."""
+    fixed = (*_PLAIN, type, PurePath, logging.Logger, ModuleType)
+    return all(isinstance(each, fixed) or inspect.isbuiltin(each) for each in _enclosed(value))
 
 
 def _is_holder(value: object) -> bool:
     own_type = type(value) in _FORMS or isinstance(value, dict | list | torch.Tensor)
-    return hasattr(value, "__dict__") and not (own_type or inspect.isroutine(value) or _is_constant(value))
+    return hasattr(value, "__dict__") and not (
+        own_type or inspect.isroutine(value) or isinstance(value, functools.partial) or _is_constant(value)
+    )
 
 
-class StrategyMemory:
-    """Captures a strategy's attributes, and restores them into a newly built one.
+class Memory:
+    """Captures an object's attributes, and restores them into a newly built one.
 
-    Objects and functions are never made from stored data: they must be there when the strategy is built.
+    Objects and functions are never made from stored data: they must be there when it is built.
     """
 
-    def __init__(self, strategy: object) -> None:
-        self._strategy = strategy
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
         self._born_with: dict[str, object] = {}
-        self._note(strategy, "strategy")
+        self._closed_over: dict[str, list[object]] = {}
+        self._note(owner, "")
 
     def _note(self, holder: object, path: str) -> None:
         for name, value in vars(holder).items():
             is_new = all(value is not known for known in self._born_with.values())
             self._born_with[f"{path}.{name}"] = value
+            self._closed_over[f"{path}.{name}"] = _enclosed(value)
             if is_new and _is_holder(value):
                 self._note(value, f"{path}.{name}")
+
+    def _is_as_built(self, value: object, place: str) -> bool:
+        return _is_constant(value) and _enclosed(value) == self._closed_over[place]
 
     def capture(self) -> Record:
         arrays: Arrays = {}
@@ -98,7 +114,7 @@ class StrategyMemory:
                     if id(value) not in holders:
                         holders.add(id(value))
                         stored[name] = {"attributes": attributes(value, place)}
-                elif type(value) in _PLAIN or not (unchanged and _is_constant(value)):
+                elif type(value) in _PLAIN or not (unchanged and self._is_as_built(value, place)):
                     stored[name] = data(value, place)
             return stored
 
@@ -120,12 +136,12 @@ class StrategyMemory:
                 kind is np.random.Generator and type(value.bit_generator) is not np.random.PCG64
             )
             if kind not in _FORMS or foreign_tensor or foreign_generator:
-                raise Unstorable(f"{place} holds a {kind.__name__}")
+                raise Unstorable(f"{place.lstrip('.')} holds a {kind.__name__}")
             return {"number": number, "form": kind.__name__, "parts": data(_FORMS[kind][0](value), place)}
 
-        holders = {id(self._strategy)}
+        holders = {id(self._owner)}
         try:
-            return Record(arrays, attributes(self._strategy, "strategy"))
+            return Record(arrays, attributes(self._owner, ""))
         except RecursionError:
             raise Unstorable("its state refers to itself") from None
 
@@ -154,4 +170,4 @@ class StrategyMemory:
                 else:
                     vars(holder)[name] = value_of(stored)
 
-        fill(self._strategy, record.facts)
+        fill(self._owner, record.facts)

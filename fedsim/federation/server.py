@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from fedsim.federation.bridge import too_few_clients
 from fedsim.federation.central import PrivateMean
 from fedsim.federation.client import BUFFERS, ROUND, STATE, TrainingNode, require_finite
 from fedsim.federation.engine import REFUSED, RUN_ID, Engine
-from fedsim.federation.memory import StrategyMemory
+from fedsim.federation.memory import Memory
 from fedsim.federation.strategies import loss_seekers, wants_client_scores
 from fedsim.privacy.cohorts import Cohorts
 from fedsim.privacy.mechanism import Mechanism
@@ -40,8 +41,6 @@ class NoReply(Exception):
 
 class _Cohort(SimpleClientManager):
     """This round's clients. No more will come, so a wait or a sample that is too large is an error."""
-
-    can_wait = False
 
     def __init__(self, proxies: Sequence[GridClientProxy]) -> None:
         super().__init__()
@@ -64,7 +63,7 @@ def _size(parameters: Parameters, extras: dict[str, Any]) -> int:
 
 
 class Federation:
-    """A strategy and its clients, as a learner for the round loop."""
+    """A strategy and its clients, as a learner for the round loop. A snapshot covers `hooks` too."""
 
     def __init__(
         self,
@@ -73,6 +72,7 @@ class Federation:
         strategy: Strategy,
         cohorts: Cohorts,
         optimizer: Optimizer,
+        hooks: dict[str, Any] | None = None,
     ) -> None:
         self._nodes = nodes
         self._course = course = nodes[0].course
@@ -93,7 +93,7 @@ class Federation:
                 fold=course.fold,
             )
         self._strategy = strategy
-        self._memory = StrategyMemory(strategy)
+        self._memory = Memory(SimpleNamespace(strategy=strategy, **(hooks or {})))
         self._replies: list = []
 
     def begin(self, weights: Arrays) -> Arrays:
@@ -107,8 +107,7 @@ class Federation:
         course = self._course
         with seeded_globals(generator(course.seed, "strategy", course.fold, server_round)):
             cohort = _Cohort([self._proxies[client] for client in self._cohorts.asked(server_round)])
-            chosen = self._strategy.configure_fit(server_round, self._parameters(weights), cohort)
-            self._check_choice(chosen, cohort)
+            chosen = self._choose(weights, server_round, cohort)
             instructions = self._addressed(chosen, weights, server_round)
             self._grid.absent = self._cohorts.absent(server_round)
             results, failures = self._exchange(instructions, server_round)
@@ -148,16 +147,23 @@ class Federation:
         # Flower sends a masked vector as 64-bit integers. The traffic in keys is left out.
         return 8 * sum(self._course.start[name].size for name in self._course.trainable)
 
-    def _check_choice(self, chosen: list, cohort: _Cohort) -> None:
+    def _choose(self, weights: Arrays, server_round: int, cohort: _Cohort) -> list:
+        # A secret draw must not reach the strategy, or its state could tell who was drawn.
+        plan = self._course.plan
+        by_fedsim = plan.pooled and not plan.by_record
+        offered = _Cohort(self._proxies) if by_fedsim else cohort
+        chosen = self._strategy.configure_fit(server_round, self._parameters(weights), offered)
         times = Counter(proxy.cid for proxy, _ in chosen)
         if max(times.values(), default=0) > 1:
             raise SettingsError(f"The strategy asked client {times.most_common(1)[0][0]} twice in one round.")
-        plan = self._course.plan
-        if plan.pooled and not plan.by_record and times.keys() != cohort.clients.keys():
+        if not by_fedsim:
+            return chosen
+        if len(chosen) < len(offered):
             raise SettingsError(
                 "Under privacy.unit=client the noise is sized for the clients that fedsim draws, and the "
-                "strategy chose others. Set `participation` in place of the strategy's own sampling."
+                "strategy left some out. Set `participation` in place of the strategy's own sampling."
             )
+        return [(proxy, ins) for proxy, ins in chosen if proxy.cid in cohort.clients]
 
     def _addressed(self, chosen: list, weights: Arrays, server_round: int) -> list:
         extras: dict[str, Any] = {ROUND: server_round}

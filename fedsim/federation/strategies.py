@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from flwr.common import ndarrays_to_parameters
 from flwr.server.strategy import Strategy
@@ -20,6 +21,7 @@ _MINIMUMS = [
     f"min_{job}_{who}" for job in ("fit", "train", "evaluate", "available") for who in ("clients", "nodes")
 ]
 _FLOWERS_MINIMUM = 2
+_handed_out: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def as_legacy(strategy: object, names: Sequence[str] | None = None) -> Strategy:
@@ -45,7 +47,7 @@ def _flower_names(layer: object) -> set[str]:
     return {base.__name__ for base in type(layer).__mro__ if base.__module__.startswith("flwr.")}
 
 
-def build_strategy(plugin: Plugin, parameters: Arrays, smallest_cohort: int) -> Strategy:
+def build_strategy(plugin: Plugin, parameters: Arrays, offered_clients: int) -> Strategy:
     """A new strategy that starts from `parameters`, and does not wait for clients that never come."""
     initial = ndarrays_to_parameters(list(parameters.values()))
     target = plugin.load("strategy")
@@ -55,19 +57,26 @@ def build_strategy(plugin: Plugin, parameters: Arrays, smallest_cohort: int) -> 
         missing = ", ".join(sorted(target.__abstractmethods__))
         raise SettingsError(f"The strategy {plugin.name} lacks these methods: {missing}.")
     else:
-        made = plugin.call("strategy", initial_parameters=initial)
+        # An argument, such as a wrapped strategy, must not carry one training's state into the next.
+        made = copy.deepcopy(plugin).call("strategy", initial_parameters=initial)
     try:
         strategy = as_legacy(made, list(parameters))
     except SettingsError as error:
         raise SettingsError(str(error).replace(type(made).__name__, plugin.name, 1)) from None
     for layer in layers(strategy):
+        if _handed_out.get(id(layer)) is layer:
+            raise SettingsError(
+                f"The strategy {plugin.name} hands out the same {type(layer).__name__} each time, which "
+                "would carry one fold's state into the next. Make a new one inside it."
+            )
+        _handed_out[id(layer)] = layer
         if getattr(layer, "initial_parameters", initial) is None:
             layer.initial_parameters = initial
         for name in _MINIMUMS:
-            if getattr(layer, name, 0) > smallest_cohort:
+            if getattr(layer, name, 0) > offered_clients:
                 if getattr(layer, name) != _FLOWERS_MINIMUM or name in plugin.arguments:
-                    raise too_few_clients(smallest_cohort)
-                setattr(layer, name, smallest_cohort)
+                    raise too_few_clients(offered_clients)
+                setattr(layer, name, offered_clients)
     return strategy
 
 

@@ -85,7 +85,7 @@ def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) ->
     elif plan.replace_one:
         who = "Each client's whole data set is protected: replacing it with any other"
     else:
-        who = "Each client's whole data set is protected: adding or removing one client"
+        who = "Each client's whole data set is protected: adding or removing one client's updates"
     whom = {
         "local": "This holds against the server, the other clients and anyone who sees the model, since each "
         "client adds the noise before it sends anything.",
@@ -126,7 +126,10 @@ def _uncovered_by_plan(plan: PrivacyPlan, grouped: bool) -> list[str]:
         if not grouped:
             sentences.append("ε is for one row. A person with several rows is protected less.")
     else:
-        sentences.append("The number of clients and the total number of rows are taken as public.")
+        sentences.append(
+            "The list of clients, any fixed order of their turns and the total number of rows are taken as "
+            "public."
+        )
     if plan.settings.trust == "secagg":
         sentences += [
             "SecAgg+ rounds each message to integers, and cuts it off far out in the noise's tail. The ε "

@@ -19,6 +19,7 @@ from fedsim.fingerprint import fedsim_digest
 from fedsim.plugins import Plugin
 from fedsim.progress import notice
 from fedsim.resolution import Resolved, chosen_partition, chosen_plugin, resolve, with_torch
+from fedsim.seeds import generator, seeded_globals
 from fedsim.settings import is_auto
 from fedsim.store.files import read_json, write_json
 from fedsim.study.identity import Identity, identify
@@ -43,7 +44,8 @@ _PACKAGES = (
 
 def run(experiment: Experiment) -> "Run":
     """Run an experiment and write its report. An unfinished run is resumed, and a finished one reused."""
-    return prepare(experiment).execute()
+    with seeded_globals(generator(0, "imports")):  # some libraries draw on import
+        return prepare(experiment).execute()
 
 
 def prepare(experiment: Experiment) -> "Cell":

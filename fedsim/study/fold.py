@@ -85,8 +85,8 @@ class Fold:
 
         def train() -> Record:
             if name == "MF":
-                watch = None if replicate else self._watcher()
-                return train_federated(self.inputs(name), job, self.engine, self.design.plan, watch)
+                watching = () if replicate else self._watcher()
+                return train_federated(self.inputs(name), job, self.engine, self.design.plan, *watching)
             return train_solitary(
                 self.inputs(name), job, None if name == "MC" else int(name.removeprefix("alone"))
             )
@@ -153,8 +153,8 @@ class Fold:
 
         return self._releaser.release("statistics", lambda _, rows: query(rows.train.ids), ask, l2, l1)
 
-    def _watcher(self) -> Watcher:
-        """Keeps the weights that `explain.every` asks for, and runs the user's hooks."""
+    def _watcher(self) -> tuple[Watcher, dict[str, Any]]:
+        """Keeps the weights that `explain.every` asks for, and runs the user's hooks, which come back too."""
         explain = self.experiment.explain
         hooks: dict[str, Any] = {}
         for name, plugin in dict(self.experiment.hooks).items():
@@ -176,4 +176,4 @@ class Fold:
                         stored |= nest(f"hook/{number}/{server_round}/{client}", result)
             return stored
 
-        return watch
+        return watch, {f"hook {name}": hook for name, hook in hooks.items()}

@@ -7,6 +7,7 @@ import numpy as np
 from torch import nn
 
 from fedsim.checks import whole
+from fedsim.data.dataset import Encoder
 from fedsim.errors import SettingsError
 from fedsim.federation.ray_session import require_ray
 from fedsim.federation.strategies import build_strategy, check_against_privacy
@@ -15,7 +16,7 @@ from fedsim.models.fixed import FixedFeatures
 from fedsim.rows import TRAIN
 from fedsim.study.design import Design, callable_part
 from fedsim.study.inputs import Inputs
-from fedsim.study.trainings import smallest_cohort
+from fedsim.study.trainings import offered_clients
 
 _HOOK_INTERFACE = "(model, rows, request, generator)"
 
@@ -28,7 +29,7 @@ def preflight(design: Design) -> list[str]:
     for name, plugin in dict(experiment.hooks).items():
         _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
 
-    encoder = dataset.fit_encoder(design.deals[0].positions(TRAIN))
+    encoder = _federated_encoder(design)
     inputs = Inputs(replace(design, experiment=replace(experiment, warmup=0)), 0, encoder)
     model = inputs.model(experiment.seed)
     start = inputs.start(model, experiment.seed)
@@ -37,7 +38,8 @@ def preflight(design: Design) -> list[str]:
         shape = None if isinstance(model, FixedFeatures) else encoder.input_shape
         inputs.trainer(model, experiment, plan.at_step, input_shape=shape)
     parameters = {name: start[name] for name in parameter_names(model)}
-    strategy = build_strategy(experiment.strategy, parameters, smallest_cohort(design))
+    build_strategy(experiment.strategy, parameters, offered_clients(design))  # a second must be a new one
+    strategy = build_strategy(experiment.strategy, parameters, offered_clients(design))
     warnings = check_against_privacy(strategy, experiment.strategy.name, plan)
 
     if plan.enabled and experiment.balance_classes and dataset.class_weights is None:
@@ -57,6 +59,26 @@ def preflight(design: Design) -> list[str]:
     if experiment.stop_on == "test":
         warnings.append("Training stops by watching the test rows (stop_on=test), which flatters the scores.")
     return warnings
+
+
+def _federated_encoder(design: Design) -> Encoder:
+    """An encoder of the right shape. No budget is spent: the statistics that it gets are all zero."""
+    experiment, dataset = design.experiment, design.dataset
+    positions = design.deals[0].positions(TRAIN)
+    exact = dataset.fit_encoder(positions)
+    if not design.private_preprocessing:
+        return exact
+    private = dataset.private_encoder(lambda query, l2, l1: (0.0 * query(positions[:1]), 1.0), len(positions))
+    if (
+        experiment.start
+        and (experiment.central_epochs or experiment.alone)
+        and private.input_shape != exact.input_shape
+    ):
+        raise SettingsError(
+            "Under privacy this table is encoded in more inputs than for the central model and the lone "
+            "clients, so one start cannot fit them all. Add central_epochs=0 alone=false."
+        )
+    return private
 
 
 def _check_hook(name: str, hook: object) -> None:

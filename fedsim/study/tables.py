@@ -1,6 +1,5 @@
 """A fold's trainings as the stored tables and model files."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -97,6 +96,6 @@ def training_warnings(fold: Fold, records: dict[str, Record]) -> Iterator[str]:
         yield f"{where} clients refused {refused} turns that lay beyond their privacy budget."
     if reason := facts["unstorable"]:
         yield (
-            f"The strategy's state cannot be stored safely ({re.sub(r'^(strategy[.])+', '', reason)}), so an "
-            "interrupted run resumes from the last whole fold."
+            f"Some state cannot be stored safely ({reason}), so an interrupted run resumes from the last "
+            "whole fold."
         )

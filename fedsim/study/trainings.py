@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch import nn
@@ -51,9 +52,10 @@ def train_solitary(inputs: Inputs, job: Job, client: int | None = None) -> Recor
     return _run(design, job, learner, trainer, start, epochs, validation, test)
 
 
-def smallest_cohort(design: Design) -> int:
+def offered_clients(design: Design) -> int:
+    """How many clients a strategy is offered in a round."""
     cohorts = design.deals[0].cohorts
-    return 1 if cohorts.sampling == "poisson" else cohorts.size
+    return cohorts.clients if design.plan.pooled and not design.plan.by_record else cohorts.size
 
 
 def federate(
@@ -64,11 +66,12 @@ def federate(
     clients: Sequence[Rows],
     plan: PrivacyPlan,
     seed: int,
+    hooks: dict[str, Any] | None = None,
 ) -> tuple[Federation, Trainer]:
     design, experiment = inputs.design, inputs.design.experiment
     trainable = tuple(parameter_names(model))
     strategy = build_strategy(
-        experiment.strategy, {name: start[name] for name in trainable}, smallest_cohort(design)
+        experiment.strategy, {name: start[name] for name in trainable}, offered_clients(design)
     )
     rule = client_rule(strategy)
     secure_range = None
@@ -95,7 +98,7 @@ def federate(
         TrainingNode(course, client, rows, _class_weights(design, rows), int(budgets[client]))
         for client, rows in enumerate(clients)
     ]
-    return Federation(engine, nodes, strategy, cohorts, experiment.optimizer), course.trainer
+    return Federation(engine, nodes, strategy, cohorts, experiment.optimizer, hooks), course.trainer
 
 
 def _class_weights(design: Design, rows: Rows) -> np.ndarray | None:
@@ -109,7 +112,12 @@ def _class_weights(design: Design, rows: Rows) -> np.ndarray | None:
 
 
 def train_federated(
-    inputs: Inputs, job: Job, engine: Engine, plan: PrivacyPlan, watch: Watcher | None = None
+    inputs: Inputs,
+    job: Job,
+    engine: Engine,
+    plan: PrivacyPlan,
+    watch: Watcher | None = None,
+    hooks: dict[str, Any] | None = None,
 ) -> Record:
     design = inputs.design
     deal = design.deals[inputs.fold]
@@ -117,7 +125,7 @@ def train_federated(
     parts = [*deal.by_client(TRAIN), deal.positions(VALIDATION), deal.positions(TEST)]
     *clients, validation, test = inputs.rows(parts, model)
     start = inputs.start(model, job.seed)
-    federation, trainer = federate(inputs, engine, model, start, clients, plan, job.seed)
+    federation, trainer = federate(inputs, engine, model, start, clients, plan, job.seed, hooks)
     record = _run(design, job, federation, trainer, start, design.experiment.rounds, validation, test, watch)
     if not any(entry["released"] for entry in record.facts["history"]):
         raise TrainingError(

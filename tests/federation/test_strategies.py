@@ -8,7 +8,7 @@ from flwr.serverapp import strategy as modern
 
 import fedsim
 from fedsim import Optimizer, Plugin
-from fedsim.federation.memory import StrategyMemory, Unstorable
+from fedsim.federation.memory import Memory, Unstorable
 from fedsim.federation.strategies import build_strategy
 from fedsim.store.jobs import read_record, write_record
 
@@ -193,13 +193,13 @@ class Remembers:
 
 def test_a_strategys_state_survives_as_plain_data(tmp_path):
     used, fresh = Remembers(), Remembers()
-    memory = StrategyMemory(used)
+    memory = Memory(used)
     used.draws.random()
     used.inner.fraction_fit = 0.3
     used.log[(1, "a")] = [np.float32(2), b"\0", {3}, torch.ones(2), float("inf"), np.eye(2).T[::-1]]
     used.alias = used.log
     write_record(tmp_path / "state", memory.capture())
-    StrategyMemory(fresh).restore(read_record(tmp_path / "state"))
+    Memory(fresh).restore(read_record(tmp_path / "state"))
     assert repr(fresh.log) == repr(used.log)
     assert fresh.alias is fresh.log
     assert (fresh.inner.fraction_fit, fresh.draws.random()) == (0.3, used.draws.random())
@@ -208,7 +208,33 @@ def test_a_strategys_state_survives_as_plain_data(tmp_path):
 @pytest.mark.parametrize("value", [object(), torch.nn.Linear(1, 1), lambda: 1, np.array([None])])
 def test_state_that_needs_code_to_rebuild_is_not_stored(value):
     strategy = Remembers()
-    memory = StrategyMemory(strategy)
+    memory = Memory(strategy)
     strategy.inner.extra = value
     with pytest.raises(Unstorable, match=r"inner\.extra"):
         memory.capture()
+
+
+def test_a_number_that_a_function_changes_in_its_closure_is_not_lost_in_silence():
+    mu = 1.0
+
+    def halve(server_round):
+        nonlocal mu
+        mu /= 2
+
+    memory = Memory(legacy.FedAvg(on_fit_config_fn=halve))
+    memory.capture()
+    halve(1)
+    with pytest.raises(Unstorable, match="on_fit_config_fn"):
+        memory.capture()
+
+
+def test_no_state_passes_from_one_fold_to_the_next(study):
+    inner = legacy.FedAvgM(server_momentum=0.5)
+    options = {"noise_multiplier": 0, "clip": 100, "clients_per_round": 4, "seed": 0}
+    by_argument = study(strategy=Plugin(fedsim.CentralPrivacy, strategy=inner, **options), folds=2)
+    made_anew = study(
+        strategy=lambda: fedsim.CentralPrivacy(legacy.FedAvgM(server_momentum=0.5), **options), folds=2
+    )
+    assert by_argument.history.equals(made_anew.history)
+    with pytest.raises(fedsim.FedsimError, match="the same FedAvgM each time"):
+        study(strategy=lambda: fedsim.CentralPrivacy(inner, **options))

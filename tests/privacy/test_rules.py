@@ -8,6 +8,7 @@ import pytest
 import torch
 from flwr.common import FitIns, parameters_to_ndarrays
 from flwr.server import strategy as flower
+from flwr.serverapp import strategy as modern
 from scipy import stats
 
 import fedsim
@@ -83,6 +84,20 @@ def test_a_round_that_draws_no_client_still_gets_its_noise(one_step):
     run = one_step({"trust": "central", "unit": "client"}, participation=0.01)
     assert run.history.clients.tolist() == [0]
     assert weights(run).std() == pytest.approx(1 / 0.04, rel=0.06)
+
+
+def test_a_strategy_cannot_tell_which_clients_were_drawn(study):
+    offered = []
+
+    class Spy(modern.FedAdam):
+        def configure_train(self, server_round, arrays, config, grid):
+            offered.append(len(grid.get_node_ids()))
+            return super().configure_train(server_round, arrays, config, grid)
+
+    privacy = Privacy(epsilon=1, unit="client", trust="central")
+    run = study(strategy=Spy, privacy=privacy, participation=0.25, rounds=8)
+    assert 0 in set(run.history.clients)
+    assert offered == [4] * 8
 
 
 @pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
@@ -217,6 +232,19 @@ def test_a_table_pays_for_its_statistics_and_states_its_largest_group(study):
     assert 0.98 * 2 <= run.privacy["epsilon_spent"] <= 2
     assert run.privacy["group"]["rows"] == 3
     assert run.privacy["group"]["epsilon"] > 3 * run.privacy["epsilon_spent"]
+
+
+def test_a_private_table_run_can_start_from_another(study):
+    table = pd.DataFrame(
+        {"dose": np.arange(200) % 17, "ward": ["a", "b"] * 100, "ill": np.arange(200) % 3 > 0}
+    )
+    settings = {"dataset": fedsim.Table(table, target="ill"), "privacy": Privacy(epsilon=2), "rounds": 1}
+    start = study(**settings, alone=False).folder / "models" / "fold0-MF.safetensors"
+    assert any(
+        "start weights" in each for each in study(**settings, alone=False, start=start).privacy["not_covered"]
+    )
+    with pytest.raises(fedsim.FedsimError, match="alone=false"):
+        study(**settings, start=start)
 
 
 def test_sampling_clients_does_not_amplify_a_records_guarantee(study):

@@ -51,7 +51,8 @@ assert run.summary["status"] == "complete" and (run.folder / "report.html").exis
 assert run == fedsim.load(run.folder) == fedsim.run(experiment)
 assert (run.predict(x, factory=Net).argmax(1) == (x[:, 0] > 0)).mean() > 0.8
 after = state()
-assert [name for name in before if before[name] != after[name]] == []
+changed = {name: (before[name], after[name]) for name in before if before[name] != after[name]}
+assert not changed, changed
 assert "hydra" not in sys.modules
 from flwr.supercore import telemetry
 assert telemetry.FLWR_TELEMETRY_ENABLED == "0"

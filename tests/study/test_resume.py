@@ -10,6 +10,7 @@ import fedsim
 from fedsim import Plugin
 from fedsim.federation import loop
 from fedsim.federation.server import Federation
+from fedsim.fingerprint import plugin_digests
 from fedsim.study.cell import prepare
 
 # Dies, with no chance to tidy up, just before the given files would be put in place. Forked children spare
@@ -84,6 +85,14 @@ def rounds_run(monkeypatch):
     return seen
 
 
+class Counts:
+    calls = 0
+
+    def __call__(self, model, rows, request, generator):
+        self.calls += 1
+        return {"calls": self.calls}
+
+
 class HoldsAClient(FedAvg):
     def aggregate_fit(self, server_round, results, failures):
         self.last_sender = results[0][0]
@@ -99,7 +108,7 @@ class HoldsAClient(FedAvg):
     ],
 )
 def test_ctrl_c_loses_one_round_or_says_why_it_loses_a_fold(study, rounds_run, tmp_path, strategy, repeated):
-    settings = {"strategy": strategy, "rounds": 4, "folds": 2, "patience": 9}
+    settings = {"strategy": strategy, "rounds": 4, "folds": 2, "patience": 9, "hooks": [Counts]}
     with pytest.raises(KeyboardInterrupt):
         study(**settings)
     [folder] = (tmp_path / "outputs").iterdir()
@@ -144,6 +153,23 @@ def test_a_changed_plug_in_gets_a_new_id(quick, tmp_path, monkeypatch):
     assert identity() == identity()
     changed = [identity(), identity(beta=2), identity(share="0.5"), identity(rule=RULE.replace("=1,", "=3,"))]
     assert len(set(changed)) == 4
+
+
+@pytest.mark.parametrize(
+    "line", ["from pack.helper import X", "from . import helper", "import os, pack.helper"]
+)
+def test_what_a_plug_in_imports_only_when_called_is_part_of_its_digest(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pack").mkdir()
+    files = {"__init__": "", "rule": f"def make():\n    {line}", "helper": "from .deep import X"}
+    for name, text in files.items():
+        (tmp_path / "pack" / f"{name}.py").write_text(text)
+    digests = []
+    for value in (1, 1, 2):
+        (tmp_path / "pack" / "deep.py").write_text(f"X = {value}")
+        digests.append(plugin_digests(Plugin("pack.rule.make"), "strategy"))
+    del sys.modules["pack"], sys.modules["pack.rule"]
+    assert digests[0] == digests[1] != digests[2]
 
 
 SHARE = 1.0

@@ -60,12 +60,17 @@ def verdict_tables(folds: Sequence[FoldExplanations], features: Sequence[str]) -
 def _sentence(comparison: str, verdict: Verdict, shares: pd.Series) -> str:
     cause = _CAUSES[comparison]
     if verdict.verdict == "within":
-        return f"The gap exceeds that of {cause} by less than {verdict.margin:.2g}, if at all."
+        limit = " That bounds the gap's size; a steady shift can still lie inside it." * (
+            comparison == MODELS
+        )
+        return f"The gap exceeds that of {cause} by less than {verdict.margin:.2g}, if at all.{limit}"
     if verdict.verdict == "beyond":
         named = shares[shares.cumsum() - shares < 0.5][:_NAMED_FEATURES]
         source = f" {named.sum():.0%} of the excess is in {', '.join(named.index)}." if len(named) else ""
         return f"The gap is larger than that of {cause}.{source}"
     opening = f"Whether the gap is larger than that of {cause} cannot be told"
+    if verdict.replicates < method.FEWEST_SEEDS:
+        return f"{opening}: that needs explain.seeds={method.FEWEST_SEEDS} or more."
     if verdict.more_needed:
         seeds = verdict.replicates // (1 if comparison == MODELS else method.DEALS_PER_SEED)
         return (
