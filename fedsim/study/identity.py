@@ -118,9 +118,9 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
         except Unreadable as what:
             code[key], decided[key] = "unreadable", uuid.uuid4().hex
             warnings.append(
-                f"fedsim cannot read {what}, on which the {group} {plugin.name} depends. It could not tell "
-                "if that changed, so this run is never reused or resumed. Code in a module file can be "
-                "read."
+                f"fedsim cannot read {what}, on which the {group.removesuffix('s')} {plugin.name} depends. "
+                "It could not tell if that changed, so this run is never reused or resumed. Code in a "
+                "module file can be read."
             )
     central = [decided[key] for key in ("dataset", *_DECIDE_CENTRAL, *_DECIDE_ANY)]
     return Identity(
