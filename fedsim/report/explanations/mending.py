@@ -36,8 +36,18 @@ def mending_section(settings: Sequence[Explained], detailed: bool) -> list[Secti
     return [Section("Mending local explanations", _findings(mended), blocks)] if blocks else []
 
 
-def _closed(setting: Explained, rows: pd.DataFrame, column: str = "closed") -> Estimate:
-    return setting.estimate(rows[column]).within(-math.inf, 1)
+def _closed(setting: Explained, table: pd.DataFrame, background: str, combined: bool = False) -> Estimate:
+    """The paired fall in distance, over the mean gap. A mean of shares would follow the least gap."""
+    own, rows = where(table, background="own"), where(table, background=background)
+    before, after, share = (
+        ("client_importance_distance", "importance_distance", "importance_closed")
+        if combined
+        else ("median", "median", "closed")
+    )
+    if rows[share].isna().all() or len(rows) != len(own):
+        return Estimate(math.nan)
+    gap = own[before].to_numpy()
+    return setting.estimate((gap - rows[after]) / np.nanmean(gap)).within(-math.inf, 1)
 
 
 def _percent(share: Estimate) -> str:
@@ -57,7 +67,7 @@ def _findings(mended: dict[Explained, pd.DataFrame]) -> list[str]:
         return []
     answers = []
     for each, table in mended.items():
-        closed = {name: _closed(each, where(table, background=name)) for name in list(_BACKGROUNDS)[1:]}
+        closed = {name: _closed(each, table, name) for name in list(_BACKGROUNDS)[1:]}
         parts = [
             f"one from {_BACKGROUNDS[name]} {'closes' if share.mean >= 0 else 'widens'} the gap by "
             f"{abs(share.mean):.0%}{_doubt(share)}"
@@ -86,7 +96,7 @@ def _tables(mended: dict[Explained, pd.DataFrame]) -> list[Block]:
     for each, table in mended.items():
         for name, rows in table.groupby("background", sort=False):
             place = {"Setting": each.label, "Background": _BACKGROUNDS[name]}
-            closed, combined = _closed(each, rows), _closed(each, rows, "importance_closed")
+            closed, combined = _closed(each, table, str(name)), _closed(each, table, str(name), combined=True)
             by_row.append(
                 place
                 | {
