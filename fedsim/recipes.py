@@ -1,6 +1,7 @@
 """The settings that suit a data set, a model and a kind of privacy: what "auto" stands for.
 
-Rules apply in order, and later ones win. Their values were chosen on held-out training rows.
+Rules apply in order, and later ones win. Choose values with benchmarks/tuning.py, which scores them on
+held-out training rows, and never by test rows.
 """
 
 import math
@@ -128,8 +129,8 @@ def _private(at: Situation) -> Iterator[Recipe]:
         yield _sgd(0.25, 2048, 0.5) | {"rounds": 40 if at.rows < 50_000 else 10}
 
     if at.dataset == "ehms":
-        # A clip below the rare class's weighted gradients would undo the class weights.
-        local = _sgd(0.1, 2048) | {"privacy.clip": 10.0}
+        # A small clip would undo the rare class's weight.
+        local = _sgd(0.3, 1024) | {"privacy.clip": 5.0}
         yield _adam(0.01, None) | {"rounds": 100, "privacy.clip": 3.0} if pooled else local
         if at.model == "logistic":
             yield _adam(0.04, None) | {"rounds": 200, "privacy.clip": 1.0, "balance_classes": False}

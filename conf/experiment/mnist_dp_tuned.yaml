@@ -9,7 +9,6 @@ defaults:
   - override /explain: none
 
 clients: 100
-participation: 1.0
 central_epochs: 0
 
 privacy:
