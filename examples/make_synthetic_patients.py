@@ -1,4 +1,4 @@
-"""Write synthetic_patients.csv. Every row is SYNTHETIC: drawn from the formulas below, not from any person."""
+"""Writes synthetic_patients.csv. The rows are drawn from formulas, and describe nobody."""
 
 from pathlib import Path
 
