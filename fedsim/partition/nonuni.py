@@ -157,7 +157,7 @@ def _lift_classes(counts: np.ndarray, floors: np.ndarray) -> None:
 
 
 def _lift_sizes(counts: np.ndarray, floors: np.ndarray, least: np.ndarray) -> None:
-    for client in np.flatnonzero(counts.sum(axis=1) < least):
+    for client in np.flatnonzero(counts.sum(axis=1) < least).tolist():
         while (gap := least[client] - counts[client].sum()) > 0:
             surplus = counts.sum(axis=1) - least
             giver = int(surplus.argmax())
