@@ -12,25 +12,26 @@ from fedsim.data.location import data_folder
 SETTINGS = "+experiment=ehms_nonuni patience=null rounds=30 central_epochs=50 explain.floors=false"
 
 
-def seconds(*arguments: object) -> float:
+def timed(*arguments: object) -> tuple[float, str]:
     start = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - start
+    done = subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True)
+    return time.perf_counter() - start, done.stdout
 
 
-def fedsim_seconds() -> float:
+def fedsim_seconds(*more: str) -> float:
     with tempfile.TemporaryDirectory() as output:
-        return seconds("-m", "fedsim", *SETTINGS.split(), f"output={output}")
+        return timed("-m", "fedsim", *SETTINGS.split(), *more, f"output={output}")[0]
 
 
-def measure() -> dict[str, list[float]]:
-    """The peer takes many minutes, so it runs once, between fedsim's runs."""
-    fedsim_seconds()  # may download and compile
+def measure(peer_folds: int = 1) -> dict[str, list[float]]:
+    """The peer runs once, between fedsim's runs. Its folds are equal work: the rest are scaled in."""
+    fedsim_seconds("folds=1", "rounds=1", "central_epochs=1", "explain.rows=9")  # may download and compile
     before = fedsim_seconds()
     [table] = (data_folder() / "ehms").glob("*.csv")
-    peer = seconds(Path(__file__).with_name("study_a_peer.py"), table)
+    whole, printed = timed(Path(__file__).with_name("study_a_peer.py"), table, peer_folds)
+    peer = whole + float(printed.split()[-1]) * (5 / peer_folds - 1)
     return {"fedsim": [before, fedsim_seconds()], "pytorch and shap": [peer]}
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure()))
+    print(json.dumps(measure(*map(int, sys.argv[1:]))))

@@ -1,11 +1,13 @@
 """The explainability study as a plain PyTorch and shap script: the peer of study_a.py.
 
 It trains the same models for the same epochs, explains every row in the three scenarios with shap's defaults
-(200 samples), and measures their agreement. It draws no figure and stores nothing.
+(200 samples), and measures their agreement. It draws no figure and stores nothing. Its arguments are the file and
+how many of the five folds to run; its last line is the seconds that they took.
 """
 
 import copy
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -100,5 +102,8 @@ if __name__ == "__main__":
     table = pd.read_csv(sys.argv[1])
     features = table.select_dtypes("number").drop(columns=["Packet_num", "Label"]).to_numpy(float)
     labels = table.Label.to_numpy()
-    for split in StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels):
+    splits = list(StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels))
+    start = time.perf_counter()
+    for split in splits[: int(sys.argv[2])]:
         one_fold(features, labels, *split)
+    print(time.perf_counter() - start)

@@ -14,7 +14,7 @@ socket.socket.connect = socket.getaddrinfo = offline
 
 def state():
     root = logging.getLogger()
-    blas = [pool["num_threads"] for pool in threadpool_info() if pool["filepath"] in pools]
+    blas = {each["filepath"]: each["num_threads"] for each in threadpool_info() if each["filepath"] in pools}
     return {
         "random": (random.getstate(), np.random.get_state()[1].tobytes(), torch.get_rng_state().tolist()),
         "logging": (root.level, list(root.handlers), logging.root.manager.disable),
