@@ -23,13 +23,18 @@ def fedsim_seconds(*more: str) -> float:
         return timed("-m", "fedsim", *SETTINGS.split(), *more, f"output={output}")[0]
 
 
-def measure(peer_folds: int = 1) -> dict[str, list[float]]:
-    """The peer runs once, between fedsim's runs. Its folds are equal work: the rest are scaled in."""
+def measure(folds: int = 1, stride: int = 10) -> dict[str, list[float]]:
+    """The whole peer takes about half an hour: `python benchmarks/study_a.py 5 1`.
+
+    By default it runs one fold and explains a tenth of its rows, and its time is scaled up: the folds are
+    equal work, and shap takes one row at a time.
+    """
     fedsim_seconds("folds=1", "rounds=1", "central_epochs=1", "explain.rows=9")  # may download and compile
     before = fedsim_seconds()
     [table] = (data_folder() / "ehms").glob("*.csv")
-    whole, printed = timed(Path(__file__).with_name("study_a_peer.py"), table, peer_folds)
-    peer = whole + float(printed.split()[-1]) * (5 / peer_folds - 1)
+    whole, printed = timed(Path(__file__).with_name("study_a_peer.py"), table, folds, stride)
+    training, explaining = map(float, printed.split()[-2:])
+    peer = whole - training - explaining + (training + explaining * stride) * 5 / folds
     return {"fedsim": [before, fedsim_seconds()], "pytorch and shap": [peer]}
 
 

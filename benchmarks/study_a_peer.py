@@ -1,8 +1,11 @@
 """The explainability study as a plain PyTorch and shap script: the peer of study_a.py.
 
-It trains the same models for the same epochs, explains every row in the three scenarios with shap's defaults
-(200 samples), and measures their agreement. It draws no figure and stores nothing. Its arguments are the file and
-how many of the five folds to run; its last line is the seconds that they took.
+It trains the same models for the same epochs, explains the rows in the three scenarios with shap's defaults
+(200 samples), and measures their agreement. It draws no figure and stores nothing.
+
+    python benchmarks/study_a_peer.py FILE FOLDS STRIDE
+
+It runs FOLDS of the five folds, explains every STRIDE-th row, and prints the seconds that each part took.
 """
 
 import copy
@@ -51,8 +54,7 @@ def macro_f1(model, x, y):
         return f1_score(y, model.eval()(x).squeeze(1) > 0, average="macro")
 
 
-def explain(model, x, background=None):
-    background = x[rng.permutation(len(x))[:500]] if background is None else background
+def explain(model, x, background):
     return shap.GradientExplainer(model.eval(), background).shap_values(x)[..., 0]
 
 
@@ -60,7 +62,8 @@ def median_cosine(a, b):
     return np.median(1 - (a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1) + 1e-30))
 
 
-def one_fold(x, y, train, test):
+def one_fold(x, y, train, test, stride):
+    start = time.perf_counter()
     x = torch.tensor(StandardScaler().fit(x[train]).transform(x), dtype=torch.float32)
     shares = rng.dirichlet([0.8] * CLIENTS, size=2) * 0.8 + 0.2 / CLIENTS
     owner = np.where(y == 1, *(rng.choice(CLIENTS, len(y), p=share) for share in shares))
@@ -84,26 +87,23 @@ def one_fold(x, y, train, test):
         )
         federated_f1 = macro_f1(federated, x[test], y[test])
 
-    background = x[rng.permutation(test)[:500]]
-    by_central, by_federated = (explain(model, x[test], background) for model in (central.model, federated))
+    trained = time.perf_counter()
+    rows, background = test[::stride], x[rng.permutation(test)[:500]]
+    by_central, by_federated = (explain(model, x[rows], background) for model in (central.model, federated))
     by_clients = np.empty_like(by_federated)
-    for k in range(CLIENTS):
-        by_clients[owner[test] == k] = explain(federated, x[test[owner[test] == k]])
-    print(
-        central_f1,
-        federated_f1,
-        median_cosine(by_federated, by_central),
-        median_cosine(by_clients, by_federated),
-    )
+    for k in np.unique(owner[rows]):
+        own_background = x[rng.permutation(test[owner[test] == k])[:500]]
+        by_clients[owner[rows] == k] = explain(federated, x[rows[owner[rows] == k]], own_background)
+    distances = median_cosine(by_federated, by_central), median_cosine(by_clients, by_federated)
+    print(central_f1, federated_f1, *distances)
+    return trained - start, time.perf_counter() - trained
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(1)  # faster than two for a network this small
-    table = pd.read_csv(sys.argv[1])
+    torch.set_num_threads(1)  # a second thread only adds overhead to a network this small
+    file, folds, stride = sys.argv[1], *map(int, sys.argv[2:])
+    table = pd.read_csv(file)
     features = table.select_dtypes("number").drop(columns=["Packet_num", "Label"]).to_numpy(float)
     labels = table.Label.to_numpy()
     splits = list(StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels))
-    start = time.perf_counter()
-    for split in splits[: int(sys.argv[2])]:
-        one_fold(features, labels, *split)
-    print(time.perf_counter() - start)
+    print(*np.sum([one_fold(features, labels, *split, stride) for split in splits[:folds]], axis=0))
