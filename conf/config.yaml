@@ -30,6 +30,7 @@ engine: local
 ray_address: null
 device: cpu
 fast: true
+report: true
 workers: null
 output: outputs
 

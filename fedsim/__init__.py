@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from fedsim.plugins import Plugin as Plugin
     from fedsim.results import Run as Run
     from fedsim.results import load as load
-    from fedsim.rows import ClientHook as ClientHook
     from fedsim.settings import Explain as Explain
     from fedsim.settings import Optimizer as Optimizer
     from fedsim.settings import Privacy as Privacy
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
 _HOMES = {
     "Arrays": "data.arrays",
     "CentralPrivacy": "federation.central",
-    "ClientHook": "rows",
     "ClientRule": "federation.rules",
     "Experiment": "experiment",
     "Explain": "settings",

@@ -1,6 +1,8 @@
 """The command line: `python -m fedsim`, or `fedsim`."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -12,10 +14,11 @@ from typing import NoReturn
 from omegaconf import OmegaConf
 
 from fedsim.config.build import to_experiment
-from fedsim.config.composer import Composer, is_hydras
+from fedsim.config.composer import Composer, is_hydras, names_foreign_code
 from fedsim.config.launcher import JoblibLauncher, chosen_launcher
 from fedsim.errors import FedsimError, SettingsError, suggestion
 from fedsim.experiment import Experiment
+from fedsim.garbage import collected_seldom
 from fedsim.progress import notice
 
 _FLAGS = ["--multirun", "--config-dir", "--cfg", "--help"]
@@ -83,6 +86,10 @@ def _run_one(experiment: Experiment) -> tuple[str, int]:
     from fedsim.study.cell import run
 
     result = run(experiment)
+    if not experiment.report:
+        from fedsim.report.headline import headline
+
+        return f"{headline(result)}\nRun: {result.folder}", 0
     from fedsim.report.build import closing_summary
 
     return f"{closing_summary([result])}\nReport: {result.folder / 'report.html'}", 0
@@ -116,6 +123,9 @@ def _command(argv: Sequence[str] | None) -> tuple[str, int]:
         trees.append(tree)
     if flags.cfg:
         return "---\n".join(OmegaConf.to_yaml(tree) for tree in trees).rstrip(), 0
+    if not any(map(names_foreign_code, trees)):
+        # Spares the second that Python takes to dismantle torch. A plug-in may need that to flush its files.
+        atexit.register(gc.freeze)
     asks_to_explain = any(word.startswith("explain.") and "enabled" not in word for word in words)
     if asks_to_explain and "explain=none" not in words and not any(each.explain for _, each in cells):
         notice("Explanations are off here, so the explain keys have no effect. Add explain=default.")
@@ -126,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every code page has ε
     try:
-        with redirect_stdout(sys.stderr):
+        with collected_seldom(), redirect_stdout(sys.stderr):
             text, status = _command(argv)
     except FedsimError as error:
         print(f"Error: {error}", file=sys.stderr)

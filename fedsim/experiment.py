@@ -19,7 +19,7 @@ def _path(key: str, value: Any) -> str:
 
 
 def _device(key: str, value: Any) -> str:
-    numbered = isinstance(value, str) and re.fullmatch(r"cuda:\d+", value)
+    numbered = isinstance(value, str) and re.fullmatch(r"cuda:(0|[1-9][0-9]*)", value)
     return str(value if numbered else one_of("cpu", "cuda", "auto")(key, value))
 
 
@@ -61,6 +61,7 @@ class Experiment:
     ray_address: str | None = None
     device: str = "cpu"
     fast: bool = True
+    report: bool = True
     workers: int | None = None
     output: Any = "outputs"
 
@@ -88,6 +89,7 @@ class Experiment:
             ray_address=optional(_path),
             device=_device,
             fast=flag,
+            report=flag,
             workers=optional(whole),
             output=_path,
         )

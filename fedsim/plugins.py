@@ -80,13 +80,16 @@ class Plugin:
         return _import(BUILT_IN.get(group, {}).get(self.target, self.target), group)
 
     def call(self, group: str, **offered: Any) -> Any:
-        """Call the target with its arguments, and with those of `offered` that it names."""
+        arguments = self.checked_arguments(group, **offered)
+        return self.load(group)(**{key: _built(value, group) for key, value in arguments.items()})
+
+    def checked_arguments(self, group: str, **offered: Any) -> dict[str, Any]:
+        """The target's arguments, and those of `offered` that it names."""
         target = self.load(group)
         if not callable(target):
             raise SettingsError(f"The {group} {self.name} must be a class or a function that makes one.")
         named = keywords(target)
         arguments = {**{key: value for key, value in offered.items() if key in named}, **self.arguments}
-        arguments = {key: _built(value, group) for key, value in arguments.items()}
         if not _takes_any_keyword(target):
             for key in arguments.keys() - named:
                 hint = suggestion(key, sorted(named)) if named else "It takes none."
@@ -98,7 +101,7 @@ class Plugin:
             raise SettingsError(
                 f"The {group} {self.name} cannot be built: {error}. Give it with +{group}.NAME=VALUE.{hint}"
             ) from None
-        return target(**arguments)
+        return arguments
 
     def instance(self, group: str) -> Any:
         """An object to use as it is: a class is built, and a function gets its arguments bound."""

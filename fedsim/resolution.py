@@ -2,16 +2,14 @@
 
 import inspect
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from fedsim.errors import SettingsError
 from fedsim.experiment import Experiment
 from fedsim.plugins import BUILT_IN, Plugin, keywords
 from fedsim.recipes import DEFAULT_RATES, Recipe, Situation, default_model, recipe_for
-from fedsim.settings import Optimizer, Privacy, is_auto
+from fedsim.settings import Explain, Optimizer, Privacy, is_auto
 
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
@@ -121,11 +119,10 @@ def _fill(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Exp
         "partition": partition,
         "model": Plugin(model.target, **{**suggested, **model.arguments}),
         "strategy": Plugin.of(experiment.strategy),
-        "hooks": _named_hooks(experiment.hooks),
+        "hooks": named_hooks(experiment.hooks),
         "optimizer": replace(experiment.optimizer, **_filled(experiment.optimizer, "optimizer.", recipe)),
         "privacy": replace(privacy, **_filled(privacy, "privacy.", recipe)),
         "explain": explain and replace(explain, **_filled(explain, "explain.", recipe)),
-        "workers": experiment.workers or _usable_cores(),
     }
     return replace(experiment, **top_level)
 
@@ -157,11 +154,7 @@ def with_torch(resolved: Resolved) -> Resolved:
     return Resolved(experiment, baseline, resolved.chosen, tuple(notices))
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _named_hooks(hooks: Any) -> dict[str, Plugin]:
+def named_hooks(hooks: Any) -> dict[str, Plugin]:
     if isinstance(hooks, Mapping):
         return {str(name): Plugin.of(hook) for name, hook in hooks.items()}
     named: dict[str, Plugin] = {}
@@ -199,13 +192,8 @@ def _without_idle_settings(experiment: Experiment, notices: list[str]) -> Experi
         changes["sampling"] = "turn"
     if experiment.patience is None:
         changes["stop_on"] = "validation"
-    if explain := experiment.explain:
-        if explain.private_importance and not experiment.privacy.enabled:
-            raise SettingsError(
-                "explain.private_importance is paid from the privacy budget: give privacy.epsilon."
-            )
-        if not explain.floors:
-            changes["explain"] = replace(explain, seeds=type(explain)().seeds)
+    if experiment.explain and not experiment.explain.floors:
+        changes["explain"] = replace(experiment.explain, seeds=Explain.seeds)
     optimizer: Optimizer = experiment.optimizer
     if optimizer.name == "adam" and optimizer.momentum:
         notices.append("optimizer.momentum has no effect with Adam.")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 TRAIN, VALIDATION, TEST = range(3)
 SPLIT_NAMES = ("train", "validation", "test")
 
-Arrays = dict[str, np.ndarray]
+ArrayDict = dict[str, np.ndarray]
 """Named arrays: a model's `state_dict`, an optimizer's state, a hook's result."""
 
 

@@ -18,6 +18,7 @@ from fedsim.experiment import Experiment
 from fedsim.progress import bar, notice
 from fedsim.results import Run
 from fedsim.study.cell import prepare
+from fedsim.threads import usable_cores
 
 
 class Launcher(Protocol):
@@ -58,7 +59,7 @@ def run_sweep(cells: Sequence[tuple[str, Experiment]], launcher: Launcher | None
     todo = [cell for cell in checked if not cell.finished]
     notice(_headline(len(cells), len(checked), len(todo)))
     if launcher and todo:
-        share = max(1, (os.cpu_count() or 1) // min(launcher.processes, len(todo)))
+        share = max(1, usable_cores() // min(launcher.processes, len(todo)))
         todo = [_with_workers(cell, share) for cell in todo]
 
     with tempfile.TemporaryDirectory(prefix="fedsim-") as folder:
@@ -142,4 +143,4 @@ def _report(runs: Sequence[Run], workers: int | None) -> Path:
 
     ids = " ".join(sorted(run.summary["id"] for run in runs))
     folder = runs[0].folder.parent / f"sweep-{hashlib.sha256(ids.encode()).hexdigest()[:10]}"
-    return write_report(runs, folder, workers or os.cpu_count() or 1)
+    return write_report(runs, folder, workers or usable_cores())

@@ -1,5 +1,6 @@
 """Spreading work over threads. Callers cut the work the same way for any number of workers."""
 
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -21,3 +22,7 @@ def spread(function: Callable[[Item], Result], items: Iterable[Item], workers: i
     if workers == 1 or len(todo) < 2:
         return [function(item) for item in todo]
     return list(_pool(workers).map(function, todo))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -58,6 +58,12 @@ def quick(tmp_path):
 @pytest.fixture
 def study(quick):
     """Runs such an experiment, without its report."""
-    from fedsim.study.cell import prepare
+    import fedsim
 
-    return lambda **settings: prepare(quick(**settings)).execute(report=False)
+    return lambda **settings: fedsim.run(quick(**settings, report=False))
+
+
+@pytest.fixture
+def threaded(monkeypatch):
+    """Even small clients train in threads."""
+    monkeypatch.setattr("fedsim.federation.client.THREADED_WORK", 0)

@@ -160,6 +160,13 @@ def _is_ours(group: str, node: Any) -> bool:
     return is_auto(target) or target in BUILT_IN.get(group, {}) or target.startswith(("flwr.", "fedsim."))
 
 
+def names_foreign_code(tree: Tree) -> bool:
+    nested = any(key.count(".") > 1 and key.endswith("._target_") for key in _keys(tree))
+    return (
+        nested or bool(tree.get("hooks")) or not all(_is_ours(group, tree[group]) for group in PLUGIN_GROUPS)
+    )
+
+
 def _names_target(setting: Setting) -> bool:
     group, _, name = setting.key.partition(".")
     in_value = not name and isinstance(setting.value, dict) and "_target_" in setting.value

@@ -225,14 +225,28 @@ def _categories(column: Column, values: Values, declared: bool) -> Reading:
     if len(levels) > limits.CATEGORIES:
         raise DataError(
             f"Column '{name}' has {len(levels):,} categories, more than the limit of {limits.CATEGORIES:,}. "
-            "Merge "
-            "them, leave it out with dataset.drop, or, if it names a patient, make it dataset.group_column."
+            "Merge them, leave it out with dataset.drop, or, if it names a patient, make it "
+            "dataset.group_column."
         )
     detail = f"{len(levels):,} categories"
     if len(levels) > MAX_LEVELS:
         detail += f", of which the {MAX_LEVELS} commonest are told apart"
     cells = pd.Categorical.from_codes(codes[values.codes], pd.Index(levels, dtype=object))
-    return Reading(column, f"{detail}; {_gaps(len(cells) - rows)}", cells, mixed)
+    return Reading(
+        column, f"{detail}; {_gaps(len(cells) - rows)}", cells, mixed + _merged_warnings(name, values)
+    )
+
+
+def _merged_warnings(name: str, values: Values) -> list[str]:
+    """Codes such as 250.1 and 250.10 can mean two things, and are read as one."""
+    first: dict[str, str] = {}
+    for key, spelling in zip(values.keys, map(tidy, values.spellings), strict=True):
+        if re.fullmatch(r"[-\d.,]*\d", spelling) and first.setdefault(key, spelling) != spelling:
+            return [
+                f"In column '{name}', '{first[key]}' and '{spelling}' are the same number, and are read as "
+                "one category. If they are different codes, put a letter before each."
+            ]
+    return []
 
 
 def _mixed_warnings(name: str, values: Values) -> list[str]:

@@ -87,6 +87,10 @@ class Dataset:
         return "table" if self.image_shape is None else "image"
 
     @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (len(self.features),) if self.image_shape is None else (1, *self.image_shape)
+
+    @property
     def private_stages(self) -> int:
         return self.preparation.private_stages
 
@@ -134,7 +138,6 @@ class Dataset:
             return ()
         return (
             f"Duplicate rows lie across folds: {twinned.sum():,} test rows of {len(self):,} rows have a "
-            "twin, "
-            "with the same features and label, among the training rows. If they are copies of one record, "
-            "scores are too high: remove them, or keep them together with dataset.group_column.",
+            "twin, with the same features and label, among the training rows. If they are copies of one "
+            "record, scores are too high: remove them, or keep them together with dataset.group_column.",
         )

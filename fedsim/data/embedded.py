@@ -1,9 +1,11 @@
 """The data sets that ship with scikit-learn, and so need no download."""
 
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from typing import ClassVar
 
 import numpy as np
+import pandas as pd
 
 from fedsim.data.dataset import Dataset
 from fedsim.data.images import ImageEncoder, image_dataset
@@ -44,16 +46,22 @@ BREAST_CANCER_CONSTANTS = {
 }
 
 
+def _read(file: str, header_lines: int) -> tuple[np.ndarray, np.ndarray]:
+    """Values and labels. scikit-learn's own loaders take over a second to import."""
+    path = distribution("scikit-learn").locate_file(f"sklearn/datasets/data/{file}")
+    table = np.loadtxt(str(path), delimiter=",", skiprows=header_lines)
+    return table[:, :-1], table[:, -1].astype(np.int64)
+
+
 @dataclass(frozen=True)
 class BreastCancer:
     name: ClassVar[str] = "breast_cancer"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
-        from sklearn.datasets import load_breast_cancer
-
-        frame, benign = load_breast_cancer(return_X_y=True, as_frame=True)
+        values, benign = _read("breast_cancer.csv", header_lines=1)
+        frame = pd.DataFrame(values, columns=list(BREAST_CANCER_CONSTANTS))
         # scikit-learn numbers the benign class 1; here the finding is the positive class.
-        labels = 1 - benign.to_numpy()
+        labels = 1 - benign
         classes = ("benign", "malignant")
         return published_table(
             self.name, frame, labels, classes, BREAST_CANCER_CONSTANTS, class_weights=(1.0, 1.7)
@@ -65,10 +73,8 @@ class Digits:
     name: ClassVar[str] = "digits"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
+        pixels, labels = _read("digits.csv.gz", header_lines=0)
         encoder = ImageEncoder(8, 8, full=16, mean=0.31, sd=0.38)
         return image_dataset(
-            self.name, digits.images.astype(np.uint8), digits.target, tuple("0123456789"), encoder
+            self.name, pixels.reshape(-1, 8, 8).astype(np.uint8), labels, tuple("0123456789"), encoder
         )

@@ -13,7 +13,7 @@ from fedsim.data.cells import MISSING, as_text, fold
 from fedsim.data.notation import looks_like_date, to_numbers
 from fedsim.errors import DataError
 
-Record = tuple[int, Sequence[Any]]
+Line = tuple[int, Sequence[Any]]
 """A row's line number in the file, and its cells."""
 
 HEAD_ROWS = 100
@@ -31,7 +31,7 @@ class RawTable:
     delimiter: str | None = None
 
 
-def filled(records: Iterable[Record]) -> Iterator[Record]:
+def filled(records: Iterable[Line]) -> Iterator[Line]:
     """Without empty rows and rows that only draw a line."""
     return (record for record in records if any(_has_content(cell) for cell in record[1]))
 
@@ -44,7 +44,7 @@ def _names(cells: Sequence[Any]) -> list[str]:
     return [fold(as_text(cell)) for cell in cells]
 
 
-def named_header(head: Sequence[Record], wanted: Sequence[str]) -> int | None:
+def named_header(head: Sequence[Line], wanted: Sequence[str]) -> int | None:
     """The place of the first of the fullest rows that hold one of the `wanted` column names.
 
     A row of data may hold such a name as a value. It can have more words than a header of years, and one more
@@ -60,7 +60,7 @@ def named_header(head: Sequence[Record], wanted: Sequence[str]) -> int | None:
     return min(by_words, by_cells)
 
 
-def _header_place(source: str, head: Sequence[Record], wanted: Sequence[str], line: int | None) -> int:
+def _header_place(source: str, head: Sequence[Line], wanted: Sequence[str], line: int | None) -> int:
     if line is not None:
         if head[0][0] != line:
             raise DataError(f"dataset.header_row={line} names an empty row of {source}. Rows count from 1.")
@@ -75,7 +75,7 @@ def _header_place(source: str, head: Sequence[Record], wanted: Sequence[str], li
 
 def to_table(
     source: str,
-    records: Iterable[Record],
+    records: Iterable[Line],
     wanted: Sequence[str],
     header_row: int | None,
     delimiter: str | None,
@@ -110,7 +110,7 @@ def to_table(
     return table
 
 
-def _has_unnamed_row_numbers(header: Sequence[Any], body: Sequence[Record]) -> bool:
+def _has_unnamed_row_numbers(header: Sequence[Any], body: Sequence[Line]) -> bool:
     """R's write.table gives its row numbers no place in the header."""
     return len(body) > 1 and all(
         len(cells) == len(header) + 1 and cells[0] == str(number) and cells[-1].strip()
@@ -118,7 +118,7 @@ def _has_unnamed_row_numbers(header: Sequence[Any], body: Sequence[Record]) -> b
     )
 
 
-def _starts_with_units(body: Sequence[Record]) -> bool:
+def _starts_with_units(body: Sequence[Line]) -> bool:
     if len(body) < 4:
         return False
     width = max(len(cells) for _, cells in body[:10])
@@ -135,7 +135,7 @@ def _names_a_summary(cells: Sequence[Any]) -> bool:
 
 
 def _data_rows(
-    source: str, records: Iterable[Record], header: Sequence[Any], table: RawTable
+    source: str, records: Iterable[Line], header: Sequence[Any], table: RawTable
 ) -> Iterator[Sequence[Any]]:
     """The rows that are data. Rows that only look like it go into the table's warnings."""
     names = _names(header)
@@ -143,7 +143,7 @@ def _data_rows(
     named_width = max(place for place, name in enumerate(names) if name or not place) + 1
     leading = next((place for place, name in enumerate(names) if name), 0) + 1
     odd: dict[str, list[int]] = {}
-    summaries: list[Record] = []
+    summaries: list[Line] = []
     words_are_data = False
     for line, cells in records:
         if len(cells) > width and any(_has_content(cell) for cell in cells[width:]):
@@ -172,3 +172,16 @@ def _data_rows(
     table.warnings += [
         f"Some rows ({len(lines):,}; the first is row {lines[0]}) {what}." for what, lines in odd.items()
     ]
+
+
+SAVE_AS = "Save it as CSV, .xlsx or Parquet."
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """The user's overrides; None leaves a choice to the reader."""
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    sheet: str | int | None = None
+    header_row: int | None = None

@@ -77,8 +77,8 @@ def read_target(
         if len(levels.keys) > limits.CLASSES:
             raise DataError(
                 f"The target '{name}' has {len(levels.keys):,} classes, more than the limit of "
-                f"{limits.CLASSES}. "
-                "Merge them, choose another dataset.target, or make two classes with dataset.positive."
+                f"{limits.CLASSES}. Merge them, choose another dataset.target, or make two classes with "
+                "dataset.positive."
             )
         truths = np.array([_ANSWERS.get(key, np.nan) for key in levels.keys])
         letters = {key for key in levels.keys if len(key) == 1 and key.isalpha()}

@@ -16,9 +16,9 @@ from fedsim.data.cache import cached, sha256
 from fedsim.data.cells import Values, as_text, fold, tidy
 from fedsim.data.columns import Notation, read_columns
 from fedsim.data.dataset import Dataset
-from fedsim.data.grid import RawTable
+from fedsim.data.grid import FileOptions, RawTable
 from fedsim.data.preparation import SCHEMA_NOTE, TablePreparation
-from fedsim.data.reading import FileOptions, check_file, from_frame, read_file
+from fedsim.data.reading import check_file, from_frame, read_file
 from fedsim.errors import DataError, SettingsError, suggestion
 
 _MARKS = {"point": ".", "comma": ",", ".": ".", ",": ","}
@@ -227,8 +227,8 @@ def _without_lone_sites(
     if len(lone) > limits.SITES or lone.mean() > 0.5:
         raise DataError(
             f"Column '{client}' has {len(lone):,} different values in {len(frame):,} rows. "
-            "dataset.client_column "
-            f"must name sites: at most {limits.SITES:,}, each with several rows or groups."
+            f"dataset.client_column must name sites: at most {limits.SITES:,}, each with several rows or "
+            "groups."
         )
     if lone.any():
         names = ", ".join(f"'{levels.names[place]}'" for place in np.flatnonzero(lone)[:10])

@@ -11,7 +11,8 @@ import pandas as pd
 
 from fedsim.data import limits
 from fedsim.data.cells import Column, fold
-from fedsim.data.reading import FileOptions, read_file
+from fedsim.data.grid import FileOptions
+from fedsim.data.reading import read_file
 from fedsim.errors import DataError, suggestion
 
 HASH_BUCKETS = 16

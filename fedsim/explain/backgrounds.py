@@ -8,7 +8,7 @@ import numpy as np
 from scipy.cluster.vq import kmeans2, vq
 from torch import nn
 
-from fedsim.rows import Arrays, ClientHook, ClientRows, Request
+from fedsim.rows import ArrayDict, ClientHook, ClientRows, Request
 
 FEWEST_ROWS = 5
 """No summary speaks of fewer rows: the mean of one row is that row."""
@@ -22,7 +22,7 @@ def _flat(rows: ClientRows) -> np.ndarray:
 
 def client_moments(
     model: nn.Module, rows: ClientRows, request: Request, generator: np.random.Generator, /
-) -> Arrays:
+) -> ArrayDict:
     if len(rows.test) < FEWEST_ROWS:
         return {"count": np.zeros(1, np.int64)}
     x = _flat(rows)
@@ -33,7 +33,7 @@ def client_moments(
     return {"count": np.array([len(x)]), "mean": x.mean(axis=0), "scatter": scatter}
 
 
-def pooled_moments(replies: Sequence[Arrays]) -> tuple[np.ndarray, np.ndarray]:
+def pooled_moments(replies: Sequence[ArrayDict]) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the covariance of all the rows; only the variances where inputs are very many."""
     counts = np.concatenate([reply["count"] for reply in replies])
     means = np.stack([reply["mean"] for reply in replies])
@@ -46,7 +46,7 @@ def pooled_moments(replies: Sequence[Arrays]) -> tuple[np.ndarray, np.ndarray]:
     return mean, (within + offsets.T @ offsets) / counts.sum()
 
 
-def from_moments(replies: Sequence[Arrays], size: int, generator: np.random.Generator) -> np.ndarray:
+def from_moments(replies: Sequence[ArrayDict], size: int, generator: np.random.Generator) -> np.ndarray:
     """Gaussian draws in mirrored pairs, so that their mean is the pooled mean exactly."""
     mean, covariance = pooled_moments(replies)
     variances = covariance if covariance.ndim == 1 else np.diag(covariance)
@@ -62,7 +62,7 @@ def from_moments(replies: Sequence[Arrays], size: int, generator: np.random.Gene
 
 def client_centres(
     model: nn.Module, rows: ClientRows, request: Request, generator: np.random.Generator, /
-) -> Arrays:
+) -> ArrayDict:
     if len(rows.test) < FEWEST_ROWS:
         return {"count": np.zeros(1, np.int64)}
     x = _flat(rows)
@@ -76,7 +76,7 @@ def client_centres(
     return {"count": counts, "centres": np.stack([x[members == k].mean(axis=0) for k in range(len(counts))])}
 
 
-def from_centres(replies: Sequence[Arrays], size: int, generator: np.random.Generator) -> np.ndarray:
+def from_centres(replies: Sequence[ArrayDict], size: int, generator: np.random.Generator) -> np.ndarray:
     """All clients' centres, each repeated in proportion to the rows that it stands for."""
     edges = np.cumsum(np.concatenate([reply["count"] for reply in replies]))
     centres = np.concatenate([reply["centres"] for reply in replies])
@@ -87,7 +87,7 @@ def from_centres(replies: Sequence[Arrays], size: int, generator: np.random.Gene
 @dataclass(frozen=True)
 class SharedBackground:
     summarise: ClientHook
-    combine: Callable[[Sequence[Arrays], int, np.random.Generator], np.ndarray]
+    combine: Callable[[Sequence[ArrayDict], int, np.random.Generator], np.ndarray]
     discloses: str
 
 

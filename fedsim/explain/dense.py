@@ -1,6 +1,5 @@
 """The fast path of expected gradients, for stacks of Linear and ReLU layers on the CPU."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch import nn
 
 from fedsim.explain.logits import Contrast
 from fedsim.explain.paths import Points
+from fedsim.modules import is_customised, is_flatten, leaves
 
 _NEGLIGIBLE = 1e-15
 
@@ -22,13 +22,13 @@ class Layer:
 
 def dense_layers(model: nn.Module, input_dimensions: int) -> list[Layer] | None:
     """The model in evaluation mode as layers, of which the last is linear; None if it is anything else."""
-    if any(_is_altered(module) for module in model.modules()):
+    if any(map(is_customised, model.modules())):
         return None
     layers: list[Layer] = []
     flat = input_dimensions == 1
-    for module in _leaves(model):
+    for _, module in leaves(model):
         kind, open_ended = type(module), bool(layers) and not layers[-1].relu
-        if kind is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1):
+        if is_flatten(module):
             flat = True
         elif type(module) is nn.Linear and flat:
             weight = module.weight.detach()
@@ -41,27 +41,9 @@ def dense_layers(model: nn.Module, input_dimensions: int) -> list[Layer] | None:
             layers[-1].relu = True
         elif kind is Contrast and open_ended:
             layers[-1] = Layer(module(layers[-1].weight.T).T, module(layers[-1].bias[None])[0])
-        elif kind not in (nn.Dropout, nn.Identity):
+        elif kind is not nn.Dropout:
             return None
     return layers if layers and not layers[-1].relu else None
-
-
-def _leaves(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module) is nn.Sequential:
-        for child in module:
-            yield from _leaves(child)
-    else:
-        yield module
-
-
-def _is_altered(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(hooks) or "forward" in vars(module)
 
 
 class Dense:

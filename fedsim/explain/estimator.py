@@ -7,12 +7,13 @@ from torch import nn
 
 from fedsim.explain.dense import Dense, dense_layers
 from fedsim.explain.paths import Paths
-from fedsim.explain.plain import Plain, evaluating
+from fedsim.explain.plain import Plain
+from fedsim.modules import evaluating
 from fedsim.threads import spread
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Attributions:
     """`values` has the rows' shape; `base_values` and `outputs` have one entry a row."""
 
     values: np.ndarray
@@ -35,7 +36,7 @@ def expected_gradients(
     *,
     workers: int = 1,
     fast: bool = True,
-) -> Estimate:
+) -> Attributions:
     """Explains output `targets[i]` of the model at `rows[i]`. Numbers that are not finite are passed on."""
     with evaluating(model):
         plain = Plain(model, background)
@@ -55,4 +56,4 @@ def expected_gradients(
         spread(fill, range(0, len(rows), step), workers if engine.thread_safe else 1)
     with np.errstate(invalid="ignore"):
         base_values = background_outputs.mean(axis=0)[targets]
-    return Estimate(values, base_values, outputs[np.arange(len(rows)), targets])
+    return Attributions(values, base_values, outputs[np.arange(len(rows)), targets])

@@ -4,8 +4,11 @@ Blocks lie as (unit, point), so that every inner loop runs over points and is ve
 to BLAS. Each row has blocks of its own, so its bits do not depend on the rows beside it.
 """
 
+from functools import partial
+
 import numpy as np
-from numba import njit
+
+from fedsim.compiled import kernel
 
 BLOCK = 256
 _ZERO = np.float32(0)
@@ -19,7 +22,7 @@ def scratch(widths: np.ndarray, samples: int) -> tuple[np.ndarray, ...]:
     return *(np.zeros((height, size), np.float32) for height in heights), np.full(size, -1, np.int64)
 
 
-@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+@partial(kernel, fastmath={"reassoc", "contract"})
 def add_values(
     values: np.ndarray,
     rows: np.ndarray,

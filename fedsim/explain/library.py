@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedsim.explain.estimator import Estimate
-from fedsim.explain.plain import Plain, evaluating, placement
+from fedsim.explain.estimator import Attributions
+from fedsim.explain.plain import Plain, placement
+from fedsim.modules import evaluating
 from fedsim.seeds import seeded_globals
 
 
@@ -29,7 +30,7 @@ def library_values(
     background: np.ndarray,
     samples: int,
     generator: np.random.Generator,
-) -> Estimate:
+) -> Attributions:
     """shap draws from the global generators, so this runs on one thread and restores them afterwards."""
     with evaluating(model), seeded_globals(generator):
         plain = Plain(model, background)
@@ -43,7 +44,7 @@ def library_values(
                 found = _explain(method, one, rows[chosen], background, samples, seed)
                 values[chosen] = found.reshape(-1, *rows.shape[1:])
     with np.errstate(invalid="ignore"):
-        return Estimate(values, background_outputs.mean(axis=0)[targets], outputs)
+        return Attributions(values, background_outputs.mean(axis=0)[targets], outputs)
 
 
 def _explain(

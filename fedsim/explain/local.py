@@ -6,10 +6,10 @@ import numpy as np
 from torch import nn
 
 from fedsim import seeds
-from fedsim.explain.estimator import Estimate, expected_gradients
+from fedsim.explain.estimator import Attributions, expected_gradients
 from fedsim.explain.library import library_values
 from fedsim.explain.logits import explained_output
-from fedsim.rows import Arrays, ClientRows, Request, Rows
+from fedsim.rows import ArrayDict, ClientRows, Request, Rows
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Explainer:
 
     def __call__(
         self, model: nn.Module, rows: Rows, background: np.ndarray, generator: np.random.Generator
-    ) -> Estimate:
+    ) -> Attributions:
         module, targets = explained_output(model, rows.y, self.classes)
         work = (module, rows.x, targets, background, self.samples, generator)
         if self.method == "expected_gradients":
@@ -51,7 +51,7 @@ class LocalShap:
 
     def __call__(
         self, model: nn.Module, rows: ClientRows, request: Request, generator: np.random.Generator, /
-    ) -> Arrays:
+    ) -> ArrayDict:
         wanted = rows.test[np.isin(rows.test.ids, request.arrays["ids"])]
         if not len(wanted):
             return {"ids": wanted.ids}

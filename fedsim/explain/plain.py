@@ -1,7 +1,5 @@
 """Expected gradients by autograd, for any differentiable module on any device."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 
 import numpy as np
@@ -13,18 +11,6 @@ from fedsim.explain.paths import Points
 
 _BATCH_NUMBERS = 2**15
 _BATCH_POINTS = (16, 2048)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for the length of the block; afterwards each submodule has its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:

@@ -12,7 +12,8 @@ from fedsim import seeds
 from fedsim.checks import whole
 from fedsim.errors import DataError, SettingsError
 from fedsim.explain.estimator import expected_gradients
-from fedsim.explain.plain import Plain, evaluating, placement
+from fedsim.explain.plain import Plain, placement
+from fedsim.modules import evaluating
 
 DEFAULT_SAMPLES = 1000
 

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from fedsim.errors import SettingsError
 from fedsim.federation.engine import DROPPED, SynchronousGrid
-from fedsim.federation.hooks import to_record
+from fedsim.federation.records import to_record
 
 _POLLS, _POLL_SECONDS = 4, 2.5
 

@@ -9,15 +9,16 @@ from flwr.server.strategy import Strategy
 
 from fedsim.checks import choice, number
 from fedsim.errors import SettingsError
-from fedsim.federation.strategies import as_legacy, require_mean_only
+from fedsim.federation.refusals import require_mean_only
+from fedsim.federation.strategies import as_legacy
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.seeds import generator
 from fedsim.settings import Optimizer
 from fedsim.training.optimizers import apply_gradient
 
 
-def _numbered(parameters: Parameters) -> Arrays:
+def _numbered(parameters: Parameters) -> ArrayDict:
     return {str(index): array for index, array in enumerate(parameters_to_ndarrays(parameters))}
 
 
@@ -45,8 +46,8 @@ class PrivateMean(Strategy):
         self.denominator = denominator
         self.seed = seed
         self.fold = fold
-        self.current: Arrays = {}
-        self.optimizer_state: Arrays = {}
+        self.current: ArrayDict = {}
+        self.optimizer_state: ArrayDict = {}
         self.releases = 0
 
     def initialize_parameters(self, client_manager: Any) -> Parameters | None:

@@ -19,13 +19,15 @@ from fedsim.federation.engine import REFUSED
 from fedsim.federation.rules import BoundRule, ClientRule, Scalar, Turn
 from fedsim.models.build import load_weights
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.seeds import generator, seeded_globals
 from fedsim.store.jobs import nest, to_bytes, under
 from fedsim.training.evaluation import score
-from fedsim.training.trainer import Trainer
+from fedsim.training.interface import Trainer
 
 ROUND, BUFFERS, STATE = "fedsim.round", "fedsim.buffers", "fedsim.state"
+THREADED_WORK = 3_000_000
+"""Rows x epochs x weights. A smaller turn is mostly Flower's Python, which a second thread only slows."""
 
 
 class BudgetSpent(Exception):
@@ -42,7 +44,7 @@ class Course:
 
     model: nn.Module
     trainer: Trainer
-    start: Arrays
+    start: ArrayDict
     trainable: tuple[str, ...]
     plan: PrivacyPlan
     local_epochs: int
@@ -52,7 +54,7 @@ class Course:
     rule: ClientRule | None = None
     secure_range: float | None = None
 
-    def buffers(self, weights: Arrays) -> Arrays:
+    def buffers(self, weights: ArrayDict) -> ArrayDict:
         return {name: weights[name] for name, _ in self.model.named_buffers() if name in weights}
 
     @cached_property
@@ -62,7 +64,7 @@ class Course:
         tensors = self.model.state_dict(keep_vars=True)
         return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
-    def weights(self, parameters: NDArrays, buffers: Arrays) -> Arrays:
+    def weights(self, parameters: NDArrays, buffers: ArrayDict) -> ArrayDict:
         """Whole weights, in the model's own types: strategies often hand back float64."""
         shapes = [self.start[name].shape for name in self.trainable]
         if [np.shape(array) for array in parameters] != shapes:
@@ -79,7 +81,7 @@ def epoch_generators(seed: int, fold: int, client: int, first: int, count: int) 
     return [generator(seed, "epoch", fold, epoch, client) for epoch in range(first, first + count)]
 
 
-def require_finite(loss: float, weights: Arrays, where: str) -> None:
+def require_finite(loss: float, weights: ArrayDict, where: str) -> None:
     if not (math.isfinite(loss) and all(np.isfinite(array).all() for array in weights.values())):
         raise TrainingError(
             f"Training diverged {where}: the loss or the weights are NaN or infinite. Lower optimizer.lr."
@@ -97,9 +99,11 @@ class TrainingNode:
     budget: int
 
     @property
-    def thread_safe(self) -> bool:
+    def gains_from_threads(self) -> bool:
         course = self.course
-        return course.trainer.thread_safe and course.rule is None and course.secure_range is None
+        safe = course.trainer.thread_safe and course.rule is None and course.secure_range is None
+        weights = sum(array.size for array in course.start.values())
+        return safe and len(self.rows) * course.local_epochs * weights >= THREADED_WORK
 
     def app(self) -> ClientApp:
         def client_fn(context: Context) -> Client:
@@ -128,7 +132,7 @@ class PartitionClient(NumPyClient):
         self.course = node.course
         self._records = context.state
 
-    def _received(self, parameters: NDArrays, config: dict[str, Any]) -> Arrays:
+    def _received(self, parameters: NDArrays, config: dict[str, Any]) -> ArrayDict:
         return self.course.weights(parameters, load(config[BUFFERS]) if BUFFERS in config else {})
 
     def fit(self, parameters: NDArrays, config: dict[str, Any]) -> tuple[NDArrays, int, dict[str, Scalar]]:
@@ -157,8 +161,8 @@ class PartitionClient(NumPyClient):
         return [sent[name] for name in course.trainable], 1 if equal_weights else len(node.rows), metrics
 
     def _train(
-        self, weights: Arrays, state: Arrays, config: dict[str, Any], turns: int
-    ) -> tuple[Arrays, Arrays, dict[str, Scalar]]:
+        self, weights: ArrayDict, state: ArrayDict, config: dict[str, Any], turns: int
+    ) -> tuple[ArrayDict, ArrayDict, dict[str, Scalar]]:
         node, course = self.node, self.course
         server_round = int(config[ROUND])
         first_epoch = (server_round - 1) * course.local_epochs
@@ -191,14 +195,14 @@ class PartitionClient(NumPyClient):
             state |= nest("rule", bound.turn.state)
         return fit.weights, state, metrics
 
-    def _call_rule(self, bound: BoundRule, method: str, weights: Arrays) -> Any:
+    def _call_rule(self, bound: BoundRule, method: str, weights: ArrayDict) -> Any:
         course = self.course
         model = copy.deepcopy(course.model)
         load_weights(model, weights)
         with seeded_globals(generator(course.seed, method, course.fold, bound.turn.round, self.node.client)):
             return getattr(bound.rule, method)(model.to(course.device), bound.turn)
 
-    def _noised(self, result: Arrays, start: Arrays, server_round: int) -> Arrays:
+    def _noised(self, result: ArrayDict, start: ArrayDict, server_round: int) -> ArrayDict:
         course, plan = self.course, self.course.plan
         mechanism = plan.at_client
         assert mechanism is not None

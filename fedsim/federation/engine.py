@@ -18,10 +18,14 @@ DROPPED, REFUSED = 101, 102
 
 
 class Node(Protocol):
-    """One client's program and data. Its place in the list of nodes is its client number and its node id."""
+    """One client's program and data. Its place in the list of nodes is its client number and its node id.
+
+    The nodes of one list are all safe in threads, or none is.
+    """
 
     @property
-    def thread_safe(self) -> bool: ...
+    def gains_from_threads(self) -> bool:
+        """Whether it may run beside others, and has enough work free of the GIL for that to pay."""
 
     def app(self) -> ClientApp: ...
 
@@ -89,7 +93,7 @@ class LocalGrid(ClientGrid):
     def __init__(self, nodes: Sequence[Node], workers: int) -> None:
         super().__init__(nodes)
         self._apps = [node.app() for node in nodes]
-        self._workers = workers if all(node.thread_safe for node in nodes) else 1
+        self._workers = workers if any(node.gains_from_threads for node in nodes) else 1
 
     def deliver(self, messages: list[Message]) -> list[Message]:
         return spread(self._call, messages, self._workers)

@@ -5,23 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from torch import nn
 
 from fedsim.errors import SettingsError
 from fedsim.federation.engine import Engine
+from fedsim.federation.records import from_record, to_record
 from fedsim.models.build import load_weights
-from fedsim.rows import Arrays, ClientHook, ClientRows, Request
+from fedsim.rows import ArrayDict, ClientHook, ClientRows, Request
 from fedsim.seeds import generator, seeded_globals
-
-
-def to_record(arrays: Mapping[str, np.ndarray]) -> ArrayRecord:
-    return ArrayRecord({name: Array(np.asarray(array)) for name, array in arrays.items()})
-
-
-def from_record(record: ArrayRecord) -> Arrays:
-    return {name: array.numpy() for name, array in record.items()}
 
 
 def _read_only(rows: ClientRows) -> ClientRows:
@@ -41,7 +34,7 @@ class HookNode:
     rows: ClientRows
     seed: int
     device: str
-    thread_safe = False
+    gains_from_threads = False
 
     def app(self) -> ClientApp:
         app = ClientApp()
@@ -59,7 +52,7 @@ class HookNode:
             result = self.hook(model.to(self.device).eval(), _read_only(self.rows), request, draws)
         return Message(RecordDict({"result": to_record(self._checked(result))}), reply_to=message)
 
-    def _checked(self, result: object) -> Arrays:
+    def _checked(self, result: object) -> ArrayDict:
         if result is None:
             return {}
         if isinstance(result, Mapping):
@@ -86,7 +79,7 @@ class HookCaller:
     ) -> None:
         self._grid = engine.connect([HookNode(hook, name, model, rows, seed, device) for rows in clients])
 
-    def ask(self, weights: Arrays, request: Request) -> list[Arrays]:
+    def ask(self, weights: ArrayDict, request: Request) -> list[ArrayDict]:
         content = RecordDict(
             {
                 "weights": to_record(weights),

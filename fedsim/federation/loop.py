@@ -2,67 +2,30 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
-from fedsim.federation.client import epoch_generators, require_finite
 from fedsim.federation.memory import Unstorable
 from fedsim.progress import bar
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict
 from fedsim.store.jobs import Record, nest, read_record, under, write_record
-from fedsim.training.trainer import Trainer
 
 CHECKPOINT_SECONDS = 4.0
 
 Scores = dict[str, float]
-Watcher = Callable[[Arrays, int, bool], Arrays]
+Watcher = Callable[[ArrayDict, int, bool], ArrayDict]
 """Gets the weights, the round, and whether this is the model that is kept; returns arrays to store."""
 
 
 class Learner(Protocol):
-    def begin(self, weights: Arrays) -> Arrays: ...
+    def begin(self, weights: ArrayDict) -> ArrayDict: ...
 
-    def advance(self, weights: Arrays, server_round: int) -> tuple[Arrays, dict[str, int]]: ...
+    def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, dict[str, int]]: ...
 
     def snapshot(self) -> Record: ...
 
     def restore(self, record: Record) -> None: ...
-
-
-@dataclass
-class Solitary:
-    """Training on one set of rows, an epoch a round: the central model, or a client by itself."""
-
-    trainer: Trainer
-    rows: Rows
-    class_weights: np.ndarray | None
-    seed: int
-    fold: int
-    client: int
-    name: str
-    state: Arrays = field(default_factory=dict)
-
-    def begin(self, weights: Arrays) -> Arrays:
-        return weights
-
-    def advance(self, weights: Arrays, server_round: int) -> tuple[Arrays, dict[str, int]]:
-        done = server_round - 1
-        epoch = epoch_generators(self.seed, self.fold, self.client, done, 1)
-        fit = self.trainer.fit(
-            weights, self.state, self.rows, epoch, turn=done, class_weights=self.class_weights
-        )
-        require_finite(fit.loss, fit.weights, f"in epoch {server_round} of {self.name}")
-        self.state = fit.state
-        return fit.weights, {}
-
-    def snapshot(self) -> Record:
-        return Record(self.state)
-
-    def restore(self, record: Record) -> None:
-        self.state = record.arrays
 
 
 @dataclass(frozen=True)
@@ -70,18 +33,18 @@ class Stopping:
     """Stop after `patience` rounds without a better macro-F1, or a lower loss at the same macro-F1."""
 
     patience: int
-    judge: Callable[[Arrays], Scores]
+    judge: Callable[[ArrayDict], Scores]
 
 
 def run_rounds(
     learner: Learner,
-    weights: Arrays,
+    weights: ArrayDict,
     rounds: int,
     *,
     label: str,
     checkpoint: Path,
     stopping: Stopping | None = None,
-    measure: Callable[[Arrays], Scores] | None = None,
+    measure: Callable[[ArrayDict], Scores] | None = None,
     watch: Watcher | None = None,
 ) -> Record:
     """Train, going on from `checkpoint` if it is there. `measure` only feeds the history.

@@ -14,8 +14,8 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.common import Parameters
 
-from fedsim.federation.hooks import from_record, to_record
-from fedsim.rows import Arrays
+from fedsim.federation.records import from_record, to_record
+from fedsim.rows import ArrayDict
 from fedsim.store.jobs import Record
 
 _PLAIN = (type(None), bool, int, float, str)
@@ -102,7 +102,7 @@ class Memory:
         return _is_constant(value) and _enclosed(value) == self._closed_over[place]
 
     def capture(self) -> Record:
-        arrays: Arrays = {}
+        arrays: ArrayDict = {}
         seen: dict[int, tuple[int, object]] = {}  # holds each value, so that its id is not reused
 
         def attributes(holder: object, path: str) -> dict[str, Any]:

@@ -21,12 +21,14 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
-def require_ray() -> None:
+def check_ray(address: str | None) -> None:
     if importlib.util.find_spec("ray") is None:
         raise SettingsError(
             'engine=ray needs Ray: run pip install "flwr[simulation]" (fedsim\'s extra "ray"), '
             "or use engine=local."
         )
+    if address is not None:
+        _host_and_port(address)
 
 
 def unprobing_home(folder: Path) -> dict[str, str]:
@@ -45,7 +47,6 @@ def unprobing_home(folder: Path) -> dict[str, str]:
 @contextmanager
 def ray_session(address: str | None, workers: int) -> Iterator[None]:
     """A Ray of `workers` cores on this machine, or the cluster at `address`, for the length of the block."""
-    require_ray()
     on_this_machine = address is None or _reachable_host(address) in ("127.0.0.1", "localhost", "::1")
     with ExitStack() as stack:
         stack.enter_context(_environment(QUIET))
@@ -84,8 +85,7 @@ def ray_session(address: str | None, workers: int) -> Iterator[None]:
         yield
 
 
-def _reachable_host(address: str) -> str:
-    """Ray itself tries a wrong address for many minutes."""
+def _host_and_port(address: str) -> tuple[str, int]:
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -95,6 +95,12 @@ def _reachable_host(address: str) -> str:
         raise SettingsError(
             f"ray_address must be the HOST:PORT that `ray start --head` printed, not '{address}'."
         )
+    return host, port
+
+
+def _reachable_host(address: str) -> str:
+    """Ray itself tries a wrong address for many minutes."""
+    host, port = _host_and_port(address)
     try:
         socket.create_connection((host, port), timeout=10).close()
     except OSError as error:

@@ -1,11 +1,15 @@
 """How a strategy changes what its clients do."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from fedsim.rows import ArrayDict
 
-from fedsim.rows import Arrays
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 Scalar = bool | bytes | float | int | str
 
@@ -21,8 +25,8 @@ class Turn:
     client: int
     round: int
     config: Mapping[str, Scalar]
-    start: Arrays
-    state: Arrays
+    start: ArrayDict
+    state: ArrayDict
 
 
 class ClientRule:

@@ -24,7 +24,7 @@ from fedsim.federation.memory import Memory
 from fedsim.federation.strategies import loss_seekers, wants_client_scores
 from fedsim.privacy.cohorts import Cohorts
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.seeds import generator, seeded_globals
 from fedsim.settings import Optimizer
 from fedsim.store.jobs import Record, nest, to_bytes, under
@@ -96,14 +96,14 @@ class Federation:
         self._memory = Memory(SimpleNamespace(strategy=strategy, **(hooks or {})))
         self._replies: list = []
 
-    def begin(self, weights: Arrays) -> Arrays:
+    def begin(self, weights: ArrayDict) -> ArrayDict:
         with seeded_globals(generator(self._course.seed, "strategy", self._course.fold, 0)):
             own = self._strategy.initialize_parameters(_Cohort(self._proxies))
             start = weights if own is None else self._weights(own, self._course.buffers(weights))
             self._strategy.evaluate(0, self._parameters(start))
         return start
 
-    def advance(self, weights: Arrays, server_round: int) -> tuple[Arrays, dict[str, int]]:
+    def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, dict[str, int]]:
         course = self._course
         with seeded_globals(generator(course.seed, "strategy", course.fold, server_round)):
             cohort = _Cohort([self._proxies[client] for client in self._cohorts.asked(server_round)])
@@ -130,10 +130,10 @@ class Federation:
             self._evaluate(weights, server_round, cohort)
         return weights, {**facts, "released": int(aggregated is not None)}
 
-    def _parameters(self, weights: Arrays) -> Parameters:
+    def _parameters(self, weights: ArrayDict) -> Parameters:
         return ndarrays_to_parameters([weights[name] for name in self._course.trainable])
 
-    def _weights(self, parameters: object, buffers: Arrays) -> Arrays:
+    def _weights(self, parameters: object, buffers: ArrayDict) -> ArrayDict:
         if not isinstance(parameters, Parameters):
             raise TrainingError(
                 f"The strategy {type(self._strategy).__name__} must return flwr.common.Parameters, not a "
@@ -147,7 +147,7 @@ class Federation:
         # Flower sends a masked vector as 64-bit integers. The traffic in keys is left out.
         return 8 * sum(self._course.start[name].size for name in self._course.trainable)
 
-    def _choose(self, weights: Arrays, server_round: int, cohort: _Cohort) -> list:
+    def _choose(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> list:
         # A secret draw must not reach the strategy, or its state could tell who was drawn.
         plan = self._course.plan
         by_fedsim = plan.pooled and not plan.by_record
@@ -165,7 +165,7 @@ class Federation:
             )
         return [(proxy, ins) for proxy, ins in chosen if proxy.cid in cohort.clients]
 
-    def _addressed(self, chosen: list, weights: Arrays, server_round: int) -> list:
+    def _addressed(self, chosen: list, weights: ArrayDict, server_round: int) -> list:
         extras: dict[str, Any] = {ROUND: server_round}
         if not self._course.plan.enabled and (buffers := self._course.buffers(weights)):
             extras[BUFFERS] = to_bytes(buffers)
@@ -197,7 +197,7 @@ class Federation:
             for proxy, ins in instructions
         )
 
-    def _mean_buffers(self, results: list) -> Arrays:
+    def _mean_buffers(self, results: list) -> ArrayDict:
         """Buffers, such as BatchNorm's statistics, are averaged by size whatever the strategy."""
         sent = [load(reply.metrics.pop(BUFFERS)) for _, reply in results if BUFFERS in reply.metrics]
         sizes = [reply.num_examples for _, reply in results]
@@ -207,7 +207,7 @@ class Federation:
             means[name] = mean if first.dtype.kind == "f" else np.rint(mean)
         return means
 
-    def _evaluate(self, weights: Arrays, server_round: int, cohort: _Cohort) -> None:
+    def _evaluate(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> None:
         parameters = self._parameters(weights)
         self._strategy.evaluate(server_round, parameters)
         if self._evaluates and (
@@ -232,7 +232,7 @@ class Federation:
             np.average([each.loss for each in scores], weights=[each.num_examples for each in scores])
         ), {}
 
-    def received(self) -> dict[int, Arrays]:
+    def received(self) -> dict[int, ArrayDict]:
         """What the server got from each client in the last round."""
         return {proxy.node_id: self._weights(reply.parameters, {}) for proxy, reply in self._replies}
 

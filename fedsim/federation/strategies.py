@@ -1,4 +1,4 @@
-"""Building a user's Flower strategy, and checking it against the privacy rules."""
+"""Building a user's Flower strategy, and looking into it."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -11,12 +11,10 @@ from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from fedsim.errors import SettingsError
 from fedsim.federation.bridge import MessageBridge, too_few_clients
-from fedsim.federation.rules import ClientRule, overrides
+from fedsim.federation.rules import ClientRule
 from fedsim.plugins import Plugin
-from fedsim.privacy.plan import PrivacyPlan
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 
-_NEED_SINGLE_UPDATES = {"Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKrum", "QFedAvg"}
 _MINIMUMS = [
     f"min_{job}_{who}" for job in ("fit", "train", "evaluate", "available") for who in ("clients", "nodes")
 ]
@@ -43,11 +41,13 @@ def layers(strategy: object) -> Iterator[Any]:
             yield from layers(value)
 
 
-def _flower_names(layer: object) -> set[str]:
-    return {base.__name__ for base in type(layer).__mro__ if base.__module__.startswith("flwr.")}
+def flower_names(layer: object) -> set[str]:
+    """The Flower classes behind a strategy, or behind its class."""
+    kind = layer if isinstance(layer, type) else type(layer)
+    return {base.__name__ for base in kind.__mro__ if base.__module__.startswith("flwr.")}
 
 
-def build_strategy(plugin: Plugin, parameters: Arrays, offered_clients: int) -> Strategy:
+def build_strategy(plugin: Plugin, parameters: ArrayDict, offered_clients: int) -> Strategy:
     """A new strategy that starts from `parameters`, and does not wait for clients that never come."""
     initial = ndarrays_to_parameters(list(parameters.values()))
     target = plugin.load("strategy")
@@ -93,7 +93,7 @@ def client_rule(strategy: Strategy) -> ClientRule | None:
     return None
 
 
-def _defines(strategy: Strategy, *methods: str) -> bool:
+def defines(strategy: Strategy, *methods: str) -> bool:
     """Whether the user's own code defines one of these methods."""
     return any(
         not getattr(layer, method).__module__.startswith(("flwr.", "fedsim."))
@@ -105,7 +105,7 @@ def _defines(strategy: Strategy, *methods: str) -> bool:
 
 def wants_client_scores(strategy: Strategy) -> bool:
     """Flower's own strategies only log federated evaluation, so it runs just for those that use it."""
-    return _defines(strategy, "aggregate_evaluate") or any(
+    return defines(strategy, "aggregate_evaluate") or any(
         getattr(layer, "evaluate_metrics_aggregation_fn", None) for layer in layers(strategy)
     )
 
@@ -115,62 +115,5 @@ def loss_seekers(strategy: Strategy) -> list[Any]:
     return [
         layer
         for layer in layers(strategy)
-        if "QFedAvg" in _flower_names(layer) and getattr(layer, "evaluate_fn", True) is None
+        if "QFedAvg" in flower_names(layer) and getattr(layer, "evaluate_fn", True) is None
     ]
-
-
-def require_mean_only(strategy: Strategy) -> None:
-    for layer in layers(strategy):
-        if getattr(layer, "needs_single_updates", _flower_names(layer) & _NEED_SINGLE_UPDATES):
-            raise SettingsError(
-                f"The strategy {type(layer).__name__} needs each client's update, and under "
-                "privacy.trust=central or secagg it would see only their noised mean and turn into FedAvg. "
-                "Use privacy.trust=local."
-            )
-
-
-def check_against_privacy(strategy: Strategy, name: str, plan: PrivacyPlan) -> list[str]:
-    """Refuse what would make ε false, or the strategy a different one; return warnings."""
-    if not plan.enabled:
-        return []
-    rule = client_rule(strategy)
-    inherited = {each for layer in layers(strategy) for each in _flower_names(layer)}
-    warnings = []
-    if "QFedAvg" in inherited:
-        raise SettingsError(
-            f"The strategy {name} needs the clients' losses, a release that ε does not cover."
-        )
-    if plan.pooled:
-        require_mean_only(strategy)
-        if _defines(strategy, "aggregate_fit", "aggregate_train"):
-            warnings.append(
-                f"Under privacy.trust={plan.settings.trust}, {name} is handed one reply a round: the noised "
-                "mean. A rule that weighs or compares single updates has no effect there; use "
-                "privacy.trust=local."
-            )
-    if plan.pooled and plan.by_record:
-        if rule:
-            raise SettingsError(
-                f"The strategy {name} changes the clients' steps, and under "
-                f"privacy.trust={plan.settings.trust} with privacy.unit=record clients take none: each "
-                "sends one gradient sum. Use privacy.trust=local."
-            )
-        if "FedProx" in inherited:
-            warnings.append(
-                "FedProx equals FedAvg here: clients send one gradient sum, taken at the global model."
-            )
-    if rule and plan.by_record and overrides(rule, "losses"):
-        raise SettingsError(
-            f"The client rule of {name} changes the losses of a batch, which could tie one example's "
-            "gradient to another's and make ε false. Use `penalty` or `gradients`, or privacy.unit=client."
-        )
-    if rule and not plan.by_record and overrides(rule, "finish"):
-        raise SettingsError(
-            f"The clients of {name} send more than their update, and under privacy.unit=client that would "
-            "be a release without noise. Use privacy.unit=record with privacy.trust=local."
-        )
-    if wants_client_scores(strategy):
-        warnings.append(
-            f"{name} gets no federated evaluation: the clients' scores would be a release without noise."
-        )
-    return warnings

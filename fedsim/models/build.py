@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from fedsim.errors import SettingsError
+from fedsim.models.arguments import check_arguments, check_input
 from fedsim.plugins import Plugin
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.seeds import seeded_globals
 
 _TRIAL_ROWS = 3
@@ -24,6 +25,9 @@ def build_model(
             f"The model {plugin.name} is already built, but every fold and seed needs a new one. Give its "
             "class, or a function that makes it."
         )
+    if plugin.is_built_in("model"):
+        check_arguments(plugin.arguments)
+        check_input(plugin.target, input_shape)
     with seeded_globals(generator):
         model = plugin.call(
             "model",
@@ -65,11 +69,11 @@ def _check_output(name: str, model: nn.Module, input_shape: tuple[int, ...], cla
         )
 
 
-def weights_of(model: nn.Module) -> Arrays:
+def weights_of(model: nn.Module) -> ArrayDict:
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in model.state_dict().items()}
 
 
-def load_weights(model: nn.Module, weights: Arrays) -> None:
+def load_weights(model: nn.Module, weights: ArrayDict) -> None:
     wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     faults = [f"'{name}' is missing" for name in wanted if name not in weights]
     for name, array in weights.items():

@@ -2,23 +2,10 @@
 
 from torch import nn
 
-from fedsim.errors import SettingsError
-
-
-def image_shape(model: str, input_shape: tuple[int, ...], least: int) -> tuple[int, int, int]:
-    """Channels, height and width, for a model that needs images of at least `least` pixels a side."""
-    if len(input_shape) != 3 or min(input_shape[1:]) < least:
-        raise SettingsError(
-            f"The model {model} takes images (channels, height, width) of at least {least} x {least} pixels, "
-            f"but a row of this data set has the shape {tuple(input_shape)}. Use model=mlp or model=logistic."
-        )
-    channels, height, width = input_shape
-    return channels, height, width
-
 
 def mnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     """The thesis's network for MNIST and Fashion-MNIST."""
-    channels, height, width = image_shape("mnist_cnn", input_shape, 16)
+    channels, height, width = input_shape
     return nn.Sequential(
         nn.Conv2d(channels, 10, 5),
         nn.MaxPool2d(2),
@@ -37,7 +24,7 @@ def mnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
 
 def tanh_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     """`mnist_cnn` tuned for privacy: tanh keeps gradients small, and noise takes the place of dropout."""
-    channels, height, width = image_shape("tanh_cnn", input_shape, 16)
+    channels, height, width = input_shape
     return nn.Sequential(
         nn.Conv2d(channels, 10, 5),
         nn.MaxPool2d(2),
@@ -54,7 +41,7 @@ def tanh_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
 
 def femnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     """The thesis's network for FEMNIST."""
-    channels, height, width = image_shape("femnist_cnn", input_shape, 4)
+    channels, height, width = input_shape
     return nn.Sequential(
         nn.Conv2d(channels, 32, 7, padding=3),
         nn.ReLU(),

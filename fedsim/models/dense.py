@@ -5,9 +5,6 @@ from math import prod
 
 from torch import nn
 
-from fedsim.checks import choice, number, whole
-from fedsim.errors import SettingsError
-
 ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh}
 
 
@@ -19,12 +16,7 @@ def mlp(
     activation: str = "relu",
 ) -> nn.Module:
     """A multilayer perceptron, with dropout after every hidden layer."""
-    if isinstance(hidden, str) or not isinstance(hidden, Sequence):
-        raise SettingsError(f"model.hidden must be a list of layer widths, such as [64,32], not {hidden!r}.")
-    widths = [whole("Each width in model.hidden", width) for width in hidden]
-    rates = [number("model.dropout", dropout, high=1, ends="[)")] * len(widths)
-    activation = choice("model.activation", activation, list(ACTIVATIONS))
-    return _stack(input_shape, widths, rates, activation, n_outputs)
+    return _stack(input_shape, hidden, [dropout] * len(hidden), activation, n_outputs)
 
 
 def ehms_mlp(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import logging
 import uuid
 from collections import OrderedDict
 from pathlib import Path
@@ -11,10 +10,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedsim.progress import notice
 from fedsim.threads import spread
 
 _CHUNK_ROWS = 1000
-_log = logging.getLogger(__name__)
 
 
 class FixedFeatures(nn.Module):
@@ -65,10 +64,9 @@ def fixed_features(
 
     spread(fill, range(0, len(x), _CHUNK_ROWS), workers)
     if failures:
-        _log.warning(
-            "Cannot cache the features in %s (%s), so the next run will compute them again.",
-            cache_folder,
-            failures[0].strerror,
+        notice(
+            f"Cannot cache the features in {cache_folder} ({failures[0].strerror}), so the next run will "
+            "compute them again."
         )
     return features
 

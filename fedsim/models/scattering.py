@@ -5,9 +5,6 @@ import math
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedsim.checks import choice, number
-from fedsim.errors import SettingsError
-from fedsim.models.cnn import image_shape
 from fedsim.models.fixed import FixedFeatures
 from fedsim.models.wavelets import SHRINK, Scattering
 
@@ -41,14 +38,9 @@ def scattering(
     std: float = 1.0,
 ) -> nn.Module:
     """`x * std + mean` must give the pixels, from 0 to 1."""
-    colours, height, width = image_shape("scattering", input_shape, 2 * SHRINK)
-    if channels not in (17, 81):
-        raise SettingsError(f"model.channels must be 81, or 17 for the first order alone, not {channels!r}.")
-    mean, std = number("model.mean", mean, -math.inf), number("model.std", std, -math.inf)
-    if not std:
-        raise SettingsError("model.std cannot be 0: x * model.std + model.mean must give the pixels.")
-    transform = Scattering(height, width, 2 if channels == 81 else 1, mean, std)
-    grouped = choice("model.normalise", normalise, ("group", "l1")) == "group"
+    colours, height, width = input_shape
+    transform = Scattering(height, width, 2 if channels == 81 else 1, float(mean), float(std))
+    grouped = normalise == "group"
     scaling = GroupNormalise(colours * (27 if channels == 81 else 17)) if grouped else L1Normalise()
     head = nn.Linear(colours * int(channels) * (height // SHRINK) * (width // SHRINK), n_outputs, bias=False)
     nn.init.zeros_(head.weight)

@@ -89,9 +89,9 @@ class NonUni:
         if least * clients > rows:
             raise SettingsError(
                 f"partition.min_rows={self.min_rows} asks for {least} {word} rows at each of {clients} "
-                "clients, "
-                f"and there are {rows}. Use at most partition.min_rows={max(rows // clients * divisor, 1)}, "
-                "or fewer clients, or null to let it scale down."
+                f"clients, and there are {rows}. Use at most "
+                f"partition.min_rows={max(rows // clients * divisor, 1)}, or fewer clients, or null to let "
+                "it scale down."
             )
         return least
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Mechanism:
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             return np.where(np.isfinite(norms), np.minimum(1, self.clip / norms), 0).astype(norms.dtype)
 
-    def clipped(self, contribution: Arrays) -> Arrays:
+    def clipped(self, contribution: ArrayDict) -> ArrayDict:
         """One contribution, such as a client's update, scaled into the ball."""
         flat = np.concatenate([array.ravel() for array in contribution.values()], dtype=np.float64)
         factor = float(self.factors(np.array([np.linalg.norm(flat, self.order)]))[0])
@@ -38,7 +38,7 @@ class Mechanism:
             name: array * factor if factor else np.zeros_like(array) for name, array in contribution.items()
         }
 
-    def noised(self, total: Arrays, generator: np.random.Generator) -> Arrays:
+    def noised(self, total: ArrayDict, generator: np.random.Generator) -> ArrayDict:
         """A clipped sum plus independent noise on every coordinate."""
         if not self.scale:
             return total

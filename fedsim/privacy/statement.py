@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from fedsim.privacy.plan import PrivacyPlan
@@ -67,12 +68,6 @@ def privacy_record(
     }
 
 
-def _up(epsilon: float) -> str:
-    """Four digits, never rounded down."""
-    step = 10 ** (math.floor(math.log10(epsilon)) - 3) if epsilon else 1
-    return f"{math.ceil(epsilon / step - 1e-9) * step:.4g}"
-
-
 def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) -> list[str]:
     settings = plan.settings
     if not plan.multiplier:
@@ -92,16 +87,15 @@ def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) ->
         "central": "This holds against the other clients and anyone who sees the global model of any round, "
         "but not against the server, which sees what clients send before it adds the noise.",
         "secagg": "This holds against anyone who sees the global model of any round, and against a server "
-        "that "
-        f"follows the protocol, even with the help of {settings.colluding} of the clients. The server sees "
-        f"only a masked message from each client, and their noised sum; a round needs {plan.least_replies} "
-        "replies.",
+        f"that follows the protocol, even with the help of {settings.colluding} of the clients. The server "
+        "sees only a masked message from each client, and their noised sum; a round needs "
+        f"{plan.least_replies} replies.",
     }[settings.trust]
     asked = "" if settings.epsilon is None else f", of the {settings.epsilon:g} asked for"
     sentences = [
-        f"{who} changes what is released only within ε = {_up(spent)} and δ = {settings.delta:g}.",
+        f"{who} changes what is released only within ε = {epsilon_text(spent)} and δ = {settings.delta:g}.",
         whom,
-        f"The client that spent most spent ε = {_up(spent)} over all rounds{asked}. "
+        f"The client that spent most spent ε = {epsilon_text(spent)} over all rounds{asked}. "
         f"{settings.mechanism.title()} noise was {plan.multiplier:.4g} times the sensitivity, with "
         f"L{1 if settings.mechanism == 'laplace' else 2} clipping to {settings.clip:g}.",
     ]
@@ -114,7 +108,7 @@ def _statement(plan: PrivacyPlan, spent: float, group: dict[str, Any] | None) ->
     if group:
         sentences.append(
             f"A row's ε is not a person's: the largest group has {group['rows']} rows, and for them together "
-            f"ε is at most {_up(group['epsilon'])} at the same δ."
+            f"ε is at most {epsilon_text(group['epsilon'])} at the same δ."
         )
     return sentences
 
@@ -139,3 +133,9 @@ def _uncovered_by_plan(plan: PrivacyPlan, grouped: bool) -> list[str]:
             "from 32-bit seeds.",
         ]
     return sentences
+
+
+def epsilon_text(epsilon: float, rounding: str = ROUND_CEILING) -> str:
+    """Four digits, rounded the safe way: what is shown is still a bound."""
+    rounded = Context(4, rounding).create_decimal(f"{epsilon:.12g}")
+    return "∞" if epsilon == math.inf else f"{float(rounded):g}"

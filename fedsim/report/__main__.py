@@ -1,13 +1,13 @@
 """python -m fedsim.report FOLDER... [--out DIR]"""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from fedsim.errors import FedsimError
 from fedsim.progress import notice
+from fedsim.threads import usable_cores
 
 
 def _rebuild(folders: Sequence[Path], out: Path | None) -> None:
@@ -23,7 +23,7 @@ def _rebuild(folders: Sequence[Path], out: Path | None) -> None:
 
     for name, reason in [*comparable(runs)[1], *unreadable]:
         notice(f"Left out {name}: {reason}")
-    page = write_report(runs, out, os.cpu_count() or 1, unreadable)
+    page = write_report(runs, out, usable_cores(), unreadable)
     print(f"{closing_summary(runs)}\nReport: {page}")
 
 

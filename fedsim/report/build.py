@@ -14,9 +14,11 @@ from fedsim.report import (
     strategies,
     tradeoff,
 )
+from fedsim.report.audit import broken_guarantees
 from fedsim.report.blocks import Section
 from fedsim.report.estimates import Scoreboard, Scored
-from fedsim.report.groups import Group, by_data, group_runs, seed_of
+from fedsim.report.families import by_data
+from fedsim.report.groups import Group, group_runs, seed_of
 from fedsim.report.page import write_page
 from fedsim.report.panels import find_panels
 from fedsim.report.selection import LeftOut, comparable
@@ -105,7 +107,7 @@ def _warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
     ]
     omitted = f"This report leaves out {counted(len(left_out), 'run')}; its last section says which and why."
     return [
-        *guarantee.broken_guarantees(groups),
+        *broken_guarantees(groups),
         *([omitted] if left_out else []),
         *stored,
         *tradeoff.reference_notes(find_panels(groups)),

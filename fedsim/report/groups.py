@@ -1,8 +1,7 @@
-"""Which runs are repeats of one another, what tells the rest apart, and what to call them."""
+"""Which runs are repeats of one another, and what to call each such group."""
 
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +16,6 @@ BUDGET = ("privacy.mechanism", "privacy.epsilon", "privacy.noise_multiplier")
 MECHANISMS = {"none": "no privacy", "gaussian": "Gaussian", "laplace": "Laplace"}
 _FIRST = ("dataset", "partition", "strategy", *BUDGET, "privacy.trust", "privacy.unit", "model")
 _PLUGINS = ("dataset", "partition", "model", "strategy")
-_PRIVACY_OVERRIDES = ("patience", "stop_on", "local_epochs", "optimizer.batch_size")
 _PARTITIONS = {"uni": "Uni", "nonuni": "NonUni"}
 
 
@@ -109,25 +107,21 @@ def flat_settings(run: Run) -> dict[str, Any]:
     return flat
 
 
-def _text(value: Any) -> str:
+def settings_key(value: Any) -> str:
+    """Equal for equal settings, or equal values."""
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
-
-
-def settings_key(settings: Mapping[str, Any]) -> str:
-    """Equal for equal settings."""
-    return _text(settings)
 
 
 def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys whose values are not the same throughout, the most telling first."""
     keys = dict.fromkeys([*_FIRST, *(key for each in settings for key in each)])
-    return [key for key in keys if len({_text(each.get(key)) for each in settings}) > 1]
+    return [key for key in keys if len({settings_key(each.get(key)) for each in settings}) > 1]
 
 
 def value_text(value: Any) -> str:
     if isinstance(value, float):
         return "inf" if value == math.inf else f"{value:.10g}"
-    return value if isinstance(value, str) else _text(value)
+    return value if isinstance(value, str) else settings_key(value)
 
 
 def _phrase(key: str, settings: Mapping[str, Any]) -> str:
@@ -162,7 +156,7 @@ def _order(group: Group, keys: Sequence[str]) -> list[tuple[int, float, str]]:
         value = group.settings.get(key)
         if isinstance(value, int | float):
             return (2, value, "")
-        return (0 if value in (None, "none", "uni", "FedAvg") else 1, 0, _text(value))
+        return (0 if value in (None, "none", "uni", "FedAvg") else 1, 0, settings_key(value))
 
     return [place(key) for key in keys]
 
@@ -177,71 +171,3 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     return [
         Group(name, group.runs, group.settings) for name, group in zip(labels(groups), groups, strict=True)
     ]
-
-
-def differences(first: Group, second: Group) -> list[str]:
-    """The keys at which two groups differ. Privacy's settings count only where both have them."""
-    shared = first.settings.keys() & second.settings.keys()
-    keys = varying([first.settings, second.settings])
-    return [key for key in keys if key in shared or not key.startswith("privacy.")]
-
-
-def alike(first: Group, second: Group, but: Sequence[str]) -> bool:
-    """Whether the user set two groups up the same way, apart from the keys in `but` and those below them."""
-    chosen = first.chosen | second.chosen
-    return all(key not in chosen or _under(key, but) for key in differences(first, second))
-
-
-def _under(key: str, parents: Sequence[str]) -> bool:
-    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
-
-
-def families(groups: Sequence[Group], over: Sequence[str]) -> list[tuple[str, list[Group]]]:
-    """Labelled sets of groups that are alike but for the keys in `over`: each can be one curve or table.
-
-    The label is empty when there is one family.
-    """
-    found: list[list[Group]] = []
-    for group in groups:
-        home = next((each for each in found if all(alike(group, other, over) for other in each)), None)
-        if home is None:
-            found.append([group])
-        else:
-            home.append(group)
-    hidden = {key for group in groups for key in group.settings if _under(key, over)}
-    return list(zip(labels([family[0] for family in found], hidden), found, strict=True))
-
-
-def apart_by(groups: Sequence[Group], keys: Sequence[str]) -> list[tuple[str, list[Group]]]:
-    """Labelled sets of groups that agree on these keys and those below them."""
-    found: dict[str, list[Group]] = {}
-    for group in groups:
-        shared = {key: value for key, value in group.settings.items() if _under(key, keys)}
-        found.setdefault(_text(shared), []).append(group)
-    hidden = {key for group in groups for key in group.settings if not _under(key, keys)}
-    return list(zip(labels([same[0] for same in found.values()], hidden), found.values(), strict=True))
-
-
-def by_data(groups: Sequence[Group]) -> list[tuple[str, list[Group]]]:
-    return apart_by(groups, ["dataset"])
-
-
-def reference_for(group: Group, groups: Sequence[Group]) -> Group | None:
-    """The nearest group without noise that a noisy one can stand beside: ε = inf, or else no privacy."""
-    free = ["privacy", *_PRIVACY_OVERRIDES]
-    candidates = [
-        other
-        for other in groups
-        if not other.noisy and alike(group, other, free if other.mechanism == "none" else ["privacy"])
-    ]
-    return min(
-        candidates,
-        key=lambda other: (other.mechanism == "none", len(differences(group, other))),
-        default=None,
-    )
-
-
-def file_name(*parts: str) -> str:
-    """A name for a figure's or a table's files, from a stem and labels. The frame numbers any that clash."""
-    joined = "_".join(parts).lower().replace("ε", "eps").replace("∞", "inf")
-    return re.sub(r"[^a-z0-9]+", "_", joined).strip("_")[:100]

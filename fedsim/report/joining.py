@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from matplotlib.figure import Figure as Canvas
-
 from fedsim.analysis.budgets import break_even
 from fedsim.analysis.resampling import THRESHOLD
+from fedsim.privacy.statement import epsilon_text
 from fedsim.report import style
 from fedsim.report.blocks import Block, Figure, Section, Table, Text
 from fedsim.report.estimates import Scoreboard
-from fedsim.report.groups import BUDGET, Group, families, file_name, reference_for
+from fedsim.report.families import families, reference_for
+from fedsim.report.groups import BUDGET, Group
+from fedsim.report.site_figures import draw_calibration, draw_gains, draw_scores
 from fedsim.report.sites import CALIBRATION_ROWS, Site, score_sites
 from fedsim.report.tabulate import signed, tabulate
-from fedsim.report.words import METRICS, MODELS, about, counted, epsilon_text, listed, points, side
+from fedsim.report.words import METRICS, MODELS, about, counted, file_name, listed, points, side
 
 _TITLE = "Is it worth joining?"
 _MOST_DETAILED = 2
@@ -28,7 +29,7 @@ _METHOD = (
 _VERDICTS = ("no clear difference", "joining is better", "alone is better")
 
 Sites = dict[Group, list[Site]]
-Sweep = tuple[str, list[Group]]
+Series = tuple[str, list[Group]]
 
 
 def section(board: Scoreboard) -> Section:
@@ -57,7 +58,7 @@ def section(board: Scoreboard) -> Section:
     return Section(_TITLE, findings, blocks)
 
 
-def _sweeps(groups: Sequence[Group]) -> list[Sweep]:
+def _sweeps(groups: Sequence[Group]) -> list[Series]:
     sweeps = []
     for label, family in families([group for group in groups if group.noisy], BUDGET[1:]):
         family.sort(key=lambda group: group.epsilon)
@@ -66,10 +67,6 @@ def _sweeps(groups: Sequence[Group]) -> list[Sweep]:
         if len(family) > 1 and len({tuple(group.summary["client_names"]) for group in family}) == 1:
             sweeps.append((label, family))
     return sweeps
-
-
-def _who(site: Site) -> str:
-    return f"client {site.name}" if site.name.isdecimal() else site.name
 
 
 def _finding(sites: Sequence[Site]) -> str:
@@ -83,9 +80,9 @@ def _finding(sites: Sequence[Site]) -> str:
         if site.scores:
             gain = site.gain(site.metric)
             unit = " of accuracy" if site.one_class else ""
-            found[side(gain)].append(f"{_who(site)} at {points(gain)}{unit}")
+            found[side(gain)].append(f"{site.who} at {points(gain)}{unit}")
     parts = [f"{leads[verdict]} {listed(names, 4)}." for verdict, names in found.items() if names]
-    if flagged := [_who(site) for site in sites if site.flag]:
+    if flagged := [site.who for site in sites if site.flag]:
         parts.append(f"Few test rows, or few of a class, make the answer weak for {listed(flagged, 4)}.")
     return f"is joining worth it, in macro-F1 on each client's own rows? {' '.join(parts)}"
 
@@ -97,17 +94,13 @@ def _gains(sites: Sites) -> Table:
             row: dict[str, Any] = {"setting": group.label, "client": site.name, "test rows": site.rows}
             for metric in ("accuracy", "f1_macro"):
                 row[f"gain in {METRICS[metric]}"] = (
-                    signed(site.gain(metric)) if _defined(site, metric) else math.nan
+                    signed(site.gain(metric)) if site.has(metric) else math.nan
                 )
             verdict = _VERDICTS[side(site.gain(site.metric))] if site.scores else None
             rows.append({**row, "verdict": verdict, "caution": site.flag})
     return tabulate(
         "joining_gain", f"The gain from joining: federated less alone, on the same rows. {_METHOD}", rows
     )
-
-
-def _defined(site: Site, metric: str) -> bool:
-    return metric in site.scores.get("MF", {}) and not (site.one_class and metric == "f1_macro")
 
 
 def _scores(group: Group, sites: Sequence[Site], folded: bool) -> Table:
@@ -117,7 +110,7 @@ def _scores(group: Group, sites: Sequence[Site], folded: bool) -> Table:
             "client": site.name,
             "model": MODELS[model],
             **{
-                METRICS[each]: scores[each].estimate() if _defined(site, each) else None
+                METRICS[each]: scores[each].estimate() if site.has(each) else None
                 for each in METRICS
                 if each in scores
             },
@@ -154,7 +147,7 @@ def _sweep_finding(groups: Sequence[Group], sites: Sites) -> str:
         start = ahead if sure == "none" else sure
         words = {"none": "at no ε tried", "∞": "only without noise"}.get(start, f"from ε = {start}")
         words += "" if start == sure else " (on average, but not clearly)"
-        found.setdefault(words, []).append(_who(row[0]))
+        found.setdefault(words, []).append(row[0].who)
     if not found:
         return "no client has enough test rows to tell at which ε joining pays."
     parts = [f"{words} for {listed(names, 4)}" for words, names in found.items()]
@@ -189,7 +182,7 @@ def _sweep_blocks(label: str, groups: Sequence[Group], sites: Sites) -> list[Blo
         Figure(
             file_name("joining_by_epsilon", label),
             about(label, f"the gain from joining at each ε{_part(shown, across)}. {_METHOD}"),
-            partial(_draw_gains, groups=groups, across=shown),
+            partial(draw_gains, groups=groups, across=shown),
             style.grid_size(len(shown), 4, 1.9),
         ),
     ]
@@ -209,7 +202,7 @@ def _figures(label: str, sites: Sequence[Site]) -> list[Figure]:
         caption = about(label, f"scores alone, federated and central{_part(shown, scored)}. {_METHOD}")
         size = (7.0, 1.1 + 0.36 * len(shown))
         figures.append(
-            Figure(file_name("client_scores", label), caption, partial(_draw_scores, sites=shown), size)
+            Figure(file_name("client_scores", label), caption, partial(draw_scores, sites=shown), size)
         )
     if shown := binned[:_MOST_PANELS]:
         caption = (
@@ -217,55 +210,6 @@ def _figures(label: str, sites: Sequence[Site]) -> list[Figure]:
             f"probability, in bins of about {CALIBRATION_ROWS} rows or more, with 95% intervals. A "
             "calibrated model follows the diagonal."
         )
-        draw, size = partial(_draw_calibration, sites=shown), style.grid_size(len(shown), 4, 1.9)
+        draw, size = partial(draw_calibration, sites=shown), style.grid_size(len(shown), 4, 1.9)
         figures.append(Figure(file_name("calibration", label), about(label, caption), draw, size))
     return figures
-
-
-def _look(model: str) -> dict[str, Any]:
-    return {
-        "color": style.COLOURS[model],
-        "marker": {"MF": "o", "MC": "s", "alone": "^"}[model],
-        "label": MODELS[model],
-    }
-
-
-def _draw_scores(canvas: Canvas, sites: Sequence[Site]) -> None:
-    metrics = [metric for metric in ("accuracy", "f1_macro", "auroc") if metric in sites[0].scores["MF"]]
-    grid = style.panels(canvas, len(metrics), sharey=True)
-    for axes, metric in zip(grid, metrics, strict=True):
-        having = [(place, site) for place, site in enumerate(sites) if _defined(site, metric)]
-        for at, model in enumerate(sites[0].scores if having else ()):
-            places = [place + 0.24 * (at - 1) for place, _ in having]
-            estimates = [site.scores[model][metric].estimate() for _, site in having]
-            style.with_bars(axes, places, estimates, across=True, linestyle="", **_look(model))
-        axes.set_xlabel(METRICS[metric])
-        axes.grid(axis="x")
-        axes.tick_params(labelleft=axes is grid[0])
-    grid[0].set_yticks(range(len(sites)), [style.safe_text(_who(site), 28) for site in sites])
-    grid[0].set_ylim(len(sites) - 0.5, -0.5)
-    style.legend_below(canvas)
-
-
-def _draw_calibration(canvas: Canvas, sites: Sequence[Site]) -> None:
-    for at, (axes, site) in enumerate(zip(style.panels(canvas, len(sites), 4), sites, strict=True)):
-        axes.plot([0, 1], [0, 1], color=style.GREY, linestyle=":", linewidth=1)
-        for model, bins in site.calibration.items():
-            if bins:
-                predicted, observed = zip(*bins, strict=True)
-                style.with_bars(axes, predicted, observed, linewidth=0.8, markersize=3, **_look(model))
-        axes.set(title=style.safe_text(_who(site), 22), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
-        axes.set(xlabel="predicted", ylabel="" if at % 4 else "observed")
-    style.legend_below(canvas)
-
-
-def _draw_gains(canvas: Canvas, groups: Sequence[Group], across: Sequence[Sequence[Site]]) -> None:
-    grid = style.panels(canvas, len(across), 4, sharey=True)
-    for axes, row in zip(grid, across, strict=True):
-        axes.axhline(0, color=style.COLOURS["alone"], linewidth=1, label="alone")
-        style.with_bars(axes, range(len(row)), [site.gain(row[0].metric) for site in row], **_look("MF"))
-        axes.set_xticks(range(len(row)), [epsilon_text(group.epsilon) for group in groups])
-        axes.set(
-            title=style.safe_text(_who(row[0]), 22), xlabel="ε", ylabel=f"gain in {METRICS[row[0].metric]}"
-        )
-    style.legend_below(canvas)

@@ -7,21 +7,14 @@ from functools import partial
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.privacy.statement import epsilon_text
 from fedsim.report import style
 from fedsim.report.blocks import Figure
 from fedsim.report.curves import Curve, curves_figure
 from fedsim.report.estimates import Scoreboard, method
-from fedsim.report.groups import (
-    BUDGET,
-    MECHANISMS,
-    Group,
-    apart_by,
-    families,
-    file_name,
-    labels,
-    reference_for,
-)
-from fedsim.report.words import METRICS, about, epsilon_text, joined
+from fedsim.report.families import apart_by, families, reference_for
+from fedsim.report.groups import BUDGET, MECHANISMS, Group, labels
+from fedsim.report.words import METRICS, about, file_name, joined
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from matplotlib.ticker import MaxNLocator
 
 from fedsim.report.blocks import Block, Figure, Section, Text
 from fedsim.report.estimates import Scoreboard, Scored
-from fedsim.report.groups import apart_by, file_name, seed_of
+from fedsim.report.families import apart_by
+from fedsim.report.groups import seed_of
 from fedsim.report.style import GREY, legend_below, panels, safe_text, series_colour
 from fedsim.report.tabulate import tabulate
-from fedsim.report.words import about, counted
+from fedsim.report.words import about, counted, file_name
 
 _MOST_PICTURES = 4
 _MOST_NAMED = 20

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from fedsim.report.blocks import Block, Section, Table, Text
-from fedsim.report.groups import Group, by_data, file_name, seed_of, value_text, varying
+from fedsim.report.families import by_data
+from fedsim.report.groups import Group, seed_of, value_text, varying
 from fedsim.report.selection import LeftOut
 from fedsim.report.tabulate import Shown, tabulate
-from fedsim.report.words import about, joined
+from fedsim.report.words import about, file_name, joined
 
 
 def section(groups: Sequence[Group], left_out: LeftOut) -> Section:

@@ -8,20 +8,17 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.report.blocks import Block, Figure, Section, Table, Text
 from fedsim.report.curves import Curve, curves_figure, rounds_table
 from fedsim.report.estimates import Scoreboard, Scored, method
-from fedsim.report.groups import Group, by_data, file_name, labels
+from fedsim.report.families import by_data
+from fedsim.report.groups import Group, labels
+from fedsim.report.headline import describe
 from fedsim.report.style import COLOURS, MARKERS, legend_below, panels, safe_text, series_colour, with_bars
 from fedsim.report.tabulate import signed, tabulate
-from fedsim.report.words import METRICS, MODELS, about, counted, in_sentence, percent, points, side
+from fedsim.report.words import METRICS, MODELS, about, counted, file_name, in_sentence
 
 _SPOKEN_GROUPS = 2
 _CURVES_A_FIGURE = 8
 _MOST_COMPARED = 40
 _MAIN = ("accuracy", "f1_macro")
-_AGAINST_CENTRAL = {
-    1: "beats a central model trained on all rows pooled",
-    0: "cannot be told apart from a central model trained on all rows pooled",
-    -1: "falls short of a central model trained on all rows pooled",
-}
 
 
 def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
@@ -51,11 +48,11 @@ def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
 
 def _findings(board: Scoreboard, shown_elsewhere: set[Group]) -> list[str]:
     if len(board) <= _SPOKEN_GROUPS:
-        return [_describe(scored) for scored in board.values()]
+        return [describe(scored) for scored in board.values()]
     findings = []
     for label, groups in by_data(list(board)):
         if len(groups) == 1:
-            findings.append(_describe(board[groups[0]]))
+            findings.append(describe(board[groups[0]]))
         elif len(shown_elsewhere) < len(board) or not label:
             metric = board[groups[0]].main_metric
             estimates = [board[group].estimate(metric) for group in groups]
@@ -67,21 +64,6 @@ def _findings(board: Scoreboard, shown_elsewhere: set[Group]) -> list[str]:
             )
             findings.append(about(label, sentence))
     return findings
-
-
-def _describe(scored: Scored) -> str:
-    metric, guess = scored.main_metric, scored.guess("accuracy")
-    sentence = (
-        f"the federated model classifies {percent(scored.estimate('accuracy'))} of unseen rows correctly, "
-        f"with {in_sentence('f1_macro', scored.estimate('f1_macro'))}; always answering with the commonest "
-        f"class would get {guess:.1%}."
-    )
-    if not scored.estimate(metric).low > scored.guess(metric):
-        sentence += " It is not shown to be better than that guess."
-    if scored.has("MC"):
-        gap = scored.minus(scored, metric, "MC")
-        sentence += f" It {_AGAINST_CENTRAL[side(gap)]}: {points(gap)} of {METRICS[metric]}."
-    return about(scored.group.label, sentence)
 
 
 def _scores_table(board: Scoreboard) -> Table:

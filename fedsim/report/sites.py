@@ -28,6 +28,10 @@ class Site:
     calibration: dict[str, list[tuple[float, Estimate]]]
 
     @property
+    def who(self) -> str:
+        return f"client {self.name}" if self.name.isdecimal() else self.name
+
+    @property
     def rows(self) -> int:
         return int(self.class_counts.sum())
 
@@ -51,6 +55,9 @@ class Site:
             f"a class with under {FEW_OF_A_CLASS} test rows": not self.one_class and rarest < FEW_OF_A_CLASS,
         }
         return "; ".join(flag for flag, raised in flags.items() if raised)
+
+    def has(self, metric: str) -> bool:
+        return metric in self.scores.get("MF", {}) and not (self.one_class and metric == "f1_macro")
 
     def gain(self, metric: str) -> Estimate:
         """Federated less alone."""

@@ -14,9 +14,10 @@ from fedsim.report import style
 from fedsim.report.blocks import Block, Figure, Section, Table
 from fedsim.report.curves import Curve, curves_figure
 from fedsim.report.estimates import Scoreboard, method
-from fedsim.report.groups import Group, families, file_name, labels
+from fedsim.report.families import families
+from fedsim.report.groups import Group, labels
 from fedsim.report.tabulate import Shown, signed, tabulate
-from fedsim.report.words import METRICS, about, listed, points, side
+from fedsim.report.words import METRICS, about, file_name, listed, points, side
 
 _TARGET_SHARE = 0.95
 _MOST_FINDINGS = 4

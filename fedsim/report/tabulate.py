@@ -1,11 +1,13 @@
 """One list of rows gives both forms of a table: words for the eye, and numbers for the CSV file."""
 
 from collections.abc import Mapping, Sequence
+from decimal import ROUND_CEILING
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from fedsim.analysis.intervals import Estimate
+from fedsim.privacy.statement import epsilon_text
 from fedsim.report.blocks import Table
 from fedsim.report.words import cell, interval
 
@@ -47,3 +49,7 @@ def _numbers(key: str, value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Estimate):
         return [(key, value.mean), (f"{key} low", value.low), (f"{key} high", value.high)]
     return [(key, value)]
+
+
+def bound(value: Any, rounding: str = ROUND_CEILING) -> Shown:
+    return Shown(float(value), epsilon_text(float(value), rounding))

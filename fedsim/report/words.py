@@ -1,8 +1,8 @@
 """Numbers as a reader meets them. What cannot be told is a dash, never "nan"."""
 
 import math
+import re
 from collections.abc import Sequence
-from decimal import ROUND_CEILING, Context
 from typing import Any
 
 import pandas as pd
@@ -73,12 +73,6 @@ def side(difference: Estimate) -> int:
     return int(difference.low > 0) - int(difference.high < 0)
 
 
-def epsilon_text(epsilon: float, rounding: str = ROUND_CEILING) -> str:
-    """Four digits, rounded the safe way: what is shown is still a bound."""
-    rounded = Context(4, rounding).create_decimal(f"{epsilon:.12g}")
-    return "∞" if epsilon == math.inf else f"{float(rounded):g}"
-
-
 def joined(*labels: str) -> str:
     return ", ".join(filter(None, labels))
 
@@ -96,3 +90,9 @@ def listed(items: Sequence[str], most: int = 6) -> str:
 def about(label: str, sentence: str) -> str:
     """A sentence, led by the label of what it speaks of if there is one."""
     return f"{label}: {sentence}" if label else sentence[0].upper() + sentence[1:]
+
+
+def file_name(*parts: str) -> str:
+    """A name for a figure's or a table's files, from a stem and labels. The frame numbers any that clash."""
+    joined = "_".join(parts).lower().replace("ε", "eps").replace("∞", "inf")
+    return re.sub(r"[^a-z0-9]+", "_", joined).strip("_")[:100]

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedsim.errors import StoreError
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.store.files import write_bytes
 
 
@@ -21,20 +21,20 @@ from fedsim.store.files import write_bytes
 class Record:
     """Arrays, and `facts` that JSON can hold."""
 
-    arrays: Arrays = field(default_factory=dict)
+    arrays: ArrayDict = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-def nest(prefix: str, arrays: Arrays) -> Arrays:
+def nest(prefix: str, arrays: ArrayDict) -> ArrayDict:
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def under(prefix: str, arrays: Arrays) -> Arrays:
+def under(prefix: str, arrays: ArrayDict) -> ArrayDict:
     start = prefix + "/"
     return {name.removeprefix(start): array for name, array in arrays.items() if name.startswith(start)}
 
 
-def to_bytes(arrays: Arrays, metadata: dict[str, str] | None = None) -> bytes:
+def to_bytes(arrays: ArrayDict, metadata: dict[str, str] | None = None) -> bytes:
     # safetensors writes an array's memory as it lies, whatever its strides.
     return save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
 

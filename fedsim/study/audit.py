@@ -11,7 +11,7 @@ from torch import nn
 from fedsim.federation.loop import run_rounds
 from fedsim.models.build import weights_of
 from fedsim.privacy.audit import CONFIDENCE, best_bound, membership_roc
-from fedsim.rows import TRAIN, Arrays, Rows
+from fedsim.rows import TRAIN, ArrayDict, Rows
 from fedsim.seeds import generator
 from fedsim.store.jobs import Record, nest, under
 from fedsim.study.fold import Fold
@@ -103,7 +103,7 @@ def _canary_scores(fold: Fold) -> Record:
     }
     federation, _ = federate(inputs, fold.engine, audited, start, clients, plan, seed)
 
-    def watch(weights: Arrays, server_round: int, final: bool) -> Arrays:
+    def watch(weights: ArrayDict, server_round: int, final: bool) -> ArrayDict:
         """The weights of the probe as the adversary sees them, and as the next round starts from them."""
         seen = {"global": weights[_PROBE][0]}
         if not plan.pooled:
@@ -136,6 +136,6 @@ def _losses(fold: Fold, name: str) -> Record:
     scores = {}
     parts = inputs.rows([np.sort(members), fold.test_positions], model)
     for part, rows in zip(("members", "others"), parts, strict=True):
-        _, log_probabilities, _ = trainer.probabilities(weights, rows.x, fold.experiment.workers or 1)
+        _, log_probabilities, _ = trainer.probabilities(weights, rows.x, fold.design.workers)
         scores[part] = log_probabilities[np.arange(len(rows)), rows.y]
     return Record(scores)

@@ -1,62 +1,41 @@
 """One run: checked before anything trains, then executed, resumed or reused."""
 
-import os
-import platform
 import shutil
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError, StoreError
 from fedsim.experiment import Experiment
-from fedsim.fingerprint import fedsim_digest
+from fedsim.garbage import collected_seldom
+from fedsim.models.arguments import check_input
 from fedsim.plugins import Plugin
 from fedsim.progress import notice
-from fedsim.resolution import Resolved, chosen_partition, chosen_plugin, resolve, with_torch
+from fedsim.resolution import Resolved, chosen_plugin, resolve, with_torch
 from fedsim.seeds import generator, seeded_globals
 from fedsim.settings import is_auto
 from fedsim.store.files import read_json, write_json
 from fedsim.study.identity import Identity, identify
+from fedsim.study.screening import screen
 
 if TYPE_CHECKING:
     from fedsim.results import Run
     from fedsim.study.design import Design
 
-_PACKAGES = (
-    "fedsim",
-    "flwr",
-    "torch",
-    "numpy",
-    "pandas",
-    "scikit-learn",
-    "shap",
-    "opacus",
-    "dp-accounting",
-    "numba",
-)
-
 
 def run(experiment: Experiment) -> "Run":
     """Run an experiment and write its report. An unfinished run is resumed, and a finished one reused."""
-    with seeded_globals(generator(0, "imports")):  # some libraries draw on import
+    with collected_seldom(), seeded_globals(generator(0, "imports")):  # some libraries draw on import
         return prepare(experiment).execute()
 
 
 def prepare(experiment: Experiment) -> "Cell":
     """Load the data and make every check, the quickest first. Nothing trains, and no run is stored."""
-    if not isinstance(experiment, Experiment):
-        raise SettingsError(f"Give a fedsim.Experiment, or what fedsim.compose returns, not {experiment!r}.")
+    screen(experiment)
     notices: list[str] = []
-    chosen_partition(experiment, False, []).instance("partition")
-    for group in ("model", "strategy"):
-        Plugin.of(getattr(experiment, group)).find(group)
-    _require_writable(Path(experiment.output).expanduser())
     source = chosen_plugin(experiment.dataset, "dataset", "breast_cancer", notices)
     dataset = _load(source, experiment)
 
@@ -64,6 +43,8 @@ def prepare(experiment: Experiment) -> "Cell":
 
     resolved = resolve(experiment, dataset)
     designed = design(resolved, dataset)
+    if resolved.experiment.model.is_built_in("model"):
+        check_input(resolved.experiment.model.target, dataset.row_shape)
 
     from fedsim.study.preflight import preflight
     from fedsim.study.process import borrowed_process
@@ -89,17 +70,6 @@ def _load(source: Plugin, experiment: Experiment) -> Any:
     return loader.load(experiment.seed, None if is_auto(experiment.clients) else experiment.clients)
 
 
-def _require_writable(output: Path) -> None:
-    nearest = next(each for each in (output, *output.absolute().parents) if os.path.lexists(each))
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise StoreError(
-            f"Cannot write to the output folder {output} ({nearest}: {error.strerror}). Choose another with "
-            "output=FOLDER."
-        ) from None
-
-
 @dataclass(frozen=True)
 class Cell:
     design: "Design"
@@ -122,13 +92,14 @@ class Cell:
 
     @property
     def finished(self) -> bool:
-        return self._status() == "complete" and (self.folder / "report.html").exists()
+        lacks_report = self.design.experiment.report and not (self.folder / "report.html").exists()
+        return self._status() == "complete" and not lacks_report
 
     def _status(self) -> str | None:
         path = self.folder / "summary.json"
         return read_json(path).get("status") if path.exists() else None
 
-    def execute(self, shared: Path | None = None, report: bool = True) -> "Run":
+    def execute(self, shared: Path | None = None) -> "Run":
         """`shared` is where the cells of a sweep keep the central models that they have in common."""
         from fedsim.results import Run
 
@@ -140,12 +111,12 @@ class Cell:
                 self._announce()
                 self._compute(shared)
             shutil.rmtree(self.folder / "jobs", ignore_errors=True)
-            if report:
+            stored = Run(self.folder)
+            if self.design.experiment.report:
                 from fedsim.report.build import write_report
 
-                stored = Run(self.folder)
-                write_report([stored], self.folder, self.design.experiment.workers or 1)
-                write_json(self.folder / "summary.json", {**stored.summary, "status": "complete"})
+                write_report([stored], self.folder, self.design.workers)
+            write_json(self.folder / "summary.json", {**stored.summary, "status": "complete"})
         return self._warned(Run(self.folder), self.warnings)
 
     @staticmethod
@@ -192,8 +163,9 @@ class Cell:
         from fedsim.store.jobs import Jobs
         from fedsim.study.execution import execute
         from fedsim.study.process import borrowed_process
+        from fedsim.study.summary import first_summary
 
-        summary = self._summary()
+        summary = first_summary(self.design, self.identity, self.resolved.chosen, self.notices, self.warnings)
         write_json(self.folder / "summary.json", summary)
         jobs, experiment = Jobs(self.folder / "jobs", shared), self.design.experiment
         started = time.perf_counter()
@@ -206,45 +178,3 @@ class Cell:
             "timings": {"total": total, **jobs.seconds},
         }
         write_json(self.folder / "summary.json", summary)
-
-    def _summary(self) -> dict[str, Any]:
-        from fedsim.results import FORMAT
-
-        dataset, experiment = self.design.dataset, self.design.experiment
-        natural = experiment.partition.target == "natural"
-        return {
-            "format": FORMAT,
-            "status": "running",
-            "id": self.id,
-            "name": self.name,
-            "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "code": fedsim_digest(),
-            "plugin_code": self.identity.plugin_code,
-            "features": dataset.features,
-            "classes": dataset.classes,
-            "client_names": dataset.site_names
-            if natural
-            else [str(each) for each in range(experiment.clients)],
-            "warnings": self.warnings,
-            "notices": self.notices,
-            "settings": self.identity.settings,
-            "chosen": self.resolved.chosen,
-            "data": {
-                "name": dataset.name,
-                "kind": dataset.kind,
-                "rows": len(dataset),
-                "image_shape": dataset.image_shape,
-                "checksum": dataset.checksum,
-                "file_sha256": dataset.file_sha256,
-                "reading": dataset.reading,
-            },
-            "data_checksum": dataset.checksum,
-            "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
-        }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

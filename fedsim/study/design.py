@@ -15,6 +15,7 @@ from fedsim.privacy.plan import PrivacyPlan
 from fedsim.resolution import Resolved
 from fedsim.rows import TRAIN
 from fedsim.seeds import generator, seeded_globals
+from fedsim.threads import usable_cores
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Design:
     dataset: Dataset
     deals: list[Deal]
     plan: PrivacyPlan
+
+    @property
+    def workers(self) -> int:
+        return self.experiment.workers or usable_cores()
 
     @property
     def private_preprocessing(self) -> bool:

@@ -33,7 +33,7 @@ def execute(design: Design, identity: Identity, folder: Path, jobs: Jobs) -> dic
     }
     ledger, explained = [], []
     audited: dict[str, Any] = {}
-    engine_settings = (experiment.engine, experiment.workers or 1, experiment.device, experiment.ray_address)
+    engine_settings = (experiment.engine, design.workers, experiment.device, experiment.ray_address)
 
     with open_engine(*engine_settings) as engine, bar("Folds", experiment.folds) as advance:
         for index in range(experiment.folds):
@@ -49,7 +49,7 @@ def execute(design: Design, identity: Identity, folder: Path, jobs: Jobs) -> dic
             facts["warnings"] += training_warnings(fold, records)
             ledger += _ledger(fold, records["MF"].facts["turns"])
             if experiment.explain:
-                from fedsim.study.explanations import explain_fold
+                from fedsim.study.explanations.scenarios import explain_fold
 
                 explained.append(explain_fold(fold))
             if experiment.privacy.audit and index == 0:
@@ -62,7 +62,7 @@ def execute(design: Design, identity: Identity, folder: Path, jobs: Jobs) -> dic
 
     tables = {file: pd.concat(parts, ignore_index=True) for file, parts in pieces.items()}
     if experiment.explain:
-        from fedsim.study.explanations import explanation_tables
+        from fedsim.study.explanations.tables import explanation_tables
 
         more, facts["explanations"], warnings = explanation_tables(
             experiment.explain, design.dataset, explained

@@ -13,7 +13,7 @@ from fedsim.federation.engine import Engine
 from fedsim.federation.hooks import HookCaller
 from fedsim.federation.loop import Watcher
 from fedsim.models.build import load_weights
-from fedsim.rows import TEST, TRAIN, Arrays, ClientHook, ClientRows, Request, Rows
+from fedsim.rows import TEST, TRAIN, ArrayDict, ClientHook, ClientRows, Request, Rows
 from fedsim.seeds import generator, replicate_seed, seeded_globals
 from fedsim.store.jobs import Jobs, Record, nest, under
 from fedsim.study import releases
@@ -24,9 +24,9 @@ from fedsim.study.trainings import Job, train_federated, train_solitary
 
 @dataclass(frozen=True)
 class Trained:
-    weights: Arrays
+    weights: ArrayDict
     kept_round: int
-    snapshots: dict[int, Arrays]
+    snapshots: dict[int, ArrayDict]
 
 
 class Fold:
@@ -107,7 +107,7 @@ class Fold:
             self._models[name] = self.inputs(name).model(self.experiment.seed)
         return self._models[name]
 
-    def module(self, name: str, weights: Arrays) -> nn.Module:
+    def module(self, name: str, weights: ArrayDict) -> nn.Module:
         model = copy.deepcopy(self._model(name))
         load_weights(model, weights)
         return model.to(self.experiment.device).eval()
@@ -124,12 +124,12 @@ class Fold:
             self.engine, hook, name, self._model("MF"), self._clients, experiment.seed, experiment.device
         )
 
-    def ask(self, hook: ClientHook, weights: Arrays, request: Request, purpose: str) -> list[Arrays]:
+    def ask(self, hook: ClientHook, weights: ArrayDict, request: Request, purpose: str) -> list[ArrayDict]:
         """Run a hook on every client, with these weights in the global model."""
         return self._caller(hook, purpose).ask(weights, request)
 
     def release(
-        self, query: releases.Query, weights: Arrays, *, l2: float, l1: float
+        self, query: releases.Query, weights: ArrayDict, *, l2: float, l1: float
     ) -> tuple[np.ndarray, float]:
         """The private release of global importance."""
         request = Request(self.index, self.experiment.rounds, final=True)
@@ -145,7 +145,7 @@ class Fold:
         ]
         clients = [ClientRows(client, rows, rows[:0]) for client, rows in enumerate(unscaled)]
 
-        def ask(hook: ClientHook, purpose: str) -> list[Arrays]:
+        def ask(hook: ClientHook, purpose: str) -> list[ArrayDict]:
             caller = HookCaller(
                 self.engine, hook, purpose, nn.Identity(), clients, self.experiment.seed, "cpu"
             )
@@ -164,8 +164,8 @@ class Fold:
             (getattr(hook, "every", 1), self._caller(hook, f"user {name}")) for name, hook in hooks.items()
         ]
 
-        def watch(weights: Arrays, server_round: int, final: bool) -> Arrays:
-            stored: Arrays = {}
+        def watch(weights: ArrayDict, server_round: int, final: bool) -> ArrayDict:
+            stored: ArrayDict = {}
             if explain and explain.every and server_round % explain.every == 0:
                 stored |= nest(f"snapshot/{server_round}", weights)
             for number, (every, caller) in enumerate(callers):

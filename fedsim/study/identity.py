@@ -18,7 +18,7 @@ from fedsim.resolution import Resolved
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
 
-_WITHOUT_EFFECT = ("workers", "output", "ray_address")
+_WITHOUT_EFFECT = ("report", "workers", "output", "ray_address")
 _DECIDE_CENTRAL = (
     "model",
     "central_optimizer",
@@ -105,7 +105,7 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
     decided = {
         **settings,
         "dataset": [dataset.name, dataset.checksum],
-        "start": _file_digest(experiment.start),
+        "start": start_digest(experiment.start),
     }
     warnings = []
     parts |= {f"hooks.{name}": hook for name, hook in dict(experiment.hooks).items()}
@@ -133,7 +133,7 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
     )
 
 
-def _file_digest(path: str | None) -> str | None:
+def start_digest(path: str | None) -> str | None:
     if path is None:
         return None
     try:

@@ -13,11 +13,12 @@ from fedsim.experiment import Experiment
 from fedsim.models.build import build_model, load_weights, weights_of
 from fedsim.models.fixed import FixedFeatures, fixed_features
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.seeds import generator
 from fedsim.store.jobs import read_record
 from fedsim.study.design import Design
-from fedsim.training.trainer import Trainer, make_trainer
+from fedsim.training.interface import Trainer
+from fedsim.training.trainer import make_trainer
 from fedsim.training.warmup import warm_up
 
 
@@ -34,7 +35,7 @@ class Inputs:
         draws = generator(seed, "initial weights", self.fold)
         return build_model(self.design.experiment.model, self.encoder.input_shape, classes, draws)
 
-    def start(self, model: nn.Module, seed: int) -> Arrays:
+    def start(self, model: nn.Module, seed: int) -> ArrayDict:
         experiment = self.design.experiment
         if experiment.start:
             load_weights(model, read_record(Path(experiment.start).expanduser()).arrays)
@@ -69,7 +70,7 @@ class Inputs:
         dataset = self.design.dataset
         order = np.concatenate(parts)
         if isinstance(model, FixedFeatures):
-            cache, workers = data_folder() / "features", self.design.experiment.workers or 1
+            cache, workers = data_folder() / "features", self.design.workers
             x = fixed_features(model, self.encoder.encode(dataset.rows), order, cache, workers)
         else:
             x = self.encoder.encode(dataset.take(order))

@@ -4,19 +4,19 @@ import inspect
 from dataclasses import replace
 
 import numpy as np
-from torch import nn
 
 from fedsim.checks import whole
 from fedsim.data.dataset import Encoder
 from fedsim.errors import SettingsError
-from fedsim.federation.ray_session import require_ray
-from fedsim.federation.strategies import build_strategy, check_against_privacy
+from fedsim.federation.refusals import check_against_privacy
+from fedsim.federation.strategies import build_strategy
 from fedsim.models.build import parameter_names
 from fedsim.models.fixed import FixedFeatures
 from fedsim.rows import TRAIN
 from fedsim.study.design import Design, callable_part
 from fedsim.study.inputs import Inputs
 from fedsim.study.trainings import offered_clients
+from fedsim.training.private_models import refuse_running_statistics
 
 _HOOK_INTERFACE = "(model, rows, request, generator)"
 
@@ -24,8 +24,6 @@ _HOOK_INTERFACE = "(model, rows, request, generator)"
 def preflight(design: Design) -> list[str]:
     """Build each part once, and refuse what cannot work. Returns warnings."""
     experiment, plan, dataset = design.experiment, design.plan, design.dataset
-    if experiment.engine == "ray":
-        require_ray()
     for name, plugin in dict(experiment.hooks).items():
         _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
 
@@ -34,7 +32,7 @@ def preflight(design: Design) -> list[str]:
     model = inputs.model(experiment.seed)
     start = inputs.start(model, experiment.seed)
     if plan.enabled:
-        _check_private_model(model, experiment.model.name)
+        refuse_running_statistics(model)
         shape = None if isinstance(model, FixedFeatures) else encoder.input_shape
         inputs.trainer(model, experiment, plan.at_step, input_shape=shape)
     parameters = {name: start[name] for name in parameter_names(model)}
@@ -90,13 +88,3 @@ def _check_hook(name: str, hook: object) -> None:
         ) from None
     if (every := getattr(hook, "every", None)) is not None:
         whole(f"The attribute `every` of the hook {name}", every)
-
-
-def _check_private_model(model: nn.Module, name: str) -> None:
-    for layer in model.modules():
-        if getattr(layer, "track_running_stats", False):
-            raise SettingsError(
-                f"The model {name} has a {type(layer).__name__} layer. It mixes examples and keeps "
-                "statistics of the rows, which clipping and noise do not cover. Use GroupNorm or LayerNorm "
-                "in its place."
-            )

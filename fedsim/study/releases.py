@@ -9,7 +9,7 @@ from torch import nn
 
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.rows import Arrays, ClientHook, ClientRows, Request
+from fedsim.rows import ArrayDict, ClientHook, ClientRows, Request
 from fedsim.seeds import generator
 
 Query = Callable[[nn.Module, ClientRows], np.ndarray]
@@ -25,7 +25,7 @@ class _Sum:
 
     def __call__(
         self, model: nn.Module, rows: ClientRows, request: Request, draws: np.random.Generator
-    ) -> Arrays:
+    ) -> ArrayDict:
         total = np.asarray(self.query(model, rows), np.float64)
         if self.standard_size:
             total = total * (self.standard_size / len(rows.train))
@@ -43,7 +43,7 @@ class Releaser:
         self._made: Counter[str] = Counter()
 
     def release(
-        self, kind: str, query: Query, ask: Callable[[ClientHook, str], list[Arrays]], l2: float, l1: float
+        self, kind: str, query: Query, ask: Callable[[ClientHook, str], list[ArrayDict]], l2: float, l1: float
     ) -> tuple[np.ndarray, float]:
         """The noised total over all clients, and its noise's SD. `l2` and `l1` bound one row's effect."""
         self._made[kind] += 1

@@ -11,17 +11,18 @@ from torch import nn
 from fedsim.errors import TrainingError
 from fedsim.federation.client import Course, TrainingNode
 from fedsim.federation.engine import Engine
-from fedsim.federation.loop import Learner, Scores, Solitary, Stopping, Watcher, run_rounds
+from fedsim.federation.loop import Learner, Scores, Stopping, Watcher, run_rounds
 from fedsim.federation.server import Federation
+from fedsim.federation.solitary import Solitary
 from fedsim.federation.strategies import build_strategy, client_rule
 from fedsim.models.build import parameter_names
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.rows import TEST, TRAIN, VALIDATION, Arrays, Rows
+from fedsim.rows import TEST, TRAIN, VALIDATION, ArrayDict, Rows
 from fedsim.store.jobs import Record, under
 from fedsim.study.design import Design
 from fedsim.study.inputs import Inputs, trained_part
 from fedsim.training.evaluation import balanced_weights, score
-from fedsim.training.trainer import Trainer
+from fedsim.training.interface import Trainer
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def federate(
     inputs: Inputs,
     engine: Engine,
     model: nn.Module,
-    start: Arrays,
+    start: ArrayDict,
     clients: Sequence[Rows],
     plan: PrivacyPlan,
     seed: int,
@@ -141,16 +142,16 @@ def _run(
     job: Job,
     learner: Learner,
     trainer: Trainer,
-    start: Arrays,
+    start: ArrayDict,
     rounds: int,
     validation: Rows,
     test: Rows,
     watch: Watcher | None = None,
 ) -> Record:
     experiment = design.experiment
-    workers = experiment.workers or 1
+    workers = design.workers
 
-    def scorer(rows: Rows) -> Callable[[Arrays], Scores]:
+    def scorer(rows: Rows) -> Callable[[ArrayDict], Scores]:
         return lambda weights: score(rows.y, trainer.probabilities(weights, rows.x, workers)[1])
 
     watched_rows = test if experiment.stop_on == "test" else validation

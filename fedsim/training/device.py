@@ -2,17 +2,20 @@
 
 import torch
 
-from fedsim.checks import choice
 from fedsim.errors import SettingsError
 
 
 def resolve_device(name: str) -> str:
-    """Either "cpu" or "cuda"."""
-    if choice("device", name, ("cpu", "cuda", "auto")) == "cpu":
-        return "cpu"
-    if torch.cuda.is_available():
-        return "cuda"
-    if name == "auto":
-        return "cpu"
-    cause = "it finds no GPU" if torch.version.cuda else "this build of it has no CUDA support"
-    raise SettingsError(f"device=cuda needs a GPU that torch can use, but {cause}. Use device=cpu or auto.")
+    """`name` is "cpu", "cuda", "cuda:N" or "auto", which becomes one of the first two."""
+    if name == "cpu":
+        return name
+    if not torch.cuda.is_available():
+        if name == "auto":
+            return "cpu"
+        cause = "it finds no GPU" if torch.version.cuda else "this build of it has no CUDA support"
+        raise SettingsError(
+            f"device={name} needs a GPU that torch can use, but {cause}. Use device=cpu or auto."
+        )
+    if int(name.partition(":")[2] or 0) >= (count := torch.cuda.device_count()):
+        raise SettingsError(f"device={name} does not exist: the last GPU here is cuda:{count - 1}.")
+    return "cuda" if name == "auto" else name

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedsim.modules import evaluating
 from fedsim.training.batches import chunks
 
 _CHUNK_ROWS = 256
@@ -26,17 +27,11 @@ def from_logits(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
     return np.exp(logs), logs, bool(finite.all())
 
 
-def device_of(model: nn.Module) -> torch.device:
-    return next(model.parameters()).device
-
-
 @torch.no_grad()
 def model_logits(model: nn.Module, x: np.ndarray) -> np.ndarray:
     """(n, outputs) in evaluation mode. The model is handed back in the mode that it came in."""
-    modes = [(module, module.training) for module in model.modules()]
-    device = device_of(model)
-    model.eval()
-    try:
+    device = next(model.parameters()).device
+    with evaluating(model):
         # With no rows, one row of zeros tells how many outputs there are.
         rows = x if len(x) else np.zeros((1, *x.shape[1:]))
         parts = []
@@ -44,9 +39,6 @@ def model_logits(model: nn.Module, x: np.ndarray) -> np.ndarray:
             batch = torch.from_numpy(np.array(rows[part], np.float32)).to(device)
             parts.append(model(batch).reshape(len(batch), -1).cpu().numpy())
         return np.concatenate(parts)[: len(x)]
-    finally:
-        for module, mode in modes:
-            module.training = mode
 
 
 def model_probabilities(model: nn.Module, x: np.ndarray) -> np.ndarray:

@@ -5,15 +5,15 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.training.rule import StepRule
 
 
 class Fit(NamedTuple):
     """`loss` is the mean over the rows seen. It has no noise: under privacy it stays on the client."""
 
-    weights: Arrays
-    state: Arrays
+    weights: ArrayDict
+    state: ArrayDict
     loss: float
     steps: int
 
@@ -27,8 +27,8 @@ class Trainer(Protocol):
 
     def fit(
         self,
-        weights: Arrays,
-        state: Arrays,
+        weights: ArrayDict,
+        state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
         *,
@@ -44,11 +44,16 @@ class Trainer(Protocol):
         """
 
     def gradient_sum(
-        self, weights: Arrays, rows: Rows, generator: np.random.Generator, *, class_weights: np.ndarray | None
-    ) -> Arrays:
+        self,
+        weights: ArrayDict,
+        rows: Rows,
+        generator: np.random.Generator,
+        *,
+        class_weights: np.ndarray | None,
+    ) -> ArrayDict:
         """The sum of the rows' clipped gradients, with no noise. Those that are not finite are dropped."""
 
     def probabilities(
-        self, weights: Arrays, x: np.ndarray, workers: int
+        self, weights: ArrayDict, x: np.ndarray, workers: int
     ) -> tuple[np.ndarray, np.ndarray, bool]:
         """Probabilities, their logarithms, and whether all were finite. Other rows become uniform."""

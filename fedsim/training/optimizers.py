@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.settings import Optimizer
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
@@ -27,7 +27,7 @@ def moment_names(optimizer: Optimizer) -> tuple[str, ...]:
     return ("velocity",) if optimizer.momentum else ()
 
 
-def working_state(optimizer: Optimizer, state: Arrays, parameters: Arrays) -> Arrays:
+def working_state(optimizer: Optimizer, state: ArrayDict, parameters: ArrayDict) -> ArrayDict:
     """A copy of `state` that `step` may change; zeros in place of the first, empty one."""
     if state:
         return {name: np.array(array) for name, array in state.items()}
@@ -70,8 +70,8 @@ def step(
 
 
 def apply_gradient(
-    optimizer: Optimizer, weights: Arrays, gradient: Arrays, state: Arrays, turn: int
-) -> tuple[Arrays, Arrays]:
+    optimizer: Optimizer, weights: ArrayDict, gradient: ArrayDict, state: ArrayDict, turn: int
+) -> tuple[ArrayDict, ArrayDict]:
     """New weights and state after one step. `gradient` names the trainable parameters only."""
     weights = {name: np.array(array) for name, array in weights.items()}
     state = working_state(optimizer, state, {name: weights[name] for name in gradient})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedsim.models.build import load_weights, trainable, weights_of
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.seeds import seeded_globals
 from fedsim.settings import Optimizer
 from fedsim.training import clipping, optimizers
@@ -42,8 +42,8 @@ class PlainTrainer:
 
     def fit(
         self,
-        weights: Arrays,
-        state: Arrays,
+        weights: ArrayDict,
+        state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
         *,
@@ -77,20 +77,25 @@ class PlainTrainer:
         return Fit(weights_of(model), _arrays(moments), loss / max(seen, 1), steps)
 
     def gradient_sum(
-        self, weights: Arrays, rows: Rows, generator: np.random.Generator, *, class_weights: np.ndarray | None
-    ) -> Arrays:
+        self,
+        weights: ArrayDict,
+        rows: Rows,
+        generator: np.random.Generator,
+        *,
+        class_weights: np.ndarray | None,
+    ) -> ArrayDict:
         model = self._model(weights)
         with seeded_globals(generator), torch.enable_grad():
             return self._clipped_sum(model, rows, class_weights)[0]
 
     def probabilities(
-        self, weights: Arrays, x: np.ndarray, workers: int
+        self, weights: ArrayDict, x: np.ndarray, workers: int
     ) -> tuple[np.ndarray, np.ndarray, bool]:
         # A module may draw random numbers in evaluation mode too.
         with seeded_globals(np.random.default_rng(0)):
             return from_logits(model_logits(self._model(weights), x))
 
-    def _model(self, weights: Arrays) -> nn.Module:
+    def _model(self, weights: ArrayDict) -> nn.Module:
         model = copy.deepcopy(self._template)
         load_weights(model, weights)
         return model.to(self._device).train()
@@ -104,7 +109,7 @@ class PlainTrainer:
 
     def _clipped_sum(
         self, model: nn.Module, batch: Rows, class_weights: np.ndarray | None
-    ) -> tuple[Arrays, float]:
+    ) -> tuple[ArrayDict, float]:
         method = self.clipping_method(batch.x.shape[1:])
         mechanism = self._mechanism or Mechanism("none")
         total, loss = clipping.clipped_sum(method, model, mechanism, *self._tensors(batch, class_weights))
@@ -148,5 +153,5 @@ def _steer(model: nn.Module, anchors: dict[str, Tensor], proximal_mu: float, rul
             rule.gradients(model)
 
 
-def _arrays(tensors: dict[str, Tensor] | dict[str, nn.Parameter]) -> Arrays:
+def _arrays(tensors: dict[str, Tensor] | dict[str, nn.Parameter]) -> ArrayDict:
     return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}

@@ -16,13 +16,23 @@ _TRIAL_ROWS = 5
 _REMEDY = "Use GroupNorm or LayerNorm in its place, or privacy.unit=client."
 
 
-def refuse_batch_statistics(model: nn.Module) -> None:
+def refuse_running_statistics(model: nn.Module) -> None:
+    """No guarantee, for records or for clients, covers what such a layer keeps."""
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(layer, "track_running_stats", False):
+        if getattr(layer, "track_running_stats", False):
+            raise SettingsError(
+                f"The model's layer '{name}' ({type(layer).__name__}) keeps statistics of the rows, which "
+                "clipping and noise do not cover. Use GroupNorm or LayerNorm in its place."
+            )
+
+
+def refuse_batch_statistics(model: nn.Module) -> None:
+    refuse_running_statistics(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             raise SettingsError(
                 f"The model cannot be clipped by example: its layer '{name}' ({type(layer).__name__}) takes "
-                f"statistics over a batch's rows. {_REMEDY} opacus.validators.ModuleValidator.fix(model) "
-                "replaces such layers."
+                f"statistics over a batch's rows. {_REMEDY}"
             )
 
 

@@ -6,10 +6,8 @@ from fedsim.privacy.mechanism import Mechanism
 from fedsim.settings import Optimizer
 from fedsim.training.fast.chunked import ChunkedTrainer
 from fedsim.training.fast.layers import Layer, read_layers
-from fedsim.training.interface import Fit, Trainer
+from fedsim.training.interface import Trainer
 from fedsim.training.plain import PlainTrainer
-
-__all__ = ["Fit", "Trainer", "make_trainer"]
 
 _FUSED_WIDTH = 256
 

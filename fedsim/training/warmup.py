@@ -3,7 +3,7 @@
 import numpy as np
 from torch import nn
 
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.settings import Optimizer
 from fedsim.training.plain import PlainTrainer
 
@@ -13,12 +13,12 @@ _OPTIMIZER = Optimizer(name="adam", lr=1e-3, batch_size=64, momentum=0, weight_d
 
 def warm_up(
     model: nn.Module,
-    weights: Arrays,
+    weights: ArrayDict,
     input_shape: tuple[int, ...],
     classes: int,
     epochs: int,
     generator: np.random.Generator,
-) -> Arrays:
+) -> ArrayDict:
     """Teach the model to tell apart one random pattern for each class, under noise. Images are blurred."""
     from scipy.ndimage import gaussian_filter
 

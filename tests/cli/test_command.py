@@ -58,20 +58,44 @@ def test_one_run_prints_its_summary_and_leaves_only_its_folder(capsys):
 
 
 @pytest.mark.parametrize(
-    "words",
+    ("words", "answer", "needed"),
     [
-        ["--help"],
-        ["--cfg", "job"],
-        ["rounds=x"],
-        ["+experiment=x"],
-        ["-m", "privacy.epsilon=1,-1"],
-        ["partition=nonuni", "partition.alpha_class=-1"],
+        ("--help", "usage:", ""),
+        ("--cfg job", "rounds: auto", ""),
+        ("rounds=x", "rounds must be", ""),
+        ("+experiment=x", "no preset", ""),
+        ("-m privacy.epsilon=1,-1", "privacy.epsilon must be", ""),
+        ("partition=nonuni partition.alpha_class=-1", "alpha_class must be", ""),
+        ("model.dropout=2", "model.dropout must be", ""),
+        ("+model.hiden=[3]", "Did you mean 'hidden'", ""),
+        ("start=absent", "Cannot read start", ""),
+        ("+hooks.mine._target_=absent.Hook", "no module 'absent'", ""),
+        ("explain.private_importance=true", "give privacy.epsilon", ""),
+        ("clients=99999", "too many", "pandas"),
+        ("dataset=digits model=mnist_cnn", "at least 16 x 16", "pandas"),
+        ("engine=ray ray_address=head", "HOST:PORT", "flwr"),
+        ("+strategy.fraction_fat=1", "Did you mean 'fraction_fit'", "flwr"),
+        ("strategy=median privacy.epsilon=1 privacy.trust=central", "each client's update", "flwr"),
     ],
 )
-def test_help_and_mistakes_answer_without_the_slow_imports(words):
+def test_help_and_mistakes_answer_without_the_slow_imports(words, answer, needed):
     script = "import sys; from fedsim.__main__ import main; main(sys.argv[1:]); print(*sys.modules)"
-    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True, check=True)
-    assert not {"torch", "flwr", "sklearn", "matplotlib"} & set(done.stdout.split())
+    command = [sys.executable, "-c", script, *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert answer in done.stdout + done.stderr
+    assert {"torch", "flwr", "pandas", "sklearn", "matplotlib"} & set(done.stdout.split()) <= {needed}
+
+
+def test_a_report_that_was_left_out_is_drawn_later_without_training(capsys):
+    assert main([*SHORT, "report=false"]) == 0
+    (folder,) = stored_runs()
+    scores, place = capsys.readouterr().out.splitlines()
+    assert f"{fedsim.load(folder).scores.accuracy.item():.1%}" in scores and place == f"Run: {folder}"
+    assert not (folder / "report.html").exists()
+    written = (folder / "scores.csv").stat().st_mtime_ns
+    assert main(SHORT) == 0
+    assert reported(capsys.readouterr().out) == folder / "report.html" and (folder / "report.html").is_file()
+    assert stored_runs() == [folder] and (folder / "scores.csv").stat().st_mtime_ns == written
 
 
 @pytest.mark.parametrize(
@@ -91,6 +115,15 @@ def test_a_mistake_gets_one_message_before_any_training(words, message, capsys):
     out, err = capsys.readouterr()
     assert out == "" and message in err and err.count("Error: ") == 1 and "Traceback" not in err
     assert not list(Path().rglob("*.safetensors"))
+
+
+def test_a_file_that_a_plug_in_left_open_is_flushed():
+    Path("logged.py").write_text(
+        "LOG = open('log.txt', 'w')\nLOG.write('kept')\ndef hook(model, rows, request, generator): pass\n"
+    )
+    words = [*SHORT, "+hooks.mine._target_=logged.hook", "report=false"]
+    subprocess.run([sys.executable, "-m", "fedsim", *words], capture_output=True, check=True)
+    assert Path("log.txt").read_text() == "kept"
 
 
 def test_cfg_prints_the_settings_wherever_the_flag_stands(capsys):
@@ -121,7 +154,7 @@ def test_a_sweep_runs_equal_cells_once_and_is_not_repeated(capsys, monkeypatch):
         return cell
 
     monkeypatch.setattr(sweep, "prepare", watched)
-    words = ["-m", *SHORT, "privacy=none", "privacy.epsilon=1,10", "seed=0,1"]
+    words = ["-m", *SHORT, "privacy=none", "privacy.epsilon=1,10", "seed=0,1", "report=false"]
     assert main(words) == 0
     out, err = capsys.readouterr()
     assert len(stored_runs()) == 2 and "Sweep of 2 cells" in err and "left." in err
@@ -154,8 +187,6 @@ def test_joblib_spreads_a_sweep_with_the_same_results():
 
 @pytest.mark.parametrize("strategy", Composer().files.options("strategy"))
 def test_each_stock_strategy_learns_digits(strategy):
-    from fedsim.study.cell import prepare
-
     words = [
         "dataset=digits",
         f"strategy={strategy}",
@@ -164,7 +195,7 @@ def test_each_stock_strategy_learns_digits(strategy):
         "explain=none",
         "rounds=20",
     ]
-    run = prepare(fedsim.compose(words)).execute(report=False)
+    run = fedsim.run(fedsim.compose([*words, "report=false"]))
     assert run.scores.accuracy.item() > 0.9
 
 

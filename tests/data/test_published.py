@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from sklearn import datasets
 
 from fedsim.data import ehms, embedded, femnist, mnist
 from fedsim.data.encoders import encoder_from_json
@@ -129,6 +130,16 @@ def assert_constants_fit(data):
     public = data.private_encoder(None, len(data)).encode(data.rows)
     np.testing.assert_allclose(public, data.fit_encoder(np.arange(len(data))).encode(data.rows), 0.05, 0.05)
     assert data.class_weights[1] == pytest.approx((data.labels == 0).sum() / data.labels.sum(), rel=0.02)
+
+
+def test_the_embedded_data_sets_are_scikit_learns():
+    frame, benign = datasets.load_breast_cancer(return_X_y=True, as_frame=True)
+    cancer = embedded.BreastCancer().load(0, None)
+    pd.testing.assert_frame_equal(cancer.rows, frame, check_exact=True, check_column_type=False)
+    np.testing.assert_array_equal(cancer.labels, 1 - benign)
+    theirs, ours = datasets.load_digits(), embedded.Digits().load(0, None)
+    np.testing.assert_array_equal(ours.rows, theirs.images)
+    np.testing.assert_array_equal(ours.labels, theirs.target)
 
 
 def test_breast_cancers_constants_are_its_moments():

@@ -265,3 +265,9 @@ def test_the_real_tables(real_data):
     leaks = [warning.split("'")[1] for warning in load(file, "Label").warnings if "label away" in warning]
     assert leaks == ["SrcMac", "Attack Category"]
     assert len(load(file, "Attack Category", drop=["Label"]).classes) == 3
+
+
+@pytest.mark.parametrize(("codes", "merged"), [(["250.1", "250.10"], True), (["250.1", "250.20"], False)])
+def test_codes_that_spell_one_number_do_not_merge_in_silence(codes, merged):
+    warnings = load(sample().assign(code=[*codes, "401.9"] * 20), categories="code").warnings
+    assert any("'250.1' and '250.10' are the same number" in each for each in warnings) == merged

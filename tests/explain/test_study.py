@@ -9,7 +9,6 @@ from torch import nn
 import fedsim
 from fedsim import Arrays, Experiment, Explain, Privacy
 from fedsim.analysis.measures import median_distance
-from fedsim.study.cell import prepare
 
 SMALL = Explain(samples=64, background=64, floors=False)
 
@@ -28,7 +27,7 @@ def run(folder, explain=SMALL, **settings):
         "central_epochs": 4,
         "alone": False,
     }
-    return prepare(Experiment(explain=explain, output=folder, **defaults | settings)).execute(report=False)
+    return fedsim.run(Experiment(explain=explain, report=False, output=folder, **defaults | settings))
 
 
 def values(found, scenario):
@@ -76,7 +75,7 @@ def test_drift_ends_at_the_final_explanation(whole):
     assert by_round[4] < 0.01 and by_round[4] < by_round[2]
 
 
-def test_floors_drift_mending_and_workers_change_no_result(whole, tmp_path):
+def test_floors_drift_mending_and_workers_change_no_result(whole, tmp_path, threaded):
     plain = run(tmp_path, **whole[1] | {"workers": 2})
     for name in ("shap", "predictions"):
         pd.testing.assert_frame_equal(plain.table(name), whole[0].table(name), check_exact=True)

@@ -16,7 +16,7 @@ from fedsim.study.trainings import federate
 
 
 @pytest.fixture
-def fold_on(quick, tmp_path_factory):
+def fold_on(quick, tmp_path_factory, threaded):
     def make(engine, **settings):
         design = prepare(quick(partition="nonuni", clients=3, **settings)).design
         return Fold(design, 0, Jobs(tmp_path_factory.mktemp("jobs")), engine, "")

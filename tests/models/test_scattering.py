@@ -65,10 +65,10 @@ def test_the_cache_never_serves_other_images_other_settings_or_a_damaged_file(tm
     np.testing.assert_array_equal(fixed_features(model, x, order, tmp_path, 1), expected)
 
 
-def test_a_cache_that_cannot_be_written_gets_a_warning(tmp_path, caplog):
+def test_a_cache_that_cannot_be_written_gets_a_warning(tmp_path, capsys):
     (tmp_path / "file").touch()
     features = fixed_features(
         scattering((1, 8, 8), 3), images(2, 1, 8, 8).numpy(), np.arange(2), tmp_path / "file", 1
     )
     assert features.shape == (2, 324)
-    assert "Cannot cache the features" in caplog.text
+    assert "Cannot cache the features" in capsys.readouterr().err

@@ -18,7 +18,6 @@ from fedsim.report.explanations import sections
 from fedsim.report.explanations.distributions import pmfs
 from fedsim.report.explanations.stored import Explained
 from fedsim.report.groups import group_runs
-from fedsim.study.cell import prepare
 
 ROWS, FEATURES = 60, ("age", "dose", "pulse", "weight", "height", "salt")
 FLOORS = {"floor:seed": 0.2, "floor:seed_federated": 0.1, "floor:background": 0.05, "floor:estimator": 0.001}
@@ -269,9 +268,10 @@ def test_a_real_run_with_every_option_fills_every_section(tmp_path):
         rounds=2,
         central_epochs=1,
         fast=False,
+        report=False,
         output=tmp_path,
     )
-    run = prepare(experiment).execute(report=False)
+    run = fedsim.run(experiment)
     report = Report(run)
     assert report.numbers("verdicts")["Distance"].tolist() == run.table("verdicts")["distance"].tolist()
     assert {"mending", "mending_importance", "drift", "private_importance"} <= set(report.tables)

@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 
 from fedsim.report import guarantee, joining, scores, strategies, tradeoff
+from fedsim.report.audit import broken_guarantees
 from fedsim.report.blocks import Table
 from fedsim.report.estimates import Scored
-from fedsim.report.groups import BUDGET, families, group_runs
+from fedsim.report.families import families
+from fedsim.report.groups import BUDGET, group_runs
 from fedsim.report.panels import find_panels
 from fedsim.report.selection import comparable
 
@@ -199,5 +201,5 @@ def test_bounds_on_epsilon_are_rounded_outwards_and_a_false_one_is_called_out(st
     section = guarantee.section(groups)
     shown = table(section, "privacy_audit").frame.iloc[0]
     assert (shown["ε at least"], shown["ε at most"]) == ("1.5" if broken else "0.4567", "0.9913")
-    assert bool(guarantee.broken_guarantees(groups)) == broken == ("contradicts" in section.findings[1])
+    assert bool(broken_guarantees(groups)) == broken == ("contradicts" in section.findings[1])
     assert table(section, "membership").frame.iloc[0]["TPR at FPR 0.1%"] == "–"

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 CALLER = """
-import logging, os, random, socket, sys, threading, warnings
+import gc, logging, os, random, socket, sys, threading, warnings
 import matplotlib, numpy as np, torch
 from threadpoolctl import threadpool_info
 from torch import nn
@@ -21,6 +21,7 @@ def state():
         "threads": (torch.get_num_threads(), blas),
         "torch": (torch.is_grad_enabled(), torch.get_default_dtype()),
         "matplotlib": dict(matplotlib.rcParams),
+        "collector": (gc.isenabled(), gc.get_threshold()),
         "path": (list(sys.path), os.getcwd()),
     }
 

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 
 import fedsim
-from fedsim.study.cell import prepare
 
 
 @pytest.fixture
 def run_with(real_data, tmp_path):
-    return lambda *overrides: prepare(fedsim.compose([*overrides, f"output={tmp_path}"])).execute(
-        report=False
-    )
+    return lambda *overrides: fedsim.run(fedsim.compose([*overrides, "report=false", f"output={tmp_path}"]))
 
 
 @pytest.mark.parametrize("preset", ["ehms_uni", "ehms_nonuni"])

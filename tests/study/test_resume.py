@@ -18,11 +18,12 @@ from fedsim.study.cell import prepare
 KILLED = """
 import os, pathlib, signal, sys
 import fedsim
-from fedsim.federation import loop
-from fedsim.study.cell import prepare
+from fedsim.federation import client, loop
+
+client.THREADED_WORK = 0
 
 def run(*overrides):
-    prepare(fedsim.compose([*sys.argv[1:], *overrides])).execute(report=False)
+    fedsim.run(fedsim.compose([*sys.argv[1:], *overrides, "report=false"]))
 
 def start(victim=None, after=0):
     if child := os.fork():

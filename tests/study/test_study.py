@@ -25,7 +25,7 @@ def test_one_client_with_fedavg_is_central_training(study, fast):
 
 
 @pytest.mark.parametrize("privacy", [Privacy(), Privacy(epsilon=3)], ids=["plain", "private"])
-def test_the_seed_decides_the_result_and_nothing_else_does(study, tmp_path, privacy):
+def test_the_seed_decides_the_result_and_nothing_else_does(study, tmp_path, privacy, threaded):
     settings = {"partition": "nonuni", "participation": 0.75, "central_epochs": 2, "privacy": privacy}
     first = study(**settings, workers=1)
     torch.manual_seed(5)
@@ -139,7 +139,7 @@ def test_settings_without_effect_are_not_part_of_the_id(quick, tmp_path):
         return prepare(quick(**settings)).id
 
     same = [
-        {"workers": 1, "output": tmp_path / "elsewhere"},
+        {"report": False, "workers": 1, "output": tmp_path / "elsewhere"},
         {"privacy": Privacy(mechanism="none", epsilon=3, trust="central")},
         {
             "partition": Plugin("uni", alpha_class=0.1),
@@ -198,7 +198,5 @@ def test_the_default_private_settings_learn_digits(quick):
     experiment = fedsim.compose(
         ["dataset=digits", "clients=10", "privacy.epsilon=4", "privacy.trust=central"]
     )
-    run = prepare(replace(experiment, explain=None, central_epochs=0, output=quick().output)).execute(
-        report=False
-    )
+    run = fedsim.run(replace(experiment, explain=None, central_epochs=0, report=False, output=quick().output))
     assert run.scores.accuracy.mean() >= 0.7

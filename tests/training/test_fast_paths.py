@@ -176,8 +176,12 @@ def test_rows_that_do_not_fit_never_reach_a_kernel(known):
         known.fit(known.trainer(), rows=Rows(rows.x, rows.y + 10, rows.ids), class_weights=None)
 
 
-def test_a_kernel_compiles_where_no_cache_can_be_written():
-    # Code without a file has no place for a cache, like code in a read-only folder with a read-only home.
-    code = "from fedsim.training.fast.lanes import kernel; print(kernel(lambda x: x + 1)(2))"
+def test_kernels_compile_where_no_cache_can_be_written():
+    # As in a read-only folder with a read-only home.
+    code = (
+        "from numba.core import caching; caching.CacheImpl._locator_classes = []\n"
+        "import fedsim.explain.kernel, fedsim.training.fast.conv_kernels, fedsim.training.fast.mlp_kernel\n"
+        "from fedsim.compiled import kernel; print(kernel(lambda x: x + 1)(2))"
+    )
     result = subprocess.run([sys.executable, "-"], input=code, capture_output=True, text=True, env=os.environ)
     assert result.stdout.strip() == "3", result.stderr

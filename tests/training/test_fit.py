@@ -179,6 +179,14 @@ def test_a_missing_device_gets_a_message(monkeypatch):
         resolve_device("cuda")
 
 
+def test_a_gpu_can_be_named_by_its_number(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [resolve_device(name) for name in ("auto", "cuda", "cuda:1")] == ["cuda", "cuda", "cuda:1"]
+    with pytest.raises(SettingsError, match="the last GPU here is cuda:1"):
+        resolve_device("cuda:2")
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("mechanism", [None, Mechanism("laplace", 1, 0.1)])
 def test_a_gpu_agrees_with_the_cpu(known, mechanism, assert_close):

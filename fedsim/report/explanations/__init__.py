@@ -17,7 +17,8 @@ from fedsim.report.explanations.overview import overview_figure
 from fedsim.report.explanations.shap_plots import shap_figures
 from fedsim.report.explanations.stored import Explained
 from fedsim.report.explanations.verdicts import verdict_blocks, verdict_findings
-from fedsim.report.groups import Group, by_data
+from fedsim.report.families import by_data
+from fedsim.report.groups import Group
 from fedsim.report.words import about
 
 # Up to this many settings get panels of their own; more are compared in compact form.

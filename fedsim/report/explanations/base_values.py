@@ -7,9 +7,8 @@ import pandas as pd
 
 from fedsim.report.blocks import Table
 from fedsim.report.explanations.stored import Explained, seed_cell, where
-from fedsim.report.groups import file_name
 from fedsim.report.tabulate import tabulate
-from fedsim.report.words import about
+from fedsim.report.words import about, file_name
 
 
 def base_value_tables(settings: Sequence[Explained]) -> list[Table]:

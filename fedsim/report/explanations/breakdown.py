@@ -6,17 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.analysis.comparisons import FLOOR_OF, LOCAL_GAP
 from fedsim.report.blocks import Table
-from fedsim.report.explanations.stored import (
-    FLOOR_OF,
-    LOCAL_GAP,
-    NAMES,
-    REPEAT,
-    Explained,
-    interval_note,
-    matrix,
-    where,
-)
+from fedsim.report.explanations.stored import NAMES, REPEAT, Explained, interval_note, matrix, where
 from fedsim.report.tabulate import tabulate
 
 # The mean over fewer rows than this would say too much about single ones.

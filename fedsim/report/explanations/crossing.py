@@ -2,51 +2,31 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure as Canvas
-
-from fedsim.report.blocks import Block, Figure, Section, Table, Text
+from fedsim.analysis.comparisons import LOCAL_GAP
+from fedsim.report.blocks import Block, Section, Table, Text
+from fedsim.report.explanations.ladder_figures import SCORES, gaps_figure, ladder_figure
 from fedsim.report.explanations.ladders import (
     ALPHA,
     LEAST_FLOOR,
+    MIX,
     MOVE,
+    PRIVACY,
     UNTOLD,
     Ladder,
     Rung,
+    Sweep,
     federated_rows,
     heterogeneity_ladders,
     privacy_ladders,
 )
 from fedsim.report.explanations.maps import attribution_maps
-from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, Style, floor_band, floor_style, title
-from fedsim.report.explanations.stored import (
-    FLOOR_OF,
-    LOCAL_GAP,
-    NAMES,
-    Explained,
-    gaps_in,
-    interval_note,
-    where,
-)
+from fedsim.report.explanations.stored import Explained, interval_note, where
 from fedsim.report.explanations.verdicts import verdict_of
-from fedsim.report.groups import MECHANISMS, seed_of
-from fedsim.report.style import (
-    COLOURS,
-    LINES,
-    MARKERS,
-    grid_size,
-    legend_below,
-    log_axis,
-    panels,
-    safe_text,
-    with_bars,
-)
+from fedsim.report.groups import seed_of
 from fedsim.report.tabulate import tabulate
 from fedsim.report.words import about, listed, number
 
-_SCORES = {"accuracy": "Accuracy", "f1_macro": "Macro-F1"}
 _COLUMNS = 3
 _ANSWERS_SHOWN = 4
 _RULE = (
@@ -55,18 +35,6 @@ _RULE = (
     f"move when it lies above 1. A floor counts as at least {LEAST_FLOOR}. They hold down to a value when "
     "they hold there and at every larger one tried."
 )
-
-
-@dataclass(frozen=True)
-class _Sweep:
-    name: str
-    symbol: str
-    axis_label: str
-    reference: str
-
-
-_PRIVACY = _Sweep("privacy", "ε", "ε (smaller is more private)", "without noise")
-_MIX = _Sweep("heterogeneity", "α", "α (smaller is less even)", "at the most even class mix")
 
 
 def privacy_section(settings: Sequence[Explained]) -> list[Section]:
@@ -86,8 +54,8 @@ def privacy_section(settings: Sequence[Explained]) -> list[Section]:
             "A reference here has no privacy at all, so its training can differ by more than clipping and "
             "noise. Add privacy.epsilon=inf for the fair one."
         )
-    blocks: list[Block] = [*map(Text, notes), *_blocks(ladders, _PRIVACY)]
-    return [Section("Explanations under privacy", _findings(ladders, _PRIVACY), blocks)]
+    blocks: list[Block] = [*map(Text, notes), *_blocks(ladders, PRIVACY)]
+    return [Section("Explanations under privacy", _findings(ladders, PRIVACY), blocks)]
 
 
 def heterogeneity_section(settings: Sequence[Explained]) -> list[Section]:
@@ -95,8 +63,8 @@ def heterogeneity_section(settings: Sequence[Explained]) -> list[Section]:
     if not ladders:
         return []
     opening = Text(f"α is {ALPHA}. The smaller it is, the more the clients' class mixes differ.")
-    blocks = [opening, *_blocks(ladders, _MIX), _gaps_figure(ladders)]
-    findings = _findings(ladders, _MIX) + (_local_finding(ladders[0]) if len(ladders) == 1 else [])
+    blocks = [opening, *_blocks(ladders, MIX), gaps_figure(ladders)]
+    findings = _findings(ladders, MIX) + (_local_finding(ladders[0]) if len(ladders) == 1 else [])
     return [Section("Explanations and uneven clients", findings, blocks)]
 
 
@@ -109,10 +77,10 @@ def _local_finding(ladder: Ladder) -> list[str]:
     return [sentence] if real else []
 
 
-def _findings(ladders: Sequence[Ladder], sweep: _Sweep) -> list[str]:
+def _findings(ladders: Sequence[Ladder], sweep: Sweep) -> list[str]:
     if not ladders:
         return []
-    cause = "privacy noise grows (smaller ε)" if sweep is _PRIVACY else "clients grow more unlike (smaller α)"
+    cause = "privacy noise grows (smaller ε)" if sweep is PRIVACY else "clients grow more unlike (smaller α)"
     question = (
         f"Do the explanations hold as {cause}, moving no further than another training seed moves them?"
     )
@@ -123,7 +91,7 @@ def _findings(ladders: Sequence[Ladder], sweep: _Sweep) -> list[str]:
     return [" ".join([question, *answers, *more]).strip()]
 
 
-def _answer(ladder: Ladder, sweep: _Sweep) -> str:
+def _answer(ladder: Ladder, sweep: Sweep) -> str:
     first, held = ladder.rungs[0], ladder.held
     moved = next((rung for rung in ladder.rungs if rung.outcome == MOVE), None)
     further = f"; they move further at {sweep.symbol} = {moved.value:g}" if moved else ""
@@ -147,7 +115,7 @@ def _obstacle(rung: Rung) -> str:
     return "one fold and one seed give no interval (folds=5 or seed=0,1,2)"
 
 
-def _evidence(ladder: Ladder, sweep: _Sweep) -> str:
+def _evidence(ladder: Ladder, sweep: Sweep) -> str:
     known = [rung for rung in ladder.rungs if not math.isnan(rung.distance.mean)]
     if not known:
         return ""
@@ -157,14 +125,14 @@ def _evidence(ladder: Ladder, sweep: _Sweep) -> str:
     return f"Their distance to those {sweep.reference} is {at}{floor}."
 
 
-def _blocks(ladders: Sequence[Ladder], sweep: _Sweep) -> list[Block]:
+def _blocks(ladders: Sequence[Ladder], sweep: Sweep) -> list[Block]:
     if not ladders:
         return []
     references = list(dict.fromkeys(ladder.reference for ladder in ladders))
     answers = tuple(f"{about(ladder.label, _answer(ladder, sweep))}." for ladder in ladders)
     blocks: list[Block] = [Text(f"{_RULE} Do they hold?", answers)]
     for start in range(0, len(references), _COLUMNS):
-        blocks.append(_figure(references[start : start + _COLUMNS], ladders, sweep))
+        blocks.append(ladder_figure(references[start : start + _COLUMNS], ladders, sweep))
     blocks.append(_table(ladders, sweep))
     for ladder in [each for each in ladders if each.reference.image_shape][:_ANSWERS_SHOWN]:
         named = {"reference": ladder.reference}
@@ -175,7 +143,7 @@ def _blocks(ladders: Sequence[Ladder], sweep: _Sweep) -> list[Block]:
     return blocks
 
 
-def _table(ladders: Sequence[Ladder], sweep: _Sweep) -> Table:
+def _table(ladders: Sequence[Ladder], sweep: Sweep) -> Table:
     rows = [
         {
             "Setting": ladder.label,
@@ -184,7 +152,7 @@ def _table(ladders: Sequence[Ladder], sweep: _Sweep) -> Table:
             "Seed floor": rung.floor.mean,
             "Distance over floor": rung.ratio,
             "Explanations": rung.outcome,
-            **{name: rung.setting.score(metric) for metric, name in _SCORES.items()},
+            **{name: rung.setting.score(metric) for metric, name in SCORES.items()},
         }
         for ladder in ladders
         for rung in ladder.rungs
@@ -194,75 +162,3 @@ def _table(ladders: Sequence[Ladder], sweep: _Sweep) -> Table:
         f"the same seed, fold and rows. {interval_note([ladder.reference for ladder in ladders])}"
     )
     return tabulate(f"explanations_by_{sweep.name}", caption, rows)
-
-
-def _figure(references: Sequence[Explained], ladders: Sequence[Ladder], sweep: _Sweep) -> Figure:
-    def draw(canvas: Canvas) -> None:
-        several = len(references) > 1
-        if several:
-            columns = canvas.subplots(3, len(references), sharex="col", sharey="row").T
-        else:
-            columns = canvas.subplots(1, 3, squeeze=False)
-        for column, reference in zip(columns, references, strict=True):
-            _column(column, reference, [each for each in ladders if each.reference is reference], sweep)
-            if several:
-                title(column[0], f"Against {reference.label}", width=34)
-                for axes in column:
-                    axes.label_outer()
-        columns[0, 0].set_ylim(bottom=0)
-        legend_below(canvas)
-
-    caption = (
-        f"How far the federated model's explanations lie from those {sweep.reference}, for the same seed, "
-        f"beside its scores. {interval_note(references)} {BAND_NOTE}"
-    )
-    return Figure(f"explanations_by_{sweep.name}", caption, draw, (7.0, 5.8 if len(references) > 1 else 2.7))
-
-
-def _column(column: Sequence[Axes], reference: Explained, ladders: Sequence[Ladder], sweep: _Sweep) -> None:
-    mechanisms = [ladder.rungs[0].setting.group.mechanism for ladder in ladders]
-    for at, (ladder, mechanism) in enumerate(zip(ladders, mechanisms, strict=True)):
-        style: Style = {
-            "color": COLOURS["MF"],
-            "label": "federated model",
-            "marker": MARKERS[at % len(MARKERS)],
-        }
-        if sweep is _PRIVACY:
-            name = MECHANISMS[mechanism] if mechanisms.count(mechanism) == 1 else safe_text(ladder.label)
-            line = LINES[mechanisms[:at].count(mechanism) % len(LINES)]
-            style |= {"color": COLOURS[mechanism], "label": name, "linestyle": line}
-        curves = [[rung.distance for rung in ladder.rungs]]
-        curves += [[rung.setting.score(metric) for rung in ladder.rungs] for metric in _SCORES]
-        for axes, curve in zip(column, curves, strict=True):
-            with_bars(axes, [rung.value for rung in ladder.rungs], curve, **style)
-    floor_band(column[0], reference, reference.seed_floor)
-    for axes, metric in zip(column[1:], _SCORES, strict=True):
-        axes.axhline(reference.score(metric).mean, color="black", ls=":", lw=1, label=sweep.reference)
-    for axes, name in zip(column, [DISTANCE, *_SCORES.values()], strict=True):
-        axes.set(xscale="log", xlabel=sweep.axis_label, ylabel=name)
-        log_axis(axes.xaxis, (float(f"{rung.value:.3g}") for ladder in ladders for rung in ladder.rungs))
-        axes.grid()
-
-
-def _gaps_figure(ladders: Sequence[Ladder]) -> Figure:
-    def draw(canvas: Canvas) -> None:
-        for axes, ladder in zip(panels(canvas, len(ladders), sharey=True), ladders, strict=True):
-            settings = [ladder.reference, *(rung.setting for rung in ladder.rungs)]
-            alphas = [each.group.settings[ALPHA] for each in settings]
-            for gap, marker in zip(gaps_in(settings), MARKERS, strict=False):
-                style: Style = {"color": COLOURS[gap], "marker": marker, "label": NAMES[gap]}
-                with_bars(axes, alphas, [each.distance(gap) for each in settings], **style)
-                floors = [each.medians(FLOOR_OF[gap]) for each in settings]
-                if any(map(len, floors)):
-                    low, high = [each.min() for each in floors], [each.max() for each in floors]
-                    axes.fill_between(alphas, low, high, **floor_style(FLOOR_OF[gap]))
-            axes.set(xscale="log", xlabel=_MIX.axis_label, ylabel=DISTANCE)
-            log_axis(axes.xaxis, alphas)
-            axes.grid()
-            title(axes, ladder.label, width=32)
-        canvas.axes[0].set_ylim(bottom=0)
-        legend_below(canvas)
-
-    note = interval_note([ladder.reference for ladder in ladders])
-    caption = f"Both gaps against the clients' class mix, each with its floor. {note} {BAND_NOTE}"
-    return Figure("gaps_by_heterogeneity", caption, draw, grid_size(len(ladders)))

@@ -8,17 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import MaxNLocator
 
+from fedsim.analysis.comparisons import ESTIMATOR_FLOOR, FLOOR_OF
 from fedsim.analysis.measures import TOPS
 from fedsim.report.blocks import Figure
 from fedsim.report.explanations.marks import BAND_NOTE, Style, floor_style, title
-from fedsim.report.explanations.stored import (
-    ESTIMATOR_FLOOR,
-    FLOOR_OF,
-    NAMES,
-    Explained,
-    gaps_in,
-    interval_note,
-)
+from fedsim.report.explanations.stored import NAMES, Explained, gaps_in, interval_note
 from fedsim.report.style import COLOURS, LINES, legend_below, series_colour, with_bars
 from fedsim.report.words import joined
 

@@ -8,26 +8,21 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import MaxNLocator
 
+from fedsim.analysis.comparisons import CENTRAL_GAP, FINAL_GAP, FLOOR_OF, LOCAL_GAP
 from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Block, Figure, Section
 from fedsim.report.explanations.importance import leading
 from fedsim.report.explanations.marks import BAND_NOTE, DISTANCE, Style, floor_band, title
-from fedsim.report.explanations.stored import (
-    CENTRAL_GAP,
-    FLOOR_OF,
-    LOCAL_GAP,
-    REPEAT,
-    Explained,
-    interval_note,
-    where,
-)
-from fedsim.report.groups import file_name
+from fedsim.report.explanations.stored import REPEAT, Explained, interval_note, where
 from fedsim.report.style import COLOURS, LINES, MARKERS, PURPLE, legend_below, safe_text, series_colour
 from fedsim.report.tabulate import tabulate
-from fedsim.report.words import about
+from fedsim.report.words import about, file_name
 
-FINAL = "MF_DT:final"
-_TITLES = {FINAL: "To the final model's", CENTRAL_GAP: "To the central model's", LOCAL_GAP: "Local to global"}
+_TITLES = {
+    FINAL_GAP: "To the final model's",
+    CENTRAL_GAP: "To the central model's",
+    LOCAL_GAP: "Local to global",
+}
 _RANKED = 6
 _CURVES = 9
 
@@ -78,9 +73,9 @@ def _curves(setting: Explained, drift: pd.DataFrame) -> Curves:
 
 def _settling(setting: Explained, curves: Curves) -> list[str]:
     floor = setting.distance(setting.seed_floor).mean
-    if FINAL not in curves or np.isnan(floor):
+    if FINAL_GAP not in curves or np.isnan(floor):
         return []
-    distance = curves[FINAL]["mean"]
+    distance = curves[FINAL_GAP]["mean"]
     settled = distance.index[distance[::-1].cummax()[::-1] <= floor]
     near = "as near the final model's as another training seed would leave them"
     if len(settled) < 2:

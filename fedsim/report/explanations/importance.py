@@ -10,10 +10,9 @@ from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Block, Figure, Table
 from fedsim.report.explanations.marks import title
 from fedsim.report.explanations.stored import NAMES, SCENARIOS, Explained, interval_note
-from fedsim.report.groups import file_name
 from fedsim.report.style import COLOURS, legend_below, panels, safe_text
 from fedsim.report.tabulate import tabulate
-from fedsim.report.words import about, counted, listed
+from fedsim.report.words import about, counted, file_name, listed
 
 TOP = 15
 

@@ -9,7 +9,8 @@ import pandas as pd
 from fedsim.analysis.intervals import Estimate
 from fedsim.analysis.measures import median_distance
 from fedsim.report.explanations.stored import REPEAT, Explained, matrix, where
-from fedsim.report.groups import BUDGET, families, reference_for
+from fedsim.report.families import families, reference_for
+from fedsim.report.groups import BUDGET
 
 ALPHA = "partition.alpha_class"
 HOLD, MOVE, OPEN, UNTOLD = "hold", "move", "too little data to tell", "cannot be told"
@@ -106,3 +107,16 @@ def heterogeneity_ladders(settings: Sequence[Explained]) -> list[Ladder]:
         if others and others[-1][0] < largest:
             ladders.append(_ladder(label, reference, others))
     return ladders
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    symbol: str
+    axis_label: str
+    reference: str
+
+
+PRIVACY = Sweep("privacy", "ε", "ε (smaller is more private)", "without noise")
+
+MIX = Sweep("heterogeneity", "α", "α (smaller is less even)", "at the most even class mix")

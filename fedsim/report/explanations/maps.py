@@ -8,9 +8,9 @@ from matplotlib.figure import Figure as Canvas
 
 from fedsim.report.blocks import Figure
 from fedsim.report.explanations.stored import SCENARIOS, Explained, matrix, where
-from fedsim.report.groups import file_name, seed_of
+from fedsim.report.groups import seed_of
 from fedsim.report.style import safe_text
-from fedsim.report.words import about
+from fedsim.report.words import about, file_name
 
 _CLASSES_SHOWN = 10
 

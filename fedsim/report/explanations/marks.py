@@ -4,7 +4,8 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from fedsim.report.explanations.stored import FEDERATED_FLOOR, NAMES, SEED_FLOOR, Explained
+from fedsim.analysis.comparisons import FEDERATED_FLOOR, SEED_FLOOR
+from fedsim.report.explanations.stored import NAMES, Explained
 from fedsim.report.style import COLOURS, safe_text
 
 Style = dict[str, Any]

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from fedsim.analysis.comparisons import ESTIMATOR_FLOOR
 from fedsim.report.blocks import Text
-from fedsim.report.explanations.stored import ESTIMATOR_FLOOR, Explained
+from fedsim.report.explanations.stored import Explained
 from fedsim.report.words import joined, listed
 
 _SCENARIOS = Text(

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from fedsim.analysis.comparisons import CENTRAL_GAP, SEED_FLOOR
 from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Section
-from fedsim.report.explanations.stored import CENTRAL_GAP, SEED_FLOOR, Explained, interval_note
-from fedsim.report.groups import families
+from fedsim.report.explanations.stored import Explained, interval_note
+from fedsim.report.families import families
 from fedsim.report.tabulate import signed, tabulate
 from fedsim.report.words import listed, number, side
 

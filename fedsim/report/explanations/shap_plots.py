@@ -13,9 +13,9 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.report.blocks import Figure
 from fedsim.report.explanations.importance import leading
 from fedsim.report.explanations.stored import NAMES, SCENARIOS, Explained, matrix, where
-from fedsim.report.groups import file_name, seed_of
+from fedsim.report.groups import seed_of
 from fedsim.report.style import safe_text
-from fedsim.report.words import about, counted
+from fedsim.report.words import about, counted, file_name
 from fedsim.seeds import generator, seeded_globals
 
 _SWARM_ROWS = 1000

@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.analysis.comparisons import (
+    BACKGROUND_FLOOR,
+    CENTRAL_GAP,
+    ESTIMATOR_FLOOR,
+    FEDERATED_FLOOR,
+    FLOOR_OF,
+    LOCAL_GAP,
+    SEED_FLOOR,
+)
 from fedsim.analysis.intervals import Estimate, mean_interval
 from fedsim.report.groups import Group
 
-CENTRAL_GAP, LOCAL_GAP = "MF_DT:MC_DT", "MF_DL:MF_DT"
-SEED_FLOOR, FEDERATED_FLOOR = "floor:seed", "floor:seed_federated"
-BACKGROUND_FLOOR, ESTIMATOR_FLOOR = "floor:background", "floor:estimator"
-FLOOR_OF = {CENTRAL_GAP: SEED_FLOOR, LOCAL_GAP: BACKGROUND_FLOOR}
 SCENARIOS = {"MC_DT": "central", "MF_DT": "federated", "MF_DL": "federated, on each client"}
 NAMES = {
     **{scenario: f"{scenario} ({words})" for scenario, words in SCENARIOS.items()},

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from fedsim.analysis.comparisons import CENTRAL_GAP, FLOOR_OF, LOCAL_GAP
 from fedsim.analysis.intervals import Estimate
 from fedsim.report.blocks import Block, Table, Text
 from fedsim.report.explanations.stored import (
-    CENTRAL_GAP,
-    FLOOR_OF,
-    LOCAL_GAP,
     NAMES,
     REPEAT,
     Explained,

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedsim import progress, seeds
-from fedsim.explain.estimator import Estimate
+from fedsim.explain.estimator import Attributions
 from fedsim.explain.local import Explainer, LocalShap, sample
-from fedsim.rows import Arrays, Request, Rows
+from fedsim.rows import ArrayDict, Request, Rows
 from fedsim.settings import Explain
 from fedsim.store.jobs import Record
 
@@ -50,7 +50,7 @@ class Bench:
         self.settings = settings
         experiment, dataset = fold.experiment, fold.dataset
         self.explainer = Explainer(
-            settings.method, settings.samples, len(dataset.classes), experiment.workers or 1, experiment.fast
+            settings.method, settings.samples, len(dataset.classes), fold.design.workers, experiment.fast
         )
         self.ids = dataset.ids[fold.test_positions]
         self.explained = sample(len(self.ids), settings.rows, self.generator("explained rows"))
@@ -69,7 +69,7 @@ class Bench:
     def key(self, kind: str, label: str) -> str:
         return f"{kind}-fold{self.fold.index}-{label}"
 
-    def pooled(self, key: str, name: str, weights: Arrays, places: np.ndarray) -> Explained:
+    def pooled(self, key: str, name: str, weights: ArrayDict, places: np.ndarray) -> Explained:
         """At the server, against the background drawn from the whole test fold."""
         return self.dealt(
             key, name, weights, places, np.zeros(len(self.ids), np.int64), lambda _: self.background
@@ -79,14 +79,14 @@ class Bench:
         self,
         key: str,
         name: str,
-        weights: Arrays,
+        weights: ArrayDict,
         places: np.ndarray,
         owners: np.ndarray,
         background_of: Callable[[int], np.ndarray],
     ) -> Explained:
         """At the server, each test row against its owner's background."""
 
-        def explain(part: np.ndarray, job: str) -> list[tuple[np.ndarray, Estimate]]:
+        def explain(part: np.ndarray, job: str) -> list[tuple[np.ndarray, Attributions]]:
             if name not in self._rows:
                 self._rows[name] = self.fold.test_rows(name)
             rows, model, generator = self._rows[name], self.fold.module(name, weights), self.generator(job)
@@ -98,16 +98,16 @@ class Bench:
 
         return self._in_jobs(key, name, places, explain)
 
-    def local(self, key: str, weights: Arrays, request: Request, places: np.ndarray) -> Explained:
+    def local(self, key: str, weights: ArrayDict, request: Request, places: np.ndarray) -> Explained:
         """On the clients, against their own backgrounds or the one in the request."""
         hook = LocalShap(self.explainer, self.settings.background, self.fold.experiment.seed)
 
-        def explain(part: np.ndarray, job: str) -> list[tuple[np.ndarray, Estimate]]:
+        def explain(part: np.ndarray, job: str) -> list[tuple[np.ndarray, Attributions]]:
             asked = replace(request, arrays={**request.arrays, "ids": self.ids[part]})
             return [
                 (
                     np.searchsorted(self.ids, reply["ids"]),
-                    Estimate(reply["values"], reply["base_values"], reply["outputs"]),
+                    Attributions(reply["values"], reply["base_values"], reply["outputs"]),
                 )
                 for reply in self.fold.ask(hook, weights, asked, job)
                 if len(reply["ids"])
@@ -120,7 +120,7 @@ class Bench:
         key: str,
         name: str,
         places: np.ndarray,
-        explain: Callable[[np.ndarray, str], list[tuple[np.ndarray, Estimate]]],
+        explain: Callable[[np.ndarray, str], list[tuple[np.ndarray, Attributions]]],
     ) -> Explained:
         def compute(part: np.ndarray, job: str) -> Record:
             found = explain(part, job)

@@ -2,14 +2,19 @@
 
 import pandas as pd
 
+from fedsim.analysis.comparisons import (
+    CENTRAL_GAP,
+    FINAL_GAP,
+    LOCAL_GAP,
+)
 from fedsim.analysis.measures import ranks, row_measures, summarise
-from fedsim.rows import Arrays, Request
+from fedsim.rows import ArrayDict, Request
 from fedsim.study.explanations.bench import Bench
 from fedsim.study.explanations.comparing import importance
-from fedsim.study.explanations.findings import CLIENTS, MODELS, FoldExplanations
+from fedsim.study.explanations.findings import FoldExplanations
 
 
-def add_drift(bench: Bench, found: FoldExplanations, snapshots: dict[int, Arrays]) -> None:
+def add_drift(bench: Bench, found: FoldExplanations, snapshots: dict[int, ArrayDict]) -> None:
     """Works on copies of the weights, after training, so watching cannot change a weight."""
     places = bench.sampled
     if not snapshots:
@@ -21,9 +26,9 @@ def add_drift(bench: Bench, found: FoldExplanations, snapshots: dict[int, Arrays
         pooled = bench.pooled(bench.key("explain", f"MF_DT-round{number}"), "MF", weights, places).values
         request = Request(found.index, number)
         local = bench.local(bench.key("explain", f"MF_DL-round{number}"), weights, request, places).values
-        pairs = {"MF_DT:final": (pooled, found.scenarios["MF_DT"].at(places)), CLIENTS: (local, pooled)}
+        pairs = {FINAL_GAP: (pooled, found.scenarios["MF_DT"].at(places)), LOCAL_GAP: (local, pooled)}
         if "MC_DT" in found.scenarios:
-            pairs[MODELS] = (pooled, found.scenarios["MC_DT"].at(places))
+            pairs[CENTRAL_GAP] = (pooled, found.scenarios["MC_DT"].at(places))
         for comparison, pair in pairs.items():
             found.add("drift.csv", summarise(row_measures(*pair)), round=number, comparison=comparison)
         sizes = importance(pooled)

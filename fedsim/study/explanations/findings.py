@@ -8,8 +8,6 @@ import pandas as pd
 
 from fedsim.study.explanations.bench import Explained
 
-MODELS, CLIENTS = "MF_DT:MC_DT", "MF_DL:MF_DT"
-
 
 @dataclass(frozen=True)
 class Contest:

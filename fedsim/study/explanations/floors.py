@@ -4,34 +4,42 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedsim.analysis.comparisons import (
+    BACKGROUND_FLOOR,
+    CENTRAL_GAP,
+    ESTIMATOR_FLOOR,
+    FEDERATED_FLOOR,
+    LOCAL_GAP,
+    SEED_FLOOR,
+)
 from fedsim.analysis.measures import distance_parts, median_distance
 from fedsim.analysis.verdict import DEALS_PER_SEED, ring
 from fedsim.explain.local import sample
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.study.explanations.bench import Bench
 from fedsim.study.explanations.comparing import Pair, add_agreement
-from fedsim.study.explanations.findings import CLIENTS, MODELS, Contest, FoldExplanations
+from fedsim.study.explanations.findings import Contest, FoldExplanations
 
 
-def add_floors(bench: Bench, found: FoldExplanations, weights: Arrays) -> None:
+def add_floors(bench: Bench, found: FoldExplanations, weights: ArrayDict) -> None:
     places = bench.sampled
     pooled = found.scenarios["MF_DT"].at(places)
     again = bench.pooled(bench.key("floors", "MF_DT-again"), "MF", weights, places)
-    add_agreement(bench, found, "floor:estimator", places, [(again.values, pooled)])
+    add_agreement(bench, found, ESTIMATOR_FLOOR, places, [(again.values, pooled)])
 
     deals = range(DEALS_PER_SEED * bench.settings.seeds)
     redealt = [(_redealt(bench, weights, deal), pooled) for deal in deals]
-    add_agreement(bench, found, "floor:background", places, redealt)
-    found.contests[CLIENTS] = _contest([(found.scenarios["MF_DL"].at(places), pooled)], redealt)
+    add_agreement(bench, found, BACKGROUND_FLOOR, places, redealt)
+    found.contests[LOCAL_GAP] = _contest([(found.scenarios["MF_DL"].at(places), pooled)], redealt)
 
     federated = _replicates(bench, found, "MF")
     central = _replicates(bench, found, "MC") if "MC_DT" in found.scenarios else None
     own = _around(federated, federated)
     floor = _around(central, central) if central else own
-    add_agreement(bench, found, "floor:seed", places, floor)
-    add_agreement(bench, found, "floor:seed_federated", places, own)
+    add_agreement(bench, found, SEED_FLOOR, places, floor)
+    add_agreement(bench, found, FEDERATED_FLOOR, places, own)
     if central:
-        found.contests[MODELS] = _contest(_around(federated, central), floor)
+        found.contests[CENTRAL_GAP] = _contest(_around(federated, central), floor)
 
 
 def random_deal(clients: np.ndarray, groups: np.ndarray | None, generator: np.random.Generator) -> np.ndarray:
@@ -42,7 +50,7 @@ def random_deal(clients: np.ndarray, groups: np.ndarray | None, generator: np.ra
     return generator.permutation(clients[first])[group]
 
 
-def _redealt(bench: Bench, weights: Arrays, deal: int) -> np.ndarray:
+def _redealt(bench: Bench, weights: ArrayDict, deal: int) -> np.ndarray:
     """`MF_DL` as it would be if the clients differed by chance alone.
 
     Small clients have small backgrounds, which stray from the pooled one whatever the partition. A floor

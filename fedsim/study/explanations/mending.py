@@ -9,7 +9,7 @@ import pandas as pd
 from fedsim.analysis.measures import cosine_distance
 from fedsim.explain.backgrounds import FEWEST_ROWS, SHARED
 from fedsim.explain.private import L1_BOUND, L2_BOUND, ImportanceShares, rows_used
-from fedsim.rows import Arrays, Request
+from fedsim.rows import ArrayDict, Request
 from fedsim.store.jobs import Record
 from fedsim.study.explanations.bench import Bench
 from fedsim.study.explanations.comparing import add_importance, importance
@@ -21,7 +21,7 @@ _PRIVATE_ROWS = {"table": 50_000, "image": 1000}
 _PRIVATE_SAMPLES = 16
 
 
-def add_mending(bench: Bench, found: FoldExplanations, weights: Arrays, final: Request) -> None:
+def add_mending(bench: Bench, found: FoldExplanations, weights: ArrayDict, final: Request) -> None:
     pooled = found.scenarios["MF_DT"].values
     own = _gaps(found.scenarios["MF_DL"].values, pooled, found.clients)
 
@@ -48,7 +48,7 @@ def add_mending(bench: Bench, found: FoldExplanations, weights: Arrays, final: R
         add_importance(bench, found, name, importance(values))
 
 
-def _shared_background(bench: Bench, name: str, weights: Arrays, final: Request) -> Record:
+def _shared_background(bench: Bench, name: str, weights: ArrayDict, final: Request) -> Record:
     replies = bench.fold.ask(SHARED[name].summarise, weights, final, name)
     if not (replies := [reply for reply in replies if reply["count"].any()]):
         return Record()
@@ -73,7 +73,7 @@ def _closed(left: float, gap: float) -> float:
     return 1 - left / gap if gap >= _SMALLEST_GAP else np.nan
 
 
-def add_private_importance(bench: Bench, found: FoldExplanations, weights: Arrays) -> None:
+def add_private_importance(bench: Bench, found: FoldExplanations, weights: ArrayDict) -> None:
     fold = bench.fold
     share = min(1.0, _PRIVATE_ROWS[fold.dataset.kind] / fold.client_sizes.sum())
     explainer = replace(bench.explainer, method="expected_gradients", samples=_PRIVATE_SAMPLES)

@@ -2,11 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from fedsim.analysis.comparisons import (
+    CENTRAL_GAP,
+    LOCAL_GAP,
+)
 from fedsim.rows import Request
 from fedsim.study.explanations.bench import Bench
 from fedsim.study.explanations.comparing import add_agreement, add_importance, importance
 from fedsim.study.explanations.drift import add_drift
-from fedsim.study.explanations.findings import CLIENTS, MODELS, FoldExplanations
+from fedsim.study.explanations.findings import FoldExplanations
 from fedsim.study.explanations.floors import add_floors
 from fedsim.study.explanations.mending import add_mending, add_private_importance
 
@@ -39,7 +43,7 @@ def explain_fold(fold: "Fold") -> FoldExplanations:
     for name, explained in scenarios.items():
         # The mean over all clients' rows is their importances combined by size.
         add_importance(bench, found, name, importance(explained.values))
-    for comparison in (MODELS, CLIENTS):
+    for comparison in (CENTRAL_GAP, LOCAL_GAP):
         first, second = comparison.split(":")
         if second in scenarios:
             add_agreement(

@@ -7,21 +7,28 @@ import numpy as np
 import pandas as pd
 
 from fedsim.analysis import verdict as method
+from fedsim.analysis.comparisons import (
+    CENTRAL_GAP,
+    FLOOR_OF,
+    LOCAL_GAP,
+)
 from fedsim.analysis.verdict import Verdict
-from fedsim.study.explanations.findings import CLIENTS, MODELS, Contest, FoldExplanations
+from fedsim.study.explanations.findings import Contest, FoldExplanations
 
 ONE_FEATURE = (
     "With one feature, two explanations can only agree or differ in sign, so how far they differ cannot be "
     "told."
 )
-_FLOORS = {MODELS: "floor:seed", CLIENTS: "floor:background"}
-_CAUSES = {MODELS: "a change of training seed", CLIENTS: "dealing the same rows to the clients at random"}
+_CAUSES = {
+    CENTRAL_GAP: "a change of training seed",
+    LOCAL_GAP: "dealing the same rows to the clients at random",
+}
 _NAMED_FEATURES = 5
 
 
 def verdict_tables(folds: Sequence[FoldExplanations], features: Sequence[str]) -> dict[str, pd.DataFrame]:
     rows, gaps = [], []
-    for comparison, floor in _FLOORS.items():
+    for comparison, floor in FLOOR_OF.items():
         contests = [fold.contests[comparison] for fold in folds if comparison in fold.contests]
         if not contests:
             continue
@@ -35,7 +42,7 @@ def verdict_tables(folds: Sequence[FoldExplanations], features: Sequence[str]) -
         mean = Contest(
             *(np.mean([getattr(c, each.name) for c in usable], axis=0) for each in fields(Contest))
         )
-        if comparison == MODELS:
+        if comparison == CENTRAL_GAP:
             verdict = method.seed_verdict(mean.distances, mean.floors)
         else:
             verdict = method.deal_verdict(mean.distances[0], mean.floors)
@@ -61,7 +68,7 @@ def _sentence(comparison: str, verdict: Verdict, shares: pd.Series) -> str:
     cause = _CAUSES[comparison]
     if verdict.verdict == "within":
         limit = " That bounds the gap's size; a steady shift can still lie inside it." * (
-            comparison == MODELS
+            comparison == CENTRAL_GAP
         )
         return f"The gap exceeds that of {cause} by less than {verdict.margin:.2g}, if at all.{limit}"
     if verdict.verdict == "beyond":
@@ -72,9 +79,9 @@ def _sentence(comparison: str, verdict: Verdict, shares: pd.Series) -> str:
     if verdict.replicates < method.FEWEST_SEEDS:
         return f"{opening}: that needs explain.seeds={method.FEWEST_SEEDS} or more."
     if verdict.more_needed:
-        seeds = verdict.replicates // (1 if comparison == MODELS else method.DEALS_PER_SEED)
+        seeds = verdict.replicates // (1 if comparison == CENTRAL_GAP else method.DEALS_PER_SEED)
         return (
             f"{opening}. If the estimate holds, explain.seeds={seeds + verdict.more_needed} would settle it."
         )
-    remedy = ": larger backgrounds or more folds would narrow the floor" if comparison == CLIENTS else ""
+    remedy = ": larger backgrounds or more folds would narrow the floor" if comparison == LOCAL_GAP else ""
     return f"{opening}, and {method.MOST_SEEDS} more seeds would not settle it{remedy}."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.settings import Optimizer
 from fedsim.threads import spread
 from fedsim.training import optimizers
@@ -50,8 +50,8 @@ class ChunkedTrainer:
 
     def fit(
         self,
-        weights: Arrays,
-        state: Arrays,
+        weights: ArrayDict,
+        state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
         *,
@@ -70,15 +70,20 @@ class ChunkedTrainer:
         return Fit(self._named(flat), state, loss, steps)
 
     def gradient_sum(
-        self, weights: Arrays, rows: Rows, generator: np.random.Generator, *, class_weights: np.ndarray | None
-    ) -> Arrays:
+        self,
+        weights: ArrayDict,
+        rows: Rows,
+        generator: np.random.Generator,
+        *,
+        class_weights: np.ndarray | None,
+    ) -> ArrayDict:
         masks = np.random.default_rng(dropout_seed(generator))
         mechanism = self._mechanism or Mechanism("none")
         with np.errstate(all="ignore"):
             return self._named(self._gradient(self._flat(weights), rows, class_weights, mechanism, masks)[0])
 
     def probabilities(
-        self, weights: Arrays, x: np.ndarray, workers: int
+        self, weights: ArrayDict, x: np.ndarray, workers: int
     ) -> tuple[np.ndarray, np.ndarray, bool]:
         weights = self._named(self._flat(weights))
         logits = np.empty((len(x), self._dense[-1].shape[0]), np.float32)
@@ -96,7 +101,7 @@ class ChunkedTrainer:
         self,
         flat: np.ndarray,
         anchor: np.ndarray,
-        state: Arrays,
+        state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
         turn: int,
@@ -155,7 +160,7 @@ class ChunkedTrainer:
         return self._flat(totals), loss
 
     def _passes(
-        self, weights: Arrays, x: np.ndarray, learning: bool
+        self, weights: ArrayDict, x: np.ndarray, learning: bool
     ) -> tuple["Convolutions | None", DenseLayers]:
         if not self._convolutions:
             return None, DenseLayers(self._dense, weights)
@@ -169,11 +174,11 @@ class ChunkedTrainer:
             self._dense, weights | {first: convolutions.channels_last(weights[first])}
         )
 
-    def _flat(self, weights: Arrays) -> np.ndarray:
+    def _flat(self, weights: ArrayDict) -> np.ndarray:
         parts = [weights[name].reshape(shape).ravel() for name, shape in self._shapes.items()]
         return np.concatenate(parts, dtype=np.float32)
 
-    def _named(self, flat: np.ndarray) -> Arrays:
+    def _named(self, flat: np.ndarray) -> ArrayDict:
         weights, start = {}, 0
         for name, shape in self._shapes.items():
             weights[name] = flat[start : start + prod(shape)].reshape(shape)

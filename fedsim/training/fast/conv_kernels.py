@@ -9,18 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedsim.training.fast.lanes import (
-    WIDTH,
-    activate,
-    add_to,
-    helper,
-    item,
-    kernel,
-    load,
-    store,
-    total,
-    zeros,
-)
+from fedsim.compiled import kernel
+from fedsim.training.fast.lanes import WIDTH, activate, add_to, helper, item, load, store, total, zeros
 
 PIECES_AT_ONCE = 5
 

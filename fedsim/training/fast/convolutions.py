@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.training.fast import conv_kernels
 from fedsim.training.fast.conv_kernels import PIECES_AT_ONCE, Plan
 from fedsim.training.fast.dense import dropout_mask
@@ -73,7 +73,7 @@ class _Stage:
         layer: Layer,
         source: _Maps,
         target: _Maps,
-        weights: Arrays,
+        weights: ArrayDict,
         rows: int,
         learning: bool,
     ) -> None:
@@ -102,7 +102,7 @@ class Convolutions:
     """One pass over chunks of at most `rows` rows, with fixed weights. A thread has one at a time."""
 
     def __init__(
-        self, layers: list[Layer], weights: Arrays, input_shape: tuple[int, ...], rows: int, learning: bool
+        self, layers: list[Layer], weights: ArrayDict, input_shape: tuple[int, ...], rows: int, learning: bool
     ) -> None:
         channels, height, width = input_shape
         layouts = [_Maps(channels, height, width, layers[0].padding)]
@@ -152,8 +152,8 @@ class Convolutions:
         for stage in self._stages:
             stage.total += factors[kept] @ stage.gradients[: len(factors)][kept]
 
-    def totals(self) -> Arrays:
-        totals: Arrays = {}
+    def totals(self) -> ArrayDict:
+        totals: ArrayDict = {}
         for stage in self._stages:
             outputs, inputs, height, width = stage.layer.shape
             total = stage.total.reshape(outputs, -1)

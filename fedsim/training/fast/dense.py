@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsim.rows import Arrays
+from fedsim.rows import ArrayDict
 from fedsim.training.evaluation import log_softmax
 from fedsim.training.fast.layers import Layer
 
@@ -29,12 +29,12 @@ def _powers(rows: np.ndarray, order: int) -> np.ndarray:
 class DenseLayers:
     """One pass over chunks of rows, with fixed weights. It serves one thread."""
 
-    def __init__(self, layers: list[Layer], weights: Arrays) -> None:
+    def __init__(self, layers: list[Layer], weights: ArrayDict) -> None:
         self._layers, self._weights = layers, weights
         self._inputs: list[np.ndarray] = []
         self._gates: list[np.ndarray] = []
         self._slopes: list[np.ndarray] = []
-        self._totals: Arrays = {}
+        self._totals: ArrayDict = {}
 
     def forward(self, x: np.ndarray, masks: np.random.Generator | None) -> np.ndarray:
         """The logits. Without `masks`, this is evaluation."""
@@ -78,5 +78,5 @@ class DenseLayers:
             for name, part in parts.items():
                 self._totals[name] = self._totals[name] + part if name in self._totals else part
 
-    def totals(self) -> Arrays:
+    def totals(self) -> ArrayDict:
         return self._totals

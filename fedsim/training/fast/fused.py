@@ -6,7 +6,7 @@ from math import ceil, prod
 import numpy as np
 
 from fedsim.privacy.mechanism import Mechanism
-from fedsim.rows import Arrays, Rows
+from fedsim.rows import ArrayDict, Rows
 from fedsim.settings import Optimizer
 from fedsim.training import optimizers
 from fedsim.training.batches import chunks, epoch_order, row_weights
@@ -34,7 +34,7 @@ class FusedTrainer(ChunkedTrainer):
         self,
         flat: np.ndarray,
         anchor: np.ndarray,
-        state: Arrays,
+        state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
         turn: int,

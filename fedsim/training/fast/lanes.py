@@ -19,24 +19,17 @@ from numba import types
 from numba.core.cgutils import pack_array, unpack_tuple
 from numba.extending import lower_builtin, models, overload, register_model, type_callable
 
+from fedsim.compiled import OPTIONS
+
 WIDTH = 8
 """Every vector is made of parts of this many numbers. LLVM handles other widths badly."""
 _INT = ir.IntType(32)
 _PART = ir.VectorType(ir.FloatType(), WIDTH)
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 intrinsic: Any = numba.extending.intrinsic  # Its callers leave out the first argument.
 _INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
-helper: Any = numba.njit(**_OPTIONS, **_INLINED)
+helper: Any = numba.njit(**OPTIONS, **_INLINED)
 """For functions that only kernels call."""
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first use, free of the GIL, and cache beside the source or in the user's cache folder."""
-    try:
-        return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
-    except RuntimeError:  # Neither place can be written.
-        return numba.njit(nogil=True, **_OPTIONS)(function)
 
 
 class Lanes(types.Type):

@@ -1,10 +1,11 @@
 """Reading an `nn.Sequential` into the few kinds of layer that the fast paths know."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import nn
+
+from fedsim.modules import is_customised, is_flatten, leaves
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh"}
 
@@ -32,22 +33,22 @@ def read_layers(model: nn.Module) -> list[Layer] | None:
         len(set(map(id, parameters))) != len(parameters)
         or len(model.state_dict()) != len(parameters)
         or not all(each.requires_grad and each.dtype == torch.float32 for each in parameters)
-        or any(map(_is_customised, model.modules()))
+        or any(map(is_customised, model.modules()))
     ):
         return None
     groups: list[list[tuple[str, nn.Module]]] = [[]]
-    for name, module in _leaves(model):
+    for name, module in leaves(model):
         if type(module) in (nn.Linear, nn.Conv2d):
             groups.append([])
         groups[-1].append((name, module))
-    if len(groups) < 2 or not all(_is_flatten(module) for _, module in groups[0]):
+    if len(groups) < 2 or not all(is_flatten(module) for _, module in groups[0]):
         return None
     layers: list[Layer] = []
     flat = bool(groups[0])
     for (name, module), *followers in groups[1:]:
         after = [each for _, each in followers]
         if isinstance(module, nn.Conv2d):
-            flattens = bool(after) and _is_flatten(after[-1])
+            flattens = bool(after) and is_flatten(after[-1])
             layer = None if flat else _convolution(name, module, after[:-1] if flattens else after)
             flat = flattens
         else:
@@ -60,26 +61,6 @@ def read_layers(model: nn.Module) -> list[Layer] | None:
     suits = all(each.activation for each in hidden) and not (last.activation or last.dropout)
     covered = sum(2 if each.bias else 1 for each in layers) == len(parameters)
     return layers if suits and covered else None
-
-
-def _leaves(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    for name, module in model.named_modules(remove_duplicate=False):
-        if type(module) not in (nn.Sequential, nn.Identity):
-            yield f"{name}." if name else "", module
-
-
-def _is_customised(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    return any(hooks) or "forward" in vars(module)
-
-
-def _is_flatten(module: nn.Module) -> bool:
-    return type(module) is nn.Flatten and (module.start_dim, module.end_dim) == (1, -1)
 
 
 def _is_halving_pool(module: nn.Module) -> bool:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedsim.training.fast.lanes import helper, kernel, load, store, zeros
+from fedsim.compiled import kernel
+from fedsim.training.fast.lanes import helper, load, store, zeros
 from fedsim.training.fast.mlp_passes import LINE, TILE, add_gradient, find_slopes, lanes_for
 from fedsim.training.optimizers import BETA_1, BETA_2, EPSILON
 

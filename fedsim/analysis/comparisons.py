@@ -1,0 +1,9 @@
+"""The names under which comparisons and their floors are stored."""
+
+CENTRAL_GAP, LOCAL_GAP, FINAL_GAP = "MF_DT:MC_DT", "MF_DL:MF_DT", "MF_DT:final"
+
+SEED_FLOOR, FEDERATED_FLOOR = "floor:seed", "floor:seed_federated"
+
+BACKGROUND_FLOOR, ESTIMATOR_FLOOR = "floor:background", "floor:estimator"
+
+FLOOR_OF = {CENTRAL_GAP: SEED_FLOOR, LOCAL_GAP: BACKGROUND_FLOOR}

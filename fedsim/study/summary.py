@@ -1,0 +1,66 @@
+"""What summary.json says of a run before it starts."""
+
+import platform
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from fedsim.fingerprint import fedsim_digest
+from fedsim.results import FORMAT
+from fedsim.study.design import Design
+from fedsim.study.identity import Identity
+
+_PACKAGES = (
+    "fedsim",
+    "flwr",
+    "torch",
+    "numpy",
+    "pandas",
+    "scikit-learn",
+    "shap",
+    "opacus",
+    "dp-accounting",
+    "numba",
+)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def first_summary(
+    design: Design, identity: Identity, chosen: Sequence[str], notices: Sequence[str], warnings: Sequence[str]
+) -> dict[str, Any]:
+    dataset, experiment = design.dataset, design.experiment
+    natural = experiment.partition.target == "natural"
+    return {
+        "format": FORMAT,
+        "status": "running",
+        "id": identity.id,
+        "name": identity.name,
+        "created": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "code": fedsim_digest(),
+        "plugin_code": identity.plugin_code,
+        "features": dataset.features,
+        "classes": dataset.classes,
+        "client_names": dataset.site_names if natural else [str(each) for each in range(experiment.clients)],
+        "warnings": warnings,
+        "notices": notices,
+        "settings": identity.settings,
+        "chosen": chosen,
+        "data": {
+            "name": dataset.name,
+            "kind": dataset.kind,
+            "rows": len(dataset),
+            "image_shape": dataset.image_shape,
+            "checksum": dataset.checksum,
+            "file_sha256": dataset.file_sha256,
+            "reading": dataset.reading,
+        },
+        "data_checksum": dataset.checksum,
+        "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},
+    }
