@@ -5,7 +5,6 @@ and the 10,000 test images are scored. fedsim's time is that of a real run's fed
 it includes Flower's messages, checkpoints and a last scoring. The peer is a bare loop, with no Flower.
 """
 
-import json
 import tempfile
 import time
 import warnings
@@ -20,7 +19,6 @@ from torchvision.datasets import MNIST
 import fedsim
 from fedsim.data.location import data_folder
 from fedsim.models.cnn import mnist_cnn
-from fedsim.study.cell import prepare
 
 CORES, CLIENTS, CLIENT_ROWS, ROUNDS = 2, 20, 600, 10
 CLIP, MULTIPLIER, RATE = 10.0, 2 * 10.856, 0.1
@@ -30,7 +28,7 @@ CHUNKS = (50, 100, 200, 300, 600)
 def fedsim_round(rounds: int = ROUNDS) -> float:
     with tempfile.TemporaryDirectory() as output:
         settings = ["+experiment=mnist_dp", f"rounds={rounds}", f"workers={CORES}", f"output={output}"]
-        run = prepare(fedsim.compose(settings)).execute(report=False)
+        run = fedsim.run(fedsim.compose([*settings, "report=false"]))
         return run.summary["timings"]["federated"] / rounds
 
 
@@ -81,9 +79,7 @@ def _seconds(function, *arguments) -> float:
 
 def measure(repeats: int = 5) -> dict[str, list[float]]:
     """Wall-clock seconds for one round, by side."""
-    fedsim_round(
-        5
-    )  # Fetches the data and fills the cache of compiled kernels, as any earlier run would have.
+    fedsim_round(5)  # may download and compile
     seconds = {"fedsim": [], "opacus": []}
     threads = torch.get_num_threads()
     torch.set_num_threads(CORES)
@@ -96,7 +92,3 @@ def measure(repeats: int = 5) -> dict[str, list[float]]:
             seconds["opacus"].append(_seconds(peer.round, chunk))
     torch.set_num_threads(threads)
     return seconds
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))

@@ -1,62 +1,70 @@
-"""Run the benchmarks, each in a process of its own, and print their ratios as a table.
+"""Run the benchmarks, and print their tables.
 
     python benchmarks/run.py [NAME...]
 
-Use an otherwise idle machine. The first two need the EHMS and MNIST data, and the last two need Ray.
+Use an otherwise idle machine. They need the real data sets and Ray; docs/benchmarks.md has the methods.
 """
 
 import json
 import os
 import platform
-import subprocess
 import sys
-from pathlib import Path
 from statistics import median
 
-BENCHMARKS = {
+import limits
+from process import python
+
+RATIOS = {
     "study": ("Study A whole", "study_a", "measure"),
-    "private": ("A private MNIST round", "private_round", "measure"),
     "step": ("An EHMS training step", "training_step", "measure"),
     "shap": ("SHAP for a row, at 200 samples", "shap_rows", "measure"),
+    "private": ("A private MNIST round", "private_round", "measure"),
     "round": ("A round of 1,000 small clients", "engines", "measure_round"),
     "job": ("A small job, start to end", "engines", "measure_small_job"),
 }
-
-
-def seconds_by_side(module: str, function: str) -> dict[str, list[float]]:
-    code = f"import json, {module}; print(json.dumps({module}.{function}()))"
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=Path(__file__).parent, stdout=subprocess.PIPE, check=True
-    )
-    return json.loads(done.stdout.splitlines()[-1])
+LIMITS = {"answers": limits.answers, "growth": limits.growth, "presets": limits.presets}
 
 
 def duration(seconds: float) -> str:
     scale, unit = next(each for each in ((1, "s"), (1e3, "ms"), (1e6, "µs")) if seconds * each[0] >= 1)
-    return f"{seconds * scale:.3g} {unit}"
+    return f"{float(f'{seconds * scale:.3g}'):,g} {unit}"
 
 
-def main(names: list[str]) -> None:
-    if unknown := set(names) - BENCHMARKS.keys():
-        sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}.")
-    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    print(
-        "| Work | fedsim | Peer | Ratio of medians | Lowest to highest |\n|---|---|---|---|---|", flush=True
-    )
-    for name in names or BENCHMARKS:
-        work, *where = BENCHMARKS[name]
-        sides = seconds_by_side(*where)
+def ratios(names: list[str]) -> limits.Table:
+    """Each is measured in a process of its own, which gives seconds by side."""
+    yield "Work", "fedsim", "Peer", "Ratio of medians", "Lowest to highest"
+    for work, module, function in map(RATIOS.get, names):
+        done = python("-c", f"import json, {module}; print('sides', json.dumps({module}.{function}()))")
+        sides = json.JSONDecoder().raw_decode(done.printed.rpartition("sides ")[2])[0]
         for own in (side for side in sides if side.startswith("fedsim")):
             for peer in (side for side in sides if not side.startswith("fedsim")):
                 ours, theirs = sides[own], sides[peer]
-                cells = (
+                yield (
                     work + own.removeprefix("fedsim").replace("_", " "),
                     duration(median(ours)),
                     f"{duration(median(theirs))} ({peer})",
                     f"{median(theirs) / median(ours):.1f}x",
                     f"{min(theirs) / max(ours):.1f} to {max(theirs) / min(ours):.1f}",
                 )
-                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def show(table: limits.Table) -> None:
+    header = next(table)
+    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+    for row in table:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def main(names: list[str]) -> None:
+    known = [*RATIOS, *LIMITS]
+    if unknown := set(names) - set(known):
+        sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {', '.join(known)}.")
+    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    names = names or known
+    if compared := [name for name in names if name in RATIOS]:
+        show(ratios(compared))
+    for name in filter(LIMITS.get, names):
+        show(LIMITS[name]())
 
 
 if __name__ == "__main__":

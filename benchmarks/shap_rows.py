@@ -1,8 +1,6 @@
 """SHAP for a row at 200 samples: fedsim.shap_values against shap.GradientExplainer, on the EHMS network."""
 
-import json
 import os
-import sys
 import time
 
 import numpy as np
@@ -10,7 +8,6 @@ import shap
 import torch
 
 import fedsim
-from fedsim.analysis.measures import median_distance
 from fedsim.models.dense import ehms_mlp
 
 SAMPLES, BACKGROUND, FEATURES = 200, 500, 35
@@ -25,8 +22,8 @@ def measure(repeats: int = 5, workers: int = min(2, os.cpu_count() or 1)) -> dic
     rows, background = torch.randn(ROWS["fedsim"], FEATURES), torch.randn(BACKGROUND, FEATURES)
     threads = torch.get_num_threads()
 
-    def ours(count: int, seed: int, samples: int = SAMPLES) -> np.ndarray:
-        return fedsim.shap_values(model, rows[:count], background, samples, seed, workers=workers).values
+    def ours(count: int, seed: int) -> np.ndarray:
+        return fedsim.shap_values(model, rows[:count], background, SAMPLES, seed, workers=workers).values
 
     def theirs(count: int, seed: int) -> np.ndarray:
         return shap.GradientExplainer(model, background).shap_values(rows[:count], SAMPLES, rseed=seed)[
@@ -39,16 +36,10 @@ def measure(repeats: int = 5, workers: int = min(2, os.cpu_count() or 1)) -> dic
         (ours if side == "fedsim" else theirs)(ROWS[side], seed)
         return (time.perf_counter() - start) / ROWS[side]
 
-    exact = ours(100, 0, 20 * BACKGROUND)
-    errors = {"fedsim": median_distance(ours(100, 1), exact), "shap": median_distance(theirs(100, 1), exact)}
+    ours(100, 0), theirs(10, 0)
     seconds: dict[str, list[float]] = {"fedsim": [], "shap": []}
     for seed in range(repeats):
         seconds["fedsim"].append(timed("fedsim", seed, 1))
         seconds["shap"].append(min(timed("shap", seed, count) for count in {1, workers}))
     torch.set_num_threads(threads)
-    print(f"Median cosine distance from a near-exact estimate: {errors}", file=sys.stderr)
     return seconds
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))

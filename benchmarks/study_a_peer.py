@@ -3,14 +3,11 @@
 It trains the same models for the same epochs, explains the rows in the three scenarios with shap's defaults
 (200 samples), and measures their agreement. It draws no figure and stores nothing.
 
-    python benchmarks/study_a_peer.py FILE FOLDS STRIDE
-
-It runs FOLDS of the five folds, explains every STRIDE-th row, and prints the seconds that each part took.
+    python benchmarks/study_a_peer.py FILE
 """
 
 import copy
 import sys
-import time
 
 import numpy as np
 import pandas as pd
@@ -62,8 +59,7 @@ def median_cosine(a, b):
     return np.median(1 - (a * b).sum(1) / (np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1) + 1e-30))
 
 
-def one_fold(x, y, train, test, stride):
-    start = time.perf_counter()
+def one_fold(x, y, train, test):
     x = torch.tensor(StandardScaler().fit(x[train]).transform(x), dtype=torch.float32)
     shares = rng.dirichlet([0.8] * CLIENTS, size=2) * 0.8 + 0.2 / CLIENTS
     owner = np.where(y == 1, *(rng.choice(CLIENTS, len(y), p=share) for share in shares))
@@ -87,8 +83,7 @@ def one_fold(x, y, train, test, stride):
         )
         federated_f1 = macro_f1(federated, x[test], y[test])
 
-    trained = time.perf_counter()
-    rows, background = test[::stride], x[rng.permutation(test)[:500]]
+    rows, background = test, x[rng.permutation(test)[:500]]
     by_central, by_federated = (explain(model, x[rows], background) for model in (central.model, federated))
     by_clients = np.empty_like(by_federated)
     for k in np.unique(owner[rows]):
@@ -96,14 +91,12 @@ def one_fold(x, y, train, test, stride):
         by_clients[owner[rows] == k] = explain(federated, x[rows[owner[rows] == k]], own_background)
     distances = median_cosine(by_federated, by_central), median_cosine(by_clients, by_federated)
     print(central_f1, federated_f1, *distances)
-    return trained - start, time.perf_counter() - trained
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # a second thread only adds overhead to a network this small
-    file, folds, stride = sys.argv[1], *map(int, sys.argv[2:])
-    table = pd.read_csv(file)
+    table = pd.read_csv(sys.argv[1])
     features = table.select_dtypes("number").drop(columns=["Packet_num", "Label"]).to_numpy(float)
     labels = table.Label.to_numpy()
-    splits = list(StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels))
-    print(*np.sum([one_fold(features, labels, *split, stride) for split in splits[:folds]], axis=0))
+    for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels):
+        one_fold(features, labels, train, test)

@@ -3,7 +3,6 @@
 Both take Adam steps on batches of 256 of the same random rows, with dropout and a weighted positive class.
 """
 
-import json
 import math
 import time
 
@@ -70,7 +69,3 @@ def measure(repeats: int = 7) -> dict[str, list[float]]:
                 seconds[side].append((time.perf_counter() - start) / (EPOCHS * math.ceil(ROWS / BATCH)))
     torch.set_num_threads(threads)
     return {side: times[1:] for side, times in seconds.items()}
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(), indent=2))

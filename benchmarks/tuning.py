@@ -18,7 +18,6 @@ import fedsim
 from fedsim.data.dataset import Dataset
 from fedsim.data.folds import split_folds
 from fedsim.rows import TEST
-from fedsim.study.cell import prepare
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,10 @@ def main(arguments: list[str]) -> None:
     ]
     for overrides in itertools.product(*choices):
         experiment = fedsim.compose(
-            ["folds=1", "central_epochs=0", "explain=none", "alone=false", *overrides]
+            ["folds=1", "central_epochs=0", "explain=none", "alone=false", "report=false", *overrides]
         )
         with tempfile.TemporaryDirectory() as output:
-            run = prepare(replace(experiment, dataset=HeldOut(experiment.dataset), output=output)).execute(
-                report=False
-            )
+            run = fedsim.run(replace(experiment, dataset=HeldOut(experiment.dataset), output=output))
             scores = run.scores.query("model == 'MF'")
         varied = " ".join(each for each, options in zip(overrides, choices, strict=True) if len(options) > 1)
         print(

@@ -1,32 +1,11 @@
-"""One federated job, written three times: python engine_jobs.py fedsim|flower|pfl CLIENTS ROUNDS
+"""The job of engine_job.py for the peers: python engine_peers.py flower|pfl CLIENTS ROUNDS"""
 
-Every client has 20 rows and takes part in every round, with two steps of SGD on a small MLP. The server
-averages by FedAvg and scores the test rows. The last line printed holds the seconds that each round took.
-"""
-
-import itertools
-import json
 import os
 import sys
-import tempfile
-import time
 
-import numpy as np
 import torch
+from engine_job import BATCH, FEATURES, HIDDEN, RATE, ROWS, mark, marking_fedavg, pooled, rows_of
 from torch import nn
-
-ROWS, TEST_ROWS, FEATURES, HIDDEN, BATCH, RATE = 20, 2, 20, 32, 10, 0.1
-
-
-def rows_of(client):
-    """Training rows, then test rows."""
-    x = np.random.default_rng(client).normal(size=(ROWS + TEST_ROWS, FEATURES)).astype(np.float32)
-    return x, (x[:, :5].sum(axis=1) > 0).astype(np.int64)
-
-
-def pooled(clients):
-    x, y = (np.concatenate(parts) for parts in zip(*map(rows_of, range(clients)), strict=True))
-    return x, y, np.arange(len(y)) % (ROWS + TEST_ROWS) >= ROWS
 
 
 class Net(nn.Sequential):
@@ -50,45 +29,7 @@ def scorer(clients):
     return torch.no_grad()(lambda net: net.loss(x, y).item())
 
 
-def timed_fedavg(marks):
-    from flwr.server.strategy import FedAvg
-
-    class TimedFedAvg(FedAvg):
-        def aggregate_fit(self, server_round, results, failures):
-            if failures:
-                raise RuntimeError(f"Clients failed: {failures[0]}")
-            marks.append(time.perf_counter())
-            return super().aggregate_fit(server_round, results, failures)
-
-    return TimedFedAvg
-
-
-def with_fedsim(clients, rounds, marks, report=False):
-    import fedsim
-    from fedsim.study.cell import prepare
-
-    x, y, test = pooled(clients)
-    with tempfile.TemporaryDirectory() as output:
-        experiment = fedsim.Experiment(
-            dataset=fedsim.Arrays(x, y, sites=np.arange(len(y)) // (ROWS + TEST_ROWS), test=test),
-            partition="natural",
-            model=fedsim.Plugin("mlp", hidden=[HIDDEN], dropout=0),
-            strategy=timed_fedavg(marks),
-            optimizer=fedsim.Optimizer(name="sgd", lr=RATE, batch_size=BATCH, momentum=0, weight_decay=0),
-            explain=None,
-            participation=1,
-            rounds=rounds,
-            local_epochs=1,
-            central_epochs=0,
-            folds=1,
-            patience=None,
-            alone=False,
-            output=output,
-        )
-        prepare(experiment).execute(report=report)
-
-
-def with_flower(clients, rounds, marks):
+def with_flower(clients, rounds):
     from flwr.client import ClientApp, NumPyClient
     from flwr.common import ndarrays_to_parameters
     from flwr.server import ServerApp, ServerAppComponents, ServerConfig
@@ -108,7 +49,7 @@ def with_flower(clients, rounds, marks):
             return net.arrays(), ROWS, {}
 
     score = scorer(clients)
-    strategy = timed_fedavg(marks)(
+    strategy = marking_fedavg(
         fraction_evaluate=0,
         min_fit_clients=clients,
         min_available_clients=clients,
@@ -128,7 +69,7 @@ def with_flower(clients, rounds, marks):
     )
 
 
-def with_pfl(clients, rounds, marks):
+def with_pfl(clients, rounds):
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.callback.base import TrainingProcessCallback
@@ -143,7 +84,7 @@ def with_pfl(clients, rounds, marks):
 
     class Mark(TrainingProcessCallback):
         def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
-            marks.append(time.perf_counter())
+            mark()
             score(net)
             return False, Metrics()
 
@@ -165,17 +106,5 @@ def with_pfl(clients, rounds, marks):
     )
 
 
-JOBS = {
-    "fedsim": with_fedsim,
-    "fedsim_with_report": lambda *arguments: with_fedsim(*arguments, report=True),
-    "flower": with_flower,
-    "pfl": with_pfl,
-}
-
 if __name__ == "__main__":
-    side, clients, rounds = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-    marks = []
-    JOBS[side](clients, rounds, marks)
-    if len(marks) != rounds:
-        sys.exit(f"{side} ran {len(marks)} of {rounds} rounds.")
-    print(json.dumps([end - start for start, end in itertools.pairwise(marks)]))
+    {"flower": with_flower, "pfl": with_pfl}[sys.argv[1]](*map(int, sys.argv[2:]))
