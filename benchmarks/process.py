@@ -18,11 +18,11 @@ class Finished(NamedTuple):
 def python(*arguments: object, environment: dict[str, str] | None = None, status: int = 0) -> Finished:
     """Runs in this folder, and must end with `status`."""
     command = [sys.executable, *map(str, arguments)]
+    # pip compiled the peers to bytecode. A clone gets its own by Python's default.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (environment or {})
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
-        child = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=Path(__file__).parent, env=os.environ | (environment or {})
-        )
+        child = subprocess.Popen(command, stdout=log, stderr=log, cwd=Path(__file__).parent, env=environment)
         _, ending, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
         child.returncode = os.waitstatus_to_exitcode(ending)

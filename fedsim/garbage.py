@@ -1,6 +1,8 @@
 """Python's cycle collector, which at its usual pace takes a fifth of the time of importing torch."""
 
 import gc
+import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,3 +17,17 @@ def collected_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def import_uncollected(module: str) -> None:
+    """Import a large module. What it makes lives to the end, so it skips the young generations' passes."""
+    if module in sys.modules or not gc.isenabled() or gc.get_freeze_count():
+        importlib.import_module(module)
+        return
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # into the oldest generation
+        gc.enable()

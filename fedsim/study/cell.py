@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError, StoreError
 from fedsim.experiment import Experiment
-from fedsim.garbage import collected_seldom
+from fedsim.garbage import collected_seldom, import_uncollected
 from fedsim.models.arguments import check_input
 from fedsim.plugins import Plugin
 from fedsim.progress import notice
@@ -46,6 +46,7 @@ def prepare(experiment: Experiment) -> "Cell":
     if resolved.experiment.model.is_built_in("model"):
         check_input(resolved.experiment.model.target, dataset.row_shape)
 
+    import_uncollected("fedsim.study.preflight")  # brings torch and Flower
     from fedsim.study.preflight import preflight
     from fedsim.study.process import borrowed_process
 
