@@ -64,10 +64,11 @@ def test_all_that_starts_ray():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_without_the_extra_the_message_names_it(monkeypatch):
+def test_without_the_extra_the_message_names_it_before_any_work(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(SettingsError, match="pip install"), open_engine("ray", 1):
-        pass
+    with pytest.raises(SettingsError, match=r"pip install .flwr\[simulation\]"):
+        fedsim.run(fedsim.Experiment(engine="ray", output=tmp_path))
+    assert not any(tmp_path.iterdir())
 
 
 @needs_ray
