@@ -1,4 +1,4 @@
-"""Python's cycle collector, which at its usual pace takes a fifth of the time of importing torch."""
+"""Pacing Python's cycle collector, which otherwise takes a fifth of the time of importing torch."""
 
 import gc
 import importlib
@@ -19,15 +19,23 @@ def collected_seldom() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
+@contextmanager
+def uncollected() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def import_uncollected(module: str) -> None:
     """Import a large module. What it makes lives to the end, so it skips the young generations' passes."""
     if module in sys.modules or not gc.isenabled() or gc.get_freeze_count():
         importlib.import_module(module)
         return
-    gc.disable()
-    try:
+    with uncollected():
         importlib.import_module(module)
-    finally:
         gc.freeze()
         gc.unfreeze()  # into the oldest generation
-        gc.enable()

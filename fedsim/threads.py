@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
+from fedsim.garbage import uncollected
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -21,7 +23,10 @@ def spread(function: Callable[[Item], Result], items: Iterable[Item], workers: i
     todo = list(items)
     if workers == 1 or len(todo) < 2:
         return [function(item) for item in todo]
-    return list(_pool(workers).map(function, todo))
+    # On Python 3.11, a collection can switch threads inside ast.parse, which then fails (CPython gh-106905).
+    # numpy parses the header of each array that Flower reads.
+    with uncollected():
+        return list(_pool(workers).map(function, todo))
 
 
 def usable_cores() -> int:
