@@ -22,7 +22,7 @@ ANSWERS = {
     "+experiment=mnist_dp clients=99999": 2,
     "device=cuda:99": 2,
 }
-# shap's own explainer takes a row at a time: all of this preset's rows take about half an hour.
+# shap's own explainer takes a row at a time: all of this preset's rows take a quarter of an hour.
 SHORTENED = {"ehms_paper": " explain.rows=100"}
 
 
