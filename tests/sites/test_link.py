@@ -7,6 +7,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
 import time
 from contextlib import ExitStack, chdir
 from pathlib import Path
@@ -27,6 +28,7 @@ import fedsim
 from fedsim.consortium.agreement import read_agreement
 from fedsim.consortium.keys import new_key, public_text
 from fedsim.federation.flower.link.parcels import connect
+from fedsim.federation.flower.link.site_end import SiteEnd
 from fedsim.federation.flower.link.superlink import SITE_PATHS
 from fedsim.hub.command import main as hub
 from fedsim.hub.folder import HubFolder
@@ -133,6 +135,22 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
     [run] = map(fedsim.load, (tmp_path / "outputs").iterdir())
     assert_same_model(run, undisturbed)
     assert [round(each.epsilon, 1) for each in SiteFolder(tmp_path / "north").ledger().charges()] == [4]
+
+
+def test_the_link_carries_empty_repeated_and_large_messages_whole(tmp_path):
+    folder, key, stop = HubFolder.create(tmp_path / "hub", "127.0.0.1", 0), new_key(), threading.Event()
+
+    def waiting(silent, seconds):
+        assert seconds < 180
+
+    with folder.link([public_text(key.public_key())], ("127.0.0.1", 0)) as end, ExitStack() as stack:
+        far = SiteEnd("127.0.0.1", end.port, folder.invitation.authority, key, tmp_path / "node")
+        serving = threading.Thread(target=far.serve, args=(lambda asked: asked[::-1], print, stop))
+        serving.start()
+        stack.callback(serving.join)
+        stack.callback(stop.set)
+        for request in b"", b"ab", b"ab", np.random.default_rng(0).bytes(5_000_000):
+            assert end.exchange({0: request}, waiting) == {0: request[::-1]}
 
 
 def test_without_a_key_nobody_joins_registers_or_submits_through_the_sites_port(tmp_path):

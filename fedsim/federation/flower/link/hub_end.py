@@ -2,26 +2,20 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
 from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.proto.message_pb2 import Message
 from flwr.proto.runtime_pb2 import PullAppMessagesRequest, PushAppMessagesRequest
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from fedsim.errors import LinkError
-from fedsim.federation.flower.link.parcels import (
-    Incoming,
-    ObjectPullError,
-    ObjectPushError,
-    Outgoing,
-    connect,
-    pause,
-)
+from fedsim.federation.flower.link.parcels import connect, pause, unwrap, wrap
 from fedsim.runtime.children import child_process
 
 _FIRST_RESEND, _LONGEST_RESEND = 3.0, 30.0
@@ -69,23 +63,17 @@ class HubEnd:
     ) -> dict[int, bytes]:
         asked = {site: _Asked(request) for site, request in requests.items()}
         sent: dict[str, int] = {}
-        arriving: list[tuple[int, Incoming]] = []
         replies: dict[int, bytes] = {}
         started = time.monotonic()
         while True:
             sent |= self._send({site: each for site, each in asked.items() if each.due <= time.monotonic()})
             time.sleep(pause(time.monotonic() - started))
-            for each in self._announced(list(sent)):
+            for each in self._arrived(list(sent)):
                 # A lost node's error comes from the link itself, so replies are matched by message.
-                if (site := sent.pop(each.metadata.reply_to_message_id, None)) is not None:
-                    arriving += [(site, each)] * (each.metadata.src_node_id == self._nodes[site])
-            unfinished, arriving = arriving, []
-            for site, each in unfinished:
-                with suppress(ObjectPullError):
-                    if (reply := each.download(self._client)) is None:
-                        arriving.append((site, each))
-                    elif asked.pop(site, None):
-                        replies[site] = reply
+                site = sent.pop(each.metadata.reply_to_message_id, None)
+                if site in asked and each.metadata.src_node_id == self._nodes[site]:
+                    replies[site] = unwrap(each)
+                    del asked[site]
             if not asked:
                 return replies
             waiting(sorted(asked), time.monotonic() - started)
@@ -94,32 +82,27 @@ class HubEnd:
         if not due:
             return {}
         parcels = [
-            Outgoing(each.request, self._run, SUPERLINK_NODE_ID, self._nodes[site])
-            for site, each in due.items()
+            wrap(each.request, self._run, SUPERLINK_NODE_ID, self._nodes[site]) for site, each in due.items()
         ]
         response = self._client.PushMessages(
             PushAppMessagesRequest(
-                messages_list=[each.header for each in parcels],
+                messages_list=[each.message for each in parcels],
                 message_object_trees=[each.tree for each in parcels],
             )
         )
         sent = {}
-        for (site, asked), parcel, taken in zip(due.items(), parcels, response.message_ids, strict=True):
-            asked.due = time.monotonic() + _KNOCK_SECONDS
+        for (site, asked), taken in zip(due.items(), response.message_ids, strict=True):
+            asked.due = time.monotonic() + (asked.patience if taken else _KNOCK_SECONDS)
             if taken:  # The link takes none for a site that has not dialled in yet.
-                with suppress(ObjectPushError):
-                    parcel.upload(self._client, response.session_id, response.objects_to_push)
-                    sent[parcel.id] = site
-                    asked.due = time.monotonic() + asked.patience
-                    asked.patience = min(2 * asked.patience, _LONGEST_RESEND)
+                sent[taken] = site
+                asked.patience = min(2 * asked.patience, _LONGEST_RESEND)
         return sent
 
-    def _announced(self, sent: Sequence[str]) -> list[Incoming]:
+    def _arrived(self, sent: Sequence[str]) -> list[Message]:
         if not sent:
             return []
         response = self._client.PullMessages(PullAppMessagesRequest(message_ids=sent))
-        found = zip(response.messages_list, response.message_object_trees, strict=True)
-        return [Incoming(message.metadata, tree) for message, tree in found if not message.HasField("error")]
+        return [each for each in response.messages_list if not each.HasField("error")]
 
     def close(self) -> None:
         self._client.close()

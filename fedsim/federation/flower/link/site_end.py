@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,10 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from fedsim.federation.flower.link.parcels import (
-    Incoming,
-    ObjectPullError,
-    ObjectPushError,
-    Outgoing,
-    connect,
-    pause,
-)
+from fedsim.federation.flower.link.parcels import connect, pause, unwrap, wrap
 from fedsim.store.files import write_bytes
 
 _REDIAL_SECONDS = 1.0
-_DOWNLOAD_SECONDS = 600
 
 
 class SiteEnd:
@@ -82,29 +74,15 @@ class SiteEnd:
         while not stop.wait(pause(time.monotonic() - idle_since)):
             if time.monotonic() - beaten > HEARTBEAT_DEFAULT_INTERVAL / 2:
                 beaten = self._beat(node)
-            response = self._client.PullMessages(fleet.PullMessagesRequest(node=node))
-            for message, tree in zip(response.messages_list, response.message_object_trees, strict=True):
-                with suppress(ObjectPullError, ObjectPushError):  # The hub asks again.
-                    if (request := self._download(Incoming(message.metadata, tree), stop)) is not None:
-                        self._reply(node, message.metadata, answer(request))
+            for message in self._client.PullMessages(fleet.PullMessagesRequest(node=node)).messages_list:
+                self._reply(node, message.metadata, answer(unwrap(message)))
                 idle_since = time.monotonic()
 
-    def _download(self, incoming: Incoming, stop: threading.Event) -> bytes | None:
-        started = time.monotonic()
-        while (request := incoming.download(self._client)) is None:
-            waited = time.monotonic() - started
-            if waited > _DOWNLOAD_SECONDS or stop.wait(pause(waited)):
-                break
-        return request
-
     def _reply(self, node: Node, answered: Any, content: bytes) -> None:
-        parcel = Outgoing(content, answered.run_id, node.node_id, SUPERLINK_NODE_ID, answered)
-        response = self._client.PushMessages(
-            fleet.PushMessagesRequest(
-                node=node, messages_list=[parcel.header], message_object_trees=[parcel.tree]
-            )
+        message, tree = wrap(content, answered.run_id, node.node_id, SUPERLINK_NODE_ID, answered)
+        self._client.PushMessages(
+            fleet.PushMessagesRequest(node=node, messages_list=[message], message_object_trees=[tree])
         )
-        parcel.upload(self._client, response.session_id, response.objects_to_push)
 
 
 def _trouble(error: httpx.HTTPError) -> str:

@@ -22,7 +22,7 @@ from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superl
 from flwr.superlink.main import create_app
 from starlette.responses import PlainTextResponse
 
-_MESSAGES = ("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received")
+_MESSAGES = ("pull-messages", "push-messages")
 SITE_PATHS = {f"/v1/fleet/{name}" for name in (*_MESSAGES, "activate-node", "send-node-heartbeat")}
 """Flower takes each of these only with the signature of a registered key."""
 HUB_PATHS = {f"/v1/runtime/{name}" for name in _MESSAGES}
