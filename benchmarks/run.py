@@ -16,7 +16,7 @@ import sites
 from process import python
 
 RATIOS = {
-    "study": ("Study A whole", "study_a", "measure"),
+    "study": ("The SHAP study on EHMS, whole", "study_a", "measure"),
     "step": ("An EHMS training step", "training_step", "measure"),
     "class": ("A round of MNIST with its CNN as a class", "fast_paths", "measure_class"),
     "options": ("30 rounds of EHMS", "fast_paths", "measure_options"),
