@@ -20,7 +20,7 @@ def test_both_ehms_models_learn(run_with, preset):
 
 
 def test_ehms_explanations_are_steady_and_add_up(run_with):
-    run = run_with("+experiment=ehms_nonuni", "folds=1", "explain.rows=300")
+    run = run_with("+experiment=ehms_nonuni", "folds=1", "explain.rows=300", "explain.seeds=2")
     floors = run.agreement.query("metric == 'cosine'").set_index("comparison")["median"]
     assert floors["floor:estimator"] < 0.01
     for _, rows in run.table("shap").groupby("scenario"):
