@@ -57,6 +57,7 @@ class Labels:
         held = (np.arange(clients)[:, None] + np.array(steps)) % classes
         # With fewer clients than labels, one that nobody drew takes the place of one that two hold.
         for label in np.setdiff1d(np.arange(classes), held):
-            client, place = generator.choice(np.argwhere(np.bincount(held.ravel())[held[:, 1:]] > 1))
+            shared = np.argwhere(np.bincount(held.ravel())[held[:, 1:]] > 1)
+            client, place = shared[generator.choice(len(shared))]
             held[client, place + 1] = label
         return held

@@ -79,7 +79,7 @@ def spellings(cells: pd.Series) -> dict[str, str]:
     """By key, the commonest."""
     values, rows = Values(cells), Counter[tuple[str, str]]()
     for key, spelling, count in zip(values.keys, values.spellings, values.counts, strict=True):
-        rows[key, tidy(spelling)] += count
+        rows[key, tidy(spelling)] += int(count)
     numbers = to_numbers(pd.Series([key for key, _ in rows], dtype="string[pyarrow]"), ".")
     ranked = sorted(zip(rows, numbers, strict=True), key=lambda each: (-rows[each[0]], each[0]))
     return {key: name if np.isnan(number) else key for (key, name), number in reversed(ranked) if key}

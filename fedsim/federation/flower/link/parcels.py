@@ -7,7 +7,7 @@ one, takes four times the requests. The link asks for a tree all the same, and g
 import ipaddress
 import secrets
 import ssl
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import httpx
 from flwr.app import ConfigRecord, Metadata, RecordDict
@@ -60,4 +60,4 @@ def wrap(content: bytes, run: int, source: int, destination: int, answered: Any 
 
 
 def unwrap(message: Message) -> bytes:
-    return bytes(recorddict_from_proto(message.content).config_records["fedsim"]["bytes"])
+    return cast(bytes, recorddict_from_proto(message.content).config_records["fedsim"]["bytes"])
