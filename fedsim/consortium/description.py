@@ -15,8 +15,9 @@ from fedsim.data.outcome import Outcome
 from fedsim.data.table import Table
 from fedsim.data.tables import roles
 from fedsim.data.tables.cells import as_list, as_text, canonical
-from fedsim.data.tables.columns import Reading, read_columns
+from fedsim.data.tables.columns import read_columns
 from fedsim.data.tables.raw_table import RawTable
+from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression

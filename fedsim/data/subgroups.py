@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedsim.data.tables import roles
 from fedsim.data.tables.cells import days
-from fedsim.data.tables.columns import Reading
+from fedsim.data.tables.readings import Reading
 
 MISSING, OTHER = "(missing)", "(other)"
 MOST_VALUES = 12

@@ -18,7 +18,7 @@ from fedsim.data.outcome import Outcome, check_task
 from fedsim.data.subgroups import subgroups_of
 from fedsim.data.tables import guards, roles
 from fedsim.data.tables.cells import Column, Values, as_list, as_text, key_of
-from fedsim.data.tables.columns import Notation, Reading, read_by_itself, read_columns, times_of
+from fedsim.data.tables.columns import Notation, read_by_itself, read_columns, times_of
 from fedsim.data.tables.declared import from_frame
 from fedsim.data.tables.files import check_file, read_file
 from fedsim.data.tables.missing_codes import (
@@ -33,6 +33,7 @@ from fedsim.data.tables.names import find_columns, labelled, whole_labels, with_
 from fedsim.data.tables.outcome_guards import outcome_warnings
 from fedsim.data.tables.outliers import outlier_warnings
 from fedsim.data.tables.raw_table import FileOptions, RawTable
+from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError, SettingsError
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task

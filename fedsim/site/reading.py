@@ -16,8 +16,9 @@ from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.outcome import Outcome
 from fedsim.data.table import Table
 from fedsim.data.tables.cells import Column, Values, as_list, as_text, canonical, key_of
-from fedsim.data.tables.columns import Notation, Reading, read_columns
+from fedsim.data.tables.columns import Notation, read_columns
 from fedsim.data.tables.raw_table import RawTable
+from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.registry import stored_task
