@@ -10,7 +10,7 @@ from fedsim.federation.attacks import Tamper
 from fedsim.federation.compression import Compress
 from fedsim.privacy.steps import AddNoise, ClientSteps
 from fedsim.settings.client_options import built_option
-from fedsim.settings.resolve import ResolvedExperiment
+from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.types import ArrayDict, Sender, Transform
 
 

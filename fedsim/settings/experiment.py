@@ -240,3 +240,16 @@ class Experiment:
             )
         if self.ray_address and self.engine != "ray":
             raise SettingsError("ray_address names a Ray cluster, and needs engine=ray.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResolvedExperiment(Experiment):
+    """An experiment whose parts are all Plugins, and whose hooks have names."""
+
+    partition: Plugin
+    model: Plugin
+    strategy: Plugin
+    personal: Plugin
+    attack: Plugin
+    compression: Plugin
+    hooks: Mapping[str, Plugin]

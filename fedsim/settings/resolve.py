@@ -4,39 +4,22 @@ import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
-from fedsim.explain.settings import Explain
-from fedsim.models.settings import Optimizer
 from fedsim.partition.flower_datasets import named_clients
-from fedsim.privacy.settings import ADAPTIVE, Privacy
+from fedsim.privacy.settings import Privacy
 from fedsim.settings import client_options
-from fedsim.settings.defaults import Recipe, Situation, default_model, recipe_for
-from fedsim.settings.experiment import Experiment
+from fedsim.settings.defaults import Recipe, Situation, recipe_for
+from fedsim.settings.effective import effective_privacy, under_privacy, without_idle_settings
+from fedsim.settings.experiment import Experiment, ResolvedExperiment
+from fedsim.settings.model_choice import chosen_model
 from fedsim.settings.plugins import BUILT_IN, Plugin, keywords
 from fedsim.settings.summed import learns_from_sums
-from fedsim.store.records import read_weights
 from fedsim.validation import is_auto
 
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
-
-DEFAULT_EPSILON = 10.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResolvedExperiment(Experiment):
-    """An experiment whose parts are all Plugins, and whose hooks have names."""
-
-    partition: Plugin
-    model: Plugin
-    strategy: Plugin
-    personal: Plugin
-    attack: Plugin
-    compression: Plugin
-    hooks: Mapping[str, Plugin]
 
 
 @dataclass(frozen=True)
@@ -89,7 +72,7 @@ def chosen_partition(experiment: Experiment, has_sites: bool, notices: list[str]
 def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
     notices: list[str] = []
     _check_site_split(experiment, dataset)
-    privacy = _effective_privacy(experiment.privacy, learns_from_sums(experiment), notices)
+    privacy = effective_privacy(experiment.privacy, learns_from_sums(experiment), notices)
     resolved = _fill(replace(experiment, privacy=privacy), dataset, notices)
     # One start must fit all models.
     own_model = is_auto(Plugin.of(experiment.model).target) and not experiment.start
@@ -97,9 +80,9 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
     model = experiment.model if own_model else resolved.model
     baseline = _fill(replace(experiment, model=model, privacy=Privacy(mechanism="none")), dataset, [])
     if privacy.enabled:
-        resolved = _under_privacy(resolved, experiment, notices)
+        resolved = under_privacy(resolved, experiment, notices)
         baseline = replace(baseline, patience=None, stop_on="validation")
-    resolved = _without_idle_settings(resolved, notices)
+    resolved = without_idle_settings(resolved, notices)
     if dataset.holds_integers and resolved.explain and resolved.explain.method == "expected_gradients":
         notices.append(
             "Integers have no gradient, so these rows are explained by explain.method=permutation."
@@ -127,33 +110,6 @@ def _check_site_split(experiment: Experiment, dataset: "Dataset") -> None:
         )
 
 
-def _effective_privacy(privacy: Privacy, summed: bool, notices: list[str]) -> Privacy:
-    if not privacy.enabled:
-        # Exact sums can be masked without any noise.
-        masked = summed and privacy.trust == "secagg"
-        kept = Privacy(trust="secagg", colluding=privacy.colluding) if masked else Privacy()
-        if is_auto(privacy.mechanism) and privacy != kept:
-            notices.append(
-                "The privacy settings have no effect until privacy.epsilon or a mechanism is given."
-            )
-        return replace(kept, mechanism="none")
-    epsilon = DEFAULT_EPSILON if privacy.epsilon is None else privacy.epsilon
-    privacy = replace(
-        privacy,
-        mechanism="gaussian" if is_auto(privacy.mechanism) else privacy.mechanism,
-        epsilon=epsilon,
-        colluding=privacy.colluding if privacy.trust == "secagg" else 0,
-        quantile=privacy.quantile if privacy.clip == ADAPTIVE and privacy.noisy else Privacy.quantile,
-        neighbours=privacy.neighbours if privacy.unit == "record" else "replace",
-        half_weight=privacy.half_weight if (privacy.unit, privacy.trust) == ("record", "local") else 0,
-    )
-    if privacy.noise_multiplier is not None:
-        return replace(privacy, epsilon=None, accounting="tight")
-    if epsilon == math.inf:
-        return replace(privacy, mechanism="gaussian", clip=1.0, accounting="tight")
-    return privacy
-
-
 def _filled(settings: Any, prefix: str, recipe: Recipe) -> dict[str, Any]:
     names = (each.name for each in fields(settings))
     return {name: recipe[prefix + name] for name in names if is_auto(getattr(settings, name))}
@@ -164,7 +120,7 @@ def _fill(
 ) -> ResolvedExperiment:
     partition = chosen_partition(experiment, dataset.sites is not None, notices)
     privacy = experiment.privacy
-    model = _model(experiment, dataset, notices)
+    model = chosen_model(experiment, dataset, notices)
     recipe = recipe_for(
         Situation(
             dataset=dataset.name,
@@ -220,50 +176,6 @@ def _given_schedule(experiment: Experiment) -> Recipe:
     return {key: value for key, value in given.items() if not is_auto(value)}
 
 
-def _model(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Plugin:
-    model, privacy = Plugin.of(experiment.model), experiment.privacy
-    arguments = {key: value for key, value in model.arguments.items() if not is_auto(value)}
-    if model.target == "whitened" and experiment.start and _start_names(experiment) == {"head.weight"}:
-        notices.append("The start weights are those of model=scattering, which takes the place of whitened.")
-        return Plugin("scattering", **arguments)
-    if model.target == "trees" and privacy.enabled:
-        notices.append(
-            "Under privacy the federated model is stumps: trees of one split each, at fixed cuts, since "
-            "choosing splits would spend ε. The central and local-only models stay boosted trees, and the "
-            "keys under `model` are theirs."
-        )
-        return Plugin("stumps")
-    if not is_auto(model.target):
-        return Plugin(model.target, **arguments)
-    clips_examples = privacy.enabled and privacy.unit == "record"
-    is_plain_table = dataset.kind == "table" and not arguments
-    near_linear = is_plain_table and _may_have(experiment, 2)
-    general = "near_linear" if near_linear else "mlp"
-    usual = default_model(dataset.name, False, general)
-    for_privacy = "mlp" if privacy.enabled and not experiment.start else general
-    target = default_model(dataset.name, clips_examples, for_privacy)
-    if clips_examples and is_plain_table and _may_have(experiment, 1):
-        target = "centred_logistic"
-    if target != usual:
-        others = "" if experiment.start else f" The central and local-only models stay {usual}."
-        notices.append(
-            f"Under privacy the federated model is {target}, for which the private defaults are made, and "
-            f"not {usual}.{others} Give model=NAME to choose one for all."
-        )
-    return Plugin(target, **arguments)
-
-
-def _may_have(experiment: Experiment, layers: int) -> bool:
-    """Whether the start weights, if there are any, are those of so many linear layers with no dropout."""
-    names = {f"{2 * layer}.{name}" for layer in range(layers) for name in ("weight", "bias")}
-    return not experiment.start or _start_names(experiment) == names
-
-
-def _start_names(experiment: Experiment) -> set[str]:
-    assert experiment.start
-    return set(read_weights(Path(experiment.start).expanduser()))
-
-
 def with_torch(resolved: Resolved) -> Resolved:
     """Settle the model's arguments and the device. This imports torch, so the quicker checks come first."""
     from fedsim.runtime.process import resolve_device
@@ -284,64 +196,6 @@ def named_hooks(hooks: Any) -> dict[str, Plugin]:
     for hook in map(Plugin.of, hooks):
         named[f"{hook.name}_{len(named)}" if hook.name in named else hook.name] = hook
     return named
-
-
-def _under_privacy(resolved: ResolvedExperiment, given: Experiment, notices: list[str]) -> ResolvedExperiment:
-    privacy = resolved.privacy
-    if resolved.patience is not None:
-        notices.append(
-            f"Privacy turns patience off, since stopping would depend on private rows: all {resolved.rounds} "
-            "rounds run."
-        )
-        resolved = replace(resolved, patience=None)
-    if privacy.unit == "record" and privacy.trust != "local":
-        if resolved.local_epochs != 1 or resolved.optimizer.batch_size is not None:
-            notices.append(
-                f"Under privacy.trust={privacy.trust} a client sends one gradient sum over all its rows a "
-                "round, so local_epochs and optimizer.batch_size do not apply to the federated model."
-            )
-        resolved = replace(resolved, local_epochs=1, optimizer=replace(resolved.optimizer, batch_size=None))
-        if not resolved.optimizer.keep_state:
-            notices.append(
-                f"optimizer.keep_state has no effect under privacy.trust={privacy.trust}: the server holds "
-                "the only optimizer."
-            )
-            resolved = replace(resolved, optimizer=replace(resolved.optimizer, keep_state=True))
-    if given.privacy.colluding and privacy.trust != "secagg":
-        notices.append("privacy.colluding has no effect without privacy.trust=secagg.")
-    if not is_auto(given.privacy.quantile) and given.privacy.clip != ADAPTIVE:
-        notices.append("privacy.quantile has no effect without privacy.clip=adaptive.")
-    if given.privacy.neighbours != privacy.neighbours:
-        notices.append(
-            "privacy.neighbours has no effect with privacy.unit=client, where privacy.trust decides."
-        )
-    if not is_auto(given.privacy.half_weight) and given.privacy.half_weight != privacy.half_weight:
-        notices.append("privacy.half_weight has no effect without privacy.trust=local and unit=record.")
-    if given.privacy.epsilon is not None and privacy.epsilon is None:
-        notices.append("privacy.noise_multiplier takes the place of privacy.epsilon.")
-    return resolved
-
-
-def _without_idle_settings(experiment: ResolvedExperiment, notices: list[str]) -> ResolvedExperiment:
-    """So that studies which differ only in a setting without effect are one run."""
-    changes: dict[str, Any] = {}
-    if experiment.participation == 1:
-        changes["sampling"] = "turn"
-    if experiment.patience is None:
-        changes["stop_on"] = "validation"
-    elif experiment.validation and experiment.stop_on == "validation":
-        notices.append(
-            "validation has no effect, since patience already holds a tenth of the training rows out, and "
-            "those get the validation scores. For your share, add patience=null."
-        )
-        changes["validation"] = 0.0
-    if experiment.explain and not experiment.explain.floors:
-        changes["explain"] = replace(experiment.explain, seeds=Explain.seeds)
-    optimizer: Optimizer = experiment.optimizer
-    if optimizer.name == "adam" and optimizer.momentum:
-        notices.append("optimizer.momentum has no effect with Adam.")
-        changes["optimizer"] = replace(optimizer, momentum=0.0)
-    return replace(experiment, **changes)
 
 
 def _chosen(experiment: Experiment) -> tuple[str, ...]:

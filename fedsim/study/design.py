@@ -17,8 +17,9 @@ from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.plan import PrivacyPlan, client_sampling
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
+from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.parts import partitioner_of
-from fedsim.settings.resolve import Resolved, ResolvedExperiment, with_torch
+from fedsim.settings.resolve import Resolved, with_torch
 from fedsim.tasks.metrics import checked_target, target_metric
 from fedsim.types import CENTRAL, FEDERATED, TEST, TRAIN, UNUSED, VALIDATION, ModelId
 
