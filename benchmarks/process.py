@@ -1,6 +1,8 @@
 """Timing a new Python process. Needs a Unix, for the peak memory."""
 
+import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -20,20 +22,23 @@ def python(*arguments: object, environment: dict[str, str] | None = None, status
     command = [sys.executable, *map(str, arguments)]
     # pip compiled the peers to bytecode. A clone gets its own by Python's default.
     environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | (environment or {})
-    with tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        child = subprocess.Popen(command, stdout=log, stderr=log, cwd=Path(__file__).parent, env=environment)
-        _, ending, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - start
-        child.returncode = os.waitstatus_to_exitcode(ending)
-        log.seek(0)
-        printed = log.read()
-    if child.returncode != status:
-        raise RuntimeError(f"{' '.join(command)} ended with {child.returncode}:\n{printed}")
-    return Finished(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6, printed)
+    # A child's peak memory starts at its parent's, so a small process in between starts and measures it.
+    between = [sys.executable, __file__, *command]
+    done = subprocess.run(between, capture_output=True, text=True, cwd=Path(__file__).parent, env=environment)
+    ended, seconds, megabytes = json.loads(done.stdout)
+    if ended != status:
+        raise RuntimeError(f"{' '.join(command)} ended with {ended}:\n{done.stderr}")
+    return Finished(seconds, megabytes, done.stderr)
 
 
 def command(settings: str, status: int = 0) -> Finished:
     """`python -m fedsim`, into a folder of its own."""
     with tempfile.TemporaryDirectory() as output:
         return python("-m", "fedsim", f"output={output}", *settings.split(), status=status)
+
+
+if __name__ == "__main__":
+    start = time.perf_counter()
+    ended = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(json.dumps([ended, seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6]))
