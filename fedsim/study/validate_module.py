@@ -1,5 +1,7 @@
 """Trying a torch module on a few of the study's own rows, before anything trains."""
 
+import copy
+
 import numpy as np
 
 from fedsim.data.lazy_rows import LazyRows
@@ -20,14 +22,14 @@ def check_module(encoded: EncodedFold) -> list[str]:
     from fedsim.models.neural import module_checks  # Other families need no torch.
 
     [rows] = encoded.rows([encoded.fold.positions(TRAIN)[:_TRIAL_ROWS]])
-    x = np.asarray(rows.x)
+    x, module = np.asarray(rows.x), copy.deepcopy(model.module)  # A module can keep the rows that it meets.
     if dataset.holds_integers:
         lazy = isinstance(dataset.rows, LazyRows)
         extremes = dataset.rows.extremes if lazy else (dataset.rows.min(), dataset.rows.max())
-        module_checks.check_tokens(model.module, name, x[:2], extremes)
-    warnings = module_checks.check_ending(model.module, name, encoded.task, x)
+        module_checks.check_tokens(module, name, x[:2], extremes)
+    warnings = module_checks.check_ending(module, name, encoded.task, x)
     if explain and explain.method in ("expected_gradients", "gradient"):
-        blind = encoded.encoder.to_columns(module_checks.without_gradient(model.module, x)[None])[0]
+        blind = encoded.encoder.to_columns(module_checks.without_gradient(module, x)[None])[0]
         if names := [f"'{dataset.features[place]}'" for place in np.flatnonzero(blind)]:
             warnings.append(
                 f"The model {name} uses {', '.join(names[:5])}{' and more' * (len(names) > 5)} through an "

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Self
 
@@ -63,6 +64,8 @@ class AutogradTrainer:
     ) -> Fit:
         model = self._model(weights)
         parameters = trainable(model)
+        # A module can keep its batch, and a rule can hook into it. So under privacy the rows meet another.
+        worker = self._model(weights) if self._sgd and rule else model
         anchors = (
             {name: self._tensor((anchor or weights)[name]) for name in parameters} if proximal_mu else {}
         )
@@ -77,12 +80,16 @@ class AutogradTrainer:
                 for batch, divisor in epoch_batches(rows, self._optimizer.batch_size, self._sgd, generator):
                     model.zero_grad()
                     if self._sgd:
-                        total, batch_loss = self._clipped_sum(model, batch, class_weights)
+                        if worker is not model:
+                            worker.load_state_dict(model.state_dict())
+                        total, batch_loss = self._clipped_sum(worker, batch, class_weights)
                         for name, array in self._sgd.noised(total, generator).items():
                             parameters[name].grad = self._tensor(array) / divisor
                     else:
                         batch_loss = self._backward(model, batch, class_weights, rule)
-                    _steer(model, anchors, proximal_mu, rule)
+                    # How far dropout has drawn from torch's generator would tell a rule the batch's size.
+                    with nullcontext() if worker is model else seeded_globals(_rule_draws(steps)):
+                        _steer(model, anchors, proximal_mu, rule)
                     gradient = {name: each.grad for name, each in parameters.items() if each.grad is not None}
                     with torch.no_grad():
                         for name in gradient.keys() & corrections.keys():
@@ -161,6 +168,11 @@ class AutogradTrainer:
         loss = (losses * weights).mean()
         loss.backward()
         return loss.item() * len(x)
+
+
+def _rule_draws(step: int) -> np.random.Generator:
+    """For a rule's step, from the seed that torch has in this epoch."""
+    return np.random.default_rng([torch.initial_seed(), step])
 
 
 def _steer(model: nn.Module, anchors: dict[str, Tensor], proximal_mu: float, rule: StepRule | None) -> None:

@@ -1,6 +1,7 @@
 """Which models can be clipped by example, and how. Both are found by trial on made-up rows."""
 
 import copy
+from collections import deque
 
 import numpy as np
 import torch
@@ -77,18 +78,46 @@ def _trial_sum(method: per_example.Method, model: nn.Module, task: Task, x: Tens
     return per_example.clipped_sum(method, model, task, Mechanism("gaussian", clip=1e-3), batch)[0]
 
 
+def _shared_state(model: nn.Module) -> dict[str, list[object]]:
+    """A mark of each attribute of the model's own classes, which changes if it is replaced or added to."""
+    classes = {kind for layer in model.modules() for kind in type(layer).__mro__}
+    marks = {}
+    for kind in (each for each in classes if each.__module__.partition(".")[0] not in ("torch", "builtins")):
+        for name, value in vars(kind).items():
+            items = value.values() if isinstance(value, dict) else value
+            parts = [value, *items] if isinstance(value, dict | list | set | deque) else [value]
+            marks[f"{kind.__name__}.{name}"] = [_mark(each) for each in parts]
+    return marks
+
+
+def _mark(value: object) -> object:
+    """Arrays go by their content, since a new one can take an old one's address. A counter may count."""
+    if isinstance(value, Tensor | np.ndarray):
+        return repr(value.tolist())
+    if isinstance(value, int):
+        return int
+    return repr(value) if isinstance(value, float) else id(value)
+
+
 @torch.no_grad()
 def _refuse_shared_rows(model: nn.Module, x: Tensor) -> None:
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    outputs = []
+    shared, outputs = [_shared_state(model)], []
     for others in (x[1:], torch.rand_like(x[1:]) ** 4 if x.is_floating_point() else 1 - x[1:]):
         with seeded_globals(np.random.default_rng(0)):
             outputs.append(model(torch.cat([x[:1], others]))[0])
+        shared.append(_shared_state(model))
     for name, tensor in model.state_dict().items():
         if not torch.equal(tensor, before[name]):
             raise SettingsError(
                 f"The model cannot be clipped by example: its forward pass changes '{name}', which would "
                 f"leave the client with no noise. {_REMEDY}"
+            )
+    for name, state in shared[-1].items():
+        if any(earlier.get(name) != state for earlier in shared):
+            raise SettingsError(
+                f"The model cannot be clipped by example: its forward pass changes '{name}', which all "
+                "copies of the model share, so other code could read the rows there. Keep it on the instance."
             )
     if not torch.allclose(outputs[0], outputs[1], rtol=1e-5, atol=1e-7, equal_nan=True):
         raise SettingsError(
