@@ -142,7 +142,12 @@ def later_rows() -> None:
 def private() -> None:
     for name in ("ehms", "stroke"):
         for model in ("glm", "trees"):
-            keys = [f"model={model}", "privacy.epsilon=1", "privacy.trust=central"]
+            keys = [
+                f"model={model}",
+                "privacy.epsilon=1",
+                "privacy.trust=central",
+                "privacy.noise_source=seed",
+            ]
             with study(CLASSES[name], *keys) as run:
                 print(f"{name}, {model}, ε = 1:", scores(run), flush=True)
 

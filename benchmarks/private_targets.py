@@ -20,12 +20,14 @@ STROKE = [
     f"dataset.path='{data_folder()}/stroke/death14.csv'",
     "dataset.target=ID14",
     "dataset.client_column=COUNTRY",
+    "privacy.noise_source=seed",
 ]
 HEART = [
     f"dataset.path='{data_folder()}/heart/heart_disease_uci.csv'",
     "dataset.target=num",
     "dataset.positive=[1,2,3,4]",
     "dataset.client_column=dataset",
+    "privacy.noise_source=seed",
 ]
 STUDIES = {
     "stroke-central": ["dataset=table", *STROKE, "privacy.epsilon=1", "privacy.trust=central"],

@@ -76,6 +76,7 @@ privacy:
   half_weight: auto
   accounting: tight
   preprocessing: private
+  noise_source: auto
   audit: false
 
 explain:

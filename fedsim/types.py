@@ -69,7 +69,8 @@ class Rows:
         return len(self.y)
 
     def __getitem__(self, index: slice | np.ndarray) -> "Rows":
-        return Rows(self.x[index], self.y[index], self.ids[index])
+        by_position = getattr(self.x, "iloc", self.x)  # A table's raw rows are a DataFrame.
+        return Rows(by_position[index], self.y[index], self.ids[index])
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from fedsim.privacy import secret
+
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FEDSIM_OFFLINE"] = "1"
+RUN_KEY = secret.run_key
 
 
 def pytest_addoption(parser):
@@ -19,6 +22,26 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("ray")) == config.getoption("--ray")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_secret(tmp_path_factory):
+    """Keeps the tests out of the user's configuration, and gives their secret noise the same draws each time.
+
+    A run's key follows its id, and so would change with any line of code. `own_keys` undoes that.
+    """
+    folder = tmp_path_factory.mktemp("configuration")
+    (folder / "secret").write_bytes(bytes(range(32)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDSIM_CONFIG", str(folder))
+        patch.setattr(secret, "run_key", lambda run_id: bytes(range(32)))
+        yield
+
+
+@pytest.fixture
+def own_keys(monkeypatch):
+    """Each run has a key of its own, as it has for users."""
+    monkeypatch.setattr(secret, "run_key", RUN_KEY)
 
 
 @pytest.fixture(scope="session")

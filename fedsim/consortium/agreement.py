@@ -44,13 +44,14 @@ _NOT_AT_SITES = {
         "exact",
         "scaling would leave without noise, and ε would be false. Give dataset.bounds",
     ),
+    "noise_source": ("seed", "the hub knows the seed, and could take the noise out. Leave it out"),
     "audit": (True, "it trains on the rows without noise. Audit the study in simulation"),
 }
 
 
 @dataclass(frozen=True)
 class Agreement:
-    """`rows` are about as many as all sites have. `target_values` are those that sites have named.
+    """`rows` are about as many rows, or groups, as all sites have. `target_values` are those that they name.
 
     `settings` are as the coordinator gave them, and `resolved` is what their "auto" came to there.
     """
@@ -126,14 +127,15 @@ class Agreement:
 def plain_settings(experiment: Experiment) -> dict[str, Any]:
     """Those of an experiment's settings that a study file holds."""
     parts = {group: Plugin.of(getattr(experiment, group)) for group in ("model", "strategy")}
-    explain = experiment.explain
+    explain, privacy = experiment.explain, asdict(experiment.privacy)
+    del privacy["noise_source"]  # A site's noise is always its own.
     return dict(
         strict(
             {
                 **{group: {"name": each.name, "arguments": each.arguments} for group, each in parts.items()},
                 **{key: getattr(experiment, key) for key in KEYS},
                 "optimizer": asdict(experiment.optimizer),
-                "privacy": asdict(experiment.privacy),
+                "privacy": privacy,
                 "explain": explain and {key: getattr(explain, key) for key in EXPLAIN_KEYS},
             }
         )

@@ -1,26 +1,31 @@
-"""What a site tells the coordinator of its file before there is a study: its columns and its target."""
+"""What a site tells the coordinator of its file before there is a study: its columns and its target.
 
-from collections.abc import Iterable, Iterator, Mapping
+It is the same whether nobody or a few patients have a value: what too few have is smoothed over first.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 
 from fedsim.consortium.agreement import KINDS, require_printable
-from fedsim.consortium.small_groups import group_size
+from fedsim.consortium.small_groups import group_size, without_rare_cells
 from fedsim.data.dataset import Dataset
 from fedsim.data.outcome import Outcome
 from fedsim.data.table import Table
 from fedsim.data.tables import roles
 from fedsim.data.tables.cells import as_list, as_text, canonical
 from fedsim.data.tables.columns import read_columns
+from fedsim.data.tables.names import find_columns, with_names
 from fedsim.data.tables.raw_table import RawTable
 from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
+from fedsim.tasks.survival import Survival
 from fedsim.tasks.task import Task
 from fedsim.validation import whole
 
@@ -33,7 +38,8 @@ _LEFT_OUT = {"empty": BLANK, "the same in every row": BLANK, "named in dataset.d
 class Description:
     """`columns` gives each one's kind or role, or why it is left out. It holds no value of any feature.
 
-    `target_values` are the classes that enough rows have, and `horizon` a round time for survival.
+    `rows` is the file's rounded size, in groups where rows are grouped. `target_values` are the classes that
+    enough rows have, and `horizon` is a round time for survival, where enough rows have the event.
     """
 
     site: str
@@ -51,6 +57,40 @@ class Description:
 
     def named(self, role: str) -> str | None:
         return next((name for name, kind in self.columns.items() if kind == role), None)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SiteRows(Dataset):
+    """A site's usable rows. The file holds `size` records: rows or groups, with or without an outcome.
+
+    `records` has each usable row's, by its place in the file.
+    """
+
+    records: np.ndarray
+    size: int
+    other_classes: int = 0
+    """How many records have a row whose class is not among a study's."""
+
+    at_sites: ClassVar[bool] = True
+
+
+def with_records(
+    dataset: Dataset, raw: RawTable, group_column: Any, other_classes: Sequence[int] = ()
+) -> SiteRows:
+    """Number the records of the whole file, so that no row's outcome changes their number or their order.
+
+    `other_classes` are the positions of the rows that are left out for their class.
+    """
+    frame = with_names(raw.frame)[0]
+    usable, records = frame.index.get_indexer(dataset.ids), np.arange(len(frame))
+    if dataset.groups is not None:
+        records = roles.read_groups(frame[find_columns(frame, "group_column", group_column)[0]])
+        # A key can make a group of rows whose cell would otherwise count as empty.
+        records[usable] = pd.Series(records[usable]).groupby(dataset.groups).transform("min")
+        records = pd.factorize(records)[0]
+    known = {each.name: getattr(dataset, each.name) for each in fields(dataset)}
+    size, others = int(records.max()) + 1, group_size(records[list(other_classes)])
+    return SiteRows(**known, records=records[usable], size=size, other_classes=others)
 
 
 def units_of(dataset: Dataset) -> np.ndarray:
@@ -83,7 +123,7 @@ class _OneOfSeveral(Table):
     def _build(self, raw: RawTable, digest: str | None) -> Dataset:
         there = {canonical(as_text(name)) for name in raw.frame.columns}
         drop = [name for name in as_list(self.drop) if canonical(as_text(name)) in there]
-        return Table._build(replace(self, drop=drop), raw, digest)
+        return with_records(Table._build(replace(self, drop=drop), raw, digest), raw, self.group_column)
 
     def _read_outcome(
         self, outcome: Outcome, labels: Mapping[str, str]
@@ -94,31 +134,47 @@ class _OneOfSeveral(Table):
             if declared or not outcome.is_continuous(column):
                 return Classification(column.names), column.codes, []
         with cells_read(outcome.frame):
-            return replace(outcome, horizon=None).read()
+            return replace(outcome, horizon=None, one_site=True).read()
 
     def _read_columns(self, frame: pd.DataFrame, *keys: Any) -> dict[str, Reading]:  # type: ignore[override]
         with cells_read(frame):
             return read_columns(frame, *keys)
 
 
+@dataclass(frozen=True, eq=False)
+class _AsDescribed(_OneOfSeveral):
+    """Reads the columns without what fewer than `least` of the rows' `units` have."""
+
+    units: np.ndarray = field(kw_only=True, repr=False)
+    least: int = field(kw_only=True)
+
+    def _read_columns(self, frame: pd.DataFrame, *keys: Any) -> dict[str, Reading]:  # type: ignore[override]
+        smoothed = {name: without_rare_cells(frame[name], self.units, self.least) for name in frame}
+        return super()._read_columns(pd.DataFrame(smoothed, frame.index), *keys)
+
+
 def describe(site: str, keys: Mapping[str, Any], least: int) -> tuple[Description, Dataset]:
-    """`keys` are those of `dataset=table`. A class that fewer than `least` rows have is not named."""
+    """Describe a file, and give its rows. Nothing that fewer than `least` rows or groups have shows.
+
+    `keys` are those of `dataset=table`.
+    """
     table = Table(**keys)
     given: dict[str, Any] = {each.name: getattr(table, each.name) for each in fields(table)}
     dropped = [*as_list(table.drop), *as_list(table.client_column)]
     given.update(drop=dropped, client_column=None)
     dataset = _OneOfSeveral(**given).load(0, None)
+    assert isinstance(dataset, SiteRows)
+    task, units = dataset.task, units_of(dataset)
     columns = {
         line["column"]: _LEFT_OUT.get(line["detail"], UNUSABLE) if kind == "left out" else kind
-        for line in dataset.reading
+        for line in _AsDescribed(**given, units=units, least=least).load(0, None).reading
         if (kind := line["read_as"]) in (*KINDS, *ROLES, "left out")
         and not line["column"].startswith("(column ")
     }
-    task, units = dataset.task.to_json(), units_of(dataset)
-    values = [
-        name for at, name in enumerate(task["classes"]) if group_size(units[dataset.targets == at]) >= least
-    ]
-    horizon = float(f"{found:.2g}") if (found := task.get("horizon")) else None
-    # Rounded, or the study's rows would tell how many have a class that is not named.
-    rows = max(10, round(len(dataset), -1))
-    return Description(site, rows, columns, dataset.task.name, values, horizon), dataset
+    classes, horizon = enumerate(task.to_json()["classes"]), None
+    values = [name for number, name in classes if group_size(units[dataset.targets == number]) >= least]
+    if isinstance(task, Survival) and group_size(units[dataset.targets[:, 1] == 1]) >= least:
+        horizon = float(f"{task.horizon:.2g}")
+    # Rounded, or the rows of a study without noise would tell how many have a class that is not named.
+    size = max(10, round(dataset.size, -1))
+    return Description(site, size, columns, task.name, values, horizon), dataset

@@ -6,7 +6,7 @@ Both then use the simulator's encoders, privacy plan, clients and server as they
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,8 @@ from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.tables.cells import Column
 from fedsim.federation.sampling import Cohorts
+from fedsim.privacy.groups import Records, RowCap
+from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import Resolved, resolve
 from fedsim.store.files import strict
@@ -37,6 +39,8 @@ class DeclaredTable(Dataset):
     agreement: Agreement
     files: str
 
+    at_sites: ClassVar[bool] = True
+
     def __len__(self) -> int:
         return self.agreement.rows
 
@@ -50,6 +54,10 @@ class DeclaredFold(Fold):
     """`splits` and `owners` are of this party's rows. Of the others' it has only `declared` sizes."""
 
     declared: Sequence[int] = field(kw_only=True)
+    own_records: Records | None = field(default=None, kw_only=True)
+
+    def records(self, client: int) -> Records | None:
+        return self.own_records
 
     @property
     def sizes(self) -> np.ndarray:  # type: ignore[override]
@@ -86,20 +94,15 @@ def resolve_agreement(agreement: Agreement, **local: Any) -> Resolved:
     return resolve(replace(agreement.experiment, **local), declared_table(agreement))
 
 
-def design_of(
-    resolved: Resolved,
-    dataset: Dataset,
-    sizes: Sequence[Sequence[int]],
-    own_splits: Sequence[np.ndarray] = (),
-    client: int = 0,
-) -> Design:
-    """`sizes` are each site's training rows in each fold. The hub has no `own_splits`."""
-    experiment, folds = resolved.experiment, list[Fold]()
-    for index, declared in enumerate(sizes):
-        splits = own_splits[index] if own_splits else np.zeros(0, np.int8)
-        drawing = {key: getattr(experiment, key) for key in ("clients", "participation", "sampling", "seed")}
-        cohorts = Cohorts(**drawing, fold=index)
-        folds.append(DeclaredFold(index, splits, np.full(len(splits), client), cohorts, declared=declared))
+def declared_fold(experiment: ResolvedExperiment, index: int, sizes: Sequence[int]) -> DeclaredFold:
+    """A fold in which each site has so many training records, and this party no row."""
+    drawing = {key: getattr(experiment, key) for key in ("clients", "participation", "sampling", "seed")}
+    cohorts = Cohorts(**drawing, fold=index)
+    return DeclaredFold(index, np.zeros(0, np.int8), np.zeros(0, np.int64), cohorts, declared=sizes)
+
+
+def design_of(resolved: Resolved, dataset: Dataset, folds: list[Fold]) -> Design:
+    experiment = resolved.experiment
     dataset = as_studied(dataset, experiment)
     return settle(resolved, dataset, folds, plan_privacy(experiment, dataset, folds))
 
@@ -111,7 +114,12 @@ def identity_of(design: Design, agreement: Agreement) -> Identity:
 def preparation_of(encoded: EncodedFold) -> dict[str, Any]:
     """What the hub has fitted for a fold, as it tells the sites."""
     plain = {"encoder": encoded.encoder.to_json(), "task": encoded.task.to_json()}
-    return {**strict(plain), "fitted": encoded.fitted, "loss_weight": float(encoded.loss_weight)}
+    return {
+        **strict(plain),
+        "fitted": encoded.fitted,
+        "loss_weight": float(encoded.loss_weight),
+        "cap": list(encoded.cap),
+    }
 
 
 def prepared(design: Design, fold: Fold, told: dict[str, Any]) -> EncodedFold:
@@ -119,5 +127,10 @@ def prepared(design: Design, fold: Fold, told: dict[str, Any]) -> EncodedFold:
     task = stored_task(told["task"]).judged_by(
         experiment.metric, experiment.threshold, experiment.balance_classes
     )
-    fitted = {"fitted": told["fitted"], "loss_weight": told["loss_weight"]}
+    rows, fill = told["cap"]
+    fitted = {
+        "fitted": told["fitted"],
+        "loss_weight": told["loss_weight"],
+        "cap": RowCap(int(rows), float(fill)),
+    }
     return EncodedFold(design, fold, encoder_from_json(told["encoder"]), own_task=task, **fitted)

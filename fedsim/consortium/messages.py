@@ -29,7 +29,7 @@ MEANINGS = {
     Code.NOT_APPROVED: "its owner has not approved this study, or approved it before it was changed",
     Code.FILE_CHANGED: "its file has changed since the study was approved",
     Code.FILE: "its file cannot be read as the study says",
-    Code.VERSION: "its release of fedsim would run the study with other settings",
+    Code.VERSION: "its release of fedsim would run the study with other settings, or is newer than the study",
     Code.COLUMNS: "its policy does not allow all of the study's columns",
     Code.TRUST: "its policy does not accept the study's kind of privacy",
     Code.TOO_FEW_ROWS: "it has fewer rows than its policy's minimum",

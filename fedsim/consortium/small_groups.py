@@ -1,6 +1,11 @@
 """Finding the groups of rows that are too small for a sum over them to leave a site."""
 
 import numpy as np
+import pandas as pd
+
+from fedsim.data.tables.cells import TRUTH, Column, Values, holds_numbers
+
+_GAP, _YES_OR_NO, _WHOLE, _FRACTION, _WORD = range(5)
 
 
 def group_size(units: np.ndarray) -> int:
@@ -22,9 +27,47 @@ def small_inputs(x: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
     return np.array([is_small(units[column != commonest(column)], least) for column in x.T], bool)
 
 
+def nearly_constant(x: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
+    """The inputs in which a few rows differ from the rest, or none: to hide only the first would tell."""
+    return np.array([group_size(units[column != commonest(column)]) < least for column in x.T], bool)
+
+
 def without_small_inputs(x: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
     """With each such input at its commonest value throughout."""
     x = x.copy()
     for place in np.flatnonzero(small_inputs(x, units, least)):
         x[:, place] = commonest(x[:, place])
     return x
+
+
+def without_rare_cells(cells: pd.Series, units: np.ndarray, least: int) -> pd.Series:
+    """Put a column's commonest value in place of the cells that would give a few rows away through its kind.
+
+    Those are the cells of a rare form, such as the one gap or the one 2 among 0s and 1s; and the few that
+    differ from an otherwise constant column.
+    """
+    values = Values(cells)
+    forms = _forms(values, holds_numbers(cells))[values.codes]
+    keys = pd.factorize(values.typed if holds_numbers(cells) else values.keys, use_na_sentinel=False)[0]
+    keys = keys[values.codes]
+    rare = np.isin(forms, [form for form in np.unique(forms) if group_size(units[forms == form]) < least])
+    if rare.all():
+        return cells.mask(rare)
+    stand_in = usual = np.flatnonzero(~rare & (keys == commonest(keys[~rare])))[0]
+    if (known := ~rare & (forms != _GAP)).any():
+        usual = np.flatnonzero(known & (keys == commonest(keys[known])))[0]
+    others = known & (keys != keys[usual])
+    sources = np.where(rare, stand_in, np.arange(len(cells)))
+    if group_size(units[others]) < least:
+        sources[others] = usual
+    return cells.iloc[sources].set_axis(cells.index)
+
+
+def _forms(values: Values, typed: bool) -> np.ndarray:
+    """For each distinct value, which of the forms that decide a column's kind it has."""
+    numbers, answers = values.typed, np.zeros(len(values.counts), bool)
+    if not typed:
+        numbers, answers = Column("", "number").parse(values), values.texts.isin(TRUTH).to_numpy(bool)
+    gaps = np.isnan(numbers) if typed else ~values.present
+    tests = [gaps, answers | np.isin(numbers, (0, 1)), numbers % 1 == 0, ~np.isnan(numbers)]
+    return np.select(tests, [_GAP, _YES_OR_NO, _WHOLE, _FRACTION], _WORD)

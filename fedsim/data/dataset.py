@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import pandas as pd
@@ -90,8 +90,15 @@ class Dataset:
     for_new_rows: Mapping[str, Any] = field(default_factory=dict)
     """What a stored run needs to read another file as this one was read."""
 
+    at_sites: ClassVar[bool] = False
+    """Whether the rows lie at real sites."""
+
     def __len__(self) -> int:
         return len(self.targets)
+
+    @cached_property
+    def group_count(self) -> int | None:
+        return None if self.groups is None else len(np.unique(self.groups))
 
     @cached_property
     def strata(self) -> np.ndarray:

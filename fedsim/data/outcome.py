@@ -60,6 +60,8 @@ class Outcome:
     declared: bool = False
     bounds: Sequence[Any] | None = None
     notation: Notation = _NO_NOTATION
+    one_site: bool = False
+    """Whether these are only one site's rows, which may have no event, or one value throughout."""
 
     @property
     def cells(self) -> pd.Series:
@@ -87,7 +89,7 @@ class Outcome:
 
     def _values(self, warnings: list[str]) -> tuple[Task, np.ndarray]:
         values = self._numbers("a number to predict")
-        if values.min() == values.max():
+        if values.min() == values.max() and not self.one_site:
             raise DataError(f"The target '{self.name}' is {values[0]:g} in every row. Choose another.")
         if (values - values.mean()).max() > _LONG_TAIL * values.std() and values.min() >= 0:
             squares = np.sort((values - values.mean()) ** 2)
@@ -156,7 +158,7 @@ class Outcome:
                 "censored. If one is a competing event, such as death from another cause, the risks are "
                 "those of a world without it, and too high for this one."
             )
-        if not happened.any():
+        if not (happened.any() or self.one_site):
             raise DataError(f"The event column '{name}' is {shown} in every row: there is no event to learn.")
         return happened[column.codes].astype(np.float64)
 
@@ -192,7 +194,7 @@ def _looks_like_count(column: TargetColumn) -> bool:
 
 def _horizon(times: np.ndarray, events: np.ndarray) -> float:
     """A round time by which most events have happened, and to which a fifth of the rows were followed."""
-    happened = times[events == 1]
+    happened = times[events == 1] if events.any() else times
     time = max(min(np.quantile(happened, 0.9), np.quantile(times, 0.8)), np.quantile(happened, 0.25))
     time = time or times[times > 0].min()
     rounded = float(f"{time:.2g}")

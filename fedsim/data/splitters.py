@@ -112,6 +112,12 @@ def split_folds(
     return splits
 
 
+def split_by_position(records: int, folds: int, seed: int) -> list[np.ndarray]:
+    """For each fold, the split of each record. It looks at no value, so one record's cannot move another."""
+    parts = generator(seed, "folds").permutation(records) % (folds if folds > 1 else _SINGLE_SPLIT_PARTS)
+    return [_tested(parts == fold) for fold in range(folds)]
+
+
 def _line_up(dataset: Dataset, rows: np.ndarray, draws: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Each row's place in a line of groups (or rows), and the places at which a site begins.
 

@@ -88,7 +88,7 @@ class Client:
         Under an adaptive clip, the count behind it follows the message's arrays.
         """
         program, data = self.program, self.data
-        server_round, rows, steps = int(config[ROUND]), len(data.train), program.privacy
+        server_round, rows, steps = int(config[ROUND]), data.size, program.privacy
         work = asked_workload(config, server_round, program.local_epochs, steps)
         if program.stragglers:
             work = program.stragglers.finished(work, data.client, server_round, rows)
@@ -96,8 +96,11 @@ class Client:
             steps = steps.at(float(config[CLIP]))
         if steps.sgd and work.steps:
             steps = replace(steps, sgd=replace(steps.sgd, most_steps=work.steps))
+        train, filled = data.bounded_rows("a turn", server_round, steps.row_cap)
+        if steps.sgd and filled is not None:
+            steps = replace(steps, sgd=replace(steps.sgd, filled=filled))
         in_turn = self if steps is program.privacy else replace(self, program=program.under(steps))
-        arrays, size, metrics = in_turn._reply(weights, config, work, state)
+        arrays, size, metrics = in_turn._reply(weights, train, config, work, state)
         if not steps.count:
             return arrays, size, metrics
         planned = program.privacy.noised_sums(rows, program.local_epochs)
@@ -107,7 +110,7 @@ class Client:
         return [*arrays, count], size, metrics
 
     def _reply(
-        self, weights: ArrayDict, config: Mapping[str, Any], work: Workload, state: ClientState
+        self, weights: ArrayDict, rows: Rows, config: Mapping[str, Any], work: Workload, state: ClientState
     ) -> tuple[list[np.ndarray], int, dict[str, Scalar]]:
         program, privacy, data = self.program, self.program.privacy, self.data
         server_round = int(config[ROUND])
@@ -117,10 +120,12 @@ class Client:
             self._train_own(weights, work, state, *program.ditto)
         if privacy.sends_sum:
             [draws] = data.epochs(server_round - 1, 1)
-            total = program.trainer.gradient_sum(weights, data.train, draws, class_weights=self.class_weights)
+            if privacy.sgd and privacy.sgd.filled is not None:
+                privacy.sgd.count_blanks(~privacy.sgd.filled)
+            total = program.trainer.gradient_sum(weights, rows, draws, class_weights=self.class_weights)
             message = transformed(privacy.transforms, total, data, server_round, state.transforms)
         else:
-            message, metrics = self._train(weights, config, work, state)
+            message, metrics = self._train(weights, rows, config, work, state)
             if privacy.transforms:
                 update = {name: message[name] - weights[name] for name in program.sent}
                 update = transformed(privacy.transforms, update, data, server_round, state.transforms)
@@ -129,7 +134,7 @@ class Client:
                 message = update if as_it_is else {name: weights[name] + update[name] for name in update}
         state.turns, state.last_round = state.turns + 1, server_round
         names = message if program.compressed else program.sent
-        return [message[name] for name in names], privacy.weight(len(data.train)), metrics
+        return [message[name] for name in names], privacy.weight(data.size), metrics
 
     def _train_own(
         self, received: ArrayDict, work: Workload, state: ClientState, trainer: Trainer, strength: float
@@ -153,7 +158,7 @@ class Client:
         )
 
     def _train(
-        self, received: ArrayDict, config: Mapping[str, Any], work: Workload, state: ClientState
+        self, received: ArrayDict, rows: Rows, config: Mapping[str, Any], work: Workload, state: ClientState
     ) -> tuple[ArrayDict, dict[str, Scalar]]:
         program, data, server_round = self.program, self.data, int(config[ROUND])
         received = received | state.personal if program.kept else received
@@ -167,7 +172,7 @@ class Client:
         fit = trainer.fit(
             weights,
             state.optimizer,
-            self._rows_reached(work, server_round),
+            self._rows_reached(rows, work, server_round),
             data.epochs(work.first_epoch, work.epochs),
             turn=state.turns,
             class_weights=self.class_weights,
@@ -193,9 +198,9 @@ class Client:
             metrics[EFFECTIVE_STEPS] = effective_steps(fit.steps, earlier, program.momentum)
         return weights, metrics | dict(from_rule or {})
 
-    def _rows_reached(self, work: Workload, server_round: int) -> Rows:
+    def _rows_reached(self, rows: Rows, work: Workload, server_round: int) -> Rows:
         """Those in the batches that a straggler gets to. Private batches are each drawn from all rows."""
-        rows, stragglers = self.data.train, self.program.stragglers
+        stragglers = self.program.stragglers
         if not (work.steps and stragglers and stragglers.batch_size) or self.program.privacy.sgd:
             return rows
         draws = self.data.draws("rows reached", server_round)

@@ -1,7 +1,8 @@
 """Every query that a client answers beside training. Only a `NoisedSum` is covered by ε."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -66,6 +67,18 @@ class ImportanceShares:
 
 
 @dataclass(frozen=True)
+class GroupSizes:
+    """The bounded sum behind the cap on a group's rows: each group adds 1 to the bin of its size."""
+
+    def total(self, data: ClientData, question: Question) -> np.ndarray:
+        assert data.records is not None
+        return data.records.histogram()
+
+    def bounds(self, request: Request) -> tuple[float, float]:
+        return math.sqrt(2), 2.0
+
+
+@dataclass(frozen=True)
 class NoisedSum:
     """A bounded sum, after the client's step of the plan's release of this `kind`."""
 
@@ -78,8 +91,10 @@ class NoisedSum:
         return self.plan.side_release(self.kind, *self.summed.bounds(request), self.mean_rows)
 
     def __call__(self, data: ClientData, question: Question, draws: np.random.Generator) -> ArrayDict:
-        total = self.summed.total(data, question)
-        return self.release(question.request).at_client(total, len(data.train), draws)
+        release = self.release(question.request)
+        rows, _ = data.bounded_rows(question.purpose, question.request.round)
+        total = self.summed.total(replace(data, train=rows), question)
+        return release.at_client(total, data.size, draws)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from fedsim.runtime.seeds import generator
 class Cohorts:
     """A schedule fixed by the seed. `sampling` is "turn", "random" or "poisson" (a coin for each client).
 
-    Clients in `held_out` have no training rows, and are never asked.
+    Clients in `held_out` have no training rows, and are never asked. The coins come from `secret` where it is
+    set, since a guarantee rests on nobody knowing them.
     """
 
     clients: int
@@ -23,6 +24,7 @@ class Cohorts:
     seed: int = 0
     fold: int = 0
     held_out: tuple[int, ...] = ()
+    secret: bytes | None = None
 
     @cached_property
     def members(self) -> np.ndarray:
@@ -42,7 +44,8 @@ class Cohorts:
         return self.size - math.ceil(round(self.size * self.dropout, 9))
 
     def asked(self, server_round: int) -> list[int]:
-        count, draws = len(self.members), generator(self.seed, "cohort", self.fold, server_round)
+        seed = self.secret if self.sampling == "poisson" and self.secret else self.seed
+        count, draws = len(self.members), generator(seed, "cohort", self.fold, server_round)
         if self.sampling == "turn":
             places = ((server_round - 1) * self.size + np.arange(self.size)) % count
         elif self.sampling == "poisson":

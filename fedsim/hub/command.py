@@ -51,7 +51,11 @@ def rehearse(options: Namespace) -> str:
 
     Table("each site's", **keys)
     wait = number("--wait", options.wait)
-    return _closing(rehearsal.rehearse(files, experiment, keys, words, wait), experiment.report)
+    kept = options.sites and options.sites.expanduser()
+    closing = _closing(rehearsal.rehearse(files, experiment, keys, words, wait, kept), experiment.report)
+    if experiment.privacy.noisy and not kept:
+        notice("Note: Under an ε the scores stay at the sites. To see their reports, add --sites FOLDER.")
+    return closing
 
 
 def init(options: Namespace) -> str:
@@ -151,6 +155,9 @@ def run(options: Namespace) -> str:
 def main(arguments: Sequence[str] | None = None) -> int:
     commands = Commands("hub", "Run a study across sites that keep their rows. See docs/sites.md.")
     rehearsing = commands.add(rehearse, words="FILE or KEY=VALUE", folder=False)
+    rehearsing.add_argument(
+        "--sites", type=Path, metavar="FOLDER", help="keep the sites' folders, with their reports, there"
+    )
     commands.add(init, "address")
     commands.add(add, "card")
     commands.add(remove, "name")

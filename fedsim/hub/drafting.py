@@ -12,6 +12,7 @@ from fedsim.consortium.description import BLANK, DROPPED, ROLES, UNUSABLE, Descr
 from fedsim.consortium.design import resolve_agreement
 from fedsim.data.outcome import Outcome
 from fedsim.data.tables.cells import TRUTH, as_list, as_text, canonical, key_of
+from fedsim.data.tables.columns import is_range
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.report.words import listed
 from fedsim.settings.experiment import Experiment
@@ -20,6 +21,7 @@ from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.validation import is_auto
 
+_NEARLY_BLANK = f"at each site it is {BLANK}, but for a few rows at most. dataset.bounds would keep it"
 _BY_COLUMN = ("bounds", "missing")
 _ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
 
@@ -115,8 +117,10 @@ def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: lis
             notices.append(f"Column '{name}' is left out: it is {_where(kinds)}.")
         elif "absent" in kinds.values():
             faults.append(f"'{name}' is {_where(kinds)}")
+        elif key in bounds and not (read or declared or unusable):
+            columns[name] = _declared_kind(bounds[key])
         elif not declared and (not read or unusable > sum(map(rows.__getitem__, read))):
-            why = "it looks like an identifier, or free text" if unusable else f"it is {BLANK} at each site"
+            why = "it looks like an identifier, or free text" if unusable else _NEARLY_BLANK
             notices.append(f"Column '{name}' is left out: {why}.")
         elif kind := "category" if declared else _common_kind(set(read.values())):
             columns[name] = kind
@@ -130,6 +134,11 @@ def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: lis
     if not columns:
         raise DataError(f"The files have no column left to learn from. {' '.join(notices)}")
     return columns
+
+
+def _declared_kind(bounds: Sequence[Any]) -> str:
+    """The kind of a column that no site could describe."""
+    return "number" if is_range(bounds) else "category"
 
 
 def _common_kind(kinds: set[str]) -> str | None:
@@ -146,7 +155,12 @@ def _task(
     ends = table.get("bounds", {}).get(target)
     outcome = Outcome(pd.DataFrame(), target, event=table.get("event"), bounds=ends)
     if "event" in table:
-        horizon = keys.get("horizon") or statistics.median_low(each.horizon or 0 for each in sites)
+        told = [each.horizon for each in sites if each.horizon]
+        if not (told or "horizon" in keys):
+            raise DataError(
+                "No site has enough events to suggest a time of follow-up. Give one with dataset.horizon."
+            )
+        horizon = keys.get("horizon") or statistics.median_low(told)
         return Survival(target, table["event"], float(horizon), outcome.public_range()).to_json(), []
     if keys.get("task") == Regression.name or Regression.name in tasks.values():
         if "positive" in keys or keys.get("task", Regression.name) != Regression.name:

@@ -15,7 +15,7 @@ from fedsim.federation.queries import NoisedSum
 from fedsim.hub.sites import Sites
 from fedsim.runtime.seeds import generator
 from fedsim.study.design import Design, Fold
-from fedsim.study.encode import EncodedFold, centred, encode_privately
+from fedsim.study.encode import EncodedFold, capped, centred, encode_privately
 from fedsim.types import ArrayDict, Request
 
 
@@ -44,7 +44,7 @@ def encode_at_sites(design: Design, fold: Fold, sites: Sites) -> tuple[EncodedFo
     """The fold as every site now has it, and warnings."""
     summing, dataset, rows = _Sums(design, fold, sites), design.dataset, int(fold.sizes.sum())
     if design.plan.enabled:
-        encoded = encode_privately(design, fold, summing)
+        encoded = capped(encode_privately(design, fold, summing), summing)
         sites.ask("prepare", fold.index, told=preparation_of(encoded))
         return encoded, []
     replies = sites.ask("scaling", fold.index)

@@ -16,10 +16,11 @@ from fedsim.data.tables.files import check_file
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.hub.drafting import draft
 from fedsim.hub.folder import HubFolder
-from fedsim.report.words import counted, listed
+from fedsim.report.words import counted, file_name, listed
 from fedsim.runtime.children import Child, child_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.experiment import Experiment
+from fedsim.store.files import make_private_folder
 from fedsim.store.folder import JOBS
 
 _LOOPBACK = "127.0.0.1"
@@ -69,9 +70,19 @@ def _stem(path: Path) -> str:
 
 
 def rehearse(
-    files: Sequence[Path], experiment: Experiment, keys: Mapping[str, Any], words: Sequence[str], wait: float
+    files: Sequence[Path],
+    experiment: Experiment,
+    keys: Mapping[str, Any],
+    words: Sequence[str],
+    wait: float,
+    kept: Path | None = None,
 ) -> Path:
-    """The run's folder. The sites' folders, with their logs and ledgers, are temporary, and lie elsewhere."""
+    """Run the study, and give the hub's run folder.
+
+    The sites' folders, with their owners' reports and their logs, are temporary unless they are `kept` there.
+    """
+    if kept and kept.exists() and not (kept.is_dir() and next(kept.iterdir(), None) is None):
+        raise SettingsError(f"--sites needs a new or empty folder, and {kept} is not one.")
     names, shown = site_names(files), [word for word in words if word.lstrip("+").startswith("dataset.")]
     with ExitStack() as stack:
         root, sites = Path(stack.enter_context(TemporaryDirectory(prefix="fedsim-"))), []
@@ -98,7 +109,19 @@ def rehearse(
         study = checked_study(agreement, " ".join(each["digest"] for each in described), **local)
         approved = [site.hear() for site in sites]
         study.notices.extend(notices)
-        study.warnings.extend(_file_warnings(sites, approved))
+        if experiment.privacy.noisy:  # No ε would cover them in the hub's folder.
+            for warning in _file_warnings(sites, approved):
+                notice(f"Warning: {warning}")
+        else:
+            study.warnings.extend(_file_warnings(sites, approved))
+        if kept and study.computed:
+            raise SettingsError(
+                f"This rehearsal is already stored in {study.folder}, and its sites' folders are gone. For "
+                "--sites, remove that folder or give another output."
+            )
+        if kept:
+            make_private_folder(kept)
+            stack.callback(_keep, names, root, kept)
 
         @contextmanager
         def connect() -> Iterator[Sites]:
@@ -120,6 +143,15 @@ def rehearse(
 
         run_at_sites(study, agreement, connect, rehearsal=True)
     return study.folder
+
+
+def _keep(names: Sequence[str], root: Path, kept: Path) -> None:
+    """Copy each site's folder with what its process printed, and name the reports in it."""
+    for number, name in enumerate(names):
+        folder = shutil.copytree(root / f"site{number}", kept / f"{number}-{file_name(name)}")
+        shutil.copyfile(root / f"site{number}.log", folder / "terminal.txt")
+        for page in folder.glob("models/*/report.html"):
+            notice(f"The report for the owner of {name}: {page}")
 
 
 def _file_warnings(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """A study at real sites, from the study file to the stored tables and the report."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.consortium import tables
 from fedsim.consortium.agreement import Agreement
-from fedsim.consortium.design import declared_table, design_of, identity_of, resolve_agreement
+from fedsim.consortium.design import declared_fold, declared_table, design_of, identity_of, resolve_agreement
 from fedsim.consortium.disclosure import privacy_at_sites, what_leaves
+from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.encoding.task_fitting import fit_task_privately
@@ -20,7 +22,7 @@ from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.link.relay import strong_masks
 from fedsim.federation.flower.simulation import Simulation
 from fedsim.federation.loop import run_rounds
-from fedsim.hub import coefficients, tables
+from fedsim.hub import coefficients
 from fedsim.hub.encode import encode_at_sites
 from fedsim.hub.sites import Sites
 from fedsim.models.glm.family import Glm
@@ -28,9 +30,10 @@ from fedsim.report.words import listed
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator
+from fedsim.settings.resolve import Resolved
 from fedsim.store.files import write_json, write_table
 from fedsim.store.jobs import Jobs
-from fedsim.study.design import Design
+from fedsim.study.design import Design, Fold
 from fedsim.study.encode import EncodedFold
 from fedsim.study.federate import Federation
 from fedsim.study.history import history_table
@@ -47,7 +50,7 @@ def checked_study(agreement: Agreement, files: str = "", **local: Any) -> Study:
     resolved, dataset = resolve_agreement(agreement, **local), declared_table(agreement, files)
     folds, sites = resolved.experiment.folds, len(agreement.sites)
     rows = max(1, round(agreement.rows / sites * (1 - 1 / (folds if folds > 1 else 5))))
-    design = design_of(resolved, dataset, [[rows] * sites] * folds)
+    design = _design_for(resolved, dataset, [[rows] * sites] * folds)
     assert isinstance(dataset.preparation, TablePreparation)
     encoder = TableEncoder(tuple(Scaled(column, 0.0, 1.0) for column in dataset.preparation.columns))
     task = fit_task_privately(design.dataset.task, _blank_histogram, rows)
@@ -59,6 +62,12 @@ def checked_study(agreement: Agreement, files: str = "", **local: Any) -> Study:
         list(design.resolved.notices),
         warnings + design_warnings(design),
     )
+
+
+def _design_for(resolved: Resolved, dataset: Dataset, sizes: Iterable[Sequence[int]]) -> Design:
+    """`sizes` are the sites' training records in each fold."""
+    folds: list[Fold] = [declared_fold(resolved.experiment, *each) for each in enumerate(sizes)]
+    return design_of(resolved, dataset, folds)
 
 
 def _blank_histogram(arrays: Any) -> tuple[np.ndarray, float]:
@@ -115,8 +124,7 @@ class _Run:
         for file, table in found.items():
             write_table(self.study.folder / file, table)
         ledger = [entry for e, each in folds for entry in ledger_entries(design, e.fold, each.turns)]
-        largest = max(each["largest_group"] for each in joined.values())
-        write_json(self.study.folder / "privacy.json", privacy_at_sites(design, design.plan, ledger, largest))
+        write_json(self.study.folder / "privacy.json", privacy_at_sites(design, ledger))
         return facts | {
             "sites": sites,
             "released": what_leaves(design),
@@ -130,8 +138,8 @@ class _Run:
     def _design(self, joined: Sequence[dict[str, Any]]) -> Design:
         """With the sites' true sizes, and the noise that each says it adds."""
         planned = self.study.design
-        design = design_of(
-            planned.resolved, planned.dataset, list(zip(*(e["sizes"] for e in joined), strict=True))
+        design = _design_for(
+            planned.resolved, planned.dataset, zip(*(each["sizes"] for each in joined), strict=True)
         )
         names = [
             name
@@ -198,4 +206,4 @@ class _Run:
         answers = dict(
             zip(telling, self.sites.ask("explain", of=telling, backgrounds=backgrounds), strict=True)
         )
-        return {f"site_{name}.csv": tables.by_site(answers, name) for name in ("importance", "distances")}
+        return tables.explanation_tables(answers)

@@ -7,15 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 import dp_accounting as dp
-from dp_accounting.pld import privacy_loss_distribution as distributions
 from scipy.optimize import brentq
-
-from fedsim.privacy.groups import group_loss
 
 # The privacy loss is discretised, pessimistically, in steps of this share of ε.
 _RESOLUTION = 2e-4
-# A group that moves one sum by more SDs than this has an ε of hundreds, and its loss would overflow.
-_WIDEST_SHIFT = 30
 
 DeltaAt = Callable[[float], Any]
 """The δ that goes with an ε."""
@@ -31,16 +26,8 @@ class Releases:
 
 
 @lru_cache(maxsize=4096)
-def epsilon_spent(
-    mechanism: str, releases: tuple[Releases, ...], delta: float, replace_one: bool, group: int = 1
-) -> float:
-    """An upper bound on the ε of all `releases` together, for `group` rows, tight to about 0.1%.
-
-    With Laplace noise a group gets no credit for sampling: all its rows count as being in every sample.
-    """
-    if group > 1 and mechanism == "laplace":
-        unsampled = tuple(Releases(each.multiplier / group, each.count) for each in releases)
-        return epsilon_spent(mechanism, unsampled, delta, replace_one)
+def epsilon_spent(mechanism: str, releases: tuple[Releases, ...], delta: float, replace_one: bool) -> float:
+    """An upper bound on the ε of all `releases` together, tight to about 0.1%."""
     releases = tuple(each for each in releases if each.count)
     if not releases:
         return 0.0
@@ -48,18 +35,14 @@ def epsilon_spent(
         return math.inf
     if mechanism == "gaussian":
         precision = sum(each.count / each.multiplier**2 for each in releases)
-        bound = float(dp.get_epsilon_gaussian(precision**-0.5 / group, delta))
-        shift = max((group * each.rate + 1) / each.multiplier for each in releases)
-        if all(each.rate == 1 for each in releases) or (group > 1 and shift > _WIDEST_SHIFT):
+        bound = float(dp.get_epsilon_gaussian(precision**-0.5, delta))
+        if all(each.rate == 1 for each in releases):
             return bound
     else:
         bound = sum(each.count * _sampled_pure_epsilon(1 / each.multiplier, each.rate) for each in releases)
     while bound > 0:
         step = min(bound * _RESOLUTION, 1)
-        if group == 1:
-            delta_at = _of_one_row(mechanism, releases, replace_one, step)
-        else:
-            delta_at = _of_group(releases, replace_one, group, step)
+        delta_at = _composed(mechanism, releases, replace_one, step)
         coarse, bound = bound, _refine(delta_at, delta, bound)
         if bound > coarse / 3:
             break
@@ -70,7 +53,7 @@ def _sampled_pure_epsilon(epsilon: float, rate: float) -> float:
     return epsilon + math.log(rate + (1 - rate) * math.exp(-epsilon))
 
 
-def _of_one_row(mechanism: str, releases: tuple[Releases, ...], replace_one: bool, step: float) -> DeltaAt:
+def _composed(mechanism: str, releases: tuple[Releases, ...], replace_one: bool, step: float) -> DeltaAt:
     # Under REPLACE_ONE the accountant wants noise over C, not over 2C. It has no Laplace there; its default
     # relation, with noise over 2C, bounds that case.
     paired = replace_one and mechanism == "gaussian"
@@ -83,19 +66,6 @@ def _of_one_row(mechanism: str, releases: tuple[Releases, ...], replace_one: boo
             event if each.rate == 1 else dp.PoissonSampledDpEvent(each.rate, event), each.count
         )
     return accountant.get_delta
-
-
-def _of_group(releases: tuple[Releases, ...], replace_one: bool, group: int, step: float) -> DeltaAt:
-    total = distributions.identity(step)
-    for each in releases:
-        if each.rate == 1:
-            noise = each.multiplier / group / math.sqrt(each.count)
-            loss = distributions.from_gaussian_mechanism(noise, value_discretization_interval=step)
-        else:
-            noise = each.multiplier * (2 if replace_one else 1)
-            loss = group_loss(noise, each.rate, group, replace_one, step).self_compose(each.count)
-        total = total.compose(loss)
-    return total.get_delta_for_epsilon
 
 
 def _refine(delta_at: DeltaAt, delta: float, bound: float) -> float:

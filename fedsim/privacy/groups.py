@@ -1,52 +1,75 @@
-"""The privacy loss of several rows together, in one Gaussian sum over a Poisson batch.
+"""Bounding what one person adds to a sum, where a record is not exactly one row.
 
-Of k rows, a batch holds j ~ Binomial(k, rate). At worst all k have one clipped gradient, and in the other
-data set its opposite, or none. The outputs are then two mixtures of Gaussians, at +j and at -j or 0 (Ganesh,
-arXiv:2401.10294, for rows that are added or removed; theorem 3.8 of Schuchardt et al., NeurIPS 2024, for
-both at once, which replaces them). dp-accounting has the first case only.
+A record is what ε protects: a group, such as a patient, with any number of rows; or at a real site a row of
+the file, which may lack an outcome. Each release takes at most one row of each record, drawn at random and in
+secret. Whatever is drawn, two neighbouring data sets then differ in one row, so a row's ε is the record's.
+
+To take a row of every group would make all patients count the same, though scores count rows. So in training
+a group of n rows gives one with a chance of n / cap: every row then counts the same, up to the cap.
 """
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
-from dp_accounting.pld.pld_pmf import PLDPmf, create_pmf_pessimistic_connect_dots_fixed_gap
-from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
-from scipy import special, stats
 
-_THRESHOLDS = 4000
-_TAIL_SDS = 9
-_LOSSES = (-50, 700)  # Less has no weight, and more overflows. What lies above counts towards δ.
+LARGEST_CAP = 16
+_NOISE_SDS = 3
+# Rough errors in a predicted risk: from leaving out all rows, and from noise as large as the clip.
+_ERROR_OF_LOST_ROWS, _ERROR_OF_NOISE = 0.15, 20.0
 
 
-def group_loss(noise: float, rate: float, rows: int, replaced: bool, step: float) -> PrivacyLossDistribution:
-    """`noise` is the SD over the clip. The loss is discretised, pessimistically, in steps of `step`."""
-    drawn, none = stats.binom.logpmf(np.arange(rows + 1), rows, rate), np.zeros(1)
-    if replaced:
-        return PrivacyLossDistribution(_loss(drawn, drawn, noise, step))
-    return PrivacyLossDistribution(_loss(drawn, none, noise, step), _loss(none, drawn, noise, step))
+class RowCap(NamedTuple):
+    """How many of a group's `rows` count in full, and the share of groups that then `fill` a sum."""
+
+    rows: int = 1
+    fill: float = 1.0
 
 
-def _loss(upper: np.ndarray, lower: np.ndarray, noise: float, step: float) -> PLDPmf:
-    """Of the mixture at 0, 1, ... with the log-weights `upper`, against that at 0, -1, ... with `lower`."""
-    reach = np.flatnonzero(upper > _LOSSES[0])[-1] / noise
-    x = np.linspace(-_TAIL_SDS, reach + _TAIL_SDS, _THRESHOLDS)[:, None]
+@dataclass(frozen=True, eq=False)
+class Records:
+    """A client's `count` training records, whose number is public. `of_rows` has each row's, from 0."""
 
-    def density_and_tail(log_weights: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
-        below = sign * np.arange(len(log_weights)) / noise - x
-        return (
-            special.logsumexp(log_weights - below**2 / 2, axis=1),
-            special.logsumexp(log_weights + special.log_ndtr(below), axis=1),
-        )
+    of_rows: np.ndarray
+    count: int
 
-    (p, p_tail), (q, q_tail) = density_and_tail(upper, 1), density_and_tail(lower, -1)
-    # The loss rises with x, so each threshold gives the exact δ at its own ε.
-    kept = p - q < _LOSSES[1]
-    losses, deltas = (p - q)[kept], (np.exp(p_tail) - np.exp(p - q + q_tail))[kept]
-    first, last = (
-        math.floor(losses.min(initial=0).clip(_LOSSES[0]) / step),
-        math.ceil(losses.max(initial=0) / step),
-    )
-    # δ is convex in exp(ε), and is 1 at 0, so the lines between those points lie above it.
-    odds = np.exp(np.arange(first, last + 1) * step)
-    bounds = np.interp(odds, np.append(0, np.exp(losses)), np.append(1, deltas))
-    return create_pmf_pessimistic_connect_dots_fixed_gap(step, first, last, bounds.clip(0, 1))
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each record's number of rows."""
+        return np.bincount(self.of_rows, minlength=self.count)
+
+    @cached_property
+    def _rows_by_record(self) -> np.ndarray:
+        return np.argsort(self.of_rows, kind="stable")
+
+    def draw(self, generator: np.random.Generator, cap: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """Draw at most one row of each record: the rows' positions, and whether each record gave one."""
+        places = (generator.random(self.count) * np.maximum(self.sizes, cap)).astype(np.int64)
+        filled, starts = places < self.sizes, np.cumsum(self.sizes) - self.sizes
+        return self._rows_by_record[(starts + places)[filled]], filled
+
+    def histogram(self) -> np.ndarray:
+        """Count the records by their number of rows, from 0 to `LARGEST_CAP` or more."""
+        return np.bincount(np.minimum(self.sizes, LARGEST_CAP), minlength=LARGEST_CAP + 1)
+
+
+def choose_cap(histogram: np.ndarray, histogram_noise: float, training_noise: float) -> RowCap:
+    """Choose a cap from the noised histogram of all groups' sizes.
+
+    A higher cap loses fewer rows, but leaves fewer groups in a sum beside the same noise. `training_noise` is
+    that noise's SD in the mean of all gradients, as a share of the clip.
+    """
+    counts = np.where(histogram > _NOISE_SDS * histogram_noise, histogram, 0)
+    if not counts[1:].any():
+        return RowCap()
+    caps = range(1, LARGEST_CAP + 1)
+    kept = {cap: np.average(np.minimum(np.arange(len(counts)), cap), weights=counts) for cap in caps}
+
+    def error(cap: int) -> float:
+        lost, fill = 1 - kept[cap] / kept[LARGEST_CAP], kept[cap] / cap
+        return math.hypot(_ERROR_OF_LOST_ROWS * lost, _ERROR_OF_NOISE * training_noise / fill)
+
+    best = min(caps, key=error)
+    return RowCap(best, float(kept[best] / best))

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from fedsim.privacy import discrete
 from fedsim.types import ArrayDict
 
 
@@ -16,6 +17,8 @@ class Mechanism:
     name: str
     clip: float = math.inf
     scale: float = 0.0
+    grid_sensitivity: float | None = field(default=None, kw_only=True)
+    """Set at real sites, where noise lies on a grid: how far one record can move the sum."""
     tally: list[int] | None = field(default=None, compare=False, kw_only=True)
     """Where it notes, if asked to, how many more contributions lay within the clip than beyond it."""
 
@@ -32,7 +35,9 @@ class Mechanism:
         """With another clip, and noise in proportion. One that does not clip stays as it is."""
         if math.isinf(self.clip):
             return self
-        return replace(self, clip=clip, scale=self.scale * clip / self.clip, tally=tally)
+        scale, on_grid = self.scale * clip / self.clip, self.grid_sensitivity
+        on_grid = on_grid and on_grid * clip / self.clip
+        return replace(self, clip=clip, scale=scale, grid_sensitivity=on_grid, tally=tally)
 
     def factors(self, norms: np.ndarray) -> np.ndarray:
         """What scales each contribution into the ball. One that is not finite gets 0, and must be dropped."""
@@ -53,8 +58,19 @@ class Mechanism:
         """A clipped sum plus independent noise on every coordinate."""
         if not self.scale:
             return total
+        if self.grid_sensitivity:
+            return self._noised_on_grid(total, self.grid_sensitivity)
         draw = generator.laplace if self.name == "laplace" else generator.normal
         return {
             name: np.asarray(array + draw(0, self.scale, array.shape), array.dtype)
             for name, array in total.items()
+        }
+
+    def _noised_on_grid(self, total: ArrayDict, sensitivity: float) -> ArrayDict:
+        flat = np.concatenate([array.ravel() for array in total.values()], dtype=np.float64)
+        noised = discrete.noised_on_grid(flat, self.scale, sensitivity, self.order)
+        parts = np.split(noised, np.cumsum([array.size for array in total.values()])[:-1])
+        return {
+            name: part.reshape(array.shape).astype(array.dtype)
+            for (name, array), part in zip(total.items(), parts, strict=True)
         }

@@ -14,7 +14,10 @@ client, and C where it zeroes or removes one):
 
 Under `local` no client's noise protects another's rows, so each has a z of its own and spends its whole ε.
 Under `secagg` a client knows its own share, so the shares that are left without one client's, or without
-those of `colluding` clients, add up to the whole.
+those of `colluding` clients, add up to the whole. A real site cannot tell that its peers are real, so it adds
+the whole noise under `secagg` too, and draws it on a grid (discrete.py).
+
+Where rows are grouped, the record is the group: each adds at most one row to a sum (groups.py).
 
 With `clip=adaptive` each clipped vector has one more coordinate, +wC if it lay within C and else -wC, which
 is summed and noised like the others. Its norm is then at most C * |(1, w)|, and S grows by as much. The next
@@ -25,16 +28,18 @@ calibration.py finds the z that spends a budget.
 Clients and the server take the steps that they are handed. Five guards elsewhere hold what this file assumes:
 - flower/refusals.py refuses client rules that tie rows together, or send more than a client's update;
 - flower/secagg.py unmasks no sum that holds fewer shares than `SecureSum` asks for;
-- study/federate.py gives clients public class weights only;
+- study/federate.py gives clients public class weights only, and their records;
 - study/releases.py makes no more releases than `side_counts`;
 - study/outputs.py charges secret draws in every round.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from fedsim.errors import SettingsError
 from fedsim.privacy.digits import LARGEST_DIGIT, MeanOfDigits, ToDigits
+from fedsim.privacy.groups import RowCap
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.settings import ADAPTIVE, Privacy
 from fedsim.privacy.steps import (
@@ -56,8 +61,8 @@ from fedsim.validation import is_auto
 # The ε that each kind of release beside training would spend by itself, as a share of the whole. Gaussian
 # shares add up in squares, so these leave training about nine tenths of its ε.
 _SIDE_SHARES = {
-    "gaussian": {"statistics": 0.42, "target": 0.25, "centring": 0.3, "importance": 0.3},
-    "laplace": {"statistics": 0.2, "target": 0.1, "centring": 0.1, "importance": 0.1},
+    "gaussian": {"statistics": 0.42, "target": 0.25, "centring": 0.3, "importance": 0.3, "groups": 0.1},
+    "laplace": {"statistics": 0.2, "target": 0.1, "centring": 0.1, "importance": 0.1, "groups": 0.03},
 }
 # What zeroing a row can change in such a release, over what replacing it can. A kind that is left out has 1,
 # which is always safe. Counts and shares lie at most at right angles. Centring goes by its class counts:
@@ -68,8 +73,9 @@ _ZEROED = {
         "target": 0.5**0.5,
         "centring": (2 / 3) ** 0.5,
         "importance": 0.5**0.5,
+        "groups": 0.5**0.5,
     },
-    "laplace": {"statistics": 0.5, "target": 0.5, "centring": 2 / 3, "importance": 0.5},
+    "laplace": {"statistics": 0.5, "target": 0.5, "centring": 2 / 3, "importance": 0.5, "groups": 0.5},
 }
 _FIRST_CLIP = 1.0
 _COUNT_WEIGHTS = {"gaussian": 1 / 3, "laplace": 1 / 9}  # A tenth of each step's budget, in squares or not.
@@ -101,6 +107,8 @@ class PrivacyPlan:
     """
 
     settings: Privacy
+    at_sites: bool = False
+    grouped: bool = False
     local_epochs: int = 1
     batch_size: int | None = None
     client_rate: float = 1.0
@@ -110,6 +118,8 @@ class PrivacyPlan:
     client_multipliers: dict[tuple[float, int], float] = field(default_factory=dict)
     side_multipliers: dict[str, float] = field(default_factory=dict)
     only_clips: bool = False
+    cap: RowCap = field(default_factory=RowCap)
+    """One fold's, where rows are grouped. It has no part in ε."""
     count_error: float = 0.0
     """With an adaptive clip, the SD of a round's noised share of contributions that lay within it."""
 
@@ -136,6 +146,10 @@ class PrivacyPlan:
     def pooled(self) -> bool:
         """Whether the strategy sees only a noised mean."""
         return self.enabled and self.settings.trust != "local"
+
+    @property
+    def adds_noise(self) -> bool:
+        return self.multiplier > 0 and not self.only_clips
 
     @property
     def known_shares(self) -> int:
@@ -168,15 +182,18 @@ class PrivacyPlan:
             return Mechanism(self.settings.mechanism)
         sensitivity = self.clip * self.count_cost * (2 if self.replace_one else 1)
         scale = 0.0 if self.only_clips else self.multiplier * sensitivity
-        return Mechanism(self.settings.mechanism, self.clip, scale)
+        on_grid = sensitivity if self.at_sites else None
+        return Mechanism(self.settings.mechanism, self.clip, scale, grid_sensitivity=on_grid)
 
     @property
     def _share(self) -> Mechanism:
         """What a client adds of the noise."""
         whole, trust = self.whole, self.settings.trust
+        if trust == "local" or self.at_sites:
+            return whole
         if trust == "secagg":
             return replace(whole, scale=whole.scale / math.sqrt(self.least_replies - self.known_shares))
-        return whole if trust == "local" else replace(whole, scale=0.0)
+        return replace(whole, scale=0.0)
 
     def for_client(self, rows: int, budget: int) -> "PrivacyPlan":
         """The plan of a client with these rows, which may take `budget` turns."""
@@ -204,9 +221,9 @@ class PrivacyPlan:
     def _private_steps(self, most_rows: int, expected_replies: float) -> tuple[ClientSteps, ServerSteps]:
         whole, trust = self.whole, self.settings.trust
         # A client's size is a secret when the client is the unit.
-        client = ClientSteps(budgeted=True, tells_size=self.by_record)
+        client = ClientSteps(budgeted=True, tells_size=self.by_record, row_cap=self.cap.rows)
         server = ServerSteps(gets_statistics=False)
-        sgd = PrivateSgd(whole.name, whole.clip, whole.scale, self.batch_size)
+        sgd = PrivateSgd(**vars(whole), batch_size=self.batch_size, fill=self.cap.fill)
         if trust == "local" and self.by_record:
             half_weight = 0 if is_auto(self.settings.half_weight) else self.settings.half_weight
             return replace(client, sgd=sgd, half_weight=half_weight), server
@@ -219,7 +236,7 @@ class PrivacyPlan:
         server = replace(server, hides_cohort=not self.by_record)
         clients = None if self.by_record else expected_replies
         if trust == "central":
-            mean = NoisedMean(whole, clients)
+            mean = NoisedMean(whole, clients, self.cap.fill)
             return client, replace(server, mean=mean, noises_empty_rounds=not self.by_record)
 
         share = self._share
@@ -232,7 +249,8 @@ class PrivacyPlan:
             client, transforms=transforms, nothing_after=_SHARE_IS_SEALED, masked=True, tells_size=False
         )
         secure_sum = SecureSum(self.least_replies, self.settings.colluding, limit, norm)
-        return client, replace(server, secure_sum=secure_sum, mean=NoisedMean(Mechanism(whole.name), clients))
+        mean = NoisedMean(Mechanism(whole.name), clients, self.cap.fill)
+        return client, replace(server, secure_sum=secure_sum, mean=mean)
 
     def _counting(
         self, client: ClientSteps, server: ServerSteps, expected_replies: float
@@ -245,11 +263,12 @@ class PrivacyPlan:
         follow = FollowQuantile(
             first=self.clip,
             quantile=self.settings.quantile,
-            rate=_CLIP_JITTER / max(self.count_error, _CLIP_JITTER / _FOLLOWING_RATE),
+            rate=_CLIP_JITTER / max(self.count_error / self.cap.fill, _CLIP_JITTER / _FOLLOWING_RATE),
             weight=weight,
             noise=whole if central else replace(whole, scale=0.0),
             clients=None if self.by_record else expected_replies,
             epochs=1 if self.pooled else self.local_epochs,
+            fill=self.cap.fill,
         )
         return replace(client, count=ClipCount(weight, self._share)), replace(server, follow=follow)
 
@@ -258,10 +277,9 @@ class PrivacyPlan:
         name, standard_size = self.settings.mechanism, None if self.by_record else mean_rows
         sensitivity = (l1 if name == "laplace" else l2) * (standard_size or 1)
         sensitivity *= self._side_change(kind, self.replace_one)
-        noise, none = (
-            Mechanism(name, scale=self.side_multipliers.get(kind, 0.0) * sensitivity),
-            Mechanism(name),
-        )
+        scale = self.side_multipliers.get(kind, 0.0) * sensitivity
+        noise = Mechanism(name, scale=scale, grid_sensitivity=sensitivity if self.at_sites else None)
+        none = Mechanism(name)
         # These sums do not go through secure aggregation, so only a trusted server may see them bare.
         trusted = self.settings.trust == "central"
         return SideRelease(none, noise, standard_size) if trusted else SideRelease(noise, none, standard_size)
@@ -278,14 +296,20 @@ class PrivacyPlan:
             return rate, turns * self.local_epochs * steps
         return self.client_rate, turns
 
-    def epsilon(self, rows: int, turns: int, group: int = 1, replaced: bool | None = None) -> float:
-        """What a client has spent after `turns`; with `group`, for that many of its rows together.
+    def noise_in_mean(self, sizes: Sequence[int], turns: int) -> float:
+        """Roughly the SD of the noise in the mean of all a training's gradients, as a share of the clip."""
+        rate, count = self.noisy_steps(max(sizes), turns)
+        whole_noises = 1 if self.pooled and not self.at_sites else len(sizes)
+        return self.whole.noise_sd / self.clip * math.sqrt(whole_noises / count) / (rate * sum(sizes))
+
+    def epsilon(self, rows: int, turns: int, replaced: bool | None = None) -> float:
+        """What a client of so many records has spent after `turns`.
 
         `replaced` asks what the same noise gives for neighbours that replace a row, or that zero it.
         """
         if self.client_multipliers:
             raise ValueError("The clients' noise differs: ask the plan that for_client gives.")
-        if not self.multiplier or self.only_clips:
+        if not self.adds_noise:
             return math.inf
         from fedsim.privacy.accounting import Releases, epsilon_spent
 
@@ -296,7 +320,7 @@ class PrivacyPlan:
         for kind, multiplier in self.side_multipliers.items():
             ratio = self._side_change(kind, own) / self._side_change(kind, replaced)
             releases.append(Releases(multiplier * ratio, self.side_counts[kind]))
-        return epsilon_spent(self.settings.mechanism, tuple(releases), self.settings.delta, replaced, group)
+        return epsilon_spent(self.settings.mechanism, tuple(releases), self.settings.delta, replaced)
 
     def without_noise(self) -> "PrivacyPlan":
         """The same protocol at ε = inf."""

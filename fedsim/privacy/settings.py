@@ -45,7 +45,7 @@ class Privacy:
         The share of norms that an adaptive clip leaves whole, above 0 and below 1. "auto" is 0.95 for
         records and 0.5 for clients.
     unit : {"record", "client"}, default="record"
-        What is protected: one row, or a whole client.
+        What is protected: one row, or one group where the data set has groups; or a whole client.
     neighbours : {"replace", "zero_out"}, default="replace"
         What ε hides with `unit="record"`: replacing a row with any other, or with one that adds nothing.
         Most papers state the second, which needs about half the noise. A run states both.
@@ -62,6 +62,10 @@ class Privacy:
     preprocessing : {"private", "exact"}, default="private"
         "private" takes the features' scaling from public constants, or pays for it from ε. "exact" fits it
         on the rows, outside ε.
+    noise_source : {"secret", "seed"}, default="auto"
+        Where the noise comes from. "secret" takes a key that fedsim makes once, in your configuration folder.
+        "seed" repeats on any machine, and so protects nothing. "auto" is "secret" for your own data, and
+        "seed" for the built-in data sets.
     audit : bool, default=False
         Also test ε by experiment: a parametric estimate from the code that trained the model, and a lower
         bound.
@@ -87,6 +91,7 @@ class Privacy:
     half_weight: int = AUTO
     accounting: str = "tight"
     preprocessing: str = "private"
+    noise_source: str = AUTO
     audit: bool = False
 
     def __post_init__(self) -> None:
@@ -106,6 +111,7 @@ class Privacy:
             half_weight=partial(whole, least=0),
             accounting=one_of("tight", "basic"),
             preprocessing=one_of("private", "exact"),
+            noise_source=one_of("secret", "seed"),
             audit=flag,
         )
         if self.mechanism == "laplace" and self.trust == "secagg":
@@ -124,3 +130,7 @@ class Privacy:
     def noisy(self) -> bool:
         """False without privacy, and at ε = inf, where the protocol runs with no clipping and no noise."""
         return self.enabled and (self.noise_multiplier is not None or self.epsilon != math.inf)
+
+    @property
+    def needs_secret(self) -> bool:
+        return self.noisy and self.noise_source == "secret"

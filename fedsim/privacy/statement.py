@@ -7,16 +7,19 @@ from typing import Any
 
 from fedsim.privacy.plan import PrivacyPlan
 
+SEEDED = (
+    "This run protects nothing: its noise comes from the seed, so anyone can draw it again and take it out. "
+    "It shows what privacy would cost. For a model that may be released, give privacy.noise_source=secret."
+)
 _UNCOVERED_IN_SIMULATION = (
     "ε speaks of one federated model (MF). The other folds, seeds and runs of a sweep each spend their own "
-    "budget, and reuse the same seeded noise, so they must not be released together.",
+    "budget, so they must not be released together.",
     "The central model (MC) and the clients' own models (alone) are never private.",
     "Test scores, predictions, learning curves, SHAP values and the other stored tables are computed "
     "without noise.",
     "The split into folds and the partition are taken as public, although they depend on the labels.",
     "Choosing settings by looking at results (tuning) is outside ε.",
-    "The noise is seeded and in floating point, so that a simulation repeats. Anyone who knows the seed can "
-    "remove it: it would protect nothing in a deployment.",
+    "A simulation draws its noise in floating point, which ε takes as exact.",
 )
 _MASKED = (
     "The clients' sums in training go through secure aggregation, so the server sees only their exact total. "
@@ -26,18 +29,19 @@ _SIDE_RELEASES = {
     "statistics": "the noised statistics behind scaling, imputing and categories",
     "centring": "the noised sums behind the model's centring and its start or whitening",
     "target": "the noised histograms behind the target's scale, or its intervals of time",
+    "groups": "the noised histogram of the groups' sizes, from which that cap follows",
     "importance": "the noised release of global feature importance",
 }
 
 
 def privacy_record(
-    plan: PrivacyPlan,
-    ledger: Sequence[dict[str, Any]],
-    largest_group: int,
-    uncovered: Sequence[str],
-    simulated: bool = True,
+    plan: PrivacyPlan, ledger: Sequence[dict[str, Any]], largest_group: int | None, uncovered: Sequence[str]
 ) -> dict[str, Any]:
-    """`ledger` has an entry for each fold and client, with its `rows`, `budget` and charged `turns`."""
+    """Make the content of privacy.json.
+
+    `ledger` has an entry for each fold and client, with its records as `rows`, its `budget` and its charged
+    `turns`. No real site tells its `largest_group`.
+    """
     settings = plan.settings
     if not plan.enabled:
         empty: tuple[str, ...] = (
@@ -52,6 +56,7 @@ def privacy_record(
         return {
             "mechanism": "none",
             **dict.fromkeys((*empty, "noise_multiplier", "clip", "accounting", "group")),
+            **dict.fromkeys(("record", "noise_source")),
             "statement": ["This run has no differential privacy.", *[_MASKED] * (settings.trust == "secagg")],
             "not_covered": ["Everything: no noise was added."],
             "ledger": [],
@@ -69,12 +74,13 @@ def privacy_record(
         for key, replaced in (("epsilon_replace_one", True), ("epsilon_zero_out", False))
     }
     group = None
-    if largest_group > 1 and plan.by_record and plan.multiplier:
-        worst = max(own.epsilon(rows, turns, largest_group) for own, rows, turns in clients)
-        group = {"rows": largest_group, "epsilon": worst, "delta": settings.delta}
+    if plan.grouped:
+        group = {"rows": largest_group, "epsilon": spent, "delta": settings.delta}
     return {
         "mechanism": settings.mechanism,
         "unit": settings.unit,
+        "record": "group" if plan.grouped else "row",
+        "noise_source": settings.noise_source,
         "trust": settings.trust,
         "neighbouring": plan.neighbouring,
         "delta": settings.delta,
@@ -91,8 +97,8 @@ def privacy_record(
             for kind, multiplier in plan.side_multipliers.items()
         },
         "group": group,
-        "statement": [*_statement(plan, spent), *_other_epsilons(plan, by_relation, group)],
-        "not_covered": [*uncovered, *_uncovered_by_plan(plan, group is not None, simulated)],
+        "statement": [*_statement(plan, spent), *_other_epsilons(plan, by_relation)],
+        "not_covered": [*uncovered, *_uncovered_by_plan(plan)],
         "ledger": entries,
     }
 
@@ -104,7 +110,10 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
             "At ε = inf the private protocol runs with no clipping and no noise. It protects nobody: it is "
             "the reference against which the cost of privacy is measured."
         ]
-    if plan.by_record:
+    if plan.grouped:
+        other = "any others" if plan.replace_one else "none"
+        who = f"Each group, such as a patient, is protected with all its rows: replacing them with {other}"
+    elif plan.by_record:
         other = "any other" if plan.replace_one else "a blank one, which adds nothing to any sum,"
         who = f"Each training row is protected: replacing one row with {other}"
     elif plan.replace_one:
@@ -122,6 +131,11 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         "The server sees only a masked message from each client, and their noised sum; a round needs "
         f"{plan.least_replies} replies.",
     }[settings.trust]
+    if plan.at_sites:
+        whom = (
+            "This holds against the hub, the other sites and anyone who sees the model, whatever they do, "
+            "since each site adds the whole noise before it sends anything."
+        )
     asked = "" if settings.epsilon is None else f", of the {settings.epsilon:g} asked for"
     clip = (
         f"a bound that follows the norms' {settings.quantile:g} quantile"
@@ -137,6 +151,14 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         f"{settings.mechanism.title()} noise was {noise} times the sensitivity, with "
         f"L{1 if settings.mechanism == 'laplace' else 2} clipping to {clip}.",
     ]
+    if settings.noise_source == "seed":
+        sentences.insert(0, f"{SEEDED} What follows would then hold.")
+    if plan.grouped:
+        sentences.append(
+            "A sum takes at most one row of each group, drawn anew for each turn. In the private model a "
+            "group counts by its rows only up to a cap, so frequent visitors count for less than in the "
+            "scores."
+        )
     if plan.adaptive:
         sentences.append(
             f"That ε includes each round's noised count of norms within the bound, for which the noise in "
@@ -153,50 +175,51 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
     return sentences
 
 
-def _other_epsilons(
-    plan: PrivacyPlan, by_relation: dict[str, float], group: dict[str, Any] | None
-) -> list[str]:
+def _other_epsilons(plan: PrivacyPlan, by_relation: dict[str, float]) -> list[str]:
     if not plan.multiplier:
         return []
-    unit = "row" if plan.by_record else "client's data"
+    unit = "client's data"
+    if plan.by_record:
+        unit = "group" if plan.grouped else "row"
     if plan.replace_one:
-        sentences = [
+        return [
             f"Most papers state ε for removing or zeroing one {unit}, and by that definition the same noise "
             f"gives ε = {epsilon_text(by_relation['epsilon_zero_out'])}."
         ]
-    else:
-        sentences = [
-            f"For replacing one {unit} with any other, the same noise gives "
-            f"ε = {epsilon_text(by_relation['epsilon_replace_one'])}."
-        ]
-    if group:
-        sentences.append(
-            f"A row's ε is not a person's: the largest group has {group['rows']} rows, and for them together "
-            f"ε is at most {epsilon_text(group['epsilon'])} at the same δ."
-        )
-    return sentences
+    return [
+        f"For replacing one {unit} with any other, the same noise gives "
+        f"ε = {epsilon_text(by_relation['epsilon_replace_one'])}."
+    ]
 
 
-def _uncovered_by_plan(plan: PrivacyPlan, grouped: bool, simulated: bool) -> list[str]:
+def _uncovered_by_plan(plan: PrivacyPlan) -> list[str]:
     sentences = []
     if plan.by_record:
-        sentences.append("How many rows each client has, and which clients take part in a round, are public.")
-        if not grouped:
-            sentences.append("ε is for one row. A person with several rows is protected less.")
+        records = "groups" if plan.grouped else "rows"
+        sentences.append(
+            f"How many {records} each client has, and which clients take part in a round, are public."
+        )
+        if not plan.grouped and plan.multiplier:
+            sentences.append(
+                "ε is for one row. A person with several rows is protected less, unless dataset.group_column "
+                "names them."
+            )
     else:
         sentences.append(
             "The list of clients, any fixed order of their turns and the total number of rows are taken as "
             "public."
         )
+    if plan.at_sites:
+        return sentences
     if plan.settings.trust == "secagg":
         sentences += [
             "SecAgg+ rounds each message to integers, and cuts it off far out in the noise's tail. The ε "
             "does not account for this quantisation.",
             f"{plan.known_shares + 1} or more clients that pool their shares of the noise can subtract them "
-            "(privacy.colluding). A server that departs from the protocol is not covered"
-            + (", and Flower draws its masks from 32-bit seeds." if simulated else "."),
+            "(privacy.colluding). A server that departs from the protocol is not covered, and Flower draws "
+            "its masks from 32-bit seeds.",
         ]
-    return [*sentences, *_UNCOVERED_IN_SIMULATION * simulated]
+    return [*sentences, *_UNCOVERED_IN_SIMULATION]
 
 
 def epsilon_text(epsilon: float, rounding: str = ROUND_CEILING) -> str:

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fedsim.errors import SettingsError, TrainingError
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.types import ArrayDict, Rows, Scalar, Sender, Transform
+
+_CLIP_RANGE = (1e-12, 1e12)
+"""Within it, an adaptive clip neither overflows nor vanishes in float32."""
 
 
 class BudgetSpent(Exception):
@@ -30,13 +33,25 @@ class PrivateSgd(Mechanism):
     batch_size: int | None = None
     most_steps: int | None = None
     """Where a client stops early in its epoch. Its batches keep their rate."""
+    filled: np.ndarray | None = field(default=None, compare=False)
+    """Where not every record gives a row to the turn: whether each does. The others keep their place."""
+    fill: float = 1.0
+    """The share of records that are expected to give a row."""
 
     def batches(self, rows: Rows, generator: np.random.Generator) -> Iterator[tuple[Rows, float]]:
         """An epoch's batches, each with its expected size to divide by: the true size is secret."""
-        chance, steps = poisson_schedule(len(rows), self.batch_size)
+        filled = np.ones(len(rows), bool) if self.filled is None else self.filled
+        chance, steps = poisson_schedule(len(filled), self.batch_size)
         for _ in range(self.most_steps or steps):
-            drawn = rows if steps == 1 else rows[np.flatnonzero(generator.random(len(rows)) < chance)]
-            yield drawn, chance * len(rows)
+            drawn = np.ones(len(filled), bool) if steps == 1 else generator.random(len(filled)) < chance
+            self.count_blanks(drawn & ~filled)
+            batch = rows if steps == 1 else rows[np.flatnonzero(drawn[filled])]
+            yield batch, chance * len(filled) * self.fill
+
+    def count_blanks(self, blank: np.ndarray) -> None:
+        """For an adaptive clip: a record that gives no row adds zero, which lies within any clip."""
+        if self.tally is not None:
+            self.tally.append(int(blank.sum()))
 
 
 @dataclass(frozen=True)
@@ -82,9 +97,14 @@ class ClipCount:
 
     def __call__(self, sums: int, draws: np.random.Generator) -> np.ndarray:
         """It is part of each of the turn's noised `sums`, and gets the noise of each."""
-        assert self.noise.tally is not None
-        noise = self.noise.noised({"count": np.zeros(sums)}, draws)["count"].sum()
-        return np.array([self.weight * self.noise.clip * sum(self.noise.tally) + noise], np.float32)
+        noise, vote = self.noise, self.weight * self.noise.clip
+        assert noise.tally is not None
+        votes = np.zeros(sums)
+        votes[0] = sum(noise.tally)
+        # Whole votes lie on any grid, so the noise of all sums may go on their total.
+        on_grid = None if noise.grid_sensitivity is None else 1.0
+        in_votes = replace(noise, scale=noise.scale / vote, grid_sensitivity=on_grid)
+        return np.array([vote * in_votes.noised({"count": votes}, draws)["count"].sum()], np.float32)
 
 
 @dataclass(frozen=True)
@@ -101,11 +121,13 @@ class FollowQuantile:
     noise: Mechanism
     clients: float | None
     epochs: int
+    fill: float = 1.0
 
     def __call__(self, clip: float, total: float, rows: int, draws: np.random.Generator) -> float:
         [noised] = self.noise.at(clip).noised({"count": np.array([total])}, draws)["count"]
         within = (1 + noised / (self.weight * clip * (self.clients or rows * self.epochs))) / 2
-        return clip * math.exp(-self.rate * (within - self.quantile))
+        within = 1 - (1 - within) / self.fill  # Among the records that gave a row: no blank lies beyond.
+        return float(np.clip(clip * math.exp(-self.rate * (within - self.quantile)), *_CLIP_RANGE))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +146,8 @@ class ClientSteps:
     tells_size: bool = True
     half_weight: int = 0
     """All clients add about as much noise, so one of this many rows asks for half the weight of its size."""
+    row_cap: int = 1
+    """How many of a group's rows count in full."""
     budgeted: bool = False
     """Turns are limited, and no score, loss or buffer leaves the client."""
     count: ClipCount | None = None
@@ -131,6 +155,8 @@ class ClientSteps:
     def at(self, clip: float) -> "ClientSteps":
         """For one turn at the server's adaptive clip. Whatever that is, the noise is in proportion."""
         assert self.count
+        if not _CLIP_RANGE[0] <= clip <= _CLIP_RANGE[1]:
+            raise BudgetSpent(f"a clip of {clip:g} is out of range")
         tally: list[int] = []
         transforms = tuple(
             replace(each, mechanism=each.mechanism.at(clip, tally))
@@ -185,11 +211,13 @@ class NoisedMean:
     """The noised mean of a round's messages, which is all that the strategy gets to see.
 
     With `clients`, messages are updates: each is clipped here, and their sum is divided by that fixed number.
-    Without, they are sums over rows that are clipped already, and are divided by the number of rows.
+    Without, they are sums over rows that are clipped already, and are divided by the number of rows: that of
+    the records, times the share that is expected to `fill` a sum.
     """
 
     mechanism: Mechanism
     clients: float | None = None
+    fill: float = 1.0
 
     def at(self, clip: float | None) -> "NoisedMean":
         return self if clip is None else replace(self, mechanism=self.mechanism.at(clip))
@@ -202,7 +230,7 @@ class NoisedMean:
             for name, array in (self.mechanism.clipped(message) if self.clients else message).items():
                 total[name] += array
         noised = self.mechanism.noised(total, draws)
-        return {name: array / (self.clients or rows) for name, array in noised.items()}
+        return {name: array / (self.clients or rows * self.fill) for name, array in noised.items()}
 
 
 @dataclass(frozen=True)

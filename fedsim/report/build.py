@@ -7,6 +7,7 @@ from pathlib import Path
 from fedsim.errors import StoreError
 from fedsim.report import real_sites
 from fedsim.report.findings.questions import answers
+from fedsim.report.guarantee import is_seeded
 from fedsim.report.render.blocks import Section
 from fedsim.report.render.page import SUMMARY, write_page
 from fedsim.report.runs.groups import Group, seed_of
@@ -176,6 +177,10 @@ def _lead(groups: Sequence[Group]) -> str:
     )
     if any(group.mechanism != "none" for group in groups):
         terms += " ε is the privacy budget: a smaller ε means more noise and more privacy, and ∞ means none."
+    if any(is_seeded(group) for group in groups if group.noisy):
+        terms += (
+            " Noise that comes from the seed, as here, protects nothing: it shows what privacy would cost."
+        )
     return (
         f"A simulation in which {clients} train one model together without sharing their rows ({data}), with "
         f"{listed(design)}. {terms}"

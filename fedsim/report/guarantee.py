@@ -1,16 +1,27 @@
 """The privacy guarantee in a few sentences, for the top of a report and for the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from fedsim.privacy.statement import epsilon_text
+from fedsim.privacy.statement import SEEDED, epsilon_text
 from fedsim.report.runs.groups import Group, spent_by
+from fedsim.report.words import listed
 
-_UNITS = {"record": "any one row", "client": "any one client's rows"}
+_PROTECTED = {
+    "row": "any one row",
+    "group": "any one group, such as a patient with all their rows",
+    "client": "any one client's rows",
+}
 _OBSERVERS = {
     "local": "even the server",
     "central": "anyone who sees the model (but not the server)",
     "secagg": "any one client, the server or anyone who sees the model",
 }
+_ALL_SEEDED = (
+    "These runs' noise protects nothing: it comes from the seed, so anyone can draw it again and take it "
+    "out. They show what privacy would cost. For a model that may be released, give "
+    "privacy.noise_source=secret."
+)
 _WEAK_ABOVE = 10  # There one row may already change the odds of an outcome 22,000-fold.
 
 
@@ -19,32 +30,62 @@ def _span(epsilons: Iterable[float]) -> str:
     return " to ".join(dict.fromkeys(map(epsilon_text, (ordered[0], ordered[-1]))))
 
 
+def _protected(privacy: Mapping[str, Any]) -> str:
+    return _PROTECTED["client" if privacy["unit"] == "client" else privacy.get("record", "row")]
+
+
+def is_seeded(group: Group) -> bool:
+    """Whether a noisy setting's noise comes from its seed, and so protects nothing."""
+    # Before there was a choice, a simulation's noise was seeded, and that of real sites was not.
+    earlier = "secret" if "sites" in group.summary else "seed"
+    return bool(group.runs[0].privacy.get("noise_source", earlier) == "seed")
+
+
 def guarantee(noisy: Sequence[Group]) -> str:
-    """Of each setting, the seed that spent most speaks."""
+    """State the guarantee of these settings. Of each, the seed that spent most speaks."""
     records = [max(group.runs, key=spent_by).privacy for group in noisy]
+    seeded = [group for group in noisy if is_seeded(group)]
     spent = [float(each["epsilon_spent"]) for each in records]
-    kinds = {tuple(each[key] for key in ("unit", "trust", "delta", "neighbouring")) for each in records}
-    if len(kinds) > 1:
-        text = f"The private models spent ε = {_span(spent)}, under guarantees of different kinds."
-    else:
-        ((unit, trust, delta, neighbouring),) = kinds
-        observer = _OBSERVERS[trust]
-        # An earlier run's shares of noise were not sized against a client, unless some were said to collude.
-        if trust == "secagg" and not all("epsilon_zero_out" in each or each["colluding"] for each in records):
-            observer = "the server or an outsider who sees the model (a client can learn more)"
-        text = (
-            f"Noise in training limits what {observer} can learn about {_UNITS[unit]}: ε = {_span(spent)} "
-            f"was spent, with δ = {delta:g}"
+    sentences = [_limit(records, hypothetical=len(seeded) == len(noisy))]
+    if len(seeded) == len(noisy):
+        sentences.insert(0, SEEDED if len(noisy) == 1 else _ALL_SEEDED)
+    elif seeded:
+        names = listed([f"“{group.label}”" for group in seeded])
+        sentences.insert(0, f"The noise of {names} comes from the seed, and protects nothing.")
+    # In a run that has no `record`, the noise was sized for a row even where rows were grouped.
+    by_row = [run.privacy for group in noisy for run in group.runs if "record" not in run.privacy]
+    if largest := [each["group"] for each in by_row if each.get("group")]:
+        rows, worst = max(each["rows"] for each in largest), max(float(each["epsilon"]) for each in largest)
+        sentences.append(
+            f"For all the rows of one person (a group has up to {rows:,}), ε is at most "
+            f"{epsilon_text(worst)}."
         )
-        key, name = ("epsilon_replace_one", "the stricter replace-one")
-        if neighbouring == "replace-one":
-            key, name = ("epsilon_zero_out", "most papers' zero-out")
-        others = [each[key] for each in records if key in each]
-        text += f" ({_span(others)} by {name} definition)." if len(others) == len(records) else "."
-    largest = [[each for run in group.runs if (each := run.privacy.get("group"))] for group in noisy]
-    if worst := [max(float(each["epsilon"]) for each in own) for own in largest if own]:
-        rows = max(each["rows"] for own in largest for each in own)
-        text += f" For all the rows of one person (a group has up to {rows:,}), ε is at most {_span(worst)}."
-        spent += worst
-    text += " The guarantee covers one federated model, not the scores and explanations."
-    return text + (f" Above ε = {_WEAK_ABOVE} it promises little." if max(spent) > _WEAK_ABOVE else "")
+        spent.append(worst)
+    if all("sites" in group.summary for group in noisy) and not by_row:
+        sentences.append("It covers all that the sites sent of their rows.")
+    else:
+        sentences.append("The guarantee covers one federated model, not the scores and explanations.")
+    if max(spent) > _WEAK_ABOVE:
+        sentences.append(f"Above ε = {_WEAK_ABOVE} it promises little.")
+    return " ".join(sentences)
+
+
+def _limit(records: Sequence[Mapping[str, Any]], hypothetical: bool) -> str:
+    """Who can learn how much of what."""
+    spent = _span(each["epsilon_spent"] for each in records)
+    kinds = {(_protected(each), each["trust"], each["delta"], each["neighbouring"]) for each in records}
+    if len(kinds) > 1:
+        return f"The private models spent ε = {spent}, under guarantees of different kinds."
+    ((protected, trust, delta, neighbouring),) = kinds
+    observer = _OBSERVERS[trust]
+    # An earlier run's shares of noise were not sized against a client, unless some were said to collude.
+    if trust == "secagg" and not all("epsilon_zero_out" in each or each["colluding"] for each in records):
+        observer = "the server or an outsider who sees the model (a client can learn more)"
+    opening = "Secret noise of this size would limit" if hypothetical else "Noise in training limits"
+    text = f"{opening} what {observer} can learn about {protected}: ε = {spent} was spent, with δ = {delta:g}"
+    key, name = ("epsilon_replace_one", "the stricter replace-one")
+    if neighbouring == "replace-one":
+        key, name = ("epsilon_zero_out", "most papers' zero-out")
+    if all(key in each for each in records):
+        return f"{text} ({_span(each[key] for each in records)} by {name} definition)."
+    return f"{text}."

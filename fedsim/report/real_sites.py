@@ -1,4 +1,4 @@
-"""The report of a study at real sites, from the aggregates that its run folder holds."""
+"""The reports of a study at real sites: the hub's, from what the sites sent, and a site's for its owner."""
 
 from pathlib import Path
 
@@ -26,11 +26,19 @@ _ONLY_IN_SIMULATION = (
     "Whether explanations differ beyond chance, which takes models from other seeds and re-dealt rows.",
     "Scores during training, early stopping, and figures of single rows.",
 )
+_SCORES_STAY = (
+    "This page has no scores and no explanations. They would have no noise, so under an ε they stay at the "
+    "sites: each owner has a report of how well the model does on their own patients, and whether joining "
+    "paid. To see scores over all rows, simulate the study, or run it without noise."
+)
+_SENT_UNCOVERED = (
+    "The sites sent scores and risk groups without noise, from which the test patients' outcomes can be "
+    "worked out. No ε covers them. Treat risk_groups.csv, and this run's folder, as patients' rows."
+)
 _OVERALL = {
     "two classes": (
-        "AUROC, AUPRC, the slope and the curves come from the sites' risk groups, each the mean of a few "
-        "rows with one outcome, and so lie a little off those of the rows themselves. The other scores are "
-        "exact."
+        "AUROC, AUPRC, the slope and the curves come from the sites' counts by outcome and predicted risk, "
+        "and so lie a little off those of the rows themselves. The other scores are exact."
     ),
     "classification": (
         "Macro-F1 is the mean of the sites' own, by rows, and guessing means each site's own best guess."
@@ -55,6 +63,7 @@ def write_report(run: Run, out: Path, workers: int, failed: LeftOut, target_scor
     board: Scoreboard = {group: scored} if any(site.scores for site in scored.sites) else {}
     sections = [
         *([_scores(scored), joining.section(board)] if board else []),
+        *([Section("Scores", [_SCORES_STAY], upfront=True)] if group.noisy and not board else []),
         coefficients.section([group]),
         site_importance.section(group),
         guarantee.section([group]),
@@ -62,39 +71,75 @@ def write_report(run: Run, out: Path, workers: int, failed: LeftOut, target_scor
         provenance.section([group], ()),
     ]
     answered = answers(board, [each for each in QUESTIONS if each.name in _ASKED])
-    title = f"Federated learning at {counted(len(scored.sites), 'site')}"
+    if "owner" in run.summary:
+        title, lead = f"The federated model at {scored.sites[0].name}", _owners_lead(group)
+    else:
+        title, lead = f"Federated learning at {counted(len(scored.sites), 'site')}", _lead(group)
     warnings = [*caveats([run]), *run.summary["warnings"]]
-    return write_page(out, title, _lead(group), answered, sections, warnings, failed, workers)
+    if "risk_groups.csv" in run.summary["tables"]:
+        warnings.insert(0, _SENT_UNCOVERED)
+    return write_page(out, title, lead, answered, sections, warnings, failed, workers)
+
+
+def _tested(group: Group) -> str:
+    return "one train/test split" if group.folds == 1 else counted(group.folds, "fold")
+
+
+def _records(group: Group) -> str:
+    """What the sites' sizes count."""
+    by_group = group.runs[0].privacy.get("record") == "group" and "owner" not in group.summary
+    return "groups" if by_group else "rows"
 
 
 def _lead(group: Group) -> str:
     sites = group.summary["sites"]
     kind = "A rehearsal on one machine" if group.summary["rehearsal"] else "A study at real sites"
-    tested = "one train/test split" if group.folds == 1 else counted(group.folds, "fold")
-    return (
+    text = (
         f"{kind}, in which {listed([each['name'] for each in sites], 12)} trained one model "
         f"({group.settings['model']}) together, each with its file in a process of its own "
-        f"({sum(each['rows'] for each in sites):,} rows, {group.outcome}), with {tested}. This page is made "
-        "from what the sites sent. Brackets hold 95% intervals; a verdict on one of many sites allows for "
-        "their number."
-    ) + " ε is the privacy budget: a smaller ε means more noise and more privacy." * group.noisy
+        f"({sum(each['rows'] for each in sites):,} {_records(group)}, {group.outcome}), with "
+        f"{_tested(group)}. This page is made from what the sites sent."
+    )
+    if any(not each["withheld"] for each in sites):
+        text += " Brackets hold 95% intervals; a verdict on one of many sites allows for their number."
+    if group.noisy:
+        text += " ε is the privacy budget: a smaller ε means more noise and more privacy."
+    return text
+
+
+def _owners_lead(group: Group) -> str:
+    [site], names = group.summary["sites"], group.summary["client_names"]
+    return (
+        f"For the owner of {site['name']} alone. In study {group.summary['study']}, {listed(names, 12)} "
+        f"trained one model ({group.settings['model']}) together, with {_tested(group)}. This page shows how "
+        f"it does on this site's own test rows ({site['rows']:,} rows in all, {group.outcome}). None of its "
+        "figures has left the site. They have no noise, and no ε covers them: keep this folder as you keep "
+        "the table. Brackets hold 95% intervals."
+    )
 
 
 def _scores(scored: ScoredAtSites) -> Section:
     group, told = scored.group, [site for site in scored.sites if site.scores]
     metrics, binary = tabled_metrics([group]), len(group.classes) == 2
-    opening = (
-        "Each site scored the federated model on test rows that it did not train on. The overall scores are "
-        f"over the {sum(site.rows for site in told):,} test rows of "
-        f"{listed([site.who for site in told], 12)}. "
-        f"{_OVERALL['two classes' if binary else group.task]}{scores.meanings(metrics)}"
-    )
-    rows = [{"score": each.label, "all sites": measured(scored.scores()[each])} for each in metrics]
+    if "owner" in group.summary:
+        whose = told[0].who
+        opening = (
+            f"The federated model on the {told[0].rows:,} test rows of {whose}, which it did not train on."
+        )
+    else:
+        whose = "all sites"
+        opening = (
+            "Each site scored the federated model on test rows that it did not train on. The overall scores "
+            f"are over the {sum(site.rows for site in told):,} test rows of "
+            f"{listed([site.who for site in told], 12)}. {_OVERALL['two classes' if binary else group.task]}"
+        )
+    opening += scores.meanings(metrics)
+    rows = [{"score": each.label, whose: measured(scored.scores()[each])} for each in metrics]
     caption = (
         "The federated model's test scores. Intervals are 95%, and leave out the randomness of training."
     )
     blocks: list[Block] = [Text(opening), tabulate("scores", caption, rows)]
-    if binary:
+    if binary and scored.has_bins:
         curve = Curve(MODELS[FEDERATED], group, style.COLOURS[FEDERATED], FEDERATED, "-")
         blocks += risk_figures("risk_curves", "", [curve], {group: scored})
     if not scored.has(LOCAL_ONLY):
@@ -103,18 +148,18 @@ def _scores(scored: ScoredAtSites) -> Section:
 
 
 def _released(group: Group) -> Section:
-    rows = [
-        {"site": each["name"], "rows": each["rows"], "test rows": each["tested"]}
-        | {"scores": "withheld" if each["withheld"] else "sent"}
-        for each in group.summary["sites"]
-    ]
-    blocks: list[Block] = [
-        Text("What left each site:", tuple(group.summary["released"])),
-        tabulate("sites", "The sites.", rows),
-        Text("What only a simulation on pooled rows can show:", _ONLY_IN_SIMULATION),
-    ]
+    records, owners = _records(group), "owner" in group.summary
+    blocks: list[Block] = [Text("What left each site:", tuple(group.summary["released"]))]
+    if not owners:
+        rows = [
+            {"site": each["name"], records: each["rows"], f"test {records}": each["tested"]}
+            | {"scores": "stayed at the site" if each["withheld"] else "sent"}
+            for each in group.summary["sites"]
+        ]
+        blocks.append(tabulate("sites", "The sites.", rows))
+    blocks.append(Text("What only a simulation on pooled rows can show:", _ONLY_IN_SIMULATION))
     unprotected = (
-        "No row left a site, but this study has no noise, so no ε bounds what its sums and weights tell of "
-        "single rows."
+        "This study has no noise. No row was sent as such, but no ε bounds what its sums, weights and scores "
+        "tell of single rows."
     )
     return Section("What was released", [] if group.noisy else [unprotected], blocks, upfront=True)

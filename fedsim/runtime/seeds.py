@@ -11,19 +11,22 @@ import numpy as np
 
 from fedsim.runtime.turns import turn_kept
 
+Seed = int | bytes
+"""A number, so that draws repeat; or a secret key, for the draws that a privacy guarantee rests on."""
 
-def generator(seed: int, purpose: str, *keys: int) -> np.random.Generator:
-    """The generator for one purpose at one place; by convention `keys` run fold, round, client."""
+
+def generator(seed: Seed, purpose: str, *keys: int) -> np.random.Generator:
+    """Make the generator for one purpose at one place; by convention `keys` run fold, round, client.
+
+    A secret key gives ChaCha20, keyed by HMAC-SHA256, so that no draw gives another away.
+    """
+    if isinstance(seed, bytes):
+        from randomgen import ChaCha
+
+        key = hmac.digest(seed, repr((purpose, *map(int, keys))).encode(), "sha256")
+        return np.random.Generator(ChaCha(key=int.from_bytes(key), rounds=20))
     spawn_key = (zlib.crc32(purpose.encode()), len(keys), *map(int, keys))
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=spawn_key))
-
-
-def secret_generator(secret: bytes, purpose: str, *keys: int) -> np.random.Generator:
-    """As `generator`, where some draws must not give the others away: ChaCha20, keyed by HMAC-SHA256."""
-    from randomgen import ChaCha
-
-    key = hmac.digest(secret, repr((purpose, *map(int, keys))).encode(), "sha256")
-    return np.random.Generator(ChaCha(key=int.from_bytes(key), rounds=20))
 
 
 def replicate_seed(seed: int, replicate: int) -> int:

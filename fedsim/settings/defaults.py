@@ -24,6 +24,7 @@ _CURVATURES = {"regression": 4, "survival": 2}
 """How much more sharply a task's loss bends than the logistic one. Plain steps must be as much shorter."""
 _MOST_SITES_IN_TURN = 8
 _IMAGE_SETS = ("mnist", "fashion_mnist", "femnist")
+_PUBLISHED = ("breast_cancer", "digits", "ehms", *_IMAGE_SETS)
 _LARGE_ROW = 700
 WITHOUT_LOCAL_STEPS: Recipe = {
     "optimizer.name": "sgd",
@@ -55,6 +56,19 @@ class Situation:
     split: str = "random"
     integers: bool = False
     personal: bool = False
+    at_sites: bool = False
+    groups: int | None = None
+    """Their number, where rows are grouped."""
+
+    @property
+    def own_data(self) -> bool:
+        """Whether the rows are the user's, and not those of a published data set."""
+        return self.dataset not in _PUBLISHED
+
+    @property
+    def records(self) -> int:
+        """How many rows a private sum over all of them holds: under noise, one for each group."""
+        return self.groups if self.groups and self.privacy.noisy else self.rows
 
 
 def default_model(dataset: str, clips_examples: bool, general: str = "mlp") -> str:
@@ -113,11 +127,12 @@ def _plain(at: Situation) -> Iterator[Recipe]:
         "privacy.clip": 1.0,
         "privacy.quantile": 0.5,
         "privacy.half_weight": 0,
+        "privacy.noise_source": "secret" if at.own_data else "seed",
         "explain.samples": 500,
         "explain.background": 500,
         "explain.rows": 2000,
         "explain.floors": at.rows <= 200_000,
-        "explain.show_rows": at.dataset not in ("table", "arrays", "torch"),
+        "explain.show_rows": not at.own_data,
     }
     if at.split == "site":
         yield {"folds": at.sites if at.sites <= _MOST_SITES_IN_TURN else 5}
@@ -200,10 +215,10 @@ def _private(at: Situation) -> Iterator[Recipe]:
     # Noise per row falls with the batch, so private steps are few and large.
     if pooled:
         yield _adam(0.02, None) | {"rounds": 60}
-    elif at.rows < 10_000:
+    elif at.records < 10_000:
         yield _sgd(0.25, None, 0.5) | {"rounds": 40}
     else:
-        yield _sgd(0.25, 2048, 0.5) | {"rounds": 40 if at.rows < 50_000 else 10}
+        yield _sgd(0.25, 2048, 0.5) | {"rounds": 40 if at.records < 50_000 else 10}
 
     if at.dataset == "ehms":
         # A small clip would undo the rare class's weight.
@@ -229,14 +244,15 @@ def _centred_logistic(at: Situation, pooled: bool) -> Recipe:
     """
     privacy, laplace = at.privacy, at.privacy.mechanism == "laplace"
     clip, rounds, momentum = (4 * math.sqrt(at.columns), 10, 0.6) if laplace else (4.0, 40, 0.6)
-    rows, clients = 0.8 * at.rows, at.given.get("clients", at.sites or 4)
+    rows, clients = 0.8 * at.records, at.given.get("clients", at.sites or 4)
     steps = at.given.get("rounds", rounds)
     if not pooled:
         batches = math.ceil(rows / clients / (at.given.get("batch_size") or rows))
         steps *= at.given.get("local_epochs", 1) * batches
     multiplier = _whole_multiplier(privacy, steps)
     sensitivity = clip if privacy.neighbours == "zero_out" else 2 * clip
-    noise = sensitivity * multiplier * math.sqrt(1 if pooled else clients) / rows
+    whole_noises = 1 if pooled and not at.at_sites else clients
+    noise = sensitivity * multiplier * math.sqrt(whole_noises) / rows
     length = min(0.2 / noise if noise else math.inf, rows / 8)
     return _sgd(_rounded(min(0.6, length * (1 - momentum) / steps)), None, momentum) | {
         "rounds": rounds,

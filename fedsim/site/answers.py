@@ -66,8 +66,10 @@ class Respondent:
         review, slot = steps.review, f"{request.step} {request.fold} {request.place}"
         for objection in review.objections(ledger):
             raise objection
-        if request.step != "join":  # It tells only sizes, so a study that another site refuses costs nothing.
-            ledger.charge(study, review.agreement.title, review.cost, review.policy, review.noised)
+        if request.step == "join":  # It tells only sizes, so a study that another site refuses costs nothing.
+            entry["content"] = strict(answer := steps.take(request))
+            return to_bytes(SiteReply(answer))
+        ledger.charge(study, review.agreement.title, review.cost, review.policy, review.noised)
         if stored := ledger.claim(study, slot, digest):
             entry["repeated"] = True
             return stored
@@ -76,8 +78,6 @@ class Respondent:
             entry["content"] = strict(answer)
         reply = to_bytes(SiteReply(answer))
         ledger.settle(study, slot, reply, steps.kept)
-        if request.step == "scores":
-            notice(f"The models of study {review.agreement.code} are in {self._folder.results(study[:16])}.")
         return reply
 
     def _steps(self, study: str) -> Steps:
@@ -110,7 +110,8 @@ def _well_formed(request: Any) -> bool:
 
 def _code_of(error: Exception) -> Code:
     if isinstance(error, Refusal):
-        return error.code
+        # To say that a small group is why would tell that there is one.
+        return Code.NOT_APPROVED if error.code == Code.SMALL_GROUPS else error.code
     kinds = {BudgetSpent: Code.OUT_OF_PLAN, TrainingError: Code.DIVERGED}
     return next((code for kind, code in kinds.items() if isinstance(error, kind)), Code.FAILED)
 

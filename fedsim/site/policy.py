@@ -24,7 +24,7 @@ min_category = 5
 
 # The kinds of study that this site accepts:
 #   "local"   this site adds all the noise before anything leaves;
-#   "secagg"  the sites add it in shares, and a hub that follows the protocol sees only their sum;
+#   "secagg"  the same, and its messages are also masked, so that an honest hub sees only the sites' sum;
 #   "none"    no noise. Sums over rows and trained weights leave as they are, and no ε bounds them.
 trust = ["local", "secagg"]
 
@@ -32,7 +32,8 @@ trust = ["local", "secagg"]
 # those of the one patient with no blood pressure. false refuses a study in which this file has such a group.
 allow_small_groups = false
 
-# Whether scores and summed explanations on the test rows may leave. They have no noise, and are outside ε.
+# Whether a study without noise may have scores and summed explanations of the test rows. Under an ε they
+# never leave, whatever this says.
 exact_scores = true
 
 # What all studies with noise may spend together, for one row or group, for as long as this folder is kept.

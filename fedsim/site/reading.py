@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.consortium.agreement import Agreement
-from fedsim.consortium.description import cells_read
+from fedsim.consortium.description import SiteRows, cells_read, with_records
 from fedsim.consortium.design import declared_table
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_fitting import TablePreparation
@@ -25,7 +25,6 @@ from fedsim.tasks.registry import stored_task
 from fedsim.tasks.task import Task
 
 _MOSTLY = 0.8
-OTHER_CLASSES = "Rows with none of the study's classes are left out"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,19 +38,24 @@ class _AsAgreed(Table):
         names = [agreed.get(canonical(as_text(name)), name) for name in raw.frame.columns]
         if lacking := [name for name in agreed.values() if name not in names]:
             raise DataError(f"The file lacks columns of the study: {', '.join(map(repr, lacking))}.")
-        frame, warnings = raw.frame.set_axis(names, axis=1), list(raw.warnings)
-        if self.agreement.target_values and self.positive is None:
+        raw = replace(raw, frame=raw.frame.set_axis(names, axis=1))
+        frame, warnings, other = raw.frame, list(raw.warnings), np.zeros(len(raw.frame), bool)
+        if self.agreement.target_values:
             values = Values(frame.iloc[:, names.index(self.target)])
             known = np.isin(values.keys, ["", *map(key_of, self.agreement.target_values)])
+            if self.positive is not None:  # Any other value is negative, but for a placeholder such as "-".
+                known |= values.present
             if (other := ~known[values.codes]).any():
                 warnings.append(
-                    f"{OTHER_CLASSES}: {other.sum():,} rows, such as one whose '{self.target}' is "
+                    f"Rows with none of the study's classes are left out: {other.sum():,} rows, such as one "
+                    f"whose '{self.target}' is "
                     f"{values.spellings[values.codes[other.argmax()]]!r}."
                 )
                 frame = frame[~other]
         if frame.empty:
             raise DataError(f"No row has one of the study's classes of '{self.target}'.")
-        return super()._build(replace(raw, frame=frame, warnings=warnings), digest)
+        dataset = super()._build(replace(raw, frame=frame, warnings=warnings), digest)
+        return with_records(dataset, raw, self.group_column, np.flatnonzero(other).tolist())
 
     def _read_outcome(
         self, outcome: Outcome, labels: Mapping[str, str]
@@ -59,7 +63,7 @@ class _AsAgreed(Table):
         agreed, values = stored_task(self.agreement.task), self.agreement.target_values
         with cells_read(outcome.frame):
             if not isinstance(agreed, Classification):
-                return agreed, *outcome.read()[1:]
+                return agreed, *replace(outcome, one_site=True).read()[1:]
             # With all sites' values in front, the classes get the same numbers everywhere.
             cells = pd.DataFrame({outcome.name: [*values, *outcome.cells]}, dtype=object)
             found, targets, _ = replace(outcome, frame=cells).read()
@@ -103,15 +107,17 @@ def _both(agreement: Agreement, *given: Any) -> dict[str, list[Any]]:
 
 def read_as_agreed(
     agreement: Agreement, file: Path, reading: Mapping[str, Any]
-) -> tuple[Dataset, dict[str, Column]]:
+) -> tuple[SiteRows, dict[str, Column]]:
     """The rows, and how the file spells each column. `reading` has the site's keys for how it is saved."""
     keys = agreement.table | dict(reading)
     if "missing" in reading and "missing" in agreement.table:
         keys["missing"] = _both(agreement, agreement.table["missing"], reading["missing"])
     keys["positive"] = as_list(keys.get("positive")) or None
     task = stored_task(agreement.task).name
+    if agreement.target_values:  # Or other rows' labels would decide whether "none" is a class.
+        keys["categories"] = [*as_list(keys.get("categories")), keys["target"]]
     own = _AsAgreed(path=file, task=task, **keys, agreement=agreement).load(0, None)
     declared = declared_table(agreement)
-    assert isinstance(own.preparation, TablePreparation)
+    assert isinstance(own, SiteRows) and isinstance(own.preparation, TablePreparation)
     notation = {column.name: column for column in own.preparation.columns}
     return replace(own, preparation=declared.preparation, site_names=declared.site_names), notation

@@ -10,33 +10,40 @@ from typing import Any
 import numpy as np
 
 from fedsim.consortium.agreement import Agreement, plain_settings
-from fedsim.consortium.description import units_of
-from fedsim.consortium.design import design_of, resolve_agreement
+from fedsim.consortium.description import SiteRows, units_of
+from fedsim.consortium.design import declared_fold, design_of, resolve_agreement
 from fedsim.consortium.messages import Code, Refusal
 from fedsim.consortium.small_groups import group_size, is_small, small_inputs
-from fedsim.data.dataset import Dataset, Encoder
-from fedsim.data.splitters import split_folds
+from fedsim.data.dataset import Encoder
+from fedsim.data.splitters import split_by_position, split_folds
 from fedsim.data.tables.cells import Column
 from fedsim.errors import FedsimError
+from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.report.words import listed
 from fedsim.runtime.seeds import generator
+from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.site.ledger import Cost, Ledger
 from fedsim.site.policy import Policy
 from fedsim.site.reading import read_as_agreed
-from fedsim.study.design import Design
+from fedsim.study.design import Design, Fold
 from fedsim.types import TEST, TRAIN
 
 
 @dataclass(frozen=True)
 class Review:
-    """`client` is the site's number in the study. Of the hub's, its `design` has only the study file."""
+    """`client` is the site's number in the study. Of the hub's, its `design` has only the study file.
+
+    Its `size`, and how many are `tested`, count the file's records under noise, and else its usable rows.
+    """
 
     agreement: Agreement
     policy: Policy
     client: int
     design: Design
     notation: Mapping[str, Column]
+    size: int
+    tested: int
 
     @classmethod
     def of(
@@ -56,16 +63,17 @@ class Review:
         except FedsimError as error:
             raise Refusal(Code.FILE, str(error)) from error
         experiment, client = resolved.experiment, agreement.sites.index(name)
-        if (units := group_size(units_of(dataset))) < (least := max(policy.min_rows, experiment.folds)):
+        private = experiment.privacy.noisy
+        units = dataset.size if private else group_size(units_of(dataset))
+        if units < (least := max(policy.min_rows, experiment.folds)):
             raise Refusal(
                 Code.TOO_FEW_ROWS,
                 f"The file has {units} {'rows' if dataset.groups is None else 'groups'}, and the policy's "
                 f"min_rows and the study's folds ask for {least}.",
             )
-        splits = own_splits(dataset, experiment.folds, experiment.seed, client, experiment.privacy.noisy)
-        # The site's noise needs no other site's size, so none that a hub could make up has a part in it.
-        sizes = [[int(np.sum(each == TRAIN))] * experiment.clients for each in splits]
-        return cls(agreement, policy, client, design_of(resolved, dataset, sizes, splits, client), notation)
+        folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
+        tested = sum(size - int(fold.sizes[client]) for fold in folds)
+        return cls(agreement, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
 
     @property
     def noised(self) -> bool:
@@ -79,13 +87,15 @@ class Review:
     def units(self) -> np.ndarray:
         return units_of(self.design.dataset)
 
-    @cached_property
-    def largest_group(self) -> int:
-        return int(np.unique(self.units, return_counts=True)[1].max())
+    @property
+    def other_classes(self) -> int:
+        """How many rows, or groups, are left out since their class is not among the study's."""
+        assert isinstance(self.design.dataset, SiteRows)
+        return self.design.dataset.other_classes
 
     @cached_property
     def plans(self) -> list[tuple[PrivacyPlan, int, int]]:
-        """For each fold the site's own plan, its training rows and its turns."""
+        """For each fold the site's own plan, its training records and its turns."""
         found = []
         for fold in self.design.folds:
             rows = int(fold.sizes[self.client])
@@ -95,28 +105,30 @@ class Review:
 
     @cached_property
     def cost(self) -> Cost:
-        """Of all folds together, for the largest group's rows, and for replacing them with any others."""
+        """Of all folds together, for replacing one row, or one group's rows, with any others."""
         if not self.noised:
             return Cost(math.inf, 0.0)
-        spent = [plan.epsilon(rows, turns, self.largest_group, True) for plan, rows, turns in self.plans]
+        spent = [plan.epsilon(rows, turns, replaced=True) for plan, rows, turns in self.plans]
         return Cost(sum(spent), len(spent) * self.design.plan.settings.delta)
 
     def too_few_tested(self, positions: np.ndarray) -> bool:
-        """Whether a score on these rows would tell a count under the minimum."""
+        """Whether a score on these rows would tell a count under the minimum. None counts as too few."""
         dataset, units, least = self.design.dataset, self.units[positions], self.policy.min_cell
         if group_size(units) < least or dataset.task.name == "regression":
             return group_size(units) < least
         kinds = dataset.targets[positions].reshape(len(positions), -1)[:, -1].astype(int)  # class, or event
         usual = kinds == np.bincount(kinds).argmax()
-        return is_small(units[usual], least) or is_small(units[~usual], least)
+        return min(group_size(units[usual]), group_size(units[~usual])) < least
 
     @cached_property
     def withheld(self) -> str:
         """Why no score and no explanation leaves, as a key of `WITHHELD`; empty if they do."""
+        if self.noised:
+            return "privacy"
         if not self.policy.exact_scores:
             return "policy"
         tested = np.concatenate([fold.positions(TEST) for fold in self.design.folds])
-        return "small count" * self.too_few_tested(tested)
+        return "small count" if self.too_few_tested(tested) else ""
 
     def _small_in(self, encoder: Encoder, positions: np.ndarray) -> list[str]:
         """The columns in which an input sets a few of these rows apart."""
@@ -177,9 +189,21 @@ class Review:
             yield refusal
 
 
-def own_splits(dataset: Dataset, folds: int, seed: int, client: int, noised: bool) -> list[np.ndarray]:
-    """Keyed by seed and site. Under noise they are not stratified, or one label could move other rows."""
-    if noised:
-        dataset = replace(dataset)
-        vars(dataset)["strata"] = np.zeros(len(dataset), np.int64)
-    return split_folds(dataset, folds, 0.0, int(generator(seed, "site's folds", client).integers(2**62)))
+def own_folds(experiment: ResolvedExperiment, dataset: SiteRows, client: int) -> list[Fold]:
+    """Split a site's rows, by the seed and the site. Under noise no row's values have a part in that."""
+    seed = int(generator(experiment.seed, "site's folds", client).integers(2**62))
+    parts: list[tuple[np.ndarray, Records | None]] = []
+    if experiment.privacy.noisy:
+        for of_records in split_by_position(dataset.size, experiment.folds, seed):
+            splits, trains = of_records[dataset.records], of_records == TRAIN
+            numbers = np.cumsum(trains) - 1
+            parts.append((splits, Records(numbers[dataset.records[splits == TRAIN]], int(trains.sum()))))
+    else:
+        parts = [(splits, None) for splits in split_folds(dataset, experiment.folds, 0.0, seed)]
+    folds: list[Fold] = []
+    for index, (splits, records) in enumerate(parts):
+        size = records.count if records else int(np.sum(splits == TRAIN))
+        # The site's noise needs no other site's size, so none that a hub could make up has a part in it.
+        fold = declared_fold(experiment, index, [size] * experiment.clients)
+        folds.append(replace(fold, splits=splits, owners=np.full(len(splits), client), own_records=records))
+    return folds

@@ -1,7 +1,7 @@
 """What an owner reads before approving a study. It stays at the site, and may quote cells."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from fedsim.data.dataset import Dataset
@@ -26,24 +26,8 @@ def reading_text(dataset: Dataset) -> str:
 def review_text(review: "Review", ledger: Ledger) -> str:
     from fedsim.consortium.disclosure import what_leaves  # It imports torch.
 
-    agreement, policy = review.agreement, review.policy
-    spent = ledger.spent(without=agreement.digest)
-    cost = "It has no noise, so no ε bounds what its sums and weights tell of single rows."
-    if review.noised:
-        unit = "row" if review.largest_group == 1 else f"group of up to {review.largest_group} rows"
-        cost = (
-            f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "
-            f"{review.cost.delta:g} for one {unit}. Other studies have spent ε = "
-            f"{epsilon_text(spent.epsilon)} of the lifetime {policy.lifetime_epsilon:g}. What leaves without "
-            "noise lies outside ε."
-        ) + " That ε holds only if the hub follows the protocol." * (review.trust == "secagg")
-    own = [
-        cost,
-        f"A category or class is named only if {policy.min_named} rows have it.",
-        *[f"Sums over fewer than {policy.min_cell} rows would leave, for {'; '.join(review.small_groups)}."]
-        * bool(review.small_groups),
-        *["No score and no explanation would leave."] * bool(review.withheld),
-    ]
+    agreement = review.agreement
+    at_this_site = _with_noise(review, ledger) if review.noised else _without_noise(review)
     return "\n".join(
         [
             f"Study {agreement.code}: {agreement.title} ({listed(agreement.sites, 50)}).",
@@ -51,6 +35,30 @@ def review_text(review: "Review", ledger: Ledger) -> str:
             "What would leave:",
             *_points(what_leaves(review.design)),
             "At this site:",
-            *_points(own),
+            *_points(at_this_site),
         ]
     )
+
+
+def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
+    spent, grouped = ledger.spent(without=review.agreement.digest), review.design.plan.grouped
+    protected = "one group with all its rows" if grouped else "one row"
+    yield (
+        f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "
+        f"{review.cost.delta:g} for {protected}, whatever the hub and the other sites do. Other studies have "
+        f"spent ε = {epsilon_text(spent.epsilon)} of the lifetime {review.policy.lifetime_epsilon:g}."
+    )
+    yield f"The hub would learn that the file has {counted(review.size, 'group' if grouped else 'row')}."
+    if not grouped:
+        yield "If a patient can have several rows, ask for a study with dataset.group_column."
+
+
+def _without_noise(review: "Review") -> Iterator[str]:
+    policy = review.policy
+    yield "It has no noise, so no ε bounds what its sums and weights tell of single rows."
+    yield f"A category or class is named only if {policy.min_named} rows have it."
+    if review.small_groups:
+        small = "; ".join(review.small_groups)
+        yield f"Sums over fewer than {policy.min_cell} rows would leave, for {small}."
+    if review.withheld:
+        yield "No score and no explanation would leave. They would go into a report for this site's owner."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.consortium.small_groups import group_size, small_inputs, without_small_inputs
+from fedsim.consortium.small_groups import group_size, nearly_constant, without_small_inputs
 from fedsim.explain.attributions import sample
 from fedsim.explain.backgrounds import FEWEST_ROWS
 from fedsim.report.runs.predictions import ByTraining
@@ -45,11 +45,14 @@ def _predictions(review: Review, models: Sequence[Trained]) -> ByTraining:
     return found
 
 
-def score_summary(review: Review, federated: Sequence[Trained], alone: Sequence[Trained]) -> dict[str, Any]:
+def score_summary(
+    review: Review, federated: Sequence[Trained], alone: Sequence[Trained], least: int
+) -> dict[str, Any]:
+    """The scores with their variances, and bins of risk that each hold at least `least` rows or groups."""
     ours = _predictions(review, federated)
-    lines, groups = summarise_scores(ours, _predictions(review, alone), review.policy.min_cell)
+    lines, bins = summarise_scores(ours, _predictions(review, alone), least)
     informative = int(Predictions.joined(list(ours.values())).informative.sum())
-    return {"scores": lines, "risk_groups": groups, "informative": informative}
+    return {"scores": lines, "risk_bins": bins, "informative": informative}
 
 
 def input_moments(review: Review, model: Trained) -> ArrayDict:
@@ -62,24 +65,30 @@ def input_moments(review: Review, model: Trained) -> ArrayDict:
 
 
 def explanation_summary(
-    review: Review, federated: Sequence[Trained], alone: Sequence[Trained], shared: Sequence[np.ndarray]
+    review: Review,
+    federated: Sequence[Trained],
+    alone: Sequence[Trained],
+    shared: Sequence[np.ndarray] | None,
+    least: int,
 ) -> dict[str, Any]:
-    """Means over the explained rows of all folds. `shared` has each fold's background."""
-    dataset, least = review.design.dataset, review.policy.min_cell
+    """Means over the explained rows of all folds, each of at least `least` rows or groups.
+
+    `shared` has each fold's background. Without it the site's own test rows serve.
+    """
+    dataset = review.design.dataset
     positions = np.concatenate([each.tested[_explained(review, each)] for each in federated])
     if group_size(units := review.units[positions]) < max(least, FEWEST_ROWS):
         return {"importance": [], "distances": []}
-    values = {
-        "shared": np.concatenate([_values(review, *each) for each in zip(federated, shared, strict=True)]),
-        "own": np.concatenate([_values(review, each, None) for each in federated]),
-    }
-    sizes = {FEDERATED.label: np.abs(values["shared"])}
-    distances = {"background": cosine_distance(values["shared"], values["own"])}
+    against_own = np.concatenate([_values(review, each, None) for each in federated])
+    sizes, distances = {FEDERATED.label: np.abs(against_own)}, {}
+    if shared is not None:
+        values = np.concatenate([_values(review, *each) for each in zip(federated, shared, strict=True)])
+        sizes[FEDERATED.label], distances["background"] = np.abs(values), cosine_distance(values, against_own)
     if alone:
         own = np.concatenate([_values(review, each, None) for each in alone])
-        sizes[LOCAL_ONLY.label], distances["model"] = np.abs(own), cosine_distance(values["own"], own)
+        sizes[LOCAL_ONLY.label], distances["model"] = np.abs(own), cosine_distance(against_own, own)
     cells = np.nan_to_num(dataset.preparation.display(dataset.take(positions)), nan=np.inf)
-    small = small_inputs(cells, units, least)
+    small = nearly_constant(cells, units, least)
     return {
         "importance": [
             {"model": model, "feature": feature, **mean}

@@ -14,16 +14,18 @@ from fedsim.consortium.scaling import summarise_columns
 from fedsim.data.client_data import BoundedSum, ClientData, Question
 from fedsim.data.encoding.centring import table_sums
 from fedsim.data.encoding.task_fitting import TargetHistogram, TargetSums
+from fedsim.errors import cause_of
 from fedsim.federation.flower.client_app import TrainingNode
 from fedsim.federation.flower.grids import LocalEngine
 from fedsim.federation.flower.link.relay import answer_message
-from fedsim.federation.queries import NoisedSum
+from fedsim.federation.queries import GroupSizes, NoisedSum
 from fedsim.models.glm.family import GlmModel
 from fedsim.models.glm.sums import KINDS
+from fedsim.runtime.progress import notice
 from fedsim.settings.summed import learns_from_sums
 from fedsim.site import scoring
-from fedsim.site.copies import write_copy
-from fedsim.site.reading import OTHER_CLASSES
+from fedsim.site.copies import write_copy, write_owners_report
+from fedsim.site.preparation import require_row_by_row
 from fedsim.site.review import Review
 from fedsim.site.scoring import Trained
 from fedsim.store.jobs import Jobs
@@ -33,7 +35,7 @@ from fedsim.study.encode import EncodedFold, encode_exactly
 from fedsim.study.federate import Federation
 from fedsim.study.lifecycle import Workspace
 from fedsim.study.train import train_model
-from fedsim.types import TEST, TRAIN, ModelId, Request, Rows
+from fedsim.types import TRAIN, ModelId, Request, Rows
 
 _Table = dict[str, Callable[..., Any]]
 _EXACT_SUMS = 2
@@ -49,7 +51,8 @@ def _require(planned: Any) -> None:
 class Steps:
     """`recall` reads the site's stored state. A step adds to `kept`, which is stored with its reply.
 
-    Without noise the site draws from the study's seed, as a simulated client does.
+    Under an ε the batches come from `secret`. Without noise the site draws from the study's seed, as a
+    simulated client does.
     """
 
     def __init__(self, review: Review, secret: bytes, recall: Callable[[str], Any], results: Path) -> None:
@@ -69,7 +72,7 @@ class Steps:
         fold = self._fold(request.fold)
         if step in for_fold and not place:
             return for_fold[step](fold, **arguments)
-        if step in ("statistics", "target", "centring") and len(place) == 1:
+        if step in ("statistics", "target", "centring", "groups") and len(place) == 1:
             return self._sum(fold, step, place[0], **arguments)
         _require((step == "train" or step in KINDS) and len(place) == 2)
         return self._message(fold, step, place[0], **arguments)
@@ -93,17 +96,18 @@ class Steps:
         return prepared(self.design, fold, self._stored(f"preparation {fold.index}"))
 
     def _data(self, fold: Fold, rows: Rows) -> ClientData:
-        return ClientData(self.review.client, fold.index, self._secret, rows, rows[:0])
+        client = self.review.client
+        return ClientData(client, fold.index, self._secret, rows, rows[:0], records=fold.records(client))
 
     def _join(self) -> dict[str, Any]:
-        review, dataset = self.review, self.design.dataset
+        """Under an ε all of it follows from the file's size."""
+        review = self.review
         return {
-            "rows": len(dataset),
-            "tested": sum(len(fold.positions(TEST)) for fold in self.design.folds),
+            "rows": review.size,
+            "tested": review.tested,
             "sizes": [rows for _, rows, _ in review.plans],
             "multipliers": [float(plan.multiplier) for plan, _, _ in review.plans],
-            "largest_group": review.largest_group if review.noised else 1,
-            "other_classes": not review.noised and any(OTHER_CLASSES in each for each in dataset.warnings),
+            "other_classes": not review.noised and review.other_classes >= review.policy.min_cell,
         }
 
     def _scaling(self, fold: Fold) -> dict[str, Any]:
@@ -124,10 +128,12 @@ class Steps:
         _require(summed and 1 <= number <= (plan.side_counts.get(kind, 0) if plan.enabled else _EXACT_SUMS))
         rows = dataset.raw_rows(positions)
         if kind == "centring":
-            encoded = prepared(design, fold, partly)
+            encoded = self._checked(fold, partly)
             [rows] = encoded.rows([positions], encoded.model)
         question = Question(kind, f"{kind} {number}", Request(fold.index, 0, arrays=arrays))
-        data = replace(self._data(fold, rows), queries={kind: NoisedSum(summed, kind, plan, len(rows))})
+        data = replace(
+            self._data(fold, rows), queries={kind: NoisedSum(summed, kind, plan, fold.sizes.mean())}
+        )
         return data.answer(question) if plan.enabled else {"sum": summed.total(data, question)}
 
     def _summed(self, kind: str) -> Any:
@@ -135,12 +141,19 @@ class Steps:
         found: dict[str, BoundedSum | TargetSums | None] = {
             "statistics": dataset.preparation.statistics if private else None,
             "target": TargetHistogram() if private else TargetSums(dataset.task),
+            "groups": GroupSizes() if self.design.plan.grouped else None,
             "centring": table_sums(len(dataset.features), dataset.task.model_arguments.get("n_classes", 0)),
         }
         return found[kind]
 
+    def _checked(self, fold: Fold, told: dict[str, Any]) -> EncodedFold:
+        encoded = prepared(self.design, fold, told)
+        if self.review.noised:
+            require_row_by_row(encoded)
+        return encoded
+
     def _prepare(self, fold: Fold, told: dict[str, Any]) -> None:
-        prepared(self.design, fold, told)
+        self._checked(fold, told)
         self.kept[f"preparation {fold.index}"] = told
 
     def _message(self, fold: Fold, step: str, server_round: int, kind: str, content: bytes) -> bytes:
@@ -192,10 +205,24 @@ class Steps:
         return found
 
     def _scores(self) -> dict[str, Any]:
-        write_copy(self.review, self._results, self._federated, self._alone)
-        if withheld := self.review.withheld:
-            return {"withheld": withheld}
-        return scoring.score_summary(self.review, self._federated, self._alone)
+        review, federated = self.review, self._federated
+        if review.withheld:
+            self._report_to_owner(federated)
+            return {"withheld": review.withheld}
+        write_copy(review, self._results, federated, self._alone)
+        notice(f"The models of study {review.agreement.code} are in {self._results}.")
+        return scoring.score_summary(review, federated, self._alone, review.policy.min_cell)
+
+    def _report_to_owner(self, federated: list[Trained]) -> None:
+        """Whether this fails can depend on the rows, so the hub must not hear of it."""
+        code = self.review.agreement.code
+        try:
+            write_copy(self.review, self._results, federated, [])  # It stays if the rest fails.
+            notice(f"The models of study {code} are in {self._results}.")
+            page = write_owners_report(self.review, self._results, federated, self._alone)
+            notice(f"This site's scores stay here, in {page}.")
+        except Exception as error:
+            notice(f"Warning: This site's own report on study {code} could not be made: {cause_of(error)}")
 
     def _require_explaining(self) -> None:
         _require(self.design.experiment.explain and not self.review.withheld)
@@ -206,4 +233,6 @@ class Steps:
 
     def _explain(self, backgrounds: list[np.ndarray]) -> dict[str, Any]:
         self._require_explaining()
-        return scoring.explanation_summary(self.review, self._federated, self._alone, backgrounds)
+        return scoring.explanation_summary(
+            self.review, self._federated, self._alone, backgrounds, self.review.policy.min_cell
+        )

@@ -84,6 +84,7 @@ def audit(encodings: Encodings, trainings: Trainings, workspace: Workspace) -> A
     plan, reported = encoded.design.plan, trainings[FEDERATED][0].weights
     # Faults only cut a release short or process it, and would hide a leak from the canaries.
     faultless = encoded.with_settings(**WITHOUT_FAULTS)
+    faultless = replace(faultless, fold=encoded.fold.with_one_row_a_record())  # A canary is a whole record.
     guessed = jobs.once("audit-canaries", partial(_canary_scores, faultless, workspace))
     bound = best_bound(guessed.coins, guessed.scores, plan.settings.delta)
     attacked = {"private": reported, "non-private": None} if plan.multiplier else {"non-private": reported}

@@ -81,13 +81,15 @@ def _encodings(federated: EncodedFold, workspace: Workspace) -> dict[ModelId, En
     design, plan = federated.design, federated.design.plan
     if plan.settings.trust == "secagg":  # With no noise to share out, a secure sum is only a slower sum.
         plan = replace(plan, settings=replace(plan.settings, trust="central"))
-    unclipped = replace(federated, design=replace(design, plan=plan.without_noise()))
+    every_row = replace(federated.fold, groups=None)  # To bound a group's rows is a part of clipping.
+    unclipped = replace(federated, design=replace(design, plan=plan.without_noise()), fold=every_row)
     if not plan.settings.noisy:
         return {MATCHED: unclipped, ALIKE: unclipped}
     if design.private_preprocessing:
-        summing = noised_sums(unclipped.design, federated.fold, workspace.engine)
-        unclipped = encode_privately(unclipped.design, federated.fold, summing)
-    clipped = replace(unclipped, design=replace(design, plan=plan.clipping_only()))
+        summing = noised_sums(unclipped.design, every_row, workspace.engine)
+        unclipped = encode_privately(unclipped.design, every_row, summing)
+    only_clips = replace(design, plan=plan.clipping_only())
+    clipped = replace(unclipped, design=only_clips, fold=federated.fold, cap=federated.cap)
     return {MATCHED: unclipped, ALIKE: unclipped, UNCLIPPED: unclipped, CLIPPED: clipped}
 
 
@@ -101,6 +103,8 @@ def _with_fewer_faults(federated: EncodedFold) -> dict[ModelId, EncodedFold]:
 
 def shared_as(model: ModelId, design: Design, workspace: Workspace) -> str:
     """The id under which a sweep's studies share a control. One with noise is its study's own."""
+    if model == CLIPPED and design.plan.grouped:  # Its cap follows the noise.
+        return ""
     return "" if model in WITHOUT.values() and design.plan.settings.noisy else workspace.controls_id
 
 

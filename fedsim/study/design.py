@@ -1,6 +1,6 @@
 """All that is fixed before any training: data, folds, partitions, cohorts and the privacy plan."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -14,8 +14,11 @@ from fedsim.federation.sampling import Cohorts
 from fedsim.models.arguments import CENTRING_RELEASES, check_input
 from fedsim.partition.partitioner import partition_rows
 from fedsim.privacy.calibration import calibrated
+from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan, client_sampling
-from fedsim.runtime.seeds import generator, seeded_globals
+from fedsim.privacy.secret import derived_key
+from fedsim.privacy.settings import Privacy
+from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.parts import partitioner_of
@@ -36,11 +39,31 @@ class Fold:
     """Set where one client holds all rows, and takes only as many steps as a federation does."""
     unowned: int = 0
     """How many rows the partition gave to no client."""
+    groups: np.ndarray | None = None
+    """Each row's group, where record-level privacy protects groups."""
 
     @cached_property
     def sizes(self) -> np.ndarray:
-        """Each client's number of training rows."""
-        return np.bincount(self.owners[self.splits == TRAIN], minlength=self.cohorts.clients)
+        """Each client's number of training records: its rows, or the groups that privacy protects."""
+        return np.bincount(self.owners[self._first_of_each_record], minlength=self.cohorts.clients)
+
+    @cached_property
+    def _first_of_each_record(self) -> np.ndarray:
+        train = self.positions(TRAIN)
+        return train if self.groups is None else train[np.unique(self.groups[train], return_index=True)[1]]
+
+    def records(self, client: int) -> Records | None:
+        """A client's training records. None where they are just its rows."""
+        if self.groups is None:
+            return None
+        groups, of_rows = np.unique(self.groups[self.positions(TRAIN, client)], return_inverse=True)
+        return Records(of_rows, len(groups))
+
+    def with_one_row_a_record(self) -> "Fold":
+        """The fold in which only each record's first row trains. Its `sizes` are the same."""
+        splits = np.where(self.splits == TRAIN, UNUSED, self.splits).astype(np.int8)
+        splits[self._first_of_each_record] = TRAIN
+        return replace(self, splits=splits, groups=None)
 
     def positions(self, split: int, client: int | None = None) -> np.ndarray:
         """Where a split's rows lie in the data set: all of them, or one client's."""
@@ -66,6 +89,12 @@ class Design:
     dataset: Dataset
     folds: list[Fold]
     plan: PrivacyPlan
+    key: bytes | None = field(default=None, repr=False)
+    """Behind a simulation's noise, unless that comes from the seed."""
+
+    def noise_seed(self, seed: int, plan: PrivacyPlan) -> Seed:
+        """The source of noise, Poisson batches and secret draws, for a training from `seed` under `plan`."""
+        return derived_key(self.key, f"seed {seed}") if self.key and plan.adds_noise else seed
 
     @property
     def experiment(self) -> ResolvedExperiment:
@@ -104,10 +133,16 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
     return replace(dataset, task=task)
 
 
+def protects_groups(privacy: Privacy, dataset: Dataset) -> bool:
+    """At ε = inf nothing is bounded, so every row counts."""
+    return privacy.noisy and privacy.unit == "record" and dataset.groups is not None
+
+
 def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> list[Fold]:
     splitter, seed, folds = SPLITTERS[experiment.split], experiment.seed, []
     stops_on_validation = experiment.patience is not None and experiment.stop_on == "validation"
     validation = STOPPING_SHARE if stops_on_validation else experiment.validation
+    groups = dataset.groups if protects_groups(experiment.privacy, dataset) else None
     for index, splits in enumerate(split_folds(dataset, experiment.folds, validation, seed, splitter)):
         used, owners = np.flatnonzero(splits != UNUSED), np.full(len(dataset), -1)
         if experiment.partition.target == "natural":  # It needs all sites, and looks at no split.
@@ -136,7 +171,7 @@ def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> lis
             fold=index,
             held_out=tuple(np.setdiff1d(np.arange(experiment.clients), owners[splits == TRAIN]).tolist()),
         )
-        folds.append(Fold(index, splits, owners, cohorts, unowned=unowned))
+        folds.append(Fold(index, splits, owners, cohorts, unowned=unowned, groups=groups))
     return folds
 
 
@@ -147,10 +182,13 @@ def plan_privacy(experiment: ResolvedExperiment, dataset: Dataset, folds: list[F
         "statistics": dataset.preparation.private_stages if paid else 0,
         "target": private_releases(dataset.task) if paid else 0,
         "centring": CENTRING_RELEASES.get(model.target, 0) if paid and model.is_built_in("model") else 0,
+        "groups": int(protects_groups(privacy, dataset)),
         "importance": int(bool(experiment.explain and experiment.explain.private_importance)),
     }
     plan = PrivacyPlan(
         settings=privacy,
+        at_sites=dataset.at_sites,
+        grouped=protects_groups(privacy, dataset),
         local_epochs=experiment.local_epochs,
         batch_size=experiment.optimizer.batch_size,
         client_rate=cohorts.participation if cohorts.sampling == "poisson" else 1.0,

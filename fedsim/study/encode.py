@@ -13,8 +13,10 @@ from fedsim.data.dataset import Encoder, Release
 from fedsim.data.encoding import task_fitting
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.federation.flower.grids import Engine
+from fedsim.federation.queries import GroupSizes
 from fedsim.models.arguments import CENTRING_RELEASES, SUMMED
 from fedsim.models.family import Family, Model, ModelSpec
+from fedsim.privacy.groups import RowCap, choose_cap
 from fedsim.runtime.seeds import generator
 from fedsim.settings.parts import family_of
 from fedsim.settings.plugins import Plugin
@@ -31,7 +33,7 @@ class EncodedFold:
     """A fold with one encoder: it gives encoded rows, and untrained models that take them.
 
     A `baseline` has the model of a study without privacy. `fitted` and `loss_weight` are a `Centring`'s.
-    `own_task` is the task as a private or a local-only model may know it.
+    `own_task` is the task as a private or a local-only model may know it. `cap` is a private one's.
     """
 
     design: Design
@@ -41,6 +43,7 @@ class EncodedFold:
     fitted: ArrayDict = field(default_factory=dict)
     loss_weight: float = 1.0
     own_task: Task | None = None
+    cap: RowCap = field(default_factory=RowCap)
 
     @cached_property
     def task(self) -> Task:
@@ -130,6 +133,7 @@ def encode_fold(design: Design, fold: Fold, engine: Engine) -> Encodings:
         if model.client not in encoders:
             encoders[model.client] = design.dataset.fit_encoder(fold.positions(TRAIN, model.client))
         encodings[model] = encode_exactly(design, fold, model, encoders[model.client])
+    encodings[FEDERATED] = capped(encodings[FEDERATED], noised_sums(design, fold, engine))
     return encodings
 
 
@@ -167,6 +171,17 @@ def encode_privately(design: Design, fold: Fold, summing: Summing) -> EncodedFol
             task, summing("target", task_fitting.TargetHistogram(), None), rows
         )
     return centred(EncodedFold(design, fold, encoder, own_task=task), summing, rows)
+
+
+def capped(encoded: EncodedFold, summing: Summing) -> EncodedFold:
+    """Choose the cap on a group's rows, where privacy needs one, from a noised histogram of their sizes."""
+    plan, fold = encoded.design.plan, encoded.fold
+    if not plan.grouped:
+        return encoded
+    histogram, noise = summing("groups", GroupSizes(), None)({})
+    turns = int(fold.cohorts.budgets(encoded.design.experiment.rounds).max())
+    in_training = plan.noise_in_mean(fold.sizes[fold.cohorts.members].tolist(), turns)
+    return replace(encoded, cap=choose_cap(histogram, noise, in_training))
 
 
 def noised_sums(design: Design, fold: Fold, engine: Engine) -> Summing:

@@ -1,6 +1,7 @@
 """Putting a federation together: its strategy, its server's program and its clients."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,6 +31,8 @@ from fedsim.types import ArrayDict, Rows
 def round_steps(encoded: EncodedFold, plan: PrivacyPlan, model: Model) -> tuple[ClientSteps, ServerSteps]:
     """The plan's steps, with all of a client's transforms in an order that the plan accepts."""
     fold, experiment = encoded.fold, encoded.design.experiment
+    if fold.groups is not None or plan.at_sites:
+        plan = replace(plan, cap=encoded.cap)
     client, server = plan.steps(int(fold.sizes.max()), fold.cohorts.expected_replies, model.trains_on_sums)
     return client.among(transforms.ordered_transforms(experiment, client)), server
 
@@ -85,13 +88,16 @@ class Federation:
             staged=isinstance(server_step, StagedStep),
         )
         self._programs = {(plan.multiplier, False): self.program}
+        self.secret = encoded.design.noise_seed(seed, plan)
+        coins = self.secret if isinstance(self.secret, bytes) else None
         self.server = ServerProgram(
             layout=layout,
             server_step=server_step,
             privacy=at_server,
-            cohorts=fold.cohorts,
+            cohorts=replace(fold.cohorts, secret=coins),
             sizes=fold.sizes.tolist(),
             seed=seed,
+            secret=self.secret,
             may_diverge=self.program.may_diverge,
             compression=compression,
         )
@@ -99,7 +105,9 @@ class Federation:
     def client(self, data: ClientData, class_weights: np.ndarray | None = None) -> Client:
         """`class_weights` take the place of those that the settings ask for."""
         budget, hostile = self._budgets[data.client], data.client in self._hostile
-        own = self._plan.for_client(len(data.train), budget)
+        if self._plan.by_record and data.size != self._encoded.fold.sizes[data.client]:
+            raise RuntimeError("A client's records are not those that its noise is sized for.")
+        own = self._plan.for_client(data.size, budget)
         if (kind := (own.multiplier, hostile)) not in self._programs:
             steps, _ = round_steps(self._encoded if hostile else self._honest, own, self.program.model)
             self._programs[kind] = self.program.under(steps)
@@ -131,10 +139,10 @@ def federate(
     ):
         # With weights of each client's own, the sums would depend on the partition.
         class_weights = design.dataset.task.balanced_weights(np.concatenate([each.y for each in client_rows]))
-    clients = [
-        federation.client(ClientData(client, encoded.fold.index, seed, rows, rows[:0]), class_weights)
-        for client, rows in enumerate(client_rows)
-    ]
+    fold, clients = encoded.fold, []
+    for client, rows in enumerate(client_rows):
+        data = ClientData(client, fold.index, federation.secret, rows, rows[:0], records=fold.records(client))
+        clients.append(federation.client(data, class_weights))
     simulation = Simulation(engine, clients, federation.strategy, federation.server, hooks)
     return simulation, federation.program.trainer
 
@@ -143,7 +151,9 @@ def class_weights_of(encoded: EncodedFold, rows: Rows) -> np.ndarray | None:
     weights = _balancing_weights(encoded.design, rows)
     if encoded.loss_weight == 1:
         return weights
-    return (np.ones(2, np.float32) if weights is None else weights) * np.float32(encoded.loss_weight)
+    if weights is None:
+        weights = np.ones(encoded.task.model_arguments.get("n_classes", 2), np.float32)
+    return weights * np.float32(encoded.loss_weight)
 
 
 def _balancing_weights(design: Design, rows: Rows) -> np.ndarray | None:

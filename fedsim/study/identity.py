@@ -12,7 +12,8 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
-from fedsim.privacy.settings import ADAPTIVE
+from fedsim.privacy import secret
+from fedsim.privacy.settings import ADAPTIVE, Privacy
 from fedsim.settings.client_options import GROUPS, NONE
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import Resolved
@@ -33,7 +34,7 @@ _DECIDE_CENTRAL = (
     "patience",
     "validation",
 )
-_DECIDE_NOISE = ("epsilon", "noise_multiplier", "delta", "accounting", "colluding")
+_DECIDE_NOISE = ("epsilon", "noise_multiplier", "delta", "accounting", "colluding", "noise_source")
 _DECIDE_ANY = ("stop_on", "metric", "threshold", "seed", "device", "fast", "start", "warmup")
 
 
@@ -126,6 +127,7 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
             for name, each in dataset.subgroups.items()
         },
         "start": start_digest(experiment.start),
+        "secret": _secret_digest(experiment.privacy, dataset),
         "alone": experiment.alone and _local_only_choices(resolved),
     }
     warnings = []
@@ -150,6 +152,7 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
     idle = () if experiment.privacy.clip == ADAPTIVE else _DECIDE_NOISE
     noiseless = decided | {
         "privacy": settings["privacy"] | dict.fromkeys(idle),
+        "secret": None,
         "attack": None,
         "personal": None,
     }
@@ -161,9 +164,16 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
         settings=settings,
         plugin_code={key: digest for key, digest in code.items() if digest},
         decided_by={f"fedsim.{package}": digest for package, digest in deciding_code().items()}
-        | {key: digest_of(decided[key]) for key in ("start", *code)},
+        | {key: digest_of(decided[key]) for key in ("start", "secret", *code)},
         warnings=tuple(warnings),
     )
+
+
+def _secret_digest(privacy: Privacy, dataset: "Dataset") -> str | None:
+    """Another secret gives other noise, and so another run. Real sites have secrets of their own."""
+    if not privacy.needs_secret or dataset.at_sites:
+        return None
+    return secret.derived_key(secret.user_secret(), "id").hex()
 
 
 def _local_only_choices(resolved: Resolved) -> Any:

@@ -28,8 +28,12 @@ class Releaser:
     ) -> None:
         self._members = fold.cohorts.members.tolist()
         self._query = NoisedSum(summed, kind, design.plan, float(fold.sizes[self._members].mean()))
-        self._grid = connect_clients(engine, [replace(each, queries={kind: self._query}) for each in clients])
-        self._seed = design.experiment.seed
+        self._seed = design.noise_seed(design.experiment.seed, design.plan)
+        answering = [
+            replace(each, secret=self._seed, queries={kind: self._query}, records=fold.records(each.client))
+            for each in clients
+        ]
+        self._grid = connect_clients(engine, answering)
         self._made = 0
 
     def release(self, request: Request, weights: ArrayDict) -> tuple[np.ndarray, float]:

@@ -41,6 +41,9 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
     for key in changed:
         if key == "start":
             yield "the start weights"
+        elif key == "secret":
+            if key in then["decided_by"]:
+                yield "the secret behind the noise"
         elif key not in packages:
             yield f"the code behind your {key}, or a value or library that it uses"
 

@@ -1,9 +1,11 @@
 """The pipeline of a study, from the user's file to the stored tables and the report."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsim.errors import memory_explained
+from fedsim.privacy import secret
 from fedsim.runtime.garbage_collection import collected_seldom
 from fedsim.runtime.progress import bar, notice
 from fedsim.runtime.seeds import generator, seeded_globals
@@ -91,6 +93,8 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
 
     designed = device.on_faster_device(designed)
     identity = identify(designed.resolved, source, dataset)
+    if designed.experiment.privacy.needs_secret:
+        designed = replace(designed, key=secret.run_key(identity.id))
     on_paths, warnings = validate_parts.check_parts(designed)
     notices += [*designed.resolved.notices, *on_paths]
     study = lifecycle.Study(designed, identity, notices, [*warnings, *identity.warnings])

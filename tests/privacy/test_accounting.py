@@ -150,12 +150,6 @@ def test_statistics_and_importance_are_paid_from_the_same_budget():
     )
 
 
-def test_a_group_of_rows_moves_the_sum_that_many_times_as_far():
-    plan = plan_for(epsilon=1)
-    mu = 4 * math.sqrt(20) / plan.multiplier
-    assert gaussian_delta(mu, plan.epsilon(600, 20, group=4)) == pytest.approx(DELTA, rel=1e-4)
-
-
 @pytest.mark.parametrize(
     ("unit", "trust", "sensitivity"),
     [("record", "local", 2), ("record", "central", 2), ("client", "local", 2), ("client", "central", 1)],

@@ -1,12 +1,11 @@
-"""ε for other neighbours than one replaced row: a zeroed row, and all the rows of a person."""
+"""ε for a zeroed row, in place of a replaced one."""
 
 import math
 
-import dp_accounting as dp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import stats
 
 import fedsim
 from fedsim import Privacy
@@ -15,12 +14,8 @@ from fedsim.data.encoding.centring import table_sums
 from fedsim.data.encoding.private_scaling import Histograms
 from fedsim.explain.attributions import Attributions
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
-from fedsim.privacy.accounting import Releases, epsilon_spent
 from fedsim.privacy.calibration import calibrated
-from fedsim.privacy.groups import group_loss
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.report.build import closing_summary, write_report
-from fedsim.report.headline import headline
 from fedsim.types import Request, Rows
 
 DELTA = 1e-5
@@ -91,75 +86,6 @@ def test_zero_out_with_poisson_batches_agrees_with_opacus():
     plan, oracle = plan_for(batch_size=60, epsilon=3), PRVAccountant()
     oracle.history = [(plan.steps(600, 4)[0].sgd.scale, 0.1, 200)]
     assert plan.epsilon(600, 20, replaced=False) == pytest.approx(oracle.get_epsilon(DELTA), abs=0.02)
-
-
-def test_zeroed_groups_agree_with_dp_accountings_mixture_of_gaussians():
-    oracle, drawn = dp.pld.PLDAccountant(value_discretization_interval=2e-3), [0, 1, 2, 3]
-    oracle.compose(dp.dp_event.MixtureOfGaussiansDpEvent(2, drawn, stats.binom.pmf(drawn, 3, 0.1)), 50)
-    oracle.compose(dp.GaussianDpEvent(9 / 3), 2)
-    found = epsilon_spent("gaussian", (Releases(2, 50, 0.1), Releases(9, 2)), DELTA, False, 3)
-    assert found == pytest.approx(oracle.get_epsilon(DELTA), rel=2e-3)
-
-
-@pytest.mark.parametrize("replaced", [True, False])
-@pytest.mark.parametrize(("noise", "rate"), [(0.8, 0.01), (6, 0.2)])
-def test_a_group_of_one_is_one_row(replaced, noise, rate):
-    expected = epsilon_spent("gaussian", (Releases(noise / (1 + replaced), 100, rate),), DELTA, replaced)
-    found = group_loss(noise, rate, 1, replaced, 5e-4).self_compose(100).get_epsilon_for_delta(DELTA)
-    assert found == pytest.approx(expected, rel=2e-3)
-
-
-def test_the_worst_group_reaches_the_bound_through_the_real_steps_and_does_not_pass_it():
-    """Three rows have the longest gradient, or its opposite. δ is estimated from the exact privacy loss."""
-    settings = Privacy(mechanism="gaussian", noise_multiplier=0.75, clip=1, delta=0.05)
-    plan = calibrated(PrivacyPlan(settings=settings, batch_size=3), [(12, 1)])
-    sgd, draws = plan.steps(12, 1)[0].sgd, np.random.default_rng(0)
-    rows = Rows(np.repeat([5.0, 0], [3, 9]), np.zeros(12), np.arange(12))
-    sums = [batch.x @ sgd.factors(batch.x) for _ in range(8000) for batch, _ in sgd.batches(rows, draws)]
-    seen, drawn = sgd.noised({"sum": np.reshape(sums, (-1, 4, 1))}, draws)["sum"], np.arange(4)
-    upper, lower = (
-        special.logsumexp(stats.norm.logpdf(seen, sign * drawn, 1.5), 2, stats.binom.pmf(drawn, 3, 0.25))
-        for sign in (1, -1)
-    )
-    epsilon = plan.epsilon(12, 1, group=3)
-    assert np.mean(np.maximum(0, 1 - np.exp(epsilon - (upper - lower).sum(1)))) == pytest.approx(
-        0.05, abs=0.006
-    )
-
-
-@pytest.mark.parametrize("rows", [2, 40, 500])
-def test_credit_for_batches_lies_between_one_rows_bound_and_none(rows):
-    releases = (Releases(3, 400, 0.05), Releases(20, 2))
-    one, credited = (epsilon_spent("gaussian", releases, DELTA, True, each) for each in (1, rows))
-    without = epsilon_spent("gaussian", (Releases(3 / rows, 400), Releases(20 / rows, 2)), DELTA, True)
-    assert rows * one < credited <= without
-    assert credited < without / 10 or rows == 500
-
-
-@pytest.mark.parametrize(("multiplier", "rate", "rows"), [(0.004, 0.25, 53), (0.2, 0.1, 170)])
-def test_a_group_with_hardly_any_noise_gets_the_bound_without_credit(multiplier, rate, rows):
-    found = epsilon_spent("gaussian", (Releases(multiplier, 300, rate),), DELTA, True, rows)
-    assert found == pytest.approx(epsilon_spent("gaussian", (Releases(multiplier / rows, 300),), DELTA, True))
-
-
-def test_a_laplace_group_counts_as_being_in_every_batch():
-    found = epsilon_spent("laplace", (Releases(2, 1, 0.1),), 0.01, True, 4)
-    assert found == pytest.approx(4 / 2 + 2 * math.log(1 - 0.01), rel=1e-3)
-
-
-def test_the_first_sentences_give_both_epsilons_and_a_patients(study):
-    table = pd.DataFrame({"age": np.arange(600) % 47, "patient": np.arange(600) // 2})
-    run = study(
-        dataset=fedsim.Table(table.assign(ill=table.age > 20), target="ill", group_column="patient"),
-        optimizer=fedsim.Optimizer(batch_size=12),
-        privacy=Privacy(epsilon=1),
-        alone=False,
-    )
-    zero_out, patient = run.privacy["epsilon_zero_out"], run.privacy["group"]["epsilon"]
-    assert 0.45 < zero_out < 0.65 and 2 < patient < 2.3
-    for text in (closing_summary(write_report([run], run.folder).parent), headline(run)):
-        assert f"({math.ceil(zero_out * 1e4) / 1e4} by most papers' zero-out definition)" in text
-        assert f"(a group has up to 2), ε is at most {math.ceil(patient * 1e3) / 1e3}." in text
 
 
 def test_zero_out_is_for_records_and_says_so(study):

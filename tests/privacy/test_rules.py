@@ -1,5 +1,6 @@
 """Each test here guards against one way to state an ε that is false."""
 
+import io
 import math
 
 import numpy as np
@@ -239,6 +240,61 @@ def test_local_noise_composes_with_any_rule_that_only_processes_it(study, strate
     assert 0.98 * 8 <= run.privacy["epsilon_spent"] <= 8
 
 
+class Keeper(torch.nn.Module):
+    """It keeps its batch, as a model does that offers its features to a rule."""
+
+    def __init__(self, n_features):
+        super().__init__()
+        self.layer, self.batch = torch.nn.Linear(n_features, 1), None
+
+    def forward(self, x):
+        self.batch = x.detach()
+        return self.layer(x)
+
+
+class SharedKeeper(Keeper):
+    batches = []  # noqa: RUF012
+
+    def forward(self, x):
+        self.batches.append(x.detach())
+        return self.layer(x)
+
+
+class Peek(fedsim.ClientRule):
+    """It tells the largest number of rows in a batch that it could reach, by attribute or by hook."""
+
+    def gradients(self, model, turn):
+        def note(rows):
+            turn.state["rows"] = np.maximum(turn.state.get("rows", 0), len(rows))
+
+        note([] if model.batch is None else model.batch)
+        model.layer.register_forward_pre_hook(lambda layer, inputs: note(inputs[0]))
+
+    def finish(self, model, turn):
+        return {"rows": int(turn.state["rows"])}
+
+
+def test_a_rule_sees_a_model_that_has_met_no_rows(study):
+    class Listening(flower.FedAvg):
+        client_rule = Peek()
+
+        def aggregate_fit(self, server_round, results, failures):
+            print("largest batch:", max(fit.metrics["rows"] for _, fit in results), file=heard)
+            return super().aggregate_fit(server_round, results, failures)
+
+    settings = {"model": Keeper, "strategy": Listening, "optimizer": Optimizer(batch_size=40), "rounds": 1}
+    heard = io.StringIO()
+    study(**settings)
+    run = study(**settings, privacy=Privacy(epsilon=8))
+    # Every model has met three made-up rows, when it was built.
+    assert heard.getvalue().splitlines() == ["largest batch: 40", "largest batch: 3"]
+    unwatched = study(**settings | {"strategy": flower.FedAvg}, privacy=Privacy(epsilon=8), fast=False)
+    ours, theirs = (each.model(factory=Keeper).layer.weight for each in (run, unwatched))
+    assert torch.equal(ours, theirs)
+    with pytest.raises(fedsim.FedsimError, match=r"'SharedKeeper\.batches', which all copies"):
+        study(**settings | {"model": SharedKeeper}, privacy=Privacy(epsilon=8))
+
+
 def test_privacy_turns_patience_off_with_a_notice(study):
     run = study(patience=1, rounds=6, privacy=Privacy(epsilon=1))
     assert run.history["round"].tolist() == [1, 2, 3, 4, 5, 6]
@@ -266,7 +322,6 @@ def test_a_table_pays_for_its_statistics_and_states_its_largest_group(study):
     assert run.privacy["side_releases"]["statistics"]["count"] >= 1
     assert 0.98 * 2 <= run.privacy["epsilon_spent"] <= 2
     assert run.privacy["group"]["rows"] == 3
-    assert run.privacy["group"]["epsilon"] > 3 * run.privacy["epsilon_spent"]
 
 
 def test_a_private_table_run_can_start_from_another(study):

@@ -113,7 +113,10 @@ class Consortium:
 
     def carry_out(self, agreement, output="out", report=False, forgetful=False):
         study = checked_study(agreement, output=self.root / output, report=report, workers=1)
-        run_at_sites(study, agreement, lambda: self.connected(agreement, forgetful))
+        with pytest.MonkeyPatch.context() as patch:
+            if not report:  # Nor the owners', which take longer than the study.
+                patch.setattr("fedsim.site.steps.write_owners_report", lambda *_: None)
+            run_at_sites(study, agreement, lambda: self.connected(agreement, forgetful))
         return fedsim.load(study.folder)
 
     def run(self, *words, **options):
@@ -133,6 +136,18 @@ class Consortium:
             name: frame[review.design.folds[fold].splits == 2]
             for (name, frame), review in zip(self.frames.items(), self.reviews, strict=True)
         }
+
+
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    """In place of OpenDP's and the sites' secrets, for a test whose margins count on ordinary luck."""
+    draws = np.random.default_rng(0)
+
+    def add_whole_noise(steps, scale, order):
+        return steps + np.rint((draws.laplace, draws.normal)[order - 1](0, scale, len(steps)))
+
+    monkeypatch.setattr("fedsim.privacy.discrete.add_whole_noise", add_whole_noise)
+    monkeypatch.setattr("secrets.token_bytes", draws.bytes)
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
+import fedsim
 from fedsim.consortium.agreement import parse_agreement
 from fedsim.consortium.messages import Refusal, SiteRequest
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.federation.flower.link.relay import whole_seed_masks
+from fedsim.privacy.steps import PrivateSgd
 from fedsim.site.answers import approve, open_site
 from fedsim.site.command import main as site_command
 from fedsim.site.steps import Steps
@@ -62,13 +65,15 @@ def test_planted_cells_are_in_no_message_and_no_file_of_the_hub(consortium, hosp
     assert any(b"severe" in content for content in seen) == ("epsilon" not in words)
 
 
-def test_no_risk_group_or_named_category_is_under_the_minimum(consortium, hospitals, keys):
+def test_no_bin_of_risk_or_named_category_is_under_the_minimum(consortium, hospitals, keys):
     frames = hospitals()
     frames["north"].loc[:7, "pain"] = "odd"
     sites = consortium(frames)
     sites.set_policy("north", min_cell=7, min_category=9)
     sites.run(*keys("ill"), *QUICK, "model=glm")
-    assert min(rows for _, rows, *_ in dict(sites.answers("scores"))[0]["risk_groups"]) >= 7
+    bins = pd.DataFrame(dict(sites.answers("scores"))[0]["risk_bins"])
+    assert bins.rows.min() >= 7 and bins.rows.sum() == 48
+    assert not (bins.low % 0.25).any() and (bins.high == bins.low + 0.25).all() and set(bins.weight) == {1}
     assert not any("odd" in answer["columns"]["pain"]["levels"] for _, answer in sites.answers("scaling"))
 
 
@@ -86,13 +91,22 @@ def test_a_site_withholds_its_scores_and_the_report_says_so(consortium, keys, po
     assert west["verdict"] == "undecided" and "withheld its scores" in west["text"]
 
 
-def test_a_report_is_drawn_where_no_score_may_leave(consortium, keys):
+def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys):
     sites = consortium()
-    for name in sites.frames:
-        sites.set_policy(name, exact_scores=False)
     run = sites.run(*keys("ill"), "model=glm", "privacy.epsilon=3", "rounds=2", report=True)
     assert run.scores.auroc.isna().all() and json.loads((run.folder / "findings.json").read_text()) == []
-    assert "The guarantee" in (run.folder / "report.html").read_text()
+    assert run.summary["tables"] == ["client_scores.csv", "coefficients.csv", "history.csv", "scores.csv"]
+    assert "under an ε they stay at the sites" in (run.folder / "findings.txt").read_text("utf-8")
+    for step in ("moments", "explain"):
+        arguments = {"backgrounds": []} if step == "explain" else {}
+        assert ask(sites, sites.reviews[0].agreement, step, **arguments).code == "out_of_plan"
+    for (name, folder), rows in zip(sites.folders.items(), sites.tested().values(), strict=True):
+        [own] = map(fedsim.load, (folder.path / "models").iterdir())
+        assert own.scores.auroc.item() == pytest.approx(roc_auc_score(rows.ill, run.predict(rows)[:, 1]))
+        found = {each["question"] for each in json.loads((own.folder / "findings.json").read_text())}
+        assert found == {"useful", "calibration", "joining"}
+        page = (own.folder / "report.html").read_text("utf-8")
+        assert f"For the owner of {name} alone" in page and "most important columns" in page
 
 
 def test_only_the_approved_study_on_the_approved_file_is_answered(consortium, keys):
@@ -130,7 +144,7 @@ def test_the_policy_holds_at_approval_and_at_each_request(consortium, hospitals,
     sites = consortium(frames)
     agreement = sites.approved(*keys("ill"), *words)
     sites.set_policy("north", **policy)
-    assert ask(sites, agreement, "join").code == code
+    assert ask(sites, agreement, "join").code == code.replace("small_groups", "not_approved")
     with pytest.raises(Refusal) as refusal:
         approve(sites.folders["north"], agreement, sites.file("north"), {})
     assert refusal.value.code == code
@@ -154,14 +168,15 @@ def test_the_ledger_lasts_across_studies_and_restarts(consortium, keys, capsys):
     assert " of 3, and δ = 1e-05" in capsys.readouterr().out
 
 
-def test_folds_and_groups_are_charged_in_full(consortium, hospitals, keys):
+def test_folds_are_charged_in_full_and_a_group_as_one_row(consortium, hospitals, keys):
     sites = consortium()
     run = sites.run(*keys("ill"), *PRIVATE, "folds=3")
     assert 5.7 < spent(sites) <= 6 and 5.7 < run.privacy["epsilon_spent"] <= 6
     assert run.privacy["delta"] == pytest.approx(3e-5)
     grouped = consortium({name: rows.assign(patient=rows.index // 2) for name, rows in hospitals().items()})
     run = grouped.run(*keys("ill"), *PRIVATE, "dataset.group_column=patient")
-    assert spent(grouped) == pytest.approx(run.privacy["group"]["epsilon"], rel=0.02) and spent(grouped) > 4
+    assert spent(grouped) == pytest.approx(run.privacy["group"]["epsilon"], rel=0.02) and spent(grouped) <= 2
+    assert run.privacy["group"]["rows"] is None and run.summary["sites"][0]["rows"] == 120
 
 
 @pytest.mark.parametrize("trust", ["local", "secagg"])
@@ -173,7 +188,8 @@ def test_a_repeated_request_gets_the_same_bytes_and_spends_nothing(consortium, k
     sites.carry_out(agreement, output="again")
     assert sites.heard == first and spent(sites) == before
     log = [json.loads(line) for line in sites.folders["north"].log_file.read_text().splitlines()]
-    assert len(log) == 2 * sum(site == 0 for site, *_ in first) == 2 * sum("repeated" in each for each in log)
+    assert len(log) == 2 * sum(site == 0 for site, *_ in first)
+    assert all("repeated" in each for each in log[len(log) // 2 :] if each["step"] != "join")
 
 
 def test_a_hub_gets_no_release_beyond_the_plan(consortium, keys):
@@ -208,7 +224,7 @@ def test_noise_has_the_planned_size_and_comes_from_a_secret(consortium, keys):
     # No age or pressure is negative, so those bins hold noise alone. Replacing a row moves two columns by 2.
     planned = 2 * sites.reviews[0].design.plan.side_multipliers["statistics"]
     assert np.concatenate(noises).std() == pytest.approx(planned, rel=0.25)
-    assert abs(np.corrcoef(noises)[0, 1]) < 0.5
+    assert abs(np.corrcoef(noises)[0, 1]) < 0.5 and not np.any(np.concatenate(noises) % 2.0**-24)
 
 
 def test_training_noise_is_not_the_seeds(consortium, keys):
@@ -218,6 +234,21 @@ def test_training_noise_is_not_the_seeds(consortium, keys):
     assert runs[0].privacy["side_releases"] == {} and all(
         (first[name] != second[name]).all() for name in first
     )
+
+
+def test_batches_follow_the_sites_secret_and_not_the_seed(consortium, keys, monkeypatch):
+    drawn, batches = [], PrivateSgd.batches
+
+    def batching(*given):
+        for batch, divisor in batches(*given):
+            drawn[-1].add(tuple(batch.ids))
+            yield batch, divisor
+
+    monkeypatch.setattr(PrivateSgd, "batches", batching)
+    for _ in range(2):
+        drawn.append(set())
+        consortium().run(*keys("ill"), *PRIVATE, "optimizer.batch_size=40")
+    assert drawn[0] and not drawn[0] & drawn[1]
 
 
 def test_masks_use_the_whole_seed(consortium, keys, monkeypatch):
@@ -252,6 +283,7 @@ def test_an_error_leaves_as_a_code_and_its_text_stays(consortium, keys, monkeypa
         (lambda study: study["settings"]["model"].update(name="os.system"), "only its installed code"),
         (lambda study: study["settings"]["strategy"].update(name="my.Rule"), "only its installed code"),
         (lambda study: study["settings"]["privacy"].update(trust="central"), "before any noise"),
+        (lambda study: study["settings"]["privacy"].update(noise_source="seed"), "knows the seed"),
         (lambda study: study["table"].update(path="other.csv"), "unknown entry"),
         (lambda study: study["sites"].append("a\x1b[2Jb"), "control character"),
         (lambda study: study.pop("task"), "damaged"),
@@ -306,4 +338,4 @@ def test_a_site_with_one_class_or_a_blank_column_takes_part_and_odd_columns_are_
     warnings = " ".join(run.summary["warnings"])
     for words in ("'pressure' is never recorded at west", "'pain' at west occur at no other", "in one unit"):
         assert words in warnings
-    assert run.table("client_scores").observed.tolist()[2] == 0
+    assert run.summary["sites"][2]["withheld"] == "small count"

@@ -140,8 +140,18 @@ def test_scores_equal_scikit_learns_at_each_site_and_overall(large):
     for client, rows in enumerate(sites.tested().values()):
         assert own.loc[client, list(scores(rows))].to_dict() == pytest.approx(scores(rows), abs=1e-6)
     pooled = scores(pd.concat(sites.tested().values()))
-    assert run.scores.auroc.item() == pytest.approx(pooled.pop("auroc"), abs=1e-3)
+    assert run.scores.auroc.item() == pytest.approx(pooled.pop("auroc"), abs=2e-3)
     assert run.scores.loc[0, list(pooled)].to_dict() == pytest.approx(pooled, abs=1e-6)
+
+
+def test_the_overall_auroc_holds_where_all_risks_lie_in_a_few_bins(consortium, keys, hospitals):
+    sites = consortium(hospitals((900, 700)))
+    run = sites.run(*keys("ill"), *QUICK, "model=glm", "model.l2=20000")
+    rows = pd.concat(sites.tested().values())
+    assert run.table("risk_bins").low.nunique() <= 2
+    assert run.scores.auroc.item() == pytest.approx(
+        metrics.roc_auc_score(rows.ill, run.predict(rows)[:, 1]), abs=0.03
+    )
 
 
 def assert_like(ours, theirs):
@@ -258,9 +268,9 @@ def test_survival_is_scored_within_each_site(consortium, keys):
     ],
 )
 def test_private_studies_of_every_task_learn_and_spend_what_they_state(
-    consortium, keys, hospitals, target, words
+    consortium, keys, hospitals, seeded_noise, target, words
 ):
-    sites = consortium(hospitals((1500, 1200, 900)))
+    sites = consortium(hospitals((1500, 1200)))
     run = sites.run(
         *keys(target),
         LISTED,
@@ -270,7 +280,8 @@ def test_private_studies_of_every_task_learn_and_spend_what_they_state(
         *words.split(),
         report=True,
     )
-    assert json.loads((run.folder / "findings.json").read_text())[0]["verdict"] == "yes"
+    [findings] = sites.folders["north"].path.glob("models/*/findings.json")
+    assert json.loads(findings.read_text())[0]["verdict"] == "yes"
     assert 7.5 < run.privacy["epsilon_spent"] <= 8 and run.summary["settings"]["folds"] == 1
     for folder, entry in zip(sites.folders.values(), run.privacy["ledger"], strict=True):
         assert folder.ledger().spent().epsilon == pytest.approx(entry["epsilon"])

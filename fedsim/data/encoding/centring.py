@@ -11,6 +11,7 @@ import numpy as np
 from fedsim.data.client_data import ClientData, Question
 from fedsim.data.dataset import Release
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.steps import BudgetSpent
 from fedsim.types import Request
 
 ROW_NORM = 4.0
@@ -45,7 +46,11 @@ class RowSums:
         return (x[kept] * factors[kept, None]).sum(axis=0, dtype=np.float64)
 
     def bounds(self, request: Request) -> tuple[float, float]:
-        return (math.sqrt(3), 3.0) if "centre" in request.arrays else (2 * self.radius, 2 * self.l1_radius)
+        if "centre" not in request.arrays:
+            return 2 * self.radius, 2 * self.l1_radius
+        if np.ndim(request.arrays["centre"]) != 1:  # Each further centre would count every row again.
+            raise BudgetSpent("distances are summed from one centre only")
+        return math.sqrt(3), 3.0
 
 
 @dataclass(frozen=True)
@@ -114,10 +119,20 @@ def centre_table(sums: RowSums, release: Release, rows: int) -> TableCentring:
     norm = sums.radius * float(np.clip(total[-1] / rows, min(_LEAST_NORM + 2 * error, 1), 1))
     if not sums.classes:
         return TableCentring(centre, ROW_NORM / norm, counts, 1.0)
-    # The number of rows is public. No share is taken to be below what the noise lets one tell from zero.
-    shares = np.maximum((counts + (rows - counts.sum()) / len(counts)) / rows, error / 2 + 0.5 / rows)
+    counted = counted_rows(counts, noise, rows)
+    # No share is taken to be below what the noise lets one tell from zero.
+    shares = np.maximum((counts + (counted - counts.sum()) / len(counts)) / counted, error / 2 + 0.5 / rows)
     shares /= shares.sum()
     return TableCentring(centre, ROW_NORM / norm, shares, 1 / _largest_error(shares, error))
+
+
+def counted_rows(counts: np.ndarray, noise: float, records: int) -> float:
+    """How many rows a noised histogram counts: as many as there are `records`, unless clearly fewer.
+
+    At a real site a record with no outcome is in no bin.
+    """
+    total = float(counts.sum())
+    return max(total, 1.0) if total < records - 4 * noise * math.sqrt(counts.size) else records
 
 
 def _largest_error(shares: np.ndarray, noise: float) -> float:

@@ -6,7 +6,7 @@ changes a histogram by at most 2d in L1 and √(2d) in L2. All else is post-proc
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +16,14 @@ from fedsim.data.client_data import ClientData, Question
 from fedsim.data.dataset import Release
 from fedsim.data.encoding.table_encoder import Scaled
 from fedsim.data.tables.cells import Column
+from fedsim.privacy.steps import BudgetSpent
 from fedsim.types import Request
 
 STAGES = 2
 LIMIT = 3.0
 _LOWEST, _OCTAVES = -20, 64  # magnitudes from 2**-20 to 2**44; the end bins take what lies beyond
 _ZERO = 2 * _OCTAVES
+_MOST_BINS = 256
 _WINDOW = 3
 _NEGLIGIBLE_SHARE = 0.005
 
@@ -43,7 +45,21 @@ class Histograms:
 
     def bounds(self, request: Request) -> tuple[float, float]:
         columns = len(request.arrays["chosen"])
+        require_bins(request.arrays, (columns, 2))
         return math.sqrt(2 * columns), 2.0 * columns
+
+
+def require_bins(asked: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> None:
+    """Refuse equal bins that have no place for some number: to fail on it would tell that it is there."""
+    if "ends" not in asked and "bins" not in asked:
+        return
+    ends, bins = np.asarray(asked["ends"]), np.asarray(asked["bins"])
+    if (ends.shape, ends.dtype, bins.shape, bins.dtype.kind) != (shape, np.float64, (), "i"):
+        raise BudgetSpent("a histogram needs two ends for each column, and a whole number of bins")
+    with np.errstate(all="ignore"):
+        widths = np.diff(ends)
+    if not (np.isfinite(widths).all() and (widths > 0).all() and 1 <= bins <= _MOST_BINS):
+        raise BudgetSpent(f"a histogram needs rising ends, and 1 to {_MOST_BINS} bins")
 
 
 def scale_privately(columns: Sequence[Column], release: Release, count: int) -> list[Scaled]:
@@ -52,7 +68,7 @@ def scale_privately(columns: Sequence[Column], release: Release, count: int) -> 
     ranges = {index: found for index, each in enumerate(counts) if (found := _range(each, noise, count))}
     parts = [Scaled(column, 0.0, 2.0, LIMIT, flag=True, squash=True) for column in columns]
     if ranges:
-        bins = int(np.clip(count / (3 * noise), 8, 256)) if noise else 256
+        bins = int(np.clip(count / (3 * noise), 8, _MOST_BINS)) if noise else _MOST_BINS
         asked = {"chosen": list(ranges), "ends": list(ranges.values()), "bins": bins}
         counts, noise = release({name: np.array(each) for name, each in asked.items()})
         for (index, ends), each in zip(ranges.items(), counts, strict=True):

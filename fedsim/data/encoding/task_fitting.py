@@ -8,10 +8,13 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedsim.data.client_data import ClientData, Question
 from fedsim.data.dataset import Release
 from fedsim.data.encoding import private_scaling
+from fedsim.data.encoding.centring import counted_rows
+from fedsim.privacy.steps import BudgetSpent
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.tasks.task import Task
@@ -49,7 +52,17 @@ class TargetHistogram:
         return private_scaling.histogram(y.reshape(len(y), -1)[:, 0], asked.get("ends"), asked.get("bins"))
 
     def bounds(self, request: Request) -> tuple[float, float]:
+        private_scaling.require_bins(request.arrays, (2,))
+        if "edges" in request.arrays:
+            require_rising(request.arrays["edges"])
         return math.sqrt(2), 2.0
+
+
+def require_rising(edges: ArrayLike) -> None:
+    """Refuse intervals of time that are out of order, where one row's interval can depend on another's."""
+    edges = np.asarray(edges, np.float64)
+    if edges.ndim != 1 or not (np.isfinite(edges).all() and (np.diff(edges, prepend=0) > 0).all()):
+        raise BudgetSpent("the intervals of time must end at rising times")
 
 
 def _counts(targets: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -107,8 +120,9 @@ def fit_task_privately(task: Task, release: Release, rows: int) -> Task:
     return replace(task, centre=centre, scale=scale)
 
 
-def _noised_baseline(counts: np.ndarray, noise: float, edges: np.ndarray, rows: int) -> np.ndarray:
-    """A life table, drawn towards a constant hazard as far as the noise asks. `rows` is public."""
+def _noised_baseline(counts: np.ndarray, noise: float, edges: np.ndarray, records: int) -> np.ndarray:
+    """A life table, drawn towards a constant hazard as far as the noise asks. `records` is public."""
+    rows = counted_rows(counts, noise, records)
     counts = counts + (rows - counts.sum()) / counts.size
     censored, events = counts[:, :-1]
     floor = noise + 1

@@ -50,7 +50,7 @@ def read_columns(
     frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Sequence[Any]]
 ) -> dict[str, Reading]:
     """A column that the user names in `categories` or `bounds` is kept; a range makes it a number."""
-    numbers = {name for name, each in bounds.items() if _is_range(each)}
+    numbers = {name for name, each in bounds.items() if is_range(each)}
     readings, waiting = {}, []
     shown: dict[str, set[str]] = {"decimal": set(), "date_order": set()}
     with bar("Reading columns", frame.shape[1]) as advance:
@@ -166,7 +166,7 @@ def times_of(frame: pd.DataFrame, name: str, notes: Notation) -> np.ndarray:
     return days(pd.Series(reading.cells)) if reading.column.kind == "date" else np.asarray(reading.cells)
 
 
-def _is_range(declared: Sequence[Any]) -> bool:
+def is_range(declared: Sequence[Any]) -> bool:
     return len(declared) == 2 and all(isinstance(end, Real) and not isinstance(end, bool) for end in declared)
 
 

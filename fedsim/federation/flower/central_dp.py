@@ -14,7 +14,7 @@ from fedsim.federation.flower.strategies import as_legacy
 from fedsim.models.family import ServerStep
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import NoisedMean
-from fedsim.runtime.seeds import generator
+from fedsim.runtime.seeds import Seed, generator
 from fedsim.types import ArrayDict
 from fedsim.validation import choice, number
 
@@ -34,7 +34,7 @@ class PrivateMean(Strategy):
         strategy: Strategy,
         mean: NoisedMean,
         *,
-        seed: int,
+        seed: Seed,
         fold: int = 0,
         server_step: ServerStep | None = None,
         names: Sequence[str] = (),
@@ -143,4 +143,4 @@ class CentralPrivacy(PrivateMean):
             raise SettingsError(f"CentralPrivacy wraps a strategy object: write {strategy.__name__}(...).")
         noise = Mechanism(choice("mechanism", mechanism, ("gaussian", "laplace")), clip, scale)
         mean = NoisedMean(noise, number("clients_per_round", clients_per_round))
-        super().__init__(as_legacy(strategy), mean, seed=secrets.randbits(128) if seed is None else seed)
+        super().__init__(as_legacy(strategy), mean, seed=secrets.token_bytes(32) if seed is None else seed)

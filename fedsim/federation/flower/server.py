@@ -36,7 +36,7 @@ from fedsim.federation.loop import Traffic, require_finite
 from fedsim.federation.sampling import Cohorts
 from fedsim.models.family import ServerStep, StagedStep, WeightLayout
 from fedsim.privacy.steps import SecureSum, ServerSteps
-from fedsim.runtime.seeds import generator, seeded_globals
+from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.store.records import arrays_to_bytes
 from fedsim.types import ArrayDict
 
@@ -45,7 +45,7 @@ from fedsim.types import ArrayDict
 class ServerProgram:
     """All that the server knows beside the messages. Of clients, it knows numbers and declared sizes.
 
-    There is a `server_step` where clients send sums.
+    There is a `server_step` where clients send sums. Its own noise comes from `secret`.
     """
 
     layout: WeightLayout
@@ -54,6 +54,7 @@ class ServerProgram:
     cohorts: Cohorts
     sizes: Sequence[int]
     seed: int
+    secret: Seed
     may_diverge: bool
     compression: Compress | None = None
 
@@ -111,7 +112,7 @@ class Server:
             nested.evaluate_fn = self._training_loss
         if mean := self._privacy.mean:
             stepping: dict[str, Any] = {"server_step": program.server_step, "names": program.layout.shared}
-            strategy = PrivateMean(strategy, mean, seed=program.seed, fold=program.cohorts.fold, **stepping)
+            strategy = PrivateMean(strategy, mean, seed=program.secret, fold=program.cohorts.fold, **stepping)
         self.strategy = strategy
         self._replies: list = []
         self._count = 0.0
@@ -197,7 +198,7 @@ class Server:
             if isinstance(self.strategy, PrivateMean):
                 self.strategy.clip = clip
             rows = sum(program.sizes[proxy.node_id] for proxy, _ in results)
-            draws = generator(program.seed, "server's count noise", program.cohorts.fold, server_round)
+            draws = generator(program.secret, "server's count noise", program.cohorts.fold, server_round)
             self.clip = follow(clip, self._count, rows, draws)
         return self.strategy.aggregate_fit(server_round, results, failures)[0]
 

@@ -64,8 +64,8 @@ def _enclosed(value: object) -> list[object]:
 
 
 def _is_constant(value: object) -> bool:
-    """Whether it holds nothing that can change in place."""
-    fixed = (*_PLAIN, type, PurePath, logging.Logger, ModuleType)
+    """Whether it holds nothing that can change in place. So the key behind the noise is in no checkpoint."""
+    fixed = (*_PLAIN, bytes, type, PurePath, logging.Logger, ModuleType)
     return all(isinstance(each, fixed) or inspect.isbuiltin(each) for each in _enclosed(value))
 
 

@@ -1,5 +1,6 @@
 """The scores of a study at real sites: each site's own, and all sites' together, from what they sent."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,22 +15,26 @@ from fedsim.report.runs.predictions import Scores, resampled_scores
 from fedsim.report.runs.scores import Scored
 from fedsim.report.runs.site_summaries import ALL_FOLDS, PREDICTION_SD, restored_scores, stand_in_rows
 from fedsim.report.runs.sites import Site
+from fedsim.results import Run
 from fedsim.stats.resampling import Predictions, Score, Training
 from fedsim.tasks import metrics as known
 from fedsim.tasks.metrics import METRICS, Metric
 from fedsim.types import FEDERATED, LOCAL_ONLY, ModelId
 
 WITHHELD = {
+    "privacy": "kept its scores, which would have no noise",
     "policy": "withheld its scores by its policy",
-    "small count": "withheld its scores, since a count among its test rows is under its minimum",
+    "small count": "withheld its scores, since too few of its test rows have one of the outcomes",
 }
 _MEANS_OF_ROWS = (known.LOSS, known.BRIER, known.MEAN_RISK, known.EXCESS_RISK)
+_OF_RANKS = (known.AUROC, known.AUPRC)
 
 
 @dataclass(frozen=True, eq=False)
 class RealSite(Site):
     """Its `class_counts` are its other test rows and its informative ones. `sent` has the guesses too."""
 
+    client: int = 0
     withheld: str = ""
     sent: Scores | None = None
 
@@ -43,43 +48,61 @@ class RealSite(Site):
 
 
 def read_sites(
-    sites: Sequence[Mapping[str, Any]], task: str, binary: bool, spreads: pd.DataFrame, groups: pd.DataFrame
+    sites: Mapping[int, Mapping[str, Any]], task: str, binary: bool, spreads: pd.DataFrame, bins: pd.DataFrame
 ) -> list[RealSite]:
-    """From the summary's `sites`, site_scores.csv and risk_groups.csv."""
+    """From the summary's `sites` by their numbers, site_scores.csv and risk_bins.csv."""
     found = []
-    for client, site in enumerate(sites):
+    for client, site in sites.items():
         counts = np.array([site["tested"] - site["informative"], site["informative"]])
         if site["withheld"]:
-            found.append(RealSite(site["name"], counts, {}, {}, task, site["withheld"]))
+            found.append(RealSite(site["name"], counts, {}, {}, task, client, site["withheld"]))
             continue
         sent = restored_scores(spreads[spreads["client"] == client], task, client)
         inner = [PREDICTION_SD, *(each.guessing for each in METRICS.values() if each.guess)]
         shown = {
             model: Scores({key: own[key] for key in own if key not in inner}) for model, own in sent.items()
         }
-        own = groups[groups["client"] == client]
+        own = bins[bins["client"] == client]
         drawn = len(own) and (binary or task == "survival")
-        bins = {FEDERATED: calibration_bins(stand_in_rows(own), 1)} if drawn else {}
-        found.append(RealSite(site["name"], counts, shown, bins, task, sent=sent[FEDERATED]))
+        curves = {FEDERATED: calibration_bins(stand_in_rows(own), 1)} if drawn else {}
+        found.append(RealSite(site["name"], counts, shown, curves, task, client, sent=sent[FEDERATED]))
     return found
 
 
-def overall_scores(sites: Sequence[RealSite], binary: bool, groups: pd.DataFrame) -> Scores:
+def overall_scores(sites: Sequence[RealSite], binary: bool, bins: pd.DataFrame) -> Scores:
     """Over the sites that sent theirs: means by rows, or the pooled rows' score where that can be had."""
     told = [(site.rows, site.sent) for site in sites if site.sent]
+    if len(told) == 1:
+        return told[0][1]
     scores = Scores({metric: _mean(told, metric) for _, own in told for metric in own})
     if known.RMSE in scores:
         scores |= _of_numbers(told, scores)
-    if groups.empty:
+    if bins.empty:
         return scores
     guesses = [each.guessing for each in METRICS.values() if each.guess]
     wanted = [*METRICS.values(), *guesses] if binary else [known.SLOPE]
-    for metric, pooled in resampled_scores({ALL_FOLDS: stand_in_rows(groups)}, wanted).items():
+    for metric, pooled in resampled_scores({ALL_FOLDS: stand_in_rows(bins)}, wanted).items():
         lines = dict(zip([ALL_FOLDS], pooled.lines.values(), strict=False))
-        if metric in _MEANS_OF_ROWS:  # The groups give the spread, and the sites' sums the value.
+        if metric in _MEANS_OF_ROWS:  # The bins give the spread, and the sites' sums the value.
             lines = {key: line - line[0] + scores[metric].value for key, line in lines.items()}
+        elif metric in _OF_RANKS:
+            lost = _lost_to_ties(sites, bins, metric)
+            lines = {key: np.clip(line + lost, *metric.range) for key, line in lines.items()}
         scores[metric] = replace(pooled, lines=lines)
     return scores
+
+
+def _lost_to_ties(sites: Sequence[RealSite], bins: pd.DataFrame, metric: Metric) -> float:
+    """How far the sites' exact scores lie above those of their bins, in which rows tie: the mean by rows."""
+    gaps, sizes = [], []
+    for site in sites:
+        own = bins[bins["client"] == site.client]
+        if site.sent and len(own):
+            binned = resampled_scores({ALL_FOLDS: stand_in_rows(own)}, [metric])[metric]
+            if math.isfinite(gap := site.sent[metric].value - binned.value):
+                gaps.append(gap)
+                sizes.append(site.rows)
+    return float(np.average(gaps, weights=sizes)) if gaps else 0.0
 
 
 def _mean(
@@ -139,35 +162,47 @@ def _of_numbers(told: Sequence[tuple[int, Scores]], means: Scores) -> dict[Metri
     }
 
 
+def _stored_bins(run: Run) -> pd.DataFrame:
+    if (groups := run.table("risk_groups")) is not None:  # An earlier release stored means, in place of bins.
+        flagged = np.rint(groups["flagged"] * groups["rows"])
+        return groups.assign(low=groups["log_odds"], high=groups["log_odds"], flagged=flagged)
+    return _table(run, "risk_bins")
+
+
+def _table(run: Run, name: str) -> pd.DataFrame:
+    return pd.DataFrame({"client": []}) if (table := run.table(name)) is None else table
+
+
 class ScoredAtSites(Scored):
     """As the findings and sections take a simulation's scores. There is no central model, and no row."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self._binary = len(group.classes) == 2
-        self._spreads, self._groups = (
-            pd.DataFrame({"client": []}) if (table := group.runs[0].table(name)) is None else table
-            for name in ("site_scores", "risk_groups")
-        )
+        self._spreads, self._bins = _table(group.runs[0], "site_scores"), _stored_bins(group.runs[0])
+
+    @property
+    def has_bins(self) -> bool:
+        return not self._bins.empty
 
     def has(self, model: ModelId) -> bool:
         return model == FEDERATED or (model == LOCAL_ONLY and bool(self.group.settings["alone"]))
 
     @cached_property
     def sites(self) -> list[Site]:
-        found = read_sites(
-            self.group.summary["sites"], self.group.task, self._binary, self._spreads, self._groups
-        )
+        summary = self.group.summary
+        numbered = {summary["client_names"].index(each["name"]): each for each in summary["sites"]}
+        found = read_sites(numbered, self.group.task, self._binary, self._spreads, self._bins)
         return sorted(found, key=lambda site: -site.rows)
 
     def scores(self, model: ModelId = FEDERATED) -> Scores:
         if model not in self._scores:
             sites = [site for site in self.sites if isinstance(site, RealSite)]
-            self._scores[model] = overall_scores(sites, self._binary, self._groups)
+            self._scores[model] = overall_scores(sites, self._binary, self._bins)
         return self._scores[model]
 
     def predictions(self, model: ModelId = FEDERATED) -> dict[Training, Predictions]:
-        return {ALL_FOLDS: stand_in_rows(self._groups)}
+        return {ALL_FOLDS: stand_in_rows(self._bins)}
 
     def guessed_for(self, metric: Metric) -> str:
         return "all rows" if self._binary or metric is known.RMSE else "each site"

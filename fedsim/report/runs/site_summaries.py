@@ -37,21 +37,21 @@ PREDICTION_SD = replace(
         np.maximum(outcome_scores.covariance(of, of.rows.predicted, of.rows.predicted), 0)
     ),
 )
-GROUP_COLUMNS = ["outcome", "rows", "units", "weight", "log_odds", "flagged"]
-_MOST_GROUPS = 50
+_BIN_WIDTH, _BINS_END = 0.25, 8.0
+"""The public bins of predicted log-odds. The two at the ends take what lies beyond."""
 
 
 def summarise_scores(
     federated: ByTraining, alone: ByTraining, least: int
-) -> tuple[list[dict[str, Any]], list[list[float]]]:
-    """A line for each metric, and the federated model's risk groups, none of under `least` patients."""
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """A line for each metric, and the federated model's bins of risk, none of under `least` patients."""
     guesses = [metric.guessing for metric in METRICS.values() if metric.guess]
     ours = model_scores(federated, [*METRICS.values(), PREDICTION_SD, *guesses], few_rows=True)
     own = model_scores(alone, METRICS.values(), few_rows=True) if alone else Scores()
     task = next(iter(federated.values())).task
-    groups = [] if task == "regression" else _risk_groups(as_two_classes(federated), least)
+    bins = [] if task == "regression" else _risk_bins(as_two_classes(federated), least)
     # By the horizon there may have been only an event or two.
-    hidden = [*guesses, *CALIBRATION * (task == "survival" and not groups)]
+    hidden = [*guesses, *CALIBRATION] if task == "survival" and not bins else guesses
     lines = []
     for metric in (each for each in ours if each not in hidden):
         score = ours[metric]
@@ -65,39 +65,56 @@ def summarise_scores(
             gap = (score - other).variance
             line |= {name: other.value, f"{name}_variance": other.variance, f"{name}_gap_variance": gap}
         lines.append(line)
-    return lines, groups
+    return lines, bins
 
 
-def _risk_groups(two_classes: ByTraining, least: int) -> list[list[float]]:
-    """A histogram with no small cell: each outcome's rows in the order of their risks, cut into groups."""
-    rows, found = Predictions.joined(list(two_classes.values())), []
+def _risk_bins(two_classes: ByTraining, least: int) -> list[dict[str, Any]]:
+    """Count each outcome's rows in the public bins. Empty if either outcome has under `least` patients."""
+    rows, found = Predictions.joined(list(two_classes.values())), list[dict[str, Any]]()
     weights = np.ones(len(rows.labels)) if rows.weights is None else rows.weights
-    columns = np.column_stack([weights, np.asarray(rows.log_odds), rows.predicted])
-    for outcome in np.unique(rows.labels):
-        own = np.flatnonzero(rows.labels == outcome)
-        own = own[np.argsort(columns[own, 1], kind="stable")]
-        for count in range(min(_MOST_GROUPS, len(own) // least), 0, -1):
-            parts = np.array_split(own, count)
-            if min(len(np.unique(rows.units[part])) for part in parts) >= least:
-                units = len(np.unique(rows.units[own]))
-                found += [
-                    [int(outcome), len(part), units, *columns[part].mean(axis=0).tolist()] for part in parts
-                ]
-                break
-        else:
+    log_odds = np.nan_to_num(np.asarray(rows.log_odds)).clip(-_BINS_END, _BINS_END - _BIN_WIDTH / 2)
+    for outcome in (0, 1):
+        own = rows.labels == outcome
+        units = len(np.unique(rows.units[own]))
+        if units < least:
             return []
+        bins = _without_small_bins(np.floor(log_odds[own] / _BIN_WIDTH), rows.units[own], least)
+        numbers, counts = np.unique(bins, return_counts=True)
+        # Only their total leaves: the flagged rows are taken to fill the bins from the top.
+        flagged = np.clip(rows.predicted[own].sum() - (counts.sum() - counts.cumsum()), 0, counts)
+        for number, count, positive in zip(numbers.tolist(), counts.tolist(), flagged.tolist(), strict=True):
+            weight = float(f"{weights[own][bins == number].mean():.2g}")
+            found.append(
+                {"outcome": outcome, "low": number * _BIN_WIDTH, "high": (number + 1) * _BIN_WIDTH}
+                | {"rows": count, "units": units, "weight": weight, "flagged": int(positive)}
+            )
     return found
 
 
-def stand_in_rows(groups: pd.DataFrame) -> Predictions:
-    """For each risk group, as many rows at its mean. If patients have several, neighbours share a unit."""
-    place = np.repeat(np.arange(len(groups)), groups["rows"])
-    rows = groups.iloc[place].reset_index(drop=True)
+def _without_small_bins(bins: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
+    """Join neighbouring bins until each has `least` patients, and move their rows to their mean bin."""
+    parts, gathered = list[np.ndarray](), np.zeros(len(bins), bool)
+    for number in np.unique(bins):
+        gathered = gathered | (bins == number)
+        if len(np.unique(units[gathered])) >= least:
+            parts.append(gathered)
+            gathered = np.zeros(len(bins), bool)
+    parts[-1] = parts[-1] | gathered
+    moved = bins.copy()
+    for part in parts:
+        moved[part] = np.rint(bins[part].mean())
+    return moved
+
+
+def stand_in_rows(bins: pd.DataFrame) -> Predictions:
+    """For each bin, as many rows at its middle. If patients have several, neighbours share a unit."""
+    place = np.repeat(np.arange(len(bins)), bins["rows"])
+    rows = bins.iloc[place].reset_index(drop=True)
     alike = rows.groupby(["client", "outcome"])
     within = alike.cumcount() * rows["units"] // alike["rows"].transform("size")
     units = alike.ngroup() * len(rows) + within
-    flagged = rows.groupby(place).cumcount() < np.rint(rows["flagged"] * rows["rows"])
-    odds, labels = rows["log_odds"].to_numpy(float), rows["outcome"].to_numpy(np.int64)
+    flagged = rows.groupby(place).cumcount() < rows["flagged"]
+    odds, labels = (rows["low"] + rows["high"]).to_numpy(float) / 2, rows["outcome"].to_numpy(np.int64)
     likelihoods = -np.logaddexp(0, np.where(labels == 1, -odds, odds))
     weights = None if (rows["weight"] == 1).all() else rows["weight"].to_numpy(float)
     return Predictions(

@@ -56,12 +56,13 @@ def _spending(noisy: Sequence[Group]) -> TableBlock:
     rows = []
     for group in noisy:
         privacy = max(group.runs, key=spent_by).privacy
-        asked, largest = privacy["epsilon_requested"], privacy.get("group")
+        asked = privacy["epsilon_requested"]
+        largest = None if "record" in privacy else privacy.get("group")  # Its ε was not a row's.
         rows.append(
             {
                 "setting": group.label,
                 "mechanism": MECHANISMS[group.mechanism],
-                "unit": privacy["unit"],
+                "unit": "group" if privacy.get("record") == "group" else privacy["unit"],
                 "trust": privacy["trust"],
                 "neighbours": privacy["neighbouring"],
                 "accounting": privacy["accounting"],

@@ -34,7 +34,9 @@ def section(groups: Sequence[Group], left_out: LeftOut) -> Section:
         for package, version in {**run.summary["versions"], "fedsim's source": run.summary["code"]}.items():
             versions.setdefault(package, {})[str(version)] = None
     rows = [{"package": package, "version": ", ".join(found)} for package, found in versions.items()]
-    blocks += [_runs(groups), *_settings(groups), tabulate("versions", "Versions.", rows, collapsed=True)]
+    if all("timings" in run.summary for run in runs):  # A site's own folder has none.
+        blocks.append(_runs(groups))
+    blocks += [*_settings(groups), tabulate("versions", "Versions.", rows, collapsed=True)]
     return Section("How this was made", [], blocks)
 
 

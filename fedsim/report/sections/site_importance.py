@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, Text
+from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.words import in_brackets, listed
@@ -17,59 +17,71 @@ from fedsim.types import FEDERATED, LOCAL_ONLY
 
 _TITLE = "Explanations"
 _MOST_FEATURES, _MOST_SITES = 15, 8
+_SHARED_BACKGROUND = (
+    "The federated model is explained against one background for all sites, drawn from their summed means "
+    "and variances; a site's own model against its own test rows. A site gives no value for a column in "
+    "which all of its rows, or all but a few, have one value."
+)
 _DISTANCES = {"background": "shared against own background", "model": "federated against own model"}
 
 
 def section(group: Group) -> Section:
     table, distances = (group.runs[0].table(name) for name in ("site_importance", "site_distances"))
-    if table is None or distances is None:
+    if table is None:
         return Section(_TITLE)
     names, words = group.summary["client_names"], group.summary["explanations"]
+    owner = group.summary.get("owner")
+    told = dict(enumerate(names)) if owner is None else {owner: names[owner]}
     federated = table[table["model"] == FEDERATED.label]
     overall = _overall(federated)
     sizes = federated.groupby("client")["rows"].max().sort_values(ascending=False, kind="stable")
     shown = {client: names[client] for client in sizes.index[:_MOST_SITES]}
     leading = dict(list(overall.items())[:_MOST_FEATURES])
+    backgrounds = "Each model is explained against this site's own test rows."
+    caption = f"The {len(leading)} most important columns of the federated model"
+    if owner is None:
+        backgrounds = _SHARED_BACKGROUND
+        caption += ", over all sites and at each"
+    if len(shown) < len(sizes):
+        caption += f" of the {len(shown)} largest"
+    if (table["model"] == LOCAL_ONLY.label).any():
+        caption += f"; and the same columns in {'each' if owner is None else 'this'} site's own model"
     method = (
         f"A column's importance is the mean size of its SHAP values, in {words['unit']}, over a site's test "
-        f"rows. {words['output_rule']} The federated model is explained against one background for all "
-        "sites, drawn from their summed means and variances; a site's own model against its own test rows. A "
-        "site gives no value for a column in which all but a few of its rows have one value. Intervals are "
-        "95%, from the rows alone: they leave out what another seed would change."
+        f"rows. {words['output_rule']} {backgrounds} Intervals are 95%, from the rows alone: they leave out "
+        "what another seed would change."
     )
-    caption = (
-        f"The {len(leading)} most important columns of the federated model, over all sites and at each"
-        + f" of the {len(shown)} largest" * (len(shown) < len(sizes))
-        + "; and the same columns in each site's own model."
-        * bool((table["model"] == LOCAL_ONLY.label).any())
-    )
-    draw = partial(_draw, table=table, overall=leading, sites=shown, unit=words["unit"])
+    bars = "all sites" if owner is None else "mean and interval"
+    draw = partial(_draw, table=table, overall=leading, sites=shown, unit=words["unit"], bars=bars)
     by_site = federated.set_index(["client", "feature"])
     rows = [
-        {"column": feature, "all sites": estimate}
-        | {f"at {name}": _estimate(by_site, (client, feature)) for client, name in enumerate(names)}
+        {"column": feature, "all sites": estimate if owner is None else None}
+        | {f"at {name}": _estimate(by_site, (client, feature)) for client, name in told.items()}
         for feature, estimate in overall.items()
     ]
-    apart = distances.set_index(["client", "between"])
     blocks: list[Block] = [
         Text(method),
-        Figure("importance", caption.rstrip(".") + ".", draw, (7.0, 1.4 + 0.26 * len(leading))),
+        Figure("importance", f"{caption}.", draw, (7.0, 1.4 + 0.26 * len(leading))),
         tabulate("importance", "The federated model's importance of each column.", rows, collapsed=True),
-        tabulate(
-            "explanation_distances",
-            "The mean cosine distance between two explanations of one row: 0 where they point the same way, "
-            "and 1 where they are unrelated. Whether a distance is more than another seed would give, only a "
-            "simulation's controls can say.",
-            [
-                {
-                    "site": name,
-                    **{label: _estimate(apart, (client, key)) for key, label in _DISTANCES.items()},
-                }
-                for client, name in enumerate(names)
-            ],
-        ),
     ]
-    return Section(_TITLE, _findings(overall, by_site, names), blocks, upfront=True)
+    if distances is not None:
+        blocks.append(_distances(distances, told))
+    where = "Over all sites" if owner is None else f"At {names[owner]}"
+    return Section(_TITLE, _findings(overall, by_site, names, where), blocks, upfront=True)
+
+
+def _distances(distances: pd.DataFrame, sites: dict[int, str]) -> TableBlock:
+    apart = distances.set_index(["client", "between"])
+    rows = [
+        {"site": name, **{label: _estimate(apart, (client, key)) for key, label in _DISTANCES.items()}}
+        for client, name in sites.items()
+    ]
+    caption = (
+        "The mean cosine distance between two explanations of one row: 0 where they point the same way, and "
+        "1 where they are unrelated. Whether a distance is more than another seed would give, only a "
+        "simulation's controls can say."
+    )
+    return tabulate("explanation_distances", caption, rows)
 
 
 def _interval(mean: float, error: float) -> Estimate:
@@ -91,7 +103,7 @@ def _overall(federated: pd.DataFrame) -> dict[str, Estimate]:
     return dict(sorted(found.items(), key=lambda each: -each[1].mean))
 
 
-def _findings(overall: dict[str, Estimate], by_site: pd.DataFrame, names: list[str]) -> list[str]:
+def _findings(overall: dict[str, Estimate], by_site: pd.DataFrame, names: list[str], where: str) -> list[str]:
     first, leads = next(iter(overall)), []
     for client, own in by_site.groupby("client"):
         _, feature = own["mean"].idxmax()
@@ -100,19 +112,24 @@ def _findings(overall: dict[str, Estimate], by_site: pd.DataFrame, names: list[s
             leads.append(f"'{feature}' at {names[client]}")
     most = listed([f"'{feature}' {in_brackets(each)}" for feature, each in list(overall.items())[:3]])
     return [
-        f"Over all sites, the federated model's most important columns are {most}."
+        f"{where}, the federated model's most important columns are {most}."
         + f" Clearly ahead of '{first}': {listed(leads)}." * bool(leads)
     ]
 
 
 def _draw(
-    canvas: Canvas, table: pd.DataFrame, overall: dict[str, Estimate], sites: dict[int, str], unit: str
+    canvas: Canvas,
+    table: pd.DataFrame,
+    overall: dict[str, Estimate],
+    sites: dict[int, str],
+    unit: str,
+    bars: str,
 ) -> None:
-    models = {FEDERATED.label: "federated model", LOCAL_ONLY.label: "each site's own model"}
+    models = {FEDERATED.label: "federated model", LOCAL_ONLY.label: "a site's own model"}
     models = {key: title for key, title in models.items() if (table["model"] == key).any()}
     layout, places = style.panels(canvas, len(models), sharey=True), np.arange(len(overall))
     means = [each.mean for each in overall.values()]
-    layout[0].barh(places, means, 0.8, color="0.88", label="all sites")
+    layout[0].barh(places, means, 0.8, color="0.88", label=bars)
     style.with_bars(layout[0], places, list(overall.values()), across=True, color=style.BLACK, linestyle="")
     for axes, (model, title) in zip(layout, models.items(), strict=True):
         for at, (client, name) in enumerate(sites.items()):

@@ -18,7 +18,7 @@ from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from fedsim.federation.flower.compat import RUN_ID
 from fedsim.federation.flower.grids import ClientGrid, Node
 from fedsim.privacy.steps import BudgetSpent
-from fedsim.runtime.seeds import secret_generator
+from fedsim.runtime.seeds import generator
 
 Exchange = Callable[[list[int], Mapping[int, dict[str, Any]]], Mapping[int, bytes]]
 """Gets the round with the exchange's number in it, and each site's arguments for `answer_message`."""
@@ -87,7 +87,7 @@ def answer_message(
 
 def whole_seed_masks(seed: bytes, modulus: int, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
     """In place of Flower's, which folds the seed to 32 bits: a hub could try them all."""
-    draws = secret_generator(hashlib.sha256(seed).digest(), "mask")
+    draws = generator(hashlib.sha256(seed).digest(), "mask")
     return [draws.integers(modulus, size=shape, dtype=np.int64) for shape in shapes]
 
 

@@ -1,4 +1,4 @@
-"""The hub's stored tables, from what the sites sent."""
+"""The stored tables of a study at sites: the hub's, from what the sites sent, and a site's own."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,6 @@ import pandas as pd
 from fedsim.report.runs.predictions import Scores
 from fedsim.report.runs.real_sites import WITHHELD, overall_scores, read_sites
 from fedsim.report.runs.scores import task_metrics
-from fedsim.report.runs.site_summaries import GROUP_COLUMNS
 from fedsim.study.design import Design
 from fedsim.types import FEDERATED
 
@@ -19,29 +18,30 @@ Answers = Mapping[int, Mapping[str, Any]]
 def site_facts(names: Sequence[str], joined: Answers, scored: Answers) -> list[dict[str, Any]]:
     """The summary's `sites`."""
     return [
-        {"name": name, "rows": joined[site]["rows"], "tested": joined[site]["tested"]}
-        | {"informative": scored[site].get("informative", 0), "withheld": scored[site].get("withheld", "")}
-        for site, name in enumerate(names)
+        {"name": names[site], "rows": joined[site]["rows"], "tested": joined[site]["tested"]}
+        | {"informative": answer.get("informative", 0), "withheld": answer.get("withheld", "")}
+        for site, answer in scored.items()
     ]
 
 
 def withheld_warnings(sites: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Under an ε no site sends scores, which the report says once."""
     return [
         f"{each['name']} {WITHHELD[each['withheld']]}. Its rows trained the model, but are in no score or "
         "explanation."
         for each in sites
-        if each["withheld"]
+        if each["withheld"] not in ("", "privacy")
     ]
 
 
-def by_site(answers: Answers, key: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """The lines that the sites sent under `key`, with their `client`."""
-    lines = [
-        {"client": site, **(dict(zip(columns, line, strict=True)) if columns else line)}
-        for site, answer in answers.items()
-        for line in answer.get(key, ())
-    ]
+def _by_site(answers: Answers, key: str) -> pd.DataFrame:
+    """The lines that the sites gave under `key`, with their `client`."""
+    lines = [{"client": site, **line} for site, answer in answers.items() for line in answer.get(key, ())]
     return pd.DataFrame(lines or {"client": []})
+
+
+def explanation_tables(explained: Answers) -> dict[str, pd.DataFrame]:
+    return {f"site_{name}.csv": _by_site(explained, name) for name in ("importance", "distances")}
 
 
 def score_tables(
@@ -50,14 +50,14 @@ def score_tables(
     """Several folds leave a site as one, whose number is -1."""
     task, fold = design.dataset.task, 0 if len(design.folds) == 1 else -1
     binary = task.model_arguments.get("n_classes") == 2
-    spreads, groups = by_site(scored, "scores"), by_site(scored, "risk_groups", GROUP_COLUMNS)
-    sites, metrics = read_sites(facts, task.name, binary, spreads, groups), task_metrics(task.name, binary)
-    overall = overall_scores(sites, binary, groups)
+    spreads, bins = _by_site(scored, "scores"), _by_site(scored, "risk_bins")
+    sites = read_sites(dict(zip(scored, facts, strict=True)), task.name, binary, spreads, bins)
+    metrics, overall = task_metrics(task.name, binary), overall_scores(sites, binary, bins)
     own = [
-        {"fold": fold, "model": model.label, "client": client}
+        {"fold": fold, "model": model.label, "client": site.client}
         | {each.name: scores[each].value for each in metrics}
         | {"rows": site.rows}
-        for client, site in enumerate(sites)
+        for site in sites
         for model, scores in (site.scores or {FEDERATED: Scores()}).items()
     ]
     line = {"fold": fold, "model": FEDERATED.label} | {each.name: overall[each].value for each in metrics}
@@ -65,5 +65,5 @@ def score_tables(
         "scores.csv": pd.DataFrame([line]),
         "client_scores.csv": pd.DataFrame(own),
         "site_scores.csv": spreads,
-        "risk_groups.csv": groups,
+        "risk_bins.csv": bins,
     }

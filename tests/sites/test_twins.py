@@ -1,0 +1,261 @@
+"""Under an ε, every byte that leaves a site is the same for any table of its size, or a noised release.
+
+One study is played on two tables that differ in one patient. The second play is handed the first one's noised
+values, so whatever else differs between their replies has gone past the noise.
+"""
+
+import itertools
+import math
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import pytest
+from dp_accounting import get_epsilon_gaussian
+
+from fedsim.consortium.messages import SiteRequest
+from fedsim.federation.flower import secagg
+from fedsim.federation.flower.link.relay import _to_bytes
+from fedsim.privacy import discrete
+from fedsim.privacy.mechanism import Mechanism
+from fedsim.site.answers import approve, open_site
+from fedsim.site.steps import Steps
+from fedsim.store.records import from_bytes, to_bytes
+
+SHORT = ("privacy.epsilon=3", "rounds=2", "explain=none", "alone=false")
+TARGETS = ("ill", "grade", "stay", "months")
+FAMILIES = ("glm", "trees", "mlp")
+VARIATIONS = (
+    "",
+    "privacy.clip=adaptive",
+    "optimizer.batch_size=16 local_epochs=2",
+    "folds=2",
+    "dataset.group_column=patient",
+    "dataset.group_column=patient optimizer.batch_size=8 privacy.clip=adaptive",
+    "dataset.bounds={age:[20,100],pain:[mild,severe]}",
+)
+CHANGES = ("extreme", "empty cells", "no outcome", "many rows")
+
+
+@dataclass
+class Release:
+    values: np.ndarray
+    scale: float
+    sensitivity: float
+    order: int
+    noised: np.ndarray
+
+
+@dataclass
+class Play:
+    """All that north sent. Under secure aggregation a reply is taken before its random masks."""
+
+    releases: list = field(default_factory=list)
+    replies: list = field(default_factory=list)
+    planned: int = 0
+    charged: float = 0.0
+
+
+def play(sites, agreement, earlier=None):
+    """Run the study. With an `earlier` play, each noised release takes the value that it had there."""
+    found, draws, asked = Play(), np.random.default_rng(0), []
+    take, mask = Steps.take, secagg.secaggplus_mod
+
+    def taking(steps, request):
+        asked.append(steps.review.client)
+        return take(steps, request)
+
+    def noising(values, scale, sensitivity, order):
+        noised = values + draws.normal(0, scale, len(values))
+        if asked[-1] == 0:
+            if earlier and len(found.releases) < len(earlier.releases):
+                noised = earlier.releases[len(found.releases)].noised
+            found.releases.append(Release(values, scale, sensitivity, order, noised))
+        return noised
+
+    def masking(message, context, call_next):
+        def unmasked(*given):
+            reply = call_next(*given)
+            if asked[-1] == 0:
+                found.replies.append(_to_bytes(reply.content))
+            return reply
+
+        return mask(message, context, unmasked)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("secrets.token_bytes", lambda size: bytes(range(size)))
+        review, _ = (approve(sites.folders[name], agreement, sites.file(name), {}) for name in sites.frames)
+        patch.setattr(Steps, "take", taking)
+        patch.setattr(discrete, "noised_on_grid", noising)
+        patch.setattr(secagg, "secaggplus_mod", masking)
+        sites.carry_out(agreement, report=bool(agreement.experiment.explain))
+    for site, request, reply in sites.heard:
+        request = from_bytes(request)
+        masked = review.trust == "secagg" and request.step == "train" and request.arguments["kind"] == "train"
+        if site == 0:
+            found.replies.append((request.step, request.place, from_bytes(reply).code if masked else reply))
+    for plan, rows, turns in review.plans:
+        found.planned += plan.noisy_steps(rows, turns)[1] + turns * plan.adaptive
+    found.planned += sum(
+        from_bytes(asked).step in plan.side_counts for site, asked, _ in sites.heard if not site
+    )
+    with closing(sites.folders["north"].ledger()) as ledger:
+        found.charged = ledger.spent().epsilon
+    return found
+
+
+def require_twins(first, second):
+    assert len(first.releases) == len(second.releases) == first.planned, "a release has no noise"
+    for ours, theirs in zip(first.releases, second.releases, strict=True):
+        assert (ours.scale, ours.sensitivity) == (theirs.scale, theirs.sensitivity)
+        # An adaptive clip's count is in votes, of which a patient has one in each sum.
+        bound = 2 * len(ours.values) if ours.sensitivity == 1 else ours.sensitivity
+        assert np.linalg.norm(ours.values - theirs.values, ours.order) <= bound * (1 + 1e-4)
+    assert first.replies == second.replies, "a reply depends on the patient"
+
+
+def with_patients(frame):
+    return frame.assign(patient=[f"p{row // 4 if row < 24 else row}" for row in range(len(frame))]).astype(
+        object
+    )
+
+
+def twin_of(frame, row, change, target, grouped):
+    """The table with one row, or one patient's rows, replaced."""
+    frame = frame.copy()
+    rows = frame.index[frame["patient"] == frame["patient"][row]] if grouped else [row]
+    if change == "no outcome":
+        frame.loc[rows, target] = "unheard of" if target == "grade" else None
+    elif change == "empty cells":
+        frame.loc[rows, ["age", "smoker", "pain", "pressure"]] = None
+    else:
+        frame.loc[rows, ["age", "smoker", "pain", "pressure"]] = [-1e9, "yes", "unheard of", 3e30]
+        frame.loc[rows, ["ill", "died"]] = 1 - frame.loc[rows, ["ill", "died"]]
+        frame.loc[rows, ["grade", "stay", "months"]] = ["c" if frame["grade"][row] == "a" else "a", 1e7, 9e5]
+    if change == "many rows" and grouped:
+        frame = pd.concat([frame, *[frame.loc[rows]] * 20], ignore_index=True)
+    return frame
+
+
+@pytest.fixture
+def twins(consortium, hospitals, keys):
+    """Plays a study on a drawn table and on its twin, whose changed patient is among the training rows."""
+
+    def play_both(target, words, change, seed, tested=False):
+        grouped = any("group_column" in word for word in words)
+        frames = {name: with_patients(frame) for name, frame in hospitals((90, 70), seed).items()}
+        sites = consortium(frames)
+        agreement = sites.draft(*keys(target), *words)
+        first = play(sites, agreement)
+        [review] = [approve(sites.folders["north"], agreement, sites.file("north"), {})]
+        row = np.random.default_rng(seed).choice(review.design.folds[0].positions(2 if tested else 0))
+        other = consortium(frames | {"north": twin_of(frames["north"], row, change, target, grouped)})
+        return first, play(other, agreement, first)
+
+    return play_both
+
+
+def drawn_studies():
+    """Every task, family and trust model, each with a drawn variation and a drawn change of the patient."""
+    draws = np.random.default_rng(23)
+    crossed = list(itertools.product(TARGETS, FAMILIES, ("local", "secagg")))
+    variations, changes = (draws.permutation(np.resize(each, len(crossed))) for each in (VARIATIONS, CHANGES))
+    for seed, ((target, model, trust), more) in enumerate(zip(crossed, variations, strict=True)):
+        yield target, f"model={model} privacy.trust={trust} {more}".strip(), str(changes[seed]), seed
+    yield "ill", "privacy.epsilon=1000 dataset.group_column=patient privacy.clip=adaptive", "many rows", 29
+    yield "ill", "privacy=laplace", "extreme", 24
+    yield "months", "privacy=laplace dataset.group_column=patient", "many rows", 25
+    yield "ill", "model=mlp model.dropout=0.3 strategy=scaffold optimizer.batch_size=16", "extreme", 26
+    yield "grade", "model=logistic strategy=fednova optimizer.batch_size=16", "no outcome", 27
+    yield "stay", "model=near_linear fast=false dataset.group_column=patient", "no outcome", 28
+
+
+@pytest.mark.parametrize(("target", "words", "change", "seed"), list(drawn_studies()))
+def test_twins_differ_only_through_the_noise(twins, target, words, change, seed):
+    first, second = twins(target, [*SHORT, *words.split()], change, seed)
+    require_twins(first, second)
+    moved = [(a.values != b.values).any() for a, b in zip(first.releases, second.releases, strict=True)]
+    assert any(moved)
+
+
+def test_a_test_patient_changes_no_reply_of_a_study_with_own_models_and_explanations(twins):
+    require_twins(*twins("ill", ["privacy.epsilon=1", "rounds=2", "explain.rows=10"], "extreme", 0, True))
+
+
+def test_the_ledger_pays_for_every_noised_release(twins):
+    first, _ = twins("months", [*SHORT, "model=glm", "folds=1"], "extreme", 0)
+    precision = sum((each.sensitivity / each.scale) ** 2 for each in first.releases)
+    assert get_epsilon_gaussian(precision**-0.5, 1e-5) == pytest.approx(first.charged, rel=1e-4)
+    assert 2.9 < first.charged <= 3
+
+
+@pytest.mark.parametrize("trust", ["local", "secagg"])
+@pytest.mark.parametrize("skipped", ["statistics", "target", "centring", "groups", "gradients", "count"])
+def test_the_twins_catch_any_one_step_that_skips_its_noise(twins, monkeypatch, skipped, trust):
+    noised, take, steps = Mechanism.noised, Steps.take, []
+
+    def skipping(mechanism, total, generator):
+        step = "count" if "count" in total else steps[-1].replace("train", "gradients")
+        return total if step == skipped else noised(mechanism, total, generator)
+
+    monkeypatch.setattr(Steps, "take", lambda *given: steps.append(given[1].step) or take(*given))
+    monkeypatch.setattr(Mechanism, "noised", skipping)
+    words = [*SHORT, "rounds=1", "model=glm", f"privacy.trust={trust}", "privacy.clip=adaptive"]
+    first, second = twins("stay", [*words, "dataset.group_column=patient"], "extreme", 1)
+    with pytest.raises(AssertionError, match="a release has no noise"):
+        require_twins(first, second)
+
+
+def test_the_twins_catch_a_value_that_leaves_beside_the_noise(twins, monkeypatch):
+    join = Steps._join
+    monkeypatch.setattr(Steps, "_join", lambda steps: join(steps) | {"usable": len(steps.design.dataset)})
+    with pytest.raises(AssertionError, match="a reply depends on the patient"):
+        require_twins(*twins("ill", SHORT, "no outcome", 1))
+
+
+def test_a_failure_of_the_owners_report_does_not_reach_the_hub(consortium, keys, monkeypatch, capsys):
+    monkeypatch.setattr("fedsim.site.steps.write_owners_report", lambda *_: float("zqcell"))
+    sites = consortium()
+    sites.run(*keys("ill"), *SHORT, report=True)
+    assert [answer for _, answer in sites.answers("scores")] == [{"withheld": "privacy"}] * 3
+    assert "own report" in capsys.readouterr().err
+
+
+def told_with(told, part=None, **changes):
+    """The hub's preparation, with changes to it, to its task, or to the first part of its encoder."""
+    encoder = told["encoder"] | {
+        "parts": [told["encoder"]["parts"][0] | (part or {}), *told["encoder"]["parts"][1:]]
+    }
+    return told | {"encoder": encoder, "task": told["task"] | changes.pop("task", {})} | changes
+
+
+def test_no_request_makes_a_refusal_depend_on_a_value(consortium, hospitals, keys):
+    """Each of these failed, or broke its bound, for some tables only."""
+    frames = hospitals((90, 70))
+    honest = consortium(frames)
+    agreement = honest.approved(*keys("grade"), *SHORT, "model=glm")
+    honest.carry_out(agreement)
+    asked = {each.step: each for each in (from_bytes(request) for _, request, _ in honest.heard)}
+    told, age = asked["centring"].arguments["partly"], float(frames["north"].age[0])
+    width, one_bin = len(asked["centring"].arguments["arrays"]["centre"]), {"chosen": np.array([0])}
+    requests = [
+        ("statistics", {"arrays": one_bin | {"ends": np.array([[age, age]]), "bins": np.array(4)}}),
+        ("statistics", {"arrays": one_bin | {"ends": np.array([[0, math.inf]]), "bins": np.array(4)}}),
+        ("statistics", {"arrays": one_bin | {"ends": np.array([[0.0, 1.0]]), "bins": np.array(0)}}),
+        ("centring", {"arrays": {"centre": np.zeros((50, 1, width))}, "partly": told}),
+        ("centring", {"arrays": {"centre": np.zeros((72, width))}, "partly": told}),
+        ("centring", {"arrays": {}, "partly": told_with(told, {"centre": [0.0] * 72})}),
+        (
+            "centring",
+            {"arrays": {}, "partly": told_with(told, {"column": {"name": "pain", "kind": "number"}})},
+        ),
+        ("prepare", {"told": told_with(told, task={"classes": ["a", "b"]})}),
+        ("prepare", {"told": told_with(told, loss_weight=[1.0, 1.0])}),
+    ]
+    for step, arguments in requests:
+        sites = consortium(frames)
+        approve(sites.folders["north"], agreement, sites.file("north"), {})
+        request = SiteRequest(agreement.digest, step, 0, [] if step == "prepare" else [1], arguments)
+        with open_site(sites.folders["north"]) as site:
+            assert from_bytes(site.answer(to_bytes(request))).code == "out_of_plan", arguments
