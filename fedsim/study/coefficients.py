@@ -16,6 +16,7 @@ from fedsim.models.glm import sums
 from fedsim.models.glm.coefficients import Specification
 from fedsim.models.glm.family import DEFAULT_L2, Glm
 from fedsim.models.glm.inference import Estimates, Totals
+from fedsim.models.glm.support import with_support
 from fedsim.models.glm.terms import exact_inputs
 from fedsim.runtime.progress import bar
 from fedsim.study.design import Design, Fold
@@ -24,7 +25,7 @@ from fedsim.study.federate import federate
 from fedsim.study.lifecycle import Workspace
 from fedsim.study.train import Trainings
 from fedsim.tasks.task import Task
-from fedsim.types import CENTRAL, FEDERATED, TRAIN, UNUSED, ArrayDict, Rows
+from fedsim.types import FEDERATED, TRAIN, UNUSED, ArrayDict, Rows
 
 _PENALISED = (
     f"So coefficients.csv has the estimates under the penalty model.l2={DEFAULT_L2:g}, which are drawn "
@@ -97,19 +98,14 @@ def _fit_on_all_rows(design: Design, l2: float | None, workspace: Workspace) -> 
     named, found, warnings = federated_fit(
         encoded, federated_totals(encoded.task, connect), l2, workspace.jobs.once
     )
-    tables, models = [], design.models(whole)
+    tables, models, pooled = [], design.models(whole), exact_rows(encoded, whole.positions(TRAIN))
     with bar("Coefficients", len(models)) as advance:
         for model in models:
-            own = found
+            own, rows = found, pooled if model.client is None else clients[model.client]
             if model != FEDERATED:
-                rows = (
-                    exact_rows(encoded, whole.positions(TRAIN))
-                    if model == CENTRAL
-                    else clients[model.client or 0]
-                )
                 fit = partial(named.estimate, _local(encoded.task, rows))
                 own = workspace.jobs.once(f"coefficients-{model.name}", fit)
-            tables.append(named.table(own, model))
+            tables.append(with_support(named.table(own, model), encoded.encoder, named.terms, rows))
             advance(1)
     return Coefficients(pd.concat(tables, ignore_index=True), named.facts("all rows"), warnings)
 
