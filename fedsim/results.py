@@ -99,7 +99,7 @@ class Run:
         Raises
         ------
         FedsimError
-            If its file was deleted, or does not match its checksum.
+            If its file was deleted, does not match its checksum, or was withheld from a copy for sharing.
 
         Examples
         --------
@@ -108,7 +108,8 @@ class Run:
         >>> len(run.table("predictions").query("model == 'MF'")), run.table("shap")
         (569, None)
         """
-        file = next((file for file in self.summary["tables"] if file.rpartition(".")[0] == name), None)
+        files = [*self.summary["tables"], *self.summary.get("withheld", ())]
+        file = next((file for file in files if file.rpartition(".")[0] == name), None)
         return None if file is None else self._table(file)
 
     @cached_property
@@ -291,6 +292,10 @@ class Run:
         return stored_task(self._about(fold, name).get("task", self.summary))
 
     def _about(self, fold: int, name: str) -> dict[str, Any]:
+        if "withheld" in self.summary:
+            raise StoreError(
+                f"{self.folder} is a copy for sharing, which holds no model. Use the original run."
+            )
         stem = f"fold{fold}-{name}"
         files = [*(self.folder / "models").glob("*"), *map(Path, self.summary.get("checksums", ()))]
         stems = {each.stem for each in files if each.parent.name == "models"}

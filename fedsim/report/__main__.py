@@ -26,7 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--target-score", type=float, metavar="SCORE", help="the score up to which rounds are counted"
     )
     parser.add_argument(
-        "--share", type=Path, metavar="DIR", help="copy one run there, with its report and no table of rows"
+        "--share",
+        type=Path,
+        metavar="DIR",
+        help="copy there what others may see of one run; under privacy, only what epsilon covers",
     )
     options = parser.parse_args(arguments)
     try:
@@ -45,7 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise FedsimError("--share takes one run's folder, and no other option.")
         if options.share:
             out = share(runs[0], options.share)
-        elif named_one_run and out == first and "withheld" in runs[0].summary:  # It cannot be built again.
+        elif (
+            named_one_run and out == first and options.target_score is None and "withheld" in runs[0].summary
+        ):
+            # A copy for sharing cannot be built again, so its report is only checked.
             if faults := report_faults(out):
                 raise FedsimError(f"In this copy for sharing, {in_words(faults)}. Ask for a new one.")
         else:

@@ -99,6 +99,11 @@ def build_report(
         raise StoreError(
             f"{out} is a run's folder, and holds that run's own report. Choose another with --out."
         )
+    if copies := [run for run in runs if "withheld" in run.summary]:
+        raise StoreError(
+            f"{copies[0].folder} is a copy for sharing, and lacks the tables that a report is built from. "
+            "Open its report.html, or name the original run."
+        )
     if at_sites := [run for run in runs if "sites" in run.summary]:
         if len(runs) == 1:
             return real_sites.write_report(runs[0], out, workers or usable_cores(), failed, target_score)

@@ -170,7 +170,8 @@ def flat_settings(run: Run) -> dict[str, Any]:
         flat["privacy.mechanism"] = "none"
     elif flat["privacy.epsilon"] is not None:
         flat["privacy.epsilon"] = float(flat["privacy.epsilon"])
-    if flat["dataset"] != "femnist":  # There the seed draws the writers, so repeats hold other rows.
+    # In femnist the seed draws the writers, so repeats hold other rows. A copy for sharing has no checksum.
+    if flat["dataset"] != "femnist" and "data_checksum" in run.summary:
         flat["dataset.checksum"] = run.summary["data_checksum"][:12]
     return flat
 

@@ -1,0 +1,123 @@
+"""The report of a copy. Apart from the scores and findings in its `Contents`, it is drawn from the copy."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedsim.report.render import style
+from fedsim.report.render.blocks import Block, Section, Text
+from fedsim.report.render.page import write_page
+from fedsim.report.render.tabulate import tabulate
+from fedsim.report.runs.explanations import Explained
+from fedsim.report.runs.groups import Group, group_runs, seed_of, value_text
+from fedsim.report.runs.scores import plain_metric
+from fedsim.report.sections import coefficients, site_importance
+from fedsim.report.sections.explanations.importance import importance_blocks, leading_sentence
+from fedsim.report.sections.learning_curves import Curve, curves_figure
+from fedsim.report.sharing.contents import Contents
+from fedsim.report.words import MODELS, counted, listed
+from fedsim.results import Run
+from fedsim.runtime.threads import usable_cores
+from fedsim.types import CENTRAL, FEDERATED
+
+_MOST_FEATURES = 40
+
+
+def write_copy_page(folder: Path, contents: Contents) -> None:
+    """Write report.html, with its findings, figures and tables, into the copy's folder."""
+    copy = Run(folder)
+    # The sections pass over a table that a run lacks, but a withheld one would be an error.
+    copy.summary = copy.summary | {"withheld": []}
+    [group] = group_runs([copy])
+    withheld: list[Block] = [Text("Withheld from this copy:", tuple(contents.notes))]
+    sections = [
+        Section("What this copy holds", [contents.headline], withheld, upfront=True),
+        *contents.sections,
+        _learning_curves(group),
+        coefficients.section([group]),
+        _importance(group),
+        _settings(group),
+    ]
+    # findings.json names the folders of a conclusion's runs, and a folder's name holds the run's id.
+    nameless = replace(group, runs=())
+    answered = [
+        replace(each, conclusions=[replace(conclusion, group=nameless) for conclusion in each.conclusions])
+        for each in contents.answered
+    ]
+    title, warnings = "Federated learning: a copy for sharing", copy.summary["warnings"]
+    write_page(folder, title, _lead(group), answered, sections, warnings, (), usable_cores())
+
+
+def _lead(group: Group) -> str:
+    summary, kind = group.summary, "A simulation"
+    if "sites" in summary:
+        kind = "A rehearsal on one machine" if summary.get("rehearsal") else "A study at real sites"
+    data = [f"{summary['data']['rows']:,} rows"] if "rows" in summary["data"] else []
+    data.append(group.outcome)
+    if len(group.classes) == 2:
+        data[-1] = f"the risk of “{group.classes[1]}” against “{group.classes[0]}”"
+        if target := group.settings.get("dataset.target"):
+            data[-1] += f" in the column “{target}”"
+    tested = "one train/test split" if group.folds == 1 else counted(group.folds, "fold")
+    return (
+        f"{kind}, in which {counted(len(summary['client_names']), 'client')} trained one model "
+        f"({group.settings['model']}) together without sharing their rows ({', '.join(data)}), with {tested}."
+    )
+
+
+def _learning_curves(group: Group) -> Section:
+    if "history.csv" not in group.summary["tables"] or plain_metric(group).name not in group.history():
+        return Section("Training")
+    curves = [
+        Curve(MODELS[model], group, style.COLOURS[model], model, line)
+        for model, line in ((FEDERATED, "-"), (CENTRAL, "--"))
+        if len(group.history(model))
+    ]
+    caption = "Test scores during training."
+    return Section(
+        "Training", [], [curves_figure("learning_curves", caption, [("", curves)], plain_metric(group))]
+    )
+
+
+def _importance(group: Group) -> Section:
+    title, tables = "What the models lean on", group.summary["tables"]
+    if "site_importance.csv" in tables:
+        return site_importance.section(group)
+    if "importance.csv" not in tables or group.summary["data"]["image_shape"]:
+        return Section(title)
+    if group.noisy:
+        return _noised_importance(group.runs[0])
+    explained = [Explained(group)]
+    return Section(title, leading_sentence(explained), importance_blocks(explained), upfront=True)
+
+
+def _noised_importance(copy: Run) -> Section:
+    table = copy.table("importance")
+    assert table is not None
+    leading = table.sort_values("importance", ascending=False, kind="stable").head(_MOST_FEATURES)
+    rows = [
+        {"feature": line.feature, "share of |SHAP|": line.importance, "SD of the noise": line.noise_sd}
+        for line in leading.itertuples()
+    ]
+    caption = (
+        "The private model's leading features, by their mean share of a training row's absolute SHAP values. "
+        "The clients released these with noise, within ε. A difference under three SDs may be that noise."
+    )
+    return Section("What the private model leans on", [], [tabulate("private_importance", caption, rows)])
+
+
+def _settings(group: Group) -> Section:
+    summary = group.summary
+    layout = [f"Clients: {listed(summary['client_names'], 40)}."]
+    if group.classes:
+        layout.append(f"Classes: {listed(group.classes, 40)}.")
+    blocks: list[Block] = [Text(" ".join(layout))]
+    if reading := summary["data"]["reading"]:
+        rows = [{"column": line["column"], "read as": line["read_as"]} for line in reading]
+        blocks.append(tabulate("columns", "The model's columns.", rows, collapsed=True))
+    settings = group.settings | {"seed": seed_of(group.runs[0])}
+    rows = [{"key": key, "value": value_text(value)} for key, value in settings.items()]
+    blocks.append(tabulate("settings", "The settings that a copy may show.", rows, collapsed=True))
+    versions = summary["versions"] | {"fedsim's source": summary["code"]}
+    rows = [{"package": package, "version": str(version)} for package, version in versions.items()]
+    blocks.append(tabulate("versions", "Versions.", rows, collapsed=True))
+    return Section("How this was made", [], blocks)

@@ -1,0 +1,205 @@
+"""The scores in the copy of a run without noise, and the findings on them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from fedsim.report.findings.questions import QUESTIONS, answers
+from fedsim.report.render.blocks import Block, Section, TableBlock, Text
+from fedsim.report.render.tabulate import measured, tabulate
+from fedsim.report.runs.groups import Group
+from fedsim.report.runs.predictions import Scores, TestedRows, model_scores
+from fedsim.report.runs.real_sites import ScoredAtSites
+from fedsim.report.runs.scores import Scored, tabled_metrics
+from fedsim.report.runs.sites import Site
+from fedsim.report.sections import validation
+from fedsim.report.sections.scores import meanings
+from fedsim.report.sharing.contents import Contents, only_columns
+from fedsim.report.sharing.counts import FEWEST, Patients, ScoredParts
+from fedsim.report.words import MODELS, counted
+from fedsim.results import Run
+from fedsim.tasks.metrics import METRICS
+from fedsim.types import CENTRAL, FEDERATED, SUBGROUP, ModelId
+
+_METRICS = """
+    accuracy f1_macro loss auroc auprc brier calibration_slope mean_predicted observed sensitivity specificity
+    calibration rmse mae r2 c_index integrated_brier
+"""
+_TRAFFIC = ["fold", "model", "round", "clients", "bytes_up", "bytes_down"]
+_ASKED = ("useful", "calibration", "federated_vs_central", "joining")
+_ALL_FOLDS = -1
+_NO_SCORES = (
+    f"All scores: it cannot be shown that {FEWEST} test rows, or groups, differ from the rest in outcome."
+)
+
+
+class _SimulationScores(Scored):
+    """A simulation's scores from the `original` rows, under the names that `group` has for the copy."""
+
+    def __init__(self, group: Group, original: Run, by_fold: bool) -> None:
+        super().__init__(group)
+        self._original, self._by_fold = original, by_fold
+
+    @cached_property
+    def _tested(self) -> list[TestedRows]:
+        return [TestedRows(self._original)]
+
+    def scores(self, model: ModelId = FEDERATED) -> Scores:
+        if not self._by_fold and model not in self._scores:
+            # A mean over folds of unequal size, less the pooled mean, would isolate the small folds.
+            guesses = [metric.guessing for metric in METRICS.values() if metric.guess]
+            self._scores[model] = model_scores(self.predictions(model), [*METRICS.values(), *guesses], True)
+        return super().scores(model)
+
+
+def add_simulation_scores(found: Contents, run: Run, group: Group, patients: Patients) -> dict[int, int]:
+    """Add the scores that are safe. Returns the test rows of each client that has some."""
+    parts = ScoredParts(patients)
+    if not parts.has_total:
+        found.notes.append(_NO_SCORES)
+        return {}
+    by_fold = parts.show_all("fold")
+    scored = _SimulationScores(group, run, by_fold)
+    if by_fold:
+        _add_fold_scores(found, run, patients)
+    else:
+        lines = [{"fold": _ALL_FOLDS} | _line(run, each, scored.scores(each)) for each in _models(scored)]
+        found.tables["scores.csv"] = pd.DataFrame(lines)
+        found.notes.append("Each fold's scores, and the learning curves: a fold has too few of an outcome.")
+        scored.periods = []
+    clients = _add_overall_and_clients(found, run, scored, parts.show_largest("client"))
+
+    subgroups, hidden = {}, 0
+    for column, own in scored.subgroups.items():
+        values = parts.show_largest(f"{SUBGROUP}{column}")
+        hidden += len(own) - len(values)
+        if values:
+            subgroups[column] = [part for part in own if part.name in values]
+    lines = [
+        {"fold": _pooled_fold(group), "model": model.label, "column": column, "value": part.name}
+        | _line(run, model, scores)
+        | {"rows": part.rows}
+        for column, own in subgroups.items()
+        for part in own
+        for model, scores in part.scores.items()
+    ]
+    if lines:
+        found.tables["subgroup_scores.csv"] = pd.DataFrame(lines)
+    if hidden:
+        found.notes.append(f"The names and scores of {counted(hidden, 'subgroup')}: {_too_few('subgroup')}")
+
+    # From here on, the sections see only the parts that are shown.
+    scored.sites, scored.subgroups = list(clients.values()), subgroups
+    for section in validation.sections({group: scored}):
+        blocks = [each for each in section.blocks if not (isinstance(each, TableBlock) and each.frame.empty)]
+        if blocks:
+            found.sections.append(replace(section, blocks=blocks))
+    return {client: site.rows for client, site in clients.items()}
+
+
+def site_counts(run: Run) -> pd.DataFrame:
+    """For each real site that sent scores, its tested `units`, and as `events` those of a rarer outcome."""
+    sent = run.table("site_scores")
+    if sent is None:
+        return pd.DataFrame({"units": [], "events": []})
+    counts = sent.groupby("client")[["units", "events"]].min()
+    return counts.assign(events=counts["units"]) if run.summary.get("task") == "regression" else counts
+
+
+def add_site_scores(found: Contents, run: Run, group: Group) -> list[int]:
+    """Add the scores of a study at real sites that are safe. Returns the sites that have some."""
+    found.tables["history.csv"] = only_columns(run.history, _TRAFFIC)
+    events = site_counts(run)["events"].sort_values(ascending=False, kind="stable")
+    if events.sum() < FEWEST:
+        found.notes.append(_NO_SCORES)
+        return []
+    shown = list(events.index[events >= FEWEST])
+    if len(shown) < len(events) and events.drop(shown).sum() < FEWEST:
+        shown.pop()  # Or the total, less the others, would give the small sites' scores.
+    found.tables["scores.csv"] = only_columns(run.scores, ["fold", "model", *_METRICS.split()])
+    _add_overall_and_clients(found, run, ScoredAtSites(group), shown)
+    return shown
+
+
+def _add_fold_scores(found: Contents, run: Run, patients: Patients) -> None:
+    metrics = _METRICS.split()
+    found.tables["scores.csv"] = only_columns(run.scores, ["fold", "model", *metrics])
+    in_history = [*_TRAFFIC, *metrics]
+    if all(patients.can_be_scored(rows) for _, rows in patients.split("validation").groupby("fold")):
+        in_history += [f"validation_{name.removesuffix('_macro')}" for name in metrics]
+        if (stored := run.table("validation_scores")) is not None:
+            found.tables["validation_scores.csv"] = only_columns(stored, ["fold", "model", *metrics])
+    # A round's training loss can be that of one client alone.
+    if patients.split("train").groupby(["fold", "client"])["unit"].nunique().min() >= FEWEST:
+        in_history.append("train_loss")
+    found.tables["history.csv"] = only_columns(run.history, in_history)
+
+
+def _add_overall_and_clients(
+    found: Contents, run: Run, scored: Scored, shown: Sequence[int]
+) -> dict[int, Site]:
+    """Add the findings, the overall scores and those of the clients in `shown`. Returns these clients."""
+    group, names = scored.group, scored.group.summary["client_names"]
+    by_name = {site.name: site for site in scored.sites}
+    clients = {int(client): by_name[names[client]] for client in shown}
+    subjects = {None, *(site.name for site in clients.values())}
+    for answered in answers({group: scored}, [each for each in QUESTIONS if each.name in _ASKED]):
+        if conclusions := [each for each in answered.conclusions if each.subject in subjects]:
+            found.answered.append(replace(answered, conclusions=conclusions))
+
+    metrics = tabled_metrics([group])
+
+    def estimates(model: ModelId, scores: Scores) -> dict[str, Any]:
+        return {"model": MODELS.get(model, model.label)} | {m.label: measured(scores[m]) for m in metrics}
+
+    overall = [estimates(model, scored.scores(model)) for model in _models(scored)]
+    opening = "The federated model is MF in the files, and any central one, trained on the pooled rows, MC."
+    blocks: list[Block] = [
+        Text(opening + meanings(metrics)),
+        tabulate("scores", "Scores on the test rows, with 95% intervals.", overall),
+    ]
+    own = [
+        (client, site, model, scores)
+        for client, site in clients.items()
+        for model, scores in site.scores.items()
+    ]
+    if own:
+        found.tables["client_scores.csv"] = pd.DataFrame(
+            {"fold": _pooled_fold(group), "model": model.label, "client": client}
+            | _line(run, model, scores)
+            | {"rows": site.rows}
+            for client, site, model, scores in own
+        )
+        rows = [
+            {"client": site.name, "test rows": site.rows} | estimates(model, scores)
+            for _, site, model, scores in own
+        ]
+        blocks.append(tabulate("client_scores", "Scores on each client's test rows, over all folds.", rows))
+    found.sections.append(Section("Scores", [], blocks, questions=_ASKED))
+    if hidden := len(names) - len(clients):
+        found.notes.append(f"The scores and own fits of {counted(hidden, 'client')}: {_too_few('client')}")
+    return clients
+
+
+def _models(scored: Scored) -> list[ModelId]:
+    return [model for model in (CENTRAL, FEDERATED) if scored.has(model)]
+
+
+def _line(run: Run, model: ModelId, scores: Scores) -> dict[str, Any]:
+    """A model's scores, in the columns of the run's scores.csv."""
+    names = only_columns(run.scores, _METRICS.split()).columns
+    return {"model": model.label} | {name: scores[METRICS[name]].value for name in names}
+
+
+def _pooled_fold(group: Group) -> int:
+    return 0 if group.folds == 1 else _ALL_FOLDS
+
+
+def _too_few(part: str) -> str:
+    return (
+        f"a {part} needs {FEWEST} test rows, or groups, outside its commonest outcome. A larger one is left "
+        "out too where a subtraction from the total would give a small one's scores."
+    )
