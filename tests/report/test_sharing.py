@@ -85,7 +85,7 @@ def private_run_on(run_on):
     def run(frame, table=(), **settings):
         explain = Explain(**EXPLAIN, private_importance=True)
         usual = {"model": "glm", "privacy": Privacy(epsilon=1), "explain": explain}
-        return with_secret_noise(run_on(frame, table, **usual | settings))
+        return run_on(frame, table, **usual | settings)
 
     return run
 
@@ -93,12 +93,6 @@ def private_run_on(run_on):
 @pytest.fixture(scope="module")
 def private(private_run_on):
     return private_run_on(patients())
-
-
-def with_secret_noise(run):
-    """Marks a run's noise as secret."""
-    write_json(run.folder / "privacy.json", run.privacy | {"noise_source": "secret"})
-    return resealed(run.folder)
 
 
 def resealed(folder, **summary):

@@ -62,6 +62,8 @@ def contents(run: Run) -> Contents:
             summary["horizon"] = run.summary["horizon"]
     if privacy["record"] == "group":  # Another patient in one's place can have another number of rows.
         del summary["data"]["rows"]
+        for key in ("central_optimizer", "central_epochs", "alone_epochs"):  # Their defaults follow the rows.
+            summary["settings"].pop(key, None)
 
     if obstacles:
         headline = (
@@ -90,8 +92,9 @@ def _named(run: Run) -> tuple[set[int], set[int]]:
     if "sites" not in run.summary:
         patients = Patients(run)
         return patients.common("label"), patients.common("client")
-    # Every site's owner approved the study file, which lists the classes. No site tells its number of groups.
-    sizes = [] if is_grouped_at_sites(run) else [site["rows"] for site in run.summary["sites"]]
+    # Every site's owner approved the study file, which lists the classes.
+    counts_patients = run.privacy.get("record") == "group" or not is_grouped_at_sites(run)
+    sizes = [site["rows"] for site in run.summary["sites"]] if counts_patients else []
     clients = {client for client, rows in enumerate(sizes) if rows >= FEWEST}
     return set(range(len(run.summary["classes"]))), clients
 
@@ -145,7 +148,7 @@ def _statement(privacy: dict[str, Any]) -> list[str]:
 def _not_covered(run: Run) -> Iterator[str]:
     privacy, settings = run.privacy, run.summary["settings"]
     yield (
-        "The table's layout is taken as public: the names and kinds of its columns, the number of rows at "
+        "The table's layout is taken as public: the names and kinds of its columns, the size of "
         f"each client, the names of the classes and sites, and whether each has the {FEWEST} rows that a "
         "name needs here."
     )
