@@ -81,9 +81,9 @@ def add(options: Namespace) -> str:
 
 
 def remove(options: Namespace) -> str:
-    """Forget the key of the site with this name."""
+    """Forget the key of the site with this name. A running hub shuts it out at once."""
     _folder(options).remove(options.name)
-    return f"Removed {options.name}."
+    return f"Removed {options.name}. If a study with this site is running, it stops now."
 
 
 def study(options: Namespace) -> str:
@@ -135,7 +135,8 @@ def run(options: Namespace) -> str:
         read_agreement(Path(options.study)),
         number("--wait", options.wait),
     )
-    keys, invitation = folder.keys_of(agreement.sites), folder.invitation
+    folder.keys_of(agreement.sites)  # A missing card should show now.
+    invitation = folder.invitation
     address = parse_address(options.listen) if options.listen else (invitation.host, invitation.port)
 
     from fedsim.hub.sites import Sites
@@ -143,7 +144,7 @@ def run(options: Namespace) -> str:
 
     @contextmanager
     def connect() -> Iterator[Sites]:
-        with folder.link(keys, address) as end:
+        with folder.link_for_sites(agreement.sites, address) as end:
             notice(f"Listening for the sites at {address[0]}:{end.port}.")
             yield Sites(agreement, end.exchange, wait)
 

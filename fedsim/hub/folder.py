@@ -1,6 +1,6 @@
 """The hub's folder: its certificates, the sites' cards and the link's log."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from fedsim.store.files import make_private_folder, write_bytes
 
 if TYPE_CHECKING:
     from fedsim.federation.flower.link.hub_end import HubEnd
+    from fedsim.federation.flower.link.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,33 @@ class HubFolder:
     def invitation(self) -> Invitation:
         return read_card(self.invitation_file, Invitation, "hub init")
 
-    def link(self, keys: Sequence[str], address: tuple[str, int]) -> "AbstractContextManager[HubEnd]":
-        """For the holders of these public keys."""
-        from fedsim.federation.flower.link.hub_end import Certificates, open_link  # It imports Flower.
+    def link(
+        self, keys: Sequence[str], address: tuple[str, int], limits: "Limits | None" = None
+    ) -> "AbstractContextManager[HubEnd]":
+        """Open a link for the holders of these public keys, who need no cards."""
+        return self._link(keys, {}, address, limits)
+
+    def link_for_sites(
+        self, names: Sequence[str], address: tuple[str, int], limits: "Limits | None" = None
+    ) -> "AbstractContextManager[HubEnd]":
+        """Open a link for the sites with these names. `remove` shuts a site out of it at once."""
+        cards = {file: card for file, card in self._cards().items() if card.name in names}
+        return self._link(self.keys_of(names), cards, address, limits)
+
+    def _link(
+        self,
+        keys: Sequence[str],
+        cards: Mapping[Path, Card],
+        address: tuple[str, int],
+        limits: "Limits | None",
+    ) -> "AbstractContextManager[HubEnd]":
+        # These import Flower.
+        from fedsim.federation.flower.link.hub_end import CardFile, Certificates, open_link
+        from fedsim.federation.flower.link.limits import Limits
 
         files = Certificates(*(self.path / name for name in ("authority.crt", "hub.crt", "hub.key")))
-        return open_link(*address, files, keys, self.path)
+        card_files = {card.key: CardFile(card.name, file.absolute()) for file, card in cards.items()}
+        return open_link(*address, files, keys, self.path, card_files, limits or Limits())
 
     def _cards(self) -> dict[Path, Card]:
         return {file: read_card(file, Card, "site init") for file in (self.path / "sites").glob("*.json")}

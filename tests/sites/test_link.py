@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, suppress
 from pathlib import Path
 
 import httpx
@@ -27,9 +27,9 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 import fedsim
 from fedsim.consortium.agreement import read_agreement
 from fedsim.consortium.keys import new_key, public_text
+from fedsim.federation.flower.link.gate import SITE_PATHS
 from fedsim.federation.flower.link.parcels import connect
 from fedsim.federation.flower.link.site_end import SiteEnd
-from fedsim.federation.flower.link.superlink import SITE_PATHS
 from fedsim.hub.command import main as hub
 from fedsim.hub.folder import HubFolder
 from fedsim.site.command import main as site
@@ -56,6 +56,13 @@ def until(holds):
         time.sleep(0.01)
 
 
+def has_link(process):
+    """By its command, since a library may start a short-lived child of its own."""
+    with suppress(psutil.NoSuchProcess):
+        return any("superlink" in " ".join(each.cmdline()) for each in psutil.Process(process.pid).children())
+    return False
+
+
 def assert_same_model(ours, theirs):
     first, second = (read_weights(run.folder / "models" / "fold0-MF.safetensors") for run in (ours, theirs))
     for name in first:
@@ -69,7 +76,7 @@ def test_a_rehearsal_gives_the_bits_of_one_process_and_tells_no_cell(consortium,
     sites, words = consortium(frames), [*keys("ill"), "model=mlp", "folds=1", "rounds=3", "explain.rows=20"]
     with ExitStack() as stack:
         process = start(stack, tmp_path, "hub", "rehearse", *map(sites.file, frames), *words)
-        until(lambda: process.poll() is not None or len(psutil.Process(process.pid).children()) == 3)
+        until(lambda: process.poll() is not None or has_link(process))
         children = psutil.Process(process.pid).children()
         assert process.wait(300) == 0, (tmp_path / "hub.txt").read_text()
     assert len(children) == 3 and not any(each.is_running() for each in children)

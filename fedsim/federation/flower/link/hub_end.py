@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 from flwr.common.constant import SUPERLINK_NODE_ID
@@ -15,6 +15,7 @@ from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 
 from fedsim.errors import LinkError
+from fedsim.federation.flower.link.limits import Limits
 from fedsim.federation.flower.link.parcels import connect, pause, unwrap, wrap
 from fedsim.runtime.children import child_process
 
@@ -29,6 +30,13 @@ class Certificates:
     key: Path
 
 
+class CardFile(NamedTuple):
+    """Where the hub keeps a site's card. The site is out as soon as that file is gone."""
+
+    name: str
+    path: Path
+
+
 @dataclass
 class _Asked:
     """One site's open request. The link delivers a message once, so a site that dies needs it sent again."""
@@ -41,9 +49,12 @@ class _Asked:
 class HubEnd:
     """Sites are numbered in the order of their keys. `port` is the one that they dial."""
 
-    def __init__(self, opened: Mapping[str, Any], authority: str, log: Path) -> None:
+    def __init__(
+        self, opened: Mapping[str, Any], authority: str, log: Path, cards: Sequence[CardFile]
+    ) -> None:
         self.port: int = opened["site_port"]
         self._nodes, self._run, self._log = opened["nodes"], opened["run"], log
+        self._cards = cards
         token = RuntimeTokenHttpInterceptor(token=opened["token"])
         self._client = connect(RuntimeHttpClient, "127.0.0.1", opened["hub_port"], authority, token)
 
@@ -65,6 +76,7 @@ class HubEnd:
         sent: dict[str, int] = {}
         replies: dict[int, bytes] = {}
         started = time.monotonic()
+        self._require_cards()
         while True:
             sent |= self._send({site: each for site, each in asked.items() if each.due <= time.monotonic()})
             time.sleep(pause(time.monotonic() - started))
@@ -74,9 +86,19 @@ class HubEnd:
                 if site in asked and each.metadata.src_node_id == self._nodes[site]:
                     replies[site] = unwrap(each)
                     del asked[site]
+            self._require_cards()
             if not asked:
                 return replies
             waiting(sorted(asked), time.monotonic() - started)
+
+    def _require_cards(self) -> None:
+        for card in self._cards:
+            if not card.path.exists():
+                raise LinkError(
+                    f"The site '{card.name}' was removed from this hub, and the study needs all its sites. "
+                    "Write a new study without it, with `python -m fedsim.hub study`. Or let it in again "
+                    "with `python -m fedsim.hub add`, and run the same command again to resume."
+                )
 
     def _send(self, due: Mapping[int, _Asked]) -> dict[str, int]:
         if not due:
@@ -110,13 +132,24 @@ class HubEnd:
 
 @contextmanager
 def open_link(
-    host: str, port: int, certificates: Certificates, keys: Sequence[str], folder: Path
+    host: str,
+    port: int,
+    certificates: Certificates,
+    keys: Sequence[str],
+    folder: Path,
+    cards: Mapping[str, CardFile],
+    limits: Limits,
 ) -> Iterator[HubEnd]:
-    """Run a link for the holders of these public keys. Messages stay in memory; its log is in `folder`."""
+    """Run a link for the holders of these public keys. Messages stay in memory; its log is in `folder`.
+
+    `cards` are by key. A key that has none, as in a rehearsal, cannot be removed.
+    """
     settings = {
         "host": host,
         "port": port,
         "keys": list(keys),
+        "cards": {key: [card.name, str(card.path)] for key, card in cards.items()},
+        "limits": asdict(limits),
         "ca-certfile": str(certificates.authority),
         "certfile": str(certificates.certificate),
         "keyfile": str(certificates.key),
@@ -136,7 +169,7 @@ def open_link(
                 f"Cannot open the link at {host}:{port}: {opened['error']}. Another hub may hold that port; "
                 "--listen HOST:PORT names another address of this machine."
             )
-        end = HubEnd(opened, certificates.authority.read_text("ascii"), log)
+        end = HubEnd(opened, certificates.authority.read_text("ascii"), log, list(cards.values()))
         try:
             yield end
         finally:

@@ -16,8 +16,12 @@ from flwr.common.serde import message_to_proto, recorddict_from_proto
 from flwr.proto.message_pb2 import Message, ObjectTree
 from flwr.supercore.date import now
 
+from fedsim.federation.flower.link.limits import Limits
+
 _LIFE_SECONDS = 12 * 3600
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_KEPT_OPEN = httpx.Limits(keepalive_expiry=Limits.idle_seconds - 10)
+"""A connection outlasts a long step, since a new one has to compete with strangers for its place."""
 
 
 class Parcel(NamedTuple):
@@ -37,7 +41,9 @@ def connect(kind: Any, host: str, port: int, authority: str, interceptor: Any) -
     client = kind(url, interceptors=[interceptor], verify=trusted)
     client._client.close()
     # A proxy that the environment names is for the way out of a hospital, and not for this machine.
-    client._client = httpx.Client(verify=trusted, timeout=30, trust_env=not _is_loopback(host))
+    client._client = httpx.Client(
+        verify=trusted, timeout=30, limits=_KEPT_OPEN, trust_env=not _is_loopback(host)
+    )
     return client
 
 

@@ -8,38 +8,48 @@ outlives its hub. It answers with one line of JSON.
 """
 
 import json
+import logging
 import re
 import socket
 import sys
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import uvicorn
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, NOOP_ACCOUNT_NAME, NOOP_FLWR_AID
 from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
 from flwr.superlink.cli.flower_superlink import SuperLinkLifespan, _parse_superlink_lifespan_config
 from flwr.superlink.main import create_app
-from starlette.responses import PlainTextResponse
 
-_MESSAGES = ("pull-messages", "push-messages")
-SITE_PATHS = {f"/v1/fleet/{name}" for name in (*_MESSAGES, "activate-node", "send-node-heartbeat")}
-"""Flower takes each of these only with the signature of a registered key."""
-HUB_PATHS = {f"/v1/runtime/{name}" for name in _MESSAGES}
-"""And each of these only with the run's token."""
+from fedsim.federation.flower.link.connections import LimitedServer
+from fedsim.federation.flower.link.gate import Gate
+from fedsim.federation.flower.link.limits import Limits
+
 _IDLE_LAYER = re.compile(r"\.Control\w+Middleware|\.FleetEventLogMiddleware")
 
 
-class Gate:
-    """Answers 404 to all but the paths that belong to the address at which a request arrived."""
+class _ThinnedLog(logging.StreamHandler):
+    """Writes the 1st, 10th, 100th and so on of each kind of entry, so that a flood cannot fill the disk."""
 
-    def __init__(self, app: Any, hub_address: tuple[str, int]) -> None:
-        self._app, self._hub_address = app, hub_address
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts: Counter[Any] = Counter()
 
-    async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        allowed = HUB_PATHS if scope.get("server") == self._hub_address else SITE_PATHS
-        passes = scope["type"] == "lifespan" or (scope["method"] == "POST" and scope["path"] in allowed)
-        await (self._app if passes else PlainTextResponse("Not Found", 404))(scope, receive, send)
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = (record.pathname, record.lineno, getattr(record, "kind", None))
+        self._counts[kind] += 1
+        record.count = self._counts[kind]
+        if str(self._counts[kind]).rstrip("0") == "1":
+            super().emit(record)
+
+
+def _start_log() -> None:
+    logging.getLogger("flwr").handlers.clear()  # Its entries then come here too, and only here.
+    layout = "%(asctime)s %(levelname)s (no. %(count)d of its kind) %(message)s"
+    handler = _ThinnedLog()
+    handler.setLevel(logging.WARNING)
+    logging.basicConfig(format=layout, handlers=[handler], force=True)
 
 
 def _listening(host: str, port: int) -> socket.socket:
@@ -70,17 +80,10 @@ def serve(settings: Mapping[str, Any]) -> None:
     token = state.claim_task(task.task_id)
     state.activate_task(task.task_id)
 
-    config = uvicorn.Config(
-        Gate(app, for_hub.getsockname()),
-        ssl_certfile=settings["certfile"],
-        ssl_keyfile=settings["keyfile"],
-        log_level="warning",
-        ws="none",
-        proxy_headers=False,
-        timeout_keep_alive=60,
-        timeout_graceful_shutdown=1,
-    )
-    server, ended = uvicorn.Server(config), threading.Event()
+    _start_log()
+    limits = Limits(**settings["limits"])
+    gate = Gate(app, for_hub.getsockname(), token, settings["keys"], settings["cards"], limits)
+    server, ended = LimitedServer(gate, settings["certfile"], settings["keyfile"], limits), threading.Event()
 
     def end_with_the_hub() -> None:
         sys.stdin.read()
