@@ -19,6 +19,7 @@ from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.site.folder import SiteFolder
 from fedsim.site.ledger import Approval, Ledger
+from fedsim.site.ledger_file import LedgerError
 from fedsim.site.review import Review
 from fedsim.site.steps import Steps
 from fedsim.store.files import strict
@@ -51,6 +52,8 @@ class Respondent:
             entry = {"study": request.study[:16], "step": request.step, "fold": request.fold}
             entry["place"] = request.place
             reply = self._reply(request, hashlib.sha256(content).hexdigest(), entry)
+        except LedgerError:
+            raise  # Nothing leaves, and the site stops.
         except Exception as error:
             reply = to_bytes(SiteReply(code=(code := _code_of(error)).value))
             entry |= {"code": code.value, "reason": cause_of(error)}

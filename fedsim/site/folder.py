@@ -3,8 +3,9 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fedsim.consortium import keys
 from fedsim.consortium.cards import Card, Invitation, check_name, read_card, write_card
 from fedsim.errors import StoreError
 from fedsim.site.ledger import Ledger, timestamp
+from fedsim.site.ledger_file import LedgerError
 from fedsim.site.policy import TEMPLATE, Policy, read_policy
 from fedsim.store.files import make_private_folder, write_bytes
 
@@ -65,6 +67,10 @@ class SiteFolder:
         return read_policy(self.policy_file)
 
     def ledger(self) -> Ledger:
+        """Open the ledger. Raises `LedgerError` if it is damaged, or the log's last line is torn."""
+        if self.log_file.exists():
+            with self._open_log() as file:
+                self._require_whole_line(file)
         return Ledger(self.path / "ledger.sqlite")
 
     def results(self, code: str) -> Path:
@@ -73,12 +79,42 @@ class SiteFolder:
 
     def log(self, **entry: Any) -> None:
         """On the disk before it returns. If that fails, the reply must not leave."""
-        try:
-            with self.log_file.open("a", encoding="utf-8") as file:
-                print(json.dumps({"time": timestamp(), **entry}), file=file, flush=True)
+        line = f"{json.dumps({'time': timestamp(), **entry})}\n".encode()
+        with self._open_log() as file:
+            self._require_whole_line(file)
+            size = file.seek(0, os.SEEK_END)
+            try:
+                while line:  # A disk that is nearly full takes a part, and fails on the rest.
+                    line = line[file.write(line) :]
                 os.fsync(file.fileno())
+            except BaseException:
+                with suppress(OSError):
+                    file.truncate(size)
+                raise
+
+    @contextmanager
+    def _open_log(self) -> Iterator[FileIO]:
+        """Under a lock, so that one command does not take a line that another is writing for a torn one."""
+        try:
+            with FileLock(self.path / ".log.lock"), self.log_file.open("a+b", buffering=0) as file:
+                yield file
         except OSError as error:
-            raise StoreError(f"Cannot write the log {self.log_file}: {error.strerror}.") from error
+            raise LedgerError(
+                f"Cannot write the log {self.log_file}: {error.strerror}. The site answers nothing without "
+                "it. Free some space on its disk, or check the folder's permissions, and run the same "
+                "command again."
+            ) from error
+
+    def _require_whole_line(self, log: FileIO) -> None:
+        if log.seek(0, os.SEEK_END) == 0:
+            return
+        log.seek(-1, os.SEEK_END)
+        if log.read(1) != b"\n":
+            raise LedgerError(
+                f"The log {self.log_file} is damaged: its last line is torn, as by a full disk or a power "
+                "cut. The site answers nothing until you have looked. Check the disk, end that line with a "
+                "line break in a text editor, and run the same command again."
+            )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,5 +122,10 @@ class SiteFolder:
             held = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise StoreError(f"Another process is serving the site in {self.path}. Stop it first.") from None
+        except OSError as error:
+            raise StoreError(
+                f"Cannot write in {self.path}: {error.strerror}. Free some space on its disk, or check the "
+                "folder's permissions."
+            ) from error
         with held:
             yield

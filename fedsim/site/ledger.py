@@ -6,27 +6,19 @@ They share one SQLite file, so that a reply and the state that goes with it are 
 import json
 import math
 import secrets
-import sqlite3
 import zlib
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedsim.consortium.messages import Code, Refusal
-from fedsim.errors import StoreError
 from fedsim.privacy.statement import epsilon_text
+from fedsim.site.ledger_file import LedgerFile
 from fedsim.site.policy import Policy
 from fedsim.store.records import from_bytes, to_bytes
 
-_TABLES = """
-CREATE TABLE approvals (study TEXT PRIMARY KEY, text, file, file_sha256, reading, secret, time, withdrawn);
-CREATE TABLE charges (study TEXT PRIMARY KEY, time, title, epsilon REAL, delta REAL);
-CREATE TABLE replies (study, slot, request, reply, PRIMARY KEY (study, slot));
-CREATE TABLE state (study, key, value, PRIMARY KEY (study, key));
-"""
 _ROUNDING = 1 + 1e-9
 
 
@@ -61,60 +53,77 @@ class Charge(NamedTuple):
     delta: float
 
 
+class _ApprovalRow(NamedTuple):
+    study: str
+    text: str
+    file: str
+    file_sha256: str
+    reading: str
+    secret: bytes
+    time: str
+    withdrawn: bool
+
+
 class Ledger:
+    """Opening it, and every method, raises `LedgerError` if the file is damaged or cannot be written."""
+
     def __init__(self, path: Path) -> None:
-        if not path.is_file():  # A new one would forget all that was spent.
-            raise StoreError(f"The ledger {path} is missing. Put it back: the site cannot serve without it.")
-        self._database = sqlite3.connect(path, timeout=60)
+        self._file = LedgerFile(path)
 
     @staticmethod
     def create(path: Path) -> None:
-        path.touch(0o600)
-        with closing(sqlite3.connect(path)) as database:
-            database.executescript(_TABLES)
+        LedgerFile.create(path)
 
     def close(self) -> None:
-        self._database.close()
+        self._file.close()
 
-    def _rows(self, query: str, *values: Any) -> list[Any]:
-        return self._database.execute(query, values).fetchall()
+    def _approval_row(self, study: str) -> _ApprovalRow | None:
+        row = self._file.row("approvals", study)
+        return _ApprovalRow(*row) if row else None
 
     def approve(self, study: str, text: str, file: Path, digest: str, reading: Mapping[str, Any]) -> None:
         """A study that has begun keeps its file's content and its secret: its replies are made from them."""
         secret, read_as = secrets.token_bytes(32), json.dumps(reading, sort_keys=True)
-        with self._database:
-            self._rows("BEGIN IMMEDIATE")
-            if self._charged(study):
-                [(*before, secret)] = self._rows(
-                    "SELECT file_sha256, reading, secret FROM approvals WHERE study = ?", study
-                )
-                if before != [digest, read_as]:
+        with self._file.transaction():
+            before = self._approval_row(study)
+            if before and self._charged(study):
+                secret = before.secret
+                if (before.file_sha256, before.reading) != (digest, read_as):
                     raise Refusal(
                         Code.FILE_CHANGED,
                         "This study has begun on another version or reading of the file. Put that back, or "
                         "ask the coordinator for a new study, such as one with another seed.",
                     )
             else:
-                self._rows("DELETE FROM replies WHERE study = ?", study)
-            entry = (study, text, str(file), digest, read_as, secret, timestamp(), False)
-            self._rows("REPLACE INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?)", *entry)
+                self._file.delete("replies", study)
+            self._file.put("approvals", study, text, str(file), digest, read_as, secret, timestamp(), False)
 
     def withdraw(self, study: str) -> None:
-        with self._database:
-            self._rows("UPDATE approvals SET withdrawn = 1 WHERE study = ?", study)
+        with self._file.transaction():
+            if row := self._approval_row(study):
+                self._file.put("approvals", *row._replace(withdrawn=True))
 
     def approvals(self, study: str | None = None) -> list[Approval]:
         """Those that stand: all, or that of one study."""
-        found = self._rows(
-            "SELECT * FROM approvals WHERE NOT withdrawn AND study = coalesce(?, study) ORDER BY time", study
-        )
-        return [Approval(*row[:4], json.loads(row[4]), row[5]) for row in found]  # type: ignore[call-arg]
+        if study is None:
+            rows = [_ApprovalRow(*row) for row in self._file.rows("approvals")]
+        else:
+            rows = [row] if (row := self._approval_row(study)) else []
+        return [
+            Approval(row.study, row.text, row.file, row.file_sha256, json.loads(row.reading), row.secret)
+            for row in sorted(rows, key=lambda row: row.time)
+            if not row.withdrawn
+        ]
 
     def charges(self) -> list[Charge]:
-        return [Charge(*row) for row in self._rows("SELECT * FROM charges ORDER BY rowid")]
+        return [Charge(*row) for row in self._file.rows("charges")]
 
     def _charged(self, study: str) -> bool:
-        return bool(self._rows("SELECT 1 FROM charges WHERE study = ?", study))
+        return self._file.row("charges", study) is not None
+
+    def began_in_first_format(self, study: str) -> bool:
+        """Whether the study had been charged before this ledger was converted from the first format."""
+        return self._file.row("first_format_studies", study) is not None
 
     def spent(self, without: str = "") -> Cost:
         """By the studies with noise. Adding up ε and δ holds however each study was chosen."""
@@ -134,35 +143,34 @@ class Ledger:
 
     def charge(self, study: str, title: str, cost: Cost, policy: Policy, noised: bool) -> None:
         """The whole study is paid for once, before anything leaves."""
-        with self._database:
-            self._rows("BEGIN IMMEDIATE")
+        with self._file.transaction():
             if noised:
                 self.require_room(study, cost, policy)
-            self._rows(
-                "INSERT OR IGNORE INTO charges VALUES (?, ?, ?, ?, ?)", study, timestamp(), title, *cost
-            )
+            if not self._charged(study):
+                self._file.put("charges", study, timestamp(), title, *cost)
 
     def claim(self, study: str, slot: str, request: str) -> bytes | None:
         """The stored reply to the request with this digest, or None if it has none yet.
 
         A slot goes to its first request for good. Another would get the same noise, and could cancel it.
         """
-        with self._database:
-            self._rows("INSERT OR IGNORE INTO replies VALUES (?, ?, ?, NULL)", study, slot, request)
-        [(first, reply)] = self._rows(
-            "SELECT request, reply FROM replies WHERE study = ? AND slot = ?", study, slot
-        )
+        with self._file.transaction():
+            if (row := self._file.row("replies", study, slot)) is None:
+                self._file.put("replies", study, slot, request, None)
+                return None
+        _, _, first, reply = row
         if first != request:
             raise Refusal(Code.OUT_OF_PLAN, f"Another request for {slot} came before this one.")
         return reply and zlib.decompress(reply)
 
     def settle(self, study: str, slot: str, reply: bytes, state: Mapping[str, Any]) -> None:
-        with self._database:
-            packed = zlib.compress(reply, 1)
-            self._rows("UPDATE replies SET reply = ? WHERE study = ? AND slot = ?", packed, study, slot)
+        with self._file.transaction():
+            if claimed := self._file.row("replies", study, slot):
+                _, _, request, _ = claimed
+                self._file.put("replies", study, slot, request, zlib.compress(reply, 1))
             for key, value in state.items():
-                self._rows("REPLACE INTO state VALUES (?, ?, ?)", study, key, to_bytes(value))
+                self._file.put("state", study, key, to_bytes(value))
 
     def state(self, study: str, key: str) -> Any:
-        found = self._rows("SELECT value FROM state WHERE study = ? AND key = ?", study, key)
-        return from_bytes(found[0][0]) if found else None
+        row = self._file.row("state", study, key)
+        return from_bytes(row[-1]) if row else None
