@@ -25,12 +25,19 @@ from fedsim.site.steps import Steps
 from fedsim.store.files import strict
 from fedsim.store.records import from_bytes, to_bytes
 
+_BEGAN_EARLIER = (
+    "This study began under an earlier fedsim, whose stored replies tell of single patients. They are not "
+    "sent again. Ask the coordinator for a new study, such as one with another seed."
+)
+
 
 def approve(folder: SiteFolder, agreement: Agreement, file: Path, reading: dict[str, Any]) -> Review:
     """Raises the first of the policy's objections, if it has any."""
     digest = sha256(file)
     review = Review.of(agreement, folder.card.name, file, reading, folder.policy)
     with closing(folder.ledger()) as ledger:
+        if ledger.began_in_first_format(agreement.digest):
+            raise Refusal(Code.VERSION, _BEGAN_EARLIER)
         for objection in review.objections(ledger):
             raise objection
         ledger.approve(agreement.digest, agreement.text, file.absolute(), digest, reading)
@@ -87,6 +94,8 @@ class Respondent:
         """The approval and the policy are read for each request, so that a change holds at once."""
         if not (approvals := self._ledger.approvals(study)):
             raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
+        if self._ledger.began_in_first_format(study):
+            raise Refusal(Code.VERSION, _BEGAN_EARLIER)
         terms = approvals[0], self._folder.policy
         if self._open is None or self._open[0] != terms:
             self._open = terms, self._opened(*terms)

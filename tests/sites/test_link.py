@@ -113,12 +113,6 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
         assert "What would leave:" in capsys.readouterr().out
         assert hub(["run", "study.json", "--wait", "0.5"]) == 1
         assert "No answer came from north and south within 0.5 s" in capsys.readouterr().err
-    # With the same secrets, and so the same noise.
-    calm = consortium(frames)
-    calm.folders = {
-        name: SiteFolder(shutil.copytree(tmp_path / name, calm.root / f"copy of {name}")) for name in frames
-    }
-    undisturbed = calm.carry_out(read_agreement(tmp_path / "study.json"))
 
     def has_answered(server_round):
         """The round's second exchange, of SecAgg+'s four."""
@@ -140,7 +134,12 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
         assert not has_answered(8)
         assert start(stack, tmp_path, "hub", "run", "study.json", "report=false").wait(300) == 0
     [run] = map(fedsim.load, (tmp_path / "outputs").iterdir())
-    assert_same_model(run, undisturbed)
+    # A hub that is never disturbed must ask just the same, and so get the stored replies.
+    calm = consortium(frames)
+    calm.folders = {
+        name: SiteFolder(shutil.copytree(tmp_path / name, calm.root / f"copy of {name}")) for name in frames
+    }
+    assert_same_model(run, calm.carry_out(read_agreement(tmp_path / "study.json")))
     assert [round(each.epsilon, 1) for each in SiteFolder(tmp_path / "north").ledger().charges()] == [4]
 
 

@@ -1,0 +1,62 @@
+"""tests/format1/sites was stored by the release at 5138e5b, from made-up patients. Never regenerate it."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedsim
+from fedsim.consortium.agreement import read_agreement
+from fedsim.consortium.messages import Refusal
+from fedsim.errors import LinkError
+from fedsim.hub.folder import HubFolder
+from fedsim.site.answers import approve
+from fedsim.site.folder import SiteFolder
+
+STORED = Path(__file__).parents[1] / "format1" / "sites"
+NAMES = ("north", "south")
+
+
+@pytest.fixture
+def upgraded(consortium):
+    """The stored sites, with their files where their ledgers look for them."""
+    sites = consortium({name: pd.read_csv(STORED / f"{name}.csv") for name in NAMES})
+    for name in NAMES:
+        folder = shutil.copytree(STORED / name, sites.root / f"stored {name}")
+        shutil.copyfile(STORED / f"{name}.csv", sites.file(name))
+        with closing(sqlite3.connect(folder / "ledger.sqlite")) as database, database:
+            database.execute("UPDATE approvals SET file = ?", [str(sites.file(name))])
+        sites.folders[name] = SiteFolder(folder)
+    return sites
+
+
+def test_a_stored_site_takes_part_with_its_ledger_whole_and_sends_no_score(upgraded):
+    assert upgraded.folders["north"].policy.exact_scores
+    run = upgraded.carry_out(read_agreement(STORED / "waiting.json"))
+    assert [answer for _, answer in upgraded.answers("scores")] == [{"withheld": "privacy"}] * 2
+    assert run.scores.auroc.isna().all() and not upgraded.answers("explain")
+    with closing(upgraded.folders["north"].ledger()) as ledger:
+        assert [each.epsilon for each in ledger.charges()] == pytest.approx([3, np.inf, 1], rel=1e-3)
+    assert HubFolder(STORED / "hub").keys_of(NAMES) == [upgraded.folders[name].card.key for name in NAMES]
+
+
+def test_the_stored_replies_of_a_study_that_began_earlier_are_not_sent_again(upgraded):
+    agreement = read_agreement(STORED / "private.json")
+    with pytest.raises(LinkError, match="newer than the study"):
+        upgraded.carry_out(agreement)
+    with pytest.raises(Refusal, match="began under an earlier fedsim"):
+        approve(upgraded.folders["north"], agreement, upgraded.file("north"), {})
+
+
+@pytest.mark.parametrize("name", ["private", "exact"])
+def test_a_stored_run_at_sites_opens_whole_and_its_report_warns_of_the_risk_groups(name, tmp_path):
+    run = fedsim.load(STORED / "runs" / name)
+    assert all(len(run.table(file.removesuffix(".csv"))) for file in run.summary["tables"])
+    page = fedsim.write_report([run], tmp_path).read_text("utf-8")
+    assert f"{run.scores.auroc.item():.3f}" in page and "Treat risk_groups.csv" in page
+    copy = fedsim.load(STORED / "north" / "models" / run.summary["study"])
+    np.testing.assert_array_equal(copy.predict(STORED / "north.csv"), run.predict(STORED / "north.csv"))
