@@ -74,6 +74,12 @@ class SiteRows(Dataset):
     at_sites: ClassVar[bool] = True
 
 
+def _records_in(frame: pd.DataFrame, group_column: Any) -> np.ndarray:
+    """Each row's record: its group, or its own place."""
+    groups = find_columns(frame, "group_column", group_column)
+    return roles.read_groups(frame[groups[0]]) if groups else np.arange(len(frame))
+
+
 def with_records(
     dataset: Dataset, raw: RawTable, group_column: Any, other_classes: Sequence[int] = ()
 ) -> SiteRows:
@@ -82,9 +88,8 @@ def with_records(
     `other_classes` are the positions of the rows that are left out for their class.
     """
     frame = with_names(raw.frame)[0]
-    usable, records = frame.index.get_indexer(dataset.ids), np.arange(len(frame))
+    usable, records = frame.index.get_indexer(dataset.ids), _records_in(frame, group_column)
     if dataset.groups is not None:
-        records = roles.read_groups(frame[find_columns(frame, "group_column", group_column)[0]])
         # A key can make a group of rows whose cell would otherwise count as empty.
         records[usable] = pd.Series(records[usable]).groupby(dataset.groups).transform("min")
         records = pd.factorize(records)[0]
@@ -143,13 +148,21 @@ class _OneOfSeveral(Table):
 
 @dataclass(frozen=True, eq=False)
 class _AsDescribed(_OneOfSeveral):
-    """Reads the columns without what fewer than `least` of the rows' `units` have."""
+    """Reads the target and the columns without what fewer than `least` of the rows' `units` have."""
 
-    units: np.ndarray = field(kw_only=True, repr=False)
     least: int = field(kw_only=True)
+    units: pd.Series = field(default_factory=pd.Series, kw_only=True, repr=False)
+
+    def _build(self, raw: RawTable, digest: str | None) -> Dataset:
+        frame = with_names(raw.frame)[0]
+        units = pd.Series(_records_in(frame, self.group_column), frame.index)
+        [target] = find_columns(frame, "target", self.target)
+        frame[target] = without_rare_cells(frame[target], units.to_numpy(), self.least)
+        return _OneOfSeveral._build(replace(self, units=units), replace(raw, frame=frame), digest)
 
     def _read_columns(self, frame: pd.DataFrame, *keys: Any) -> dict[str, Reading]:  # type: ignore[override]
-        smoothed = {name: without_rare_cells(frame[name], self.units, self.least) for name in frame}
+        units = self.units[frame.index].to_numpy()
+        smoothed = {name: without_rare_cells(frame[name], units, self.least) for name in frame}
         return super()._read_columns(pd.DataFrame(smoothed, frame.index), *keys)
 
 
@@ -162,12 +175,12 @@ def describe(site: str, keys: Mapping[str, Any], least: int) -> tuple[Descriptio
     given: dict[str, Any] = {each.name: getattr(table, each.name) for each in fields(table)}
     dropped = [*as_list(table.drop), *as_list(table.client_column)]
     given.update(drop=dropped, client_column=None)
-    dataset = _OneOfSeveral(**given).load(0, None)
+    as_it_is, dataset = _OneOfSeveral(**given).load(0, None), _AsDescribed(**given, least=least).load(0, None)
     assert isinstance(dataset, SiteRows)
     task, units = dataset.task, units_of(dataset)
     columns = {
         line["column"]: _LEFT_OUT.get(line["detail"], UNUSABLE) if kind == "left out" else kind
-        for line in _AsDescribed(**given, units=units, least=least).load(0, None).reading
+        for line in dataset.reading
         if (kind := line["read_as"]) in (*KINDS, *ROLES, "left out")
         and not line["column"].startswith("(column ")
     }
@@ -177,4 +190,4 @@ def describe(site: str, keys: Mapping[str, Any], least: int) -> tuple[Descriptio
         horizon = float(f"{task.horizon:.2g}")
     # Rounded, or the rows of a study without noise would tell how many have a class that is not named.
     size = max(10, round(dataset.size, -1))
-    return Description(site, size, columns, task.name, values, horizon), dataset
+    return Description(site, size, columns, task.name, values, horizon), as_it_is

@@ -135,8 +135,8 @@ def privacy_at_sites(design: Design, ledger: Sequence[dict[str, Any]]) -> dict[s
 
 def _uncovered(design: Design) -> Iterator[str]:
     yield (
-        "What each owner declares before the study: that the site takes part, its columns and their kinds, "
-        "its size and its classes."
+        "What each owner declares before the study is public: that the site takes part, its columns and "
+        "their kinds, its size and its classes. So is each file's notation, such as its decimal mark."
     )
     if design.dataset.task.name == "survival":
         yield "Unless dataset.horizon gives it, the horizon is a rounded time that the owners declared."

@@ -5,7 +5,7 @@ import pandas as pd
 
 from fedsim.data.tables.cells import TRUTH, Column, Values, holds_numbers
 
-_GAP, _YES_OR_NO, _WHOLE, _FRACTION, _WORD = range(5)
+_GAP, _Y_OR_N, _T_OR_F, _YES_OR_NO, _WHOLE, _FRACTION, _WORD = range(7)
 
 
 def group_size(units: np.ndarray) -> int:
@@ -65,9 +65,16 @@ def without_rare_cells(cells: pd.Series, units: np.ndarray, least: int) -> pd.Se
 
 def _forms(values: Values, typed: bool) -> np.ndarray:
     """For each distinct value, which of the forms that decide a column's kind it has."""
-    numbers, answers = values.typed, np.zeros(len(values.counts), bool)
-    if not typed:
-        numbers, answers = Column("", "number").parse(values), values.texts.isin(TRUTH).to_numpy(bool)
-    gaps = np.isnan(numbers) if typed else ~values.present
-    tests = [gaps, answers | np.isin(numbers, (0, 1)), numbers % 1 == 0, ~np.isnan(numbers)]
-    return np.select(tests, [_GAP, _YES_OR_NO, _WHOLE, _FRACTION], _WORD)
+    if typed:
+        numbers, texts, gaps = values.typed, pd.Series("", range(len(values.counts))), np.isnan(values.typed)
+    else:
+        numbers, texts, gaps = Column("", "number").parse(values), values.texts, ~values.present
+    tests = {
+        _GAP: gaps,
+        _Y_OR_N: texts.isin(["y", "n"]).to_numpy(bool),
+        _T_OR_F: texts.isin(["t", "f"]).to_numpy(bool),
+        _YES_OR_NO: texts.isin(TRUTH).to_numpy(bool) | np.isin(numbers, (0, 1)),
+        _WHOLE: numbers % 1 == 0,
+        _FRACTION: ~np.isnan(numbers),
+    }
+    return np.select(list(tests.values()), list(tests), _WORD)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim.data.dataset import Dataset
 from fedsim.errors import SettingsError
-from fedsim.runtime.seeds import generator
+from fedsim.runtime.seeds import Seed, generator
 from fedsim.types import TEST, TRAIN, UNUSED, VALIDATION
 
 _SINGLE_SPLIT_PARTS = 5
@@ -112,8 +112,8 @@ def split_folds(
     return splits
 
 
-def split_by_position(records: int, folds: int, seed: int) -> list[np.ndarray]:
-    """For each fold, the split of each record. It looks at no value, so one record's cannot move another."""
+def split_by_position(records: int, folds: int, seed: Seed) -> list[np.ndarray]:
+    """For each fold, the split of each record. It looks at no value."""
     parts = generator(seed, "folds").permutation(records) % (folds if folds > 1 else _SINGLE_SPLIT_PARTS)
     return [_tested(parts == fold) for fold in range(folds)]
 

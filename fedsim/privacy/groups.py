@@ -72,4 +72,4 @@ def choose_cap(histogram: np.ndarray, histogram_noise: float, training_noise: fl
         return math.hypot(_ERROR_OF_LOST_ROWS * lost, _ERROR_OF_NOISE * training_noise / fill)
 
     best = min(caps, key=error)
-    return RowCap(best, float(kept[best] / best))
+    return RowCap(best, min(1.0, float(kept[best] / best)))

@@ -9,6 +9,10 @@ import numpy as np
 from fedsim.privacy import discrete
 from fedsim.types import ArrayDict
 
+LEAST_NORM = 1e-15
+"""What a norm is raised by where it is a product of two. In float32 one factor could else round to 0, beside
+another that is huge, and a server that chooses the weights could pass a row unclipped."""
+
 
 @dataclass(frozen=True)
 class Mechanism:

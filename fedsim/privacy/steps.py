@@ -10,7 +10,7 @@ from fedsim.errors import SettingsError, TrainingError
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.types import ArrayDict, Rows, Scalar, Sender, Transform
 
-_CLIP_RANGE = (1e-12, 1e12)
+_CLIP_RANGE = (1e-4, 1e9)
 """Within it, an adaptive clip neither overflows nor vanishes in float32."""
 
 

@@ -41,7 +41,8 @@ def approve(folder: SiteFolder, agreement: Agreement, file: Path, reading: dict[
         for objection in review.objections(ledger):
             raise objection
         ledger.approve(agreement.digest, agreement.text, file.absolute(), digest, reading)
-    return review
+        [approval] = ledger.approvals(agreement.digest)
+    return review.with_secret(approval.secret)
 
 
 class Respondent:
@@ -108,7 +109,9 @@ class Respondent:
             raise Refusal(Code.FILE_CHANGED, f"{file} has changed since study {agreement.code} was approved.")
         notice(f"Taking part in study {agreement.code}: {agreement.title}.")
         recall = partial(self._ledger.state, approval.study)
-        return Steps(review, approval.secret, recall, self._folder.results(agreement.code))
+        return Steps(
+            review.with_secret(approval.secret), approval.secret, recall, self._folder.results(agreement.code)
+        )
 
 
 def _well_formed(request: Any) -> bool:

@@ -11,6 +11,7 @@ from fedsim.consortium.messages import Code, Refusal
 from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.encoding.task_fitting import require_rising
+from fedsim.privacy.groups import LARGEST_CAP
 from fedsim.study.encode import EncodedFold
 
 _FITTED_NUMBERS, _FITTED_LISTS = ("centre", "scale"), ("edges", "baseline")
@@ -18,7 +19,13 @@ _FITTED_NUMBERS, _FITTED_LISTS = ("centre", "scale"), ("edges", "baseline")
 
 def require_row_by_row(encoded: EncodedFold) -> None:
     """Refuse an encoder or a task that is not the study's, with other numbers in it."""
-    if not (_is_plain_encoder(encoded) and _is_plain_task(encoded) and _are_numbers(encoded.loss_weight)):
+    is_cap = 1 <= encoded.cap.rows <= LARGEST_CAP and 0 < encoded.cap.fill <= 1
+    if not (
+        _is_plain_encoder(encoded)
+        and _is_plain_task(encoded)
+        and _are_numbers(encoded.loss_weight)
+        and is_cap
+    ):
         raise Refusal(Code.OUT_OF_PLAN, "The hub sent a scaling or a task that is not this study's.")
 
 
@@ -42,7 +49,8 @@ def _is_plain_part(part: Part, agreed: TablePreparation) -> bool:
         return part == agreed.public.get(part.column.name, Hashed(part.column))
     if not isinstance(part, Scaled):
         return False
-    return _are_numbers(part.centre, part.scale, part.limit, part.flag, part.squash)
+    are_flags = isinstance(part.flag, bool) and isinstance(part.squash, bool)
+    return are_flags and _are_numbers(part.centre, part.scale, part.limit)
 
 
 def _is_plain_task(encoded: EncodedFold) -> bool:

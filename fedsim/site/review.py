@@ -75,6 +75,14 @@ class Review:
         tested = sum(size - int(fold.sizes[client]) for fold in folds)
         return cls(agreement, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
 
+    def with_secret(self, secret: bytes) -> "Review":
+        """With the split that the site trains on. Under noise it is secret; its sizes stay as they are."""
+        if not self.noised:
+            return self
+        assert isinstance(self.design.dataset, SiteRows)
+        folds = own_folds(self.design.experiment, self.design.dataset, self.client, secret)
+        return replace(self, design=replace(self.design, folds=folds))
+
     @property
     def noised(self) -> bool:
         return self.design.experiment.privacy.noisy
@@ -189,12 +197,18 @@ class Review:
             yield refusal
 
 
-def own_folds(experiment: ResolvedExperiment, dataset: SiteRows, client: int) -> list[Fold]:
-    """Split a site's rows, by the seed and the site. Under noise no row's values have a part in that."""
+def own_folds(
+    experiment: ResolvedExperiment, dataset: SiteRows, client: int, secret: bytes | None = None
+) -> list[Fold]:
+    """Split a site's rows, by the seed and the site.
+
+    Under noise no value has a part in that, and the draw is the `secret`'s. A public draw of places would not
+    do: in a sorted file, one patient's values can move the others to other places.
+    """
     seed = int(generator(experiment.seed, "site's folds", client).integers(2**62))
     parts: list[tuple[np.ndarray, Records | None]] = []
     if experiment.privacy.noisy:
-        for of_records in split_by_position(dataset.size, experiment.folds, seed):
+        for of_records in split_by_position(dataset.size, experiment.folds, secret or seed):
             splits, trains = of_records[dataset.records], of_records == TRAIN
             numbers = np.cumsum(trains) - 1
             parts.append((splits, Records(numbers[dataset.records[splits == TRAIN]], int(trains.sum()))))

@@ -15,6 +15,7 @@ COLUMNS = {
     "ones and gaps": [1, None],
     "flags": [0, 1],
     "answers": ["yes", "no"],
+    "letters": ["Y", "N"],
     "only no": ["no", None],
     "ward_id": [11, 12, 13],
     "measured": np.random.default_rng(0).normal(size=ROWS).round(2),
@@ -33,12 +34,20 @@ def described(frame, tmp_path, **keys):
 
 
 @pytest.mark.parametrize("visits", [1, 12])
-@pytest.mark.parametrize("value", [None, 0, 1, 2, 0.5, "yes", "former", "2020-03-05"])
+@pytest.mark.parametrize("value", [None, 0, 1, 2, 0.5, "yes", "former", "F", "2020-03-05"])
 def test_one_patients_values_do_not_show_in_a_description(tmp_path, value, visits):
     frame = table(visits)
     frame.loc[frame.patient == 0, [*COLUMNS, "ill"]] = value
     keys = {"group_column": "patient"} if visits > 1 else {"drop": "patient"}
     assert described(frame, tmp_path, **keys) == described(table(), tmp_path, **keys)
+
+
+@pytest.mark.parametrize(("usual", "odd"), [(range(11), 2.5), ([0, 1, 0, 1, "-"], "unsure")])
+def test_one_patients_outcome_changes_neither_the_task_nor_the_classes(tmp_path, usual, odd):
+    frame = table().assign(ill=np.resize(np.array(usual, object), ROWS))
+    nobody = described(frame, tmp_path)
+    frame.loc[0, "ill"] = odd
+    assert described(frame, tmp_path) == nobody
 
 
 def test_what_enough_patients_have_does_show(tmp_path):

@@ -107,6 +107,8 @@ def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys
         assert found == {"useful", "calibration", "joining"}
         page = (own.folder / "report.html").read_text("utf-8")
         assert f"For the owner of {name} alone" in page and "most important columns" in page
+    with pytest.raises(fedsim.FedsimError, match="a site's own folder"):
+        fedsim.share(own, sites.root / "copy")
 
 
 def test_only_the_approved_study_on_the_approved_file_is_answered(consortium, keys):

@@ -14,14 +14,21 @@ import pandas as pd
 import pytest
 from dp_accounting import get_epsilon_gaussian
 
+import fedsim
 from fedsim.consortium.messages import SiteRequest
 from fedsim.federation.flower import secagg
 from fedsim.federation.flower.link.relay import _to_bytes
+from fedsim.models.family import ModelSpec
 from fedsim.privacy import discrete
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.steps import PrivateSgd
+from fedsim.settings.parts import family_of
 from fedsim.site.answers import approve, open_site
 from fedsim.site.steps import Steps
 from fedsim.store.records import from_bytes, to_bytes
+from fedsim.tasks.classification import Classification
+from fedsim.tasks.regression import Regression
+from fedsim.types import Rows
 
 SHORT = ("privacy.epsilon=3", "rounds=2", "explain=none", "alone=false")
 TARGETS = ("ill", "grade", "stay", "months")
@@ -214,6 +221,29 @@ def test_the_twins_catch_a_value_that_leaves_beside_the_noise(twins, monkeypatch
         require_twins(*twins("ill", SHORT, "no outcome", 1))
 
 
+def test_which_records_train_follows_the_secret_so_that_their_order_does_not_matter(consortium, keys):
+    first, second = (consortium() for _ in range(2))
+    assert first.approved(*keys("ill"), *SHORT).digest == second.approved(*keys("ill"), *SHORT).digest
+    ours, theirs = (set(each.tested()["north"].index) for each in (first, second))
+    assert len(ours) == len(theirs) == 48 and len(ours & theirs) < 30
+
+
+@pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
+@pytest.mark.parametrize("path", ["fused", "dense", "plain"])
+def test_no_choice_of_scales_lets_a_row_pass_unclipped(path, mechanism):
+    """In float32 a tiny error's square is 0, which would hide a huge input."""
+    task = Regression("y", scale=1.0) if path == "dense" else Classification(("a", "b"))
+    spec = ModelSpec(task, (2,), fast=path != "plain")
+    model = family_of(fedsim.Plugin("logistic")).build(spec, np.random.default_rng(0))
+    sgd = PrivateSgd(mechanism, clip=1e-7)
+    trainer = model.trainer(fedsim.Optimizer(name="sgd", batch_size=None), sgd)
+    weights = {name: np.zeros_like(each) for name, each in model.start(None, 0, None).items()}
+    row = Rows(np.full((1, 2), 1e18, np.float32), np.ones(1, float if path == "dense" else int), np.zeros(1))
+    total = trainer.gradient_sum(weights, row, np.random.default_rng(0), np.full(2, 1e-23, np.float32))
+    assert trainer.path == path
+    assert np.linalg.norm(np.concatenate([*total.values()], None, dtype=float), sgd.order) <= 1.001e-7
+
+
 def test_a_failure_of_the_owners_report_does_not_reach_the_hub(consortium, keys, monkeypatch, capsys):
     monkeypatch.setattr("fedsim.site.steps.write_owners_report", lambda *_: float("zqcell"))
     sites = consortium()
@@ -251,6 +281,8 @@ def test_no_request_makes_a_refusal_depend_on_a_value(consortium, hospitals, key
             {"arrays": {}, "partly": told_with(told, {"column": {"name": "pain", "kind": "number"}})},
         ),
         ("prepare", {"told": told_with(told, task={"classes": ["a", "b"]})}),
+        ("centring", {"arrays": {}, "partly": told_with(told, {"flag": 14_000_000})}),
+        ("prepare", {"told": told_with(told, cap=[10**9, 1.0])}),
         ("prepare", {"told": told_with(told, loss_weight=[1.0, 1.0])}),
     ]
     for step, arguments in requests:

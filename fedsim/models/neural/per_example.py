@@ -14,7 +14,7 @@ from torch.nn import functional
 from fedsim.models.neural.batches import chunks
 from fedsim.models.neural.build import trainable
 from fedsim.models.neural.torch_compat import padding_by_side
-from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.mechanism import LEAST_NORM, Mechanism
 from fedsim.tasks.task import Task
 
 CHUNK_ROWS = 128
@@ -29,7 +29,8 @@ class Gradients:
 
     def norms(self, order: int) -> Tensor:
         sides = [self.left] if self.right is None else [self.left, self.right]
-        return torch.stack([torch.linalg.vector_norm(side, order, dim=1) for side in sides]).double().prod(0)
+        norms = torch.stack([torch.linalg.vector_norm(side, order, dim=1) for side in sides]).double()
+        return (norms + LEAST_NORM).prod(0)
 
     def total(self, factors: Tensor, kept: Tensor | slice) -> Tensor:
         if self.right is None:

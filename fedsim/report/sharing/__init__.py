@@ -67,8 +67,10 @@ def _check(run: Run, out: Path) -> None:
         raise StoreError(
             f"The summary of {run.folder} was changed, and a copy would hide that. Run it again."
         )
-    if run.summary.get("sites") == []:
-        raise StoreError(f"{run.folder} is a site's copy of the models. Share the hub's run folder.")
+    if run.summary.get("sites") == [] or "owner" in run.summary:
+        raise StoreError(
+            f"{run.folder} is a site's own folder, which stays there. Share the hub's run folder."
+        )
 
 
 def _write(folder: Path, contents: Contents) -> None:

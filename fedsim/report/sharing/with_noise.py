@@ -76,9 +76,9 @@ def contents(run: Run) -> Contents:
 
     privacy |= {"statement": _statement(privacy), "not_covered": list(_not_covered(run))}
     headline = (
-        "This run has differential privacy, so this copy holds only what ε covers: the settings, the table's "
-        "layout, the guarantee, and any coefficients or noised importances of one private model. It has no "
-        "scores, since those have no noise and would tell of the test rows."
+        "This run has differential privacy, so this copy holds only the settings and the table's layout, "
+        "which are taken as public, and what ε covers: any coefficients or noised importances of one private "
+        "model. It has no scores, since those have no noise and would tell of the test rows."
     )
     found = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
     _add_estimates(found, run, classes)

@@ -4,6 +4,7 @@ import numpy as np
 
 from fedsim.models.neural.kernels.dropout import BatchMasks
 from fedsim.models.neural.kernels.layers import Layer
+from fedsim.privacy.mechanism import LEAST_NORM
 from fedsim.types import ArrayDict
 
 
@@ -52,9 +53,11 @@ class DenseLayers:
 
     def powers(self, order: int) -> np.ndarray:
         """Each row's gradient norm ** order."""
-        powers = np.zeros(len(self._units[0]))
+        powers, floor = np.zeros(len(self._units[0])), LEAST_NORM**order
         for layer, inputs, unit_gradients in zip(self._layers, self._inputs, self._units, strict=True):
-            powers += _powers(unit_gradients, order) * (_powers(inputs, order) + bool(layer.bias))
+            powers += (_powers(unit_gradients, order) + floor) * (
+                _powers(inputs, order) + floor + bool(layer.bias)
+            )
         return powers
 
     def add(self, factors: np.ndarray, kept: np.ndarray | slice) -> None:

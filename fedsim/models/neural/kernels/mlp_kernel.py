@@ -9,6 +9,7 @@ from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.neural.kernels.lanes import helper, load, store, zeros
 from fedsim.models.neural.kernels.mlp_passes import LINE, TILE, add_gradient, backpropagate, lanes_for
 from fedsim.models.optimizers import BETA_1, BETA_2, EPSILON
+from fedsim.privacy.mechanism import LEAST_NORM
 
 
 class Step(NamedTuple):
@@ -112,13 +113,14 @@ def measure(
 ) -> int:
     """`backpropagate`, and each row's gradient norm ** order."""
     counter = backpropagate(layers, parameters, data, tile, tile[0], 1.0, counter, space, losses)
+    floor = np.float32(LEAST_NORM**order)
     for row in range(0, len(tile), 16):
         power = zeros(16)
         for index in range(len(layers)):
             layer = layers[index]
             inputs = _powers(space[0], layer["line"], layer["inputs"], row, order)
             unit_gradients = _powers(space[2], layer["line"] + layer["inputs"], layer["outputs"], row, order)
-            power += unit_gradients * (inputs + (1 if layer["bias"] >= 0 else 0))
+            power += (unit_gradients + floor) * (inputs + floor + (1 if layer["bias"] >= 0 else 0))
         store(powers, row, power)
     return counter
 
