@@ -1,6 +1,6 @@
 """Cross-entropy of logits, in the arithmetic of each training path: torch, NumPy and a compiled kernel.
 
-A path's rounding is part of its results, so none can call another. A test holds them to one closed form.
+Autograd needs tensors and numba needs loops, so none can call another. A test holds them to one closed form.
 """
 
 import math

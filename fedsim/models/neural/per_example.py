@@ -17,7 +17,7 @@ from fedsim.models.neural.torch_compat import padding_by_side
 from fedsim.privacy.mechanism import LEAST_NORM, Mechanism
 from fedsim.tasks.task import Task
 
-CHUNK_ROWS = 128
+_CHUNK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def clipped_sum(
     loss = 0.0
     # Methods that store whole gradients keep a chunk's under 128 MB.
     fitting = max(1, 2**25 // sum(parameter.numel() for parameter in parameters.values()))
-    for part in chunks(len(x), CHUNK_ROWS if method is by_layer else min(CHUNK_ROWS, fitting)):
+    for part in chunks(len(x), _CHUNK_ROWS if method is by_layer else min(_CHUNK_ROWS, fitting)):
         gradients, losses = method(model, task, x[part], targets[part], weights[part])
         if not gradients:
             continue

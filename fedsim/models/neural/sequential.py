@@ -23,7 +23,6 @@ class Blocks(NamedTuple):
 
     before: list[nn.Module]
     blocks: list[Block]
-    traced: bool
 
 
 def read_blocks(model: nn.Module, input_shape: tuple[int, ...]) -> Blocks:
@@ -34,7 +33,7 @@ def read_blocks(model: nn.Module, input_shape: tuple[int, ...]) -> Blocks:
     chain: Chain = (
         traced_chain(model, input_shape) if traced else list(model.named_modules(remove_duplicate=False))
     )
-    found = Blocks([], [], traced)
+    found = Blocks([], [])
     for name, module in chain:
         if type(module) is nn.Linear or type(module) is nn.Conv2d:
             found.blocks.append(Block(f"{name}." if name else "", module))

@@ -87,15 +87,6 @@ def traced_chain(model: nn.Module, input_shape: tuple[int, ...]) -> Chain:
     return [(name, model.get_submodule(name) if _has_weights(layer) else layer) for name, layer in chain]
 
 
-def calls_dropout(model: nn.Module, input_shape: tuple[int, ...]) -> bool:
-    """Whether a model that can be traced has dropout as a function, beside any in its layers."""
-    trial = copy.deepcopy(model).train()
-    for layer in filter(is_dropout, trial.modules()):
-        layer.eval()
-    with seeded_globals(np.random.default_rng(0)):
-        return any(is_dropout(layer) for _, layer in _watched(trial, torch.zeros(3, *input_shape)))
-
-
 def _has_weights(layer: nn.Module) -> bool:
     return type(layer) in (nn.Linear, nn.Conv2d)
 

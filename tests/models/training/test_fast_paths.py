@@ -2,14 +2,17 @@ import copy
 import os
 import subprocess
 import sys
+from itertools import product
 
 import cloudpickle
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
-from fedsim.models.neural.kernels import compilation
+from fedsim.models.neural.kernels import compilation, convolutions, dense
+from fedsim.models.neural.kernels.dropout import draw_mask
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.runtime.threads import spread
 from fedsim.tasks import cross_entropy
@@ -74,11 +77,53 @@ def test_the_gradient_under_dropout_is_the_slope_of_the_loss(known, mechanism):
     assert (up.loss - down.loss) / 6e-3 == pytest.approx(length, rel=0.02)
 
 
-@pytest.mark.parametrize("mechanism", [None, Mechanism("gaussian")])
-@pytest.mark.parametrize("path", ["fused", "dense", "cnn"])
+@pytest.mark.parametrize("mechanism", [None, GAUSSIAN])
+@pytest.mark.parametrize("known", ["classic", "wide_looped", "mnist_cnn"], indirect=True)
+def test_autograd_gives_the_same_sum_when_handed_the_masks(known, mechanism, assert_close, monkeypatch):
+    known.rows, drawn = known.rows[:30], []
+
+    def record(masks, shape, rate):
+        drawn.append((draw_mask(masks, shape, rate), rate))
+        return drawn[-1][0]
+
+    def replay(x, p=0.5, training=True, inplace=False):
+        mask, rate = masks_of_row.pop(0)
+        assert rate == p
+        return x * torch.from_numpy(mask).reshape(1, -1, *[1] * (x.ndim - 2))
+
+    for module in (dense, convolutions):
+        monkeypatch.setattr(module, "draw_mask", record)
+    found = known.gradient_sum(known.trainer(mechanism))
+    assert len(drawn) == 2
+    for name in ("dropout", "dropout2d"):
+        monkeypatch.setattr(functional, name, replay)
+    by_row = []
+    for row in range(len(known.rows)):
+        masks_of_row = [(mask[row], rate) for mask, rate in drawn]
+        gradients = torch.autograd.grad(known.losses(known.model.train(), [row]), [*known.model.parameters()])
+        norm = torch.cat([each.ravel() for each in gradients]).norm().item()
+        factor = min(1, mechanism.clip / norm) if mechanism else 1
+        by_row.append([factor * each.numpy() for each in gradients])
+    sums = (np.sum(each, axis=0) for each in zip(*by_row, strict=True))
+    assert_close(found, dict(zip(known.weights, sums, strict=True)), 1e-4)
+
+
+@pytest.mark.parametrize("mechanism", [None, Mechanism("gaussian", 0.3)])
+@pytest.mark.parametrize("known", ["looped", "ehms_mlp"], indirect=True)
+def test_the_fused_kernels_mean_step_under_dropout_is_the_plain_paths(known, mechanism, flat):
+    known.rows = known.rows[np.arange(40_000) % 2]
+    fast, plain = (flat(known.fit(known.trainer(mechanism, fast)).weights) for fast in (True, False))
+    undropped = flat(known.fit(known.without_dropout().trainer(mechanism)).weights)
+    assert np.linalg.norm(fast - plain) < 0.15 * np.linalg.norm(undropped - plain)
+
+
+@pytest.mark.parametrize(
+    ("path", "mechanism"),
+    [*product(["fused", "dense", "cnn"], [None, Mechanism("gaussian")]), ("wide", None)],
+)
 def test_dropout_is_independent_by_row_and_unit_and_keeps_the_mean(problem_of, path, mechanism):
     units, rows, rate = 250, 400, 0.3
-    inputs = 300 if path == "dense" else 2
+    inputs = 300 if path in ("dense", "wide") else 2
 
     def factory():
         first = [nn.Linear(inputs, units), nn.ReLU(), nn.Dropout(rate)]
@@ -90,9 +135,11 @@ def test_dropout_is_independent_by_row_and_unit_and_keeps_the_mean(problem_of, p
     first, bias, last = problem.weights
     problem.weights[first][:], problem.weights[bias][:], problem.weights[last][:] = 0, 1, 0
     problem.rows.y[:] = 1
-    trainer = problem.trainer(mechanism)
+    lr = 1e-7  # So small that the outputs stay at 0 through all steps.
+    trainer = problem.trainer(mechanism, lr=lr, batch_size=16 if path == "wide" else None)
     # Every row's slope is -1/2, so the last layer's step is half the mean of each unit's masks.
-    means = [2 * problem.fit(trainer, [seed], class_weights=None).weights[last][0] for seed in (0, 1)]
+    fits = [problem.fit(trainer, [seed], class_weights=None) for seed in (0, 1)]
+    means = [2 * fit.weights[last][0] / (lr * fit.steps) for fit in fits]
     assert trainer.path == path
     assert means[0].mean() == pytest.approx(1, abs=0.01)
     assert means[0].std() == pytest.approx(np.sqrt(rate / (1 - rate) / rows), rel=0.15)

@@ -11,7 +11,7 @@ import numpy as np
 from fedsim.models import optimizers
 from fedsim.models.neural.batches import chunks, epoch_batches, row_weights
 from fedsim.models.neural.kernels.dense import DenseLayers
-from fedsim.models.neural.kernels.dropout import BatchMasks, Masks, kept_units, mask_source
+from fedsim.models.neural.kernels.dropout import dropout_generator
 from fedsim.models.neural.kernels.layers import Network
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, StepRule
@@ -47,8 +47,7 @@ class ChunkedTrainer:
     thread_safe = True
 
     def __init__(self, network: Network, task: Task, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
-        self._known = layers = network.layers
-        self._torch_masks, self._clipped_rows = network.torch_masks, network.clipped_rows
+        layers = network.layers
         self._task, self._optimizer, self._sgd = task, optimizer, sgd
         self._convolutions = [each for each in layers if each.is_convolution]
         self._dense = layers[len(self._convolutions) :]
@@ -80,9 +79,8 @@ class ChunkedTrainer:
             float(proximal_mu), self._flat(anchor or weights), correction, np.zeros_like(correction)
         )
         state = optimizers.working_state(self._optimizer, state, {ALL: flat})
-        as_torch = self._torch_masks or rule is not None
         with np.errstate(all="ignore"):
-            loss, steps = self._train(flat, steering, state, rows, epochs, turn, class_weights, as_torch)
+            loss, steps = self._train(flat, steering, state, rows, epochs, turn, class_weights)
         if rule and given:
             rule.tell(self._named(steering.total / max(steps, 1)))
         return Fit(self._named(flat), state, loss, steps)
@@ -90,7 +88,7 @@ class ChunkedTrainer:
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
-        masks = mask_source(generator, self._torch_masks)
+        masks = dropout_generator(generator)
         mechanism = self._sgd or Mechanism("none")
         with np.errstate(all="ignore"):
             return self._named(self._gradient(self._flat(weights), rows, class_weights, mechanism, masks)[0])
@@ -127,13 +125,12 @@ class ChunkedTrainer:
         epochs: Sequence[np.random.Generator],
         turn: int,
         class_weights: np.ndarray | None,
-        as_torch: bool,
     ) -> tuple[float, int]:
         """Step `flat` and `state` in place; return the mean loss and the number of steps."""
         optimizer, sgd = self._optimizer, self._sgd
         loss, seen, steps = 0.0, 0, 0
         for generator in epochs:
-            masks = mask_source(generator, as_torch)
+            masks = dropout_generator(generator)
             for batch, divisor in epoch_batches(rows, optimizer.batch_size, sgd, generator):
                 total, batch_loss = self._gradient(flat, batch, class_weights, sgd, masks)
                 if sgd:
@@ -154,7 +151,7 @@ class ChunkedTrainer:
         batch: Rows,
         class_weights: np.ndarray | None,
         mechanism: Mechanism | None,
-        masks: Masks,
+        masks: np.random.Generator,
     ) -> tuple[np.ndarray, float]:
         """The sum of the rows' gradients, clipped if there is a mechanism, and the sum of their losses."""
         if not len(batch):
@@ -162,9 +159,8 @@ class ChunkedTrainer:
         convolutions, dense = self._passes(self._named(flat), batch.x, learning=True)
         weights = row_weights(batch.y, class_weights)
         order, loss = mechanism.order if mechanism else 2, 0.0
-        drawn = BatchMasks(self._kept(masks, len(batch), bool(mechanism)), self._known, len(batch))
         for part in chunks(len(batch), self._chunk_rows):
-            outputs = _forward(convolutions, dense, batch.x[part], drawn)
+            outputs = _forward(convolutions, dense, batch.x[part], masks)
             losses, output_gradients = self._task.losses_and_gradients(outputs, batch.y[part])
             losses = losses * weights[part]
             dense.backward(output_gradients * weights[part, None])
@@ -184,13 +180,6 @@ class ChunkedTrainer:
             first = self._dense[0].weight
             totals = totals | convolutions.totals() | {first: convolutions.channels_first(totals[first])}
         return self._flat(totals), loss
-
-    def _kept(self, masks: Masks, rows: int, clipped: bool) -> np.ndarray:
-        """The plain path takes a batch at once, unless it clips."""
-        own = isinstance(masks, np.random.Generator)
-        return kept_units(
-            masks, self._known, rows, self._chunk_rows if own else self._clipped_rows if clipped else None
-        )
 
     def _passes(
         self, weights: ArrayDict, x: np.ndarray, learning: bool
@@ -217,7 +206,7 @@ class ChunkedTrainer:
 
 
 def _forward(
-    convolutions: "Convolutions | None", dense: DenseLayers, x: np.ndarray, masks: BatchMasks | None
+    convolutions: "Convolutions | None", dense: DenseLayers, x: np.ndarray, masks: np.random.Generator | None
 ) -> np.ndarray:
     features = convolutions.forward(x, masks) if convolutions else x.reshape(len(x), -1)
     return dense.forward(features, masks)

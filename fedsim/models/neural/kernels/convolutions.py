@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim.models.neural.kernels import conv_kernels
 from fedsim.models.neural.kernels.conv_kernels import PIECES_AT_ONCE, Geometry
-from fedsim.models.neural.kernels.dropout import BatchMasks
+from fedsim.models.neural.kernels.dropout import draw_mask
 from fedsim.models.neural.kernels.lanes import WIDTH
 from fedsim.models.neural.kernels.layers import Layer
 from fedsim.models.neural.kernels.scratch import scratch, zeroed_scratch
@@ -129,14 +129,14 @@ class Convolutions:
     def channels_first(self, weight: np.ndarray) -> np.ndarray:
         return weight.reshape(len(weight), -1, self._last.channels).transpose(0, 2, 1).reshape(weight.shape)
 
-    def forward(self, x: np.ndarray, masks: BatchMasks | None) -> np.ndarray:
+    def forward(self, x: np.ndarray, masks: np.random.Generator | None) -> np.ndarray:
         count = len(x)
         self._first.interior(self._maps[0][:count])[:] = x.transpose(0, 2, 3, 1)
         for stage, maps in zip(self._stages, self._maps, strict=False):
             keep = np.ones((count, stage.padded_channels), np.float32)
             if masks and stage.layer.dropout:
                 channels = stage.geometry.channels
-                keep[:, :channels] = masks(count)
+                keep[:, :channels] = draw_mask(masks, (count, channels), stage.layer.dropout)
             conv_kernels.forward(
                 stage.geometry, maps[:count], stage.by_tap, keep, stage.out, stage.gates, stage.winners
             )

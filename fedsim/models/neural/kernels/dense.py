@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsim.models.neural.kernels.dropout import BatchMasks
+from fedsim.models.neural.kernels.dropout import draw_mask
 from fedsim.models.neural.kernels.layers import Layer
 from fedsim.privacy.mechanism import LEAST_NORM
 from fedsim.types import ArrayDict
@@ -24,7 +24,7 @@ class DenseLayers:
         self._units: list[np.ndarray] = []  # The gradient at each layer's outputs.
         self.totals: ArrayDict = {}
 
-    def forward(self, x: np.ndarray, masks: BatchMasks | None) -> np.ndarray:
+    def forward(self, x: np.ndarray, masks: np.random.Generator | None) -> np.ndarray:
         """The outputs. Without `masks`, this is evaluation."""
         self._inputs, self._gates = [], []
         for layer in self._layers:
@@ -38,7 +38,7 @@ class DenseLayers:
             if masks:
                 gate = 1 - x * x if layer.activation == "tanh" else x > 0
                 if layer.dropout:
-                    mask = masks(len(x))
+                    mask = draw_mask(masks, x.shape, layer.dropout)
                     x, gate = x * mask, gate * mask
                 self._gates.append(gate)
         return x

@@ -11,7 +11,7 @@ from fedsim.models import optimizers
 from fedsim.models.neural.batches import chunks, epoch_order, row_weights
 from fedsim.models.neural.kernels import mlp_kernel, wide_kernel
 from fedsim.models.neural.kernels.chunked import ALL, ChunkedTrainer, Steering
-from fedsim.models.neural.kernels.dropout import Masks, dropout_seed, kept_units, mask_source
+from fedsim.models.neural.kernels.dropout import dropout_seed
 from fedsim.models.neural.kernels.layers import Network
 from fedsim.models.neural.kernels.mlp_passes import BLOCK, LAYER, LINE, TILE
 from fedsim.models.neural.kernels.scratch import zeroed_scratch
@@ -22,7 +22,6 @@ from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
 
 MOST_ROWS = wide_kernel.MOST_ROWS
-_NO_MASKS = np.zeros(0, np.int32)
 
 
 class FusedTrainer(ChunkedTrainer):
@@ -48,10 +47,9 @@ class FusedTrainer(ChunkedTrainer):
         epochs: Sequence[np.random.Generator],
         turn: int,
         class_weights: np.ndarray | None,
-        as_torch: bool,
     ) -> tuple[float, int]:
         if self._sgd or not len(rows) or not epochs:
-            return super()._train(flat, steering, state, rows, epochs, turn, class_weights, as_torch)
+            return super()._train(flat, steering, state, rows, epochs, turn, class_weights)
         optimizer = self._optimizer
         step = mlp_kernel.Step(
             batch_size=optimizer.batch_size or len(rows),
@@ -69,19 +67,11 @@ class FusedTrainer(ChunkedTrainer):
         buffers = flat, steering.anchor, (state[optimizers.STEPS], *moments), self._space(), losses
         loss = 0.0
         for generator in epochs:
-            seed, kept = self._epoch_masks(generator, len(rows), as_torch)
+            seed = dropout_seed(generator)
             order = epoch_order(len(rows), optimizer.batch_size, generator)
             order = np.arange(len(rows)) if order is None else order
-            loss += self._epoch(step, (*data, kept), order, seed, buffers)
+            loss += self._epoch(step, data, order, seed, buffers)
         return loss / (len(rows) * len(epochs)), ceil(len(rows) / step.batch_size) * len(epochs)
-
-    def _epoch_masks(
-        self, generator: np.random.Generator, rows: int, as_torch: bool
-    ) -> tuple[int, np.ndarray]:
-        """The seed from which the kernel draws them, or else the masks themselves."""
-        if not as_torch:
-            return dropout_seed(generator), _NO_MASKS
-        return 0, kept_units(mask_source(generator, True), self._known, rows, self._optimizer.batch_size)
 
     def _epoch(
         self, step: mlp_kernel.Step, data: tuple, order: np.ndarray, seed: int, buffers: tuple
@@ -96,15 +86,12 @@ class FusedTrainer(ChunkedTrainer):
         batch: Rows,
         class_weights: np.ndarray | None,
         mechanism: Mechanism | None,
-        masks: Masks,
+        masks: np.random.Generator,
     ) -> tuple[np.ndarray, float]:
         if not mechanism or not len(batch):
             return super()._gradient(flat, batch, class_weights, mechanism, masks)
-        if isinstance(masks, np.random.Generator):
-            counter, kept = dropout_seed(masks), _NO_MASKS
-        else:
-            counter, kept = 0, self._kept(masks, len(batch), clipped=True)
-        data, space, gradient = (*self._data(batch, class_weights), kept), self._space(), np.zeros_like(flat)
+        counter = dropout_seed(masks)
+        data, space, gradient = self._data(batch, class_weights), self._space(), np.zeros_like(flat)
         losses, powers, factors = np.zeros((3, TILE), np.float32)
         numbers, order, loss = np.arange(len(batch)), mechanism.order, 0.0
         for part in chunks(len(batch), TILE):
@@ -134,7 +121,7 @@ class FusedTrainer(ChunkedTrainer):
 
 
 class WideTrainer(FusedTrainer):
-    """Only without privacy. It draws the masks that `ChunkedTrainer` does, which takes its larger batches."""
+    """Trains a wide MLP at a small batch, without privacy. `ChunkedTrainer` takes the larger batches."""
 
     _gradient = ChunkedTrainer._gradient
 
@@ -146,13 +133,8 @@ class WideTrainer(FusedTrainer):
         train = ChunkedTrainer._train if len(steering.correction) else FusedTrainer._train
         return train(self, flat, steering, *rest)
 
-    def _epoch_masks(
-        self, generator: np.random.Generator, rows: int, as_torch: bool
-    ) -> tuple[int, np.ndarray]:
-        return 0, kept_units(mask_source(generator, as_torch), self._known, rows, self._optimizer.batch_size)
-
     def _epoch(
         self, step: mlp_kernel.Step, data: tuple, order: np.ndarray, seed: int, buffers: tuple
     ) -> float:
         work = np.zeros((wide_kernel.MOST_ROWS + wide_kernel.UNITS, self._widest), np.float32)
-        return float(wide_kernel.epoch(self._layers, step, data, order, *buffers, work))
+        return float(wide_kernel.epoch(self._layers, step, data, order, seed, *buffers, work))

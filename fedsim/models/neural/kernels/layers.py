@@ -6,9 +6,8 @@ import torch
 from torch import nn
 
 from fedsim.models.neural.build import unpenalised
-from fedsim.models.neural.per_example import CHUNK_ROWS
 from fedsim.models.neural.sequential import Block, is_flatten, read_blocks
-from fedsim.models.neural.tracing import NoFastPath, calls_dropout
+from fedsim.models.neural.tracing import NoFastPath
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh"}
 
@@ -32,15 +31,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Network:
-    """`shapes` are in the module's own order, in which noise is drawn.
-
-    With `torch_masks`, dropout draws what the plain path would, which clips `clipped_rows` at a time.
-    """
+    """A module as the kernels see it. `shapes` are in the module's own order, in which noise is drawn."""
 
     layers: list[Layer]
     shapes: dict[str, tuple[int, ...]]
-    torch_masks: bool
-    clipped_rows: int
 
 
 def read_layers(model: nn.Module, input_shape: tuple[int, ...], has_softmax: bool) -> Network:
@@ -50,7 +44,7 @@ def read_layers(model: nn.Module, input_shape: tuple[int, ...], has_softmax: boo
         raise NoFastPath("it keeps buffers, as BatchNorm does")
     if not all(each.requires_grad and each.dtype == torch.float32 for each in parameters):
         raise NoFastPath("some of its weights are frozen, or not float32")
-    before, blocks, torch_masks = read_blocks(model, input_shape)
+    before, blocks = read_blocks(model, input_shape)
     if len(set(map(id, parameters))) != len(parameters) or len({each.module for each in blocks}) < len(
         blocks
     ):
@@ -59,7 +53,7 @@ def read_layers(model: nn.Module, input_shape: tuple[int, ...], has_softmax: boo
         raise NoFastPath(f"the kernels lack {_named(before or [model])} at its start")
     end, ending = blocks[-1], blocks[-1].after
     if has_softmax and len(end.module.weight) > 1 and len(ending) == 1 and _is_log_softmax(ending[0]):
-        blocks[-1], torch_masks = replace(end, after=[]), True
+        blocks[-1] = replace(end, after=[])
     layers: list[Layer] = []
     flat = bool(before)
     for block in blocks:
@@ -78,8 +72,7 @@ def read_layers(model: nn.Module, input_shape: tuple[int, ...], has_softmax: boo
     if sum(2 if each.bias else 1 for each in layers) != len(parameters):
         raise NoFastPath("it has weights that its forward does not use")
     shapes = {name: tuple(each.shape) for name, each in model.named_parameters()}
-    by_row = torch_masks and calls_dropout(model, input_shape)
-    return Network(layers, shapes, torch_masks, 1 if by_row else CHUNK_ROWS)
+    return Network(layers, shapes)
 
 
 def _named(modules: list[nn.Module]) -> str:

@@ -78,9 +78,7 @@ def epoch(
         end = min(start + step.batch_size, len(order))
         for at in range(start, end, TILE):
             tile = order[at : min(at + TILE, end)]
-            counter = backpropagate(
-                layers, parameters, data, tile, at, 1 / (end - start), counter, space, losses
-            )
+            counter = backpropagate(layers, parameters, data, tile, 1 / (end - start), counter, space, losses)
             for index in range(len(layers)):
                 add_gradient(layers[index], lanes_for(len(tile)), space[0], space[2], gradient)
             for row in range(len(tile)):
@@ -112,8 +110,8 @@ def measure(
     powers: Any,
 ) -> int:
     """`backpropagate`, and each row's gradient norm ** order."""
-    counter = backpropagate(layers, parameters, data, tile, tile[0], 1.0, counter, space, losses)
     floor = np.float32(LEAST_NORM**order)
+    counter = backpropagate(layers, parameters, data, tile, 1.0, counter, space, losses)
     for row in range(0, len(tile), 16):
         power = zeros(16)
         for index in range(len(layers)):

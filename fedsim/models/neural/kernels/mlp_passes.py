@@ -57,10 +57,7 @@ def _product(
 
 
 @helper
-def _forward(
-    layers: Any, parameters: Any, rows: int, values: Any, gates: Any, counter: int, given: bool
-) -> int:
-    """If masks are `given`, `gates` holds them at the start."""
+def _forward(layers: Any, parameters: Any, rows: int, values: Any, gates: Any, counter: int) -> int:
     like = zeros(16)
     for index in range(len(layers)):
         layer = layers[index]
@@ -74,8 +71,7 @@ def _forward(
                 if hidden:
                     value, gate = activate(value, is_tanh)
                     if rate:
-                        drawn = load(like, gates, at) if given else uniform(like, counter)
-                        mask = (drawn > rate) * (1 / (1 - rate))
+                        mask = (uniform(like, counter) > rate) * (1 / (1 - rate))
                         value, gate, counter = value * mask, gate * mask, counter + 16
                     store(gates, at, gate)
                 store(values, at, value)
@@ -142,27 +138,11 @@ def lanes_for(count: int) -> int:
 
 
 @helper
-def _lay_out_masks(layers: Any, kept: Any, rows: int, first: int, count: int, gates: Any) -> None:
-    """Those of `count` rows from `first` on, of the `rows` that `kept_units` drew for."""
-    start = 0
-    for layer in layers:
-        if layer["dropout"]:
-            units, line = layer["outputs"], layer["line"] + layer["inputs"]
-            for unit in range(units):
-                for row in range(count):
-                    gates[np.uintp(line + unit), np.uintp(row)] = kept[
-                        np.uintp(start + (first + row) * units + unit)
-                    ]
-            start += rows * units
-
-
-@helper
 def backpropagate(
     layers: Any,
     parameters: Any,
     data: Any,
     tile: Any,
-    place: int,
     scale: float,
     counter: int,
     space: Any,
@@ -170,18 +150,15 @@ def backpropagate(
 ) -> int:
     """Pass the rows numbered in `tile` forward and back. `counter` seeds dropout; its next value is returned.
 
-    Where `data` has masks, they take the counter's place, and the tile's are those from `place` on.
     `space` is (3, lines, LINE): each unit's value, its derivative, and the gradient of `scale` x loss there.
     """
-    (x, labels, weights, kept), values, gates, unit_gradients = data, space[0], space[1], space[2]
+    (x, labels, weights), values, gates, unit_gradients = data, space[0], space[1], space[2]
     count, rows, features, last = len(tile), lanes_for(len(tile)), x.shape[1], layers[len(layers) - 1]
     for row in range(rows):
         at = tile[min(row, count - 1)] * features  # Spare lanes repeat the last row, with a weight of zero.
         for feature in range(features):
             values[np.uintp(feature), np.uintp(row)] = item(x, at + feature)
-    if len(kept):
-        _lay_out_masks(layers, kept, len(x), place, count, gates)
-    counter = _forward(layers, parameters, rows, values, gates, counter, len(kept) > 0)
+    counter = _forward(layers, parameters, rows, values, gates, counter)
     first = last["line"] + last["inputs"]
     for row in range(rows):
         source = tile[min(row, count - 1)]

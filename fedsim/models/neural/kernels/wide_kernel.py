@@ -79,6 +79,7 @@ def epoch(
     step: Step,
     data: Any,
     order: Any,
+    counter: int,
     parameters: Any,
     anchor: Any,
     state: Any,
@@ -91,7 +92,7 @@ def epoch(
     by_row, gradient = work[:MOST_ROWS].reshape(-1), work[MOST_ROWS:].reshape(-1)
     for start in range(0, len(order), step.batch_size):
         tile = order[start : start + step.batch_size]
-        backpropagate(layers, parameters, data, tile, start, 1 / len(tile), 0, space, losses)
+        counter = backpropagate(layers, parameters, data, tile, 1 / len(tile), counter, space, losses)
         state[0][0] += 1
         count = float(state[0][0])
         rate = step.rate / (1 - BETA_1**count) if step.is_adam else step.rate

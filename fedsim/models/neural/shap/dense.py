@@ -32,7 +32,7 @@ def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine]
         [model[1]] if type(model) is nn.Sequential and len(model) == 2 and type(model[1]) is Readout else []
     )
     try:
-        before, blocks, _ = read_blocks(next(model.children()) if readout else model, input_shape)
+        before, blocks = read_blocks(next(model.children()) if readout else model, input_shape)
     except NoFastPath:
         return None
     if not blocks or _acting(before) or not (len(input_shape) == 1 or any(map(is_flatten, before))):
