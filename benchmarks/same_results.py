@@ -1,12 +1,9 @@
 """Check that this tree gives the very bits that an earlier commit gives, and opens its run folders whole.
 
-    python benchmarks/same_results.py COMMIT [--promised] [--keep FOLDER] [--only NAME...]
+    python benchmarks/same_results.py COMMIT [--keep FOLDER] [--only NAME...]
 
 Both sides run the set-ups below on this machine, since bits differ between processors. Those on published
 data need FEDSIM_DATA. With --keep, the earlier commit's runs stay in FOLDER for the next check.
-
-A release promises less than a restructuring, since `auto` may improve and files may gain columns. --promised
-spells out every setting, and compares the weights alone, to 1e-5.
 """
 
 import argparse
@@ -18,20 +15,14 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # What says when, and by which code, a run was made.
 VARYING = ("id", "created", "code", "plugin_code", "timings", "versions", "target", "path", "start")
-# Weights that differ from the release's because its noise was wrong.
-CORRECTED = {
-    ("425b350", "record_local"): "each client now has its own noise multiplier",
-    ("425b350", "client_secagg"): "the shares of noise are now sized against one client",
-}
 
 
-def set_ups(inputs: Path, spelt_out: bool) -> dict:
+def set_ups(inputs: Path) -> dict:
     """Between them: every training path, trust model, unit of privacy, kind of data and of explanation."""
     import numpy as np
     import pandas as pd
@@ -115,8 +106,6 @@ def set_ups(inputs: Path, spelt_out: bool) -> dict:
         },
     }
     chosen = {name: short | settings for name, settings in small.items()}
-    if spelt_out:
-        chosen = {name: spell_out(settings) for name, settings in chosen.items()}
     if os.environ.get("FEDSIM_DATA"):
         chosen |= {
             "ehms": words("+experiment=ehms_nonuni folds=2 rounds=3 central_epochs=3 explain.rows=50"),
@@ -124,25 +113,6 @@ def set_ups(inputs: Path, spelt_out: bool) -> dict:
             "femnist": words("+experiment=femnist_dp clients=5 rounds=3"),
         }
     return chosen
-
-
-def spell_out(settings: dict) -> dict:
-    import fedsim
-
-    def without_auto(group, **values):
-        return replace(
-            group, **{key: value for key, value in values.items() if getattr(group, key) == "auto"}
-        )
-
-    adam = {"name": "adam", "lr": 0.01, "batch_size": 32, "momentum": 0, "weight_decay": 1e-4, "decay": 1}
-    plain = {"clients": 4, "participation": 1, "sampling": "random", "local_epochs": 1, "patience": None}
-    if hasattr(fedsim.Experiment, "metric"):  # Before this key, training always stopped by macro-F1.
-        plain["metric"] = "f1_macro"
-    model = fedsim.Plugin("mlp", hidden=[16, 8], dropout=0.1, activation="relu")
-    return {"model": model, "balance_classes": False, "alone": True, **plain, **settings} | {
-        "optimizer": without_auto(settings.get("optimizer", fedsim.Optimizer()), **adam),
-        "privacy": without_auto(settings.get("privacy", fedsim.Privacy()), clip=1),
-    }
 
 
 def check_out(commit: str, folder: Path) -> Path:
@@ -165,7 +135,7 @@ def run_all(folder: Path, only: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     start = {"0.weight": np.full((1, 30), 0.01, np.float32), "0.bias": np.zeros(1, np.float32)}
     save_file(start, folder / "start.safetensors")
-    for name, settings in set_ups(folder, folder.name == "promised").items():
+    for name, settings in set_ups(folder).items():
         if name in (only or [name]) and not (folder / name).exists():
             run = fedsim.run(fedsim.Experiment(**settings | {"report": False, "output": folder / "running"}))
             run.folder.rename(folder / name)
@@ -196,22 +166,9 @@ def content(file: Path):
     return file.read_bytes()
 
 
-def keeps_weights(old: Path, new: Path) -> bool:
-    import numpy as np
-    from safetensors.numpy import load_file
-
-    before, after = load_file(old), load_file(new)
-    return before.keys() == after.keys() and all(
-        before[name].shape == after[name].shape and np.allclose(before[name], after[name], rtol=0, atol=1e-5)
-        for name in before
-    )
-
-
-def differences(old: Path, new: Path, promised: bool) -> list[str]:
-    pattern = "*.safetensors" if promised else "[!.]*.*"
-    same = keeps_weights if promised else lambda one, other: content(one) == content(other)
-    old_files, new_files = ({f.relative_to(run) for f in run.rglob(pattern)} for run in (old, new))
-    changed = {file for file in old_files & new_files if not same(old / file, new / file)}
+def differences(old: Path, new: Path) -> list[str]:
+    old_files, new_files = ({f.relative_to(run) for f in run.rglob("[!.]*.*")} for run in (old, new))
+    changed = {file for file in old_files & new_files if content(old / file) != content(new / file)}
     return sorted(map(str, changed | (old_files ^ new_files)))
 
 
@@ -235,34 +192,29 @@ def open_whole(folder: Path, factory, scratch: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--promised", action="store_true")
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--only", nargs="+", default=[])
     parser.add_argument("--skip-opening", action="store_true")
     options = parser.parse_args()
     sys.path.insert(0, str(ROOT))
-    runs = "promised" if options.promised else "runs"
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         kept = (options.keep or scratch).resolve() / options.commit
         check_out(options.commit, kept / "code")
-        shutil.rmtree(kept / runs / "running", ignore_errors=True)
+        shutil.rmtree(kept / "runs" / "running", ignore_errors=True)
         program = "import sys, pathlib, same_results as s; s.run_all(pathlib.Path(sys.argv[1]), sys.argv[2:])"
-        for code, folder in ((kept / "code", kept / runs), (ROOT, scratch / runs)):
+        for code, folder in ((kept / "code", kept / "runs"), (ROOT, scratch / "runs")):
             path = {"PYTHONPATH": os.pathsep.join([str(code), str(ROOT / "benchmarks")])}
             command = [sys.executable, "-c", program, folder, *options.only]
             subprocess.run(command, cwd=code, env=os.environ | path, check=True)
 
         failed = 0
-        for name, settings in set_ups(scratch, options.promised).items():
+        for name, settings in set_ups(scratch).items():
             if name in (options.only or [name]):
-                found = differences(kept / runs / name, scratch / runs / name, options.promised)
+                found = differences(kept / "runs" / name, scratch / "runs" / name)
                 if not options.skip_opening:
                     factory = settings.get("model") if callable(settings.get("model")) else None
-                    open_whole(kept / runs / name, factory, scratch / "reports" / name)
-                if options.promised and (reason := CORRECTED.get((options.commit[:7], name))):
-                    print(f"{name}: not compared, since {reason}", flush=True)
-                    continue
+                    open_whole(kept / "runs" / name, factory, scratch / "reports" / name)
                 print(f"{name}: {'differs in ' + ', '.join(found) if found else 'the same'}", flush=True)
                 failed += bool(found)
     return min(failed, 1)
