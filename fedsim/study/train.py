@@ -224,7 +224,7 @@ def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, A
         for name, every in periods.items():
             if final or (every and server_round % every == 0):
                 answers = ask(
-                    grid, Question(name, f"user {name}", Request(fold, server_round, final), weights)
+                    grid, Question(name, f"hook {name}", Request(fold, server_round, final), weights)
                 )
                 seen += [Observation(server_round, each, name, client) for client, each in enumerate(answers)]
         return seen

@@ -72,15 +72,15 @@ def _repartitioned(explainer: FoldExplainer, weights: ArrayDict, partition: int)
     """
     groups = explainer.dataset.groups
     groups = None if groups is None else groups[explainer.positions]
-    owners = random_partition(explainer.clients, groups, explainer.generator("random deal", partition))
+    owners = random_partition(explainer.clients, groups, explainer.generator("random partition", partition))
     backgrounds = []
     for owner in range(explainer.fold.cohorts.clients):
         own, draws = (
             np.flatnonzero(owners == owner),
-            explainer.generator("dealt background", partition, owner),
+            explainer.generator("random client's background", partition, owner),
         )
         backgrounds.append(own[sample(len(own), explainer.settings.background, draws)])
-    key = explainer.key(f"deal{partition}", "floors")
+    key = explainer.key(f"partition{partition}", "floors")
     return explainer.by_owner(key, FEDERATED, weights, explainer.sampled, owners, backgrounds).values
 
 
