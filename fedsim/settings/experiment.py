@@ -124,7 +124,8 @@ class Experiment:
     alone : bool, default="auto"
         Also train each client by itself. "auto" does so for a `Table`.
     start : path or None, default=None
-        A safetensors file of start weights, such as a run's `models/fold0-MF.safetensors`.
+        A safetensors file of start weights, such as a run's `models/fold0-MF.safetensors`. Unless you name
+        a model, the study trains the built-in network that the run stored beside them.
     warmup : int, default=0
         Epochs of training on synthetic data before the first round.
     seed : int, default=0

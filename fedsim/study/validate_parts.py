@@ -16,6 +16,7 @@ from fedsim.federation.flower.strategies import build_strategy, client_rule
 from fedsim.federation.rules import needs_autograd
 from fedsim.runtime.process import borrowed_process
 from fedsim.settings.client_options import NONE
+from fedsim.settings.model_choice import start_model
 from fedsim.settings.parts import callable_part
 from fedsim.study.design import Design
 from fedsim.study.encode import EncodedFold, raw_client
@@ -66,10 +67,27 @@ def _build_parts(design: Design) -> tuple[EncodedFold, list[str]]:
     for name, plugin in dict(design.experiment.hooks).items():
         _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
     encoded = EncodedFold(design, design.folds[0], _federated_encoder(design))
-    encoded.start(
-        encoded.model, design.experiment.seed, warm=False
-    )  # A start that does not fit is named first.
+    _check_start(encoded)
     return encoded, check_module(encoded) + check_federation(encoded)
+
+
+def _check_start(encoded: EncodedFold) -> None:
+    """Refuse start weights that do not fit the model, and say which model they need."""
+    experiment, model = encoded.design.experiment, encoded.model
+    if not experiment.start:
+        return
+    try:
+        encoded.start(model, experiment.seed, warm=False)
+    except SettingsError as error:
+        if stored := start_model(experiment):
+            keys = [f"model.{key}={value}" for key, value in stored.arguments.items() if value is not None]
+            words = " ".join([f"model={stored.name}", *(key.replace(" ", "") for key in keys)])
+            remedy = f"They were trained with {words}."
+        else:
+            remedy = "Name the model, as in model=mlp model.hidden=[64,32]."
+        raise SettingsError(
+            f"model={encoded.plugin.name} cannot start from {experiment.start}. {error} {remedy}"
+        ) from error
 
 
 def check_federation(encoded: EncodedFold) -> list[str]:

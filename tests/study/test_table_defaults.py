@@ -1,5 +1,7 @@
 """The defaults for a table, against scikit-learn's logistic regression on the same folds."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -137,6 +139,32 @@ def test_widths_or_an_mlps_start_weights_bring_the_mlp(study):
     for name in ("mlp", "near_linear"):
         resumed = study(start=study(model=name).folder / "models/fold0-MF.safetensors")
         assert resumed.summary["settings"]["model"]["name"] == name
+
+
+@pytest.mark.parametrize("privacy", [fedsim.Privacy(), fedsim.Privacy(epsilon=3)])
+def test_start_weights_bring_their_runs_model_and_not_one_of_the_same_shapes(study, privacy):
+    # These tensors have the names and shapes of near_linear's, whose activation is tanh.
+    first = study(model=fedsim.Plugin("mlp", hidden=[32], dropout=0), rounds=1)
+    second = study(start=first.folder / "models/fold0-MF.safetensors", privacy=privacy, rounds=1)
+    assert second.summary["settings"]["model"] == first.summary["settings"]["model"]
+
+
+@pytest.mark.parametrize("beside", [None, "[1, 2", '{"model": "os.system", "arguments": {}}'])
+def test_weights_with_no_record_of_their_model_need_its_name(study, tmp_path, beside):
+    weights = study(model="mlp", rounds=1).folder / "models/fold0-MF.safetensors"
+    start = shutil.copy(weights, tmp_path / "mine.safetensors")
+    if beside:
+        (tmp_path / "mine.json").write_text(beside)
+    with pytest.raises(fedsim.FedsimError, match=r"model=near_linear cannot start from .*Name the model"):
+        study(start=start, output=tmp_path / "refused")
+    assert not list(tmp_path.glob("refused/*/summary.json"))
+    assert study(start=start, model="mlp", rounds=1).summary["settings"]["model"]["name"] == "mlp"
+
+
+def test_a_start_that_does_not_fit_names_the_model_that_it_needs(study):
+    first = study(model=fedsim.Plugin("mlp", hidden=[8, 4]), rounds=1)
+    with pytest.raises(fedsim.FedsimError, match=r"trained with model=mlp model\.hidden=\[8,4\] "):
+        study(start=first.folder / "models/fold0-MF.safetensors", model="logistic")
 
 
 def test_a_validation_loss_that_keeps_rising_gets_a_warning_with_its_remedy(defaults):
