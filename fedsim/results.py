@@ -16,6 +16,7 @@ from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import read_json, read_table
 from fedsim.store.folder import REMEDY, SUMMARY, checked_file, read_summary, was_edited
 from fedsim.store.records import read_weights
+from fedsim.store.upgrade import upgraded_privacy, upgraded_summary
 from fedsim.tasks.registry import stored_task
 from fedsim.tasks.task import Task
 from fedsim.types import FEDERATED, ArrayDict
@@ -73,6 +74,10 @@ class Run:
             raise StoreError(f"The run in {self.folder} is unfinished. Run its command again to resume it.")
         if was_edited(self.summary):
             notice(f"Warning: {self.folder / SUMMARY} was changed after it was written.")
+        try:
+            self.summary = upgraded_summary(self.summary)
+        except KeyError as error:
+            raise StoreError(f"{self.folder / SUMMARY} lacks {error}. {REMEDY}") from error
 
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
@@ -191,7 +196,7 @@ class Run:
         >>> guarantee["mechanism"], guarantee["epsilon_spent"] <= 2
         ('gaussian', True)
         """
-        return read_json(self._file("privacy.json"))
+        return upgraded_privacy(read_json(self._file("privacy.json")))
 
     def model(self, fold: int = 0, name: str = FEDERATED.name, *, factory: Any = None) -> "nn.Module":
         """One of the trained models.
@@ -282,7 +287,7 @@ class Run:
 
     def _table(self, file: str) -> pd.DataFrame:
         table = read_table(self._file(file))
-        if "checksums" not in self.summary:  # The first release stored none.
+        if file not in self.summary["checksums"]:  # Then only its shape can show damage.
             folds = self.summary["settings"]["folds"] if file in ("scores.csv", "history.csv") else None
             if table.shape[1] < 2 or (folds and len(set(table.get("fold", ()))) != folds):
                 raise StoreError(f"{self.folder / file} lacks columns or folds that the run wrote. {REMEDY}")
@@ -297,7 +302,7 @@ class Run:
                 f"{self.folder} is a copy for sharing, which holds no model. Use the original run."
             )
         stem = f"fold{fold}-{name}"
-        files = [*(self.folder / "models").glob("*"), *map(Path, self.summary.get("checksums", ()))]
+        files = [*(self.folder / "models").glob("*"), *map(Path, self.summary["checksums"])]
         stems = {each.stem for each in files if each.parent.name == "models"}
         if stem not in stems:
             names = sorted(each.partition("-")[2] for each in stems if each.startswith(f"fold{fold}-"))

@@ -25,6 +25,7 @@ _DECIDES_NOTHING = (
     "runtime/progress.py",
     "store/checksums.py",
     "store/folder.py",
+    "store/upgrade.py",
     "study/fingerprint.py",
     "study/rerun.py",
     "study/source.py",

@@ -19,6 +19,7 @@ from fedsim.privacy.noise_fit import CanaryScores, fit_noise
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.report.findings.audit import audit
 from fedsim.report.runs.groups import group_runs
+from fedsim.store.upgrade import upgraded_privacy
 
 X = np.random.default_rng(0).normal(size=(120, 64))
 TABLE, IMAGES = (fedsim.Arrays(x, X[:, 0] > 0) for x in (X, X.reshape(-1, 8, 8) % 1))
@@ -182,5 +183,5 @@ def test_an_audit_that_could_not_have_objected_is_undecided(audited, privacy, se
 def test_a_run_from_before_the_fit_can_be_refuted_but_not_cleared(audited, lower, verdict):
     run = audited(rounds=1)
     del run.privacy["epsilon_estimate"], run.privacy["audit"]["fit"]
-    run.privacy["epsilon_lower_bound"] = lower
+    run.privacy.update(upgraded_privacy(run.privacy), epsilon_lower_bound=lower)
     assert finding(run).verdict == verdict

@@ -32,7 +32,7 @@ def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping
         table = _read(check_file(table), encoder, data)
     elif isinstance(table, pd.DataFrame):
         table = _with_repeats_named(table, data)
-    stored = data.get("for_new_rows", {})
+    stored = data["for_new_rows"]
     columns = zip(encoder.parts, encoder.columns(table), strict=True)
     rows = pd.DataFrame({part.column.name: cells.reset_index(drop=True) for part, cells in columns})
     rows = labelled(without_codes(rows, stored.get("missing", {}))[0], stored.get("labels", {}))
@@ -44,8 +44,8 @@ def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping
 
 def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.DataFrame:
     """By the training file's keys; or, where the columns are not found that way, by its encoding alone."""
-    stored = data.get("for_new_rows") or {"file": _first_release_options(data)}
-    known, given = frozenset(stored.get("header", ())), stored["file"]
+    stored = data["for_new_rows"]
+    known, given = frozenset(stored.get("header", ())), stored.get("file", {})
     failures = []
     for keys in (given, {"encoding": given.get("encoding")}):
         try:
@@ -67,17 +67,6 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
             )
         notice(f"Warning: row {lines[0]} of {file.name} {what}, and gets no prediction.")
     return frame
-
-
-def _first_release_options(data: Mapping[str, Any]) -> dict[str, Any]:
-    """Its runs have the choices only in words, as in "cp1250 (dataset.encoding)"."""
-    said = {
-        line["read_as"]: line["detail"].rpartition(" (")[0]
-        for line in data.get("reading", ())
-        if line["column"] == "(file)"
-    }
-    encoding, delimiter = said.get("encoding", "utf"), said.get("delimiter", "''")[1:-1].replace("\\t", "\t")
-    return {"encoding": None if encoding.startswith("utf") else encoding, "delimiter": delimiter or None}
 
 
 def _with_repeats_named(frame: pd.DataFrame, data: Mapping[str, Any]) -> pd.DataFrame:

@@ -39,8 +39,8 @@ class Audit(Finding):
 
 
 def _fit(run: Run) -> dict[str, Any]:
-    """Empty where the canaries moved nothing, at ε = inf, and in a run from before there was a fit."""
-    fit = run.privacy["audit"].get("fit") or {}
+    """The audit's fit of the noise; empty where none was tried, or the canaries moved nothing."""
+    fit = run.privacy["audit"]["fit"] or {}
     return fit if "noise_ratio" in fit else {}
 
 
@@ -98,7 +98,7 @@ def _text(found: Audit) -> str:
         return text + "The audit would have objected to half the noise. It cannot prove the guarantee."
     if fit:
         remedy = "It needs more rounds or weights, or a model with no randomness of its own."
-    elif "fit" in privacy["audit"]:
+    elif privacy["audit"]["fit"]:
         remedy = "The canaries moved no weight: start from weights at which the model has a gradient."
     else:
         remedy = "Run the study again, for an audit that also tests the path that trained the model."

@@ -153,7 +153,7 @@ def _obstacle(setting: Explained, subject: str) -> str:
         return "that needs explain.floors=true"
     if subject == "local" or len(setting.table("control_pairs", subject=subject)):
         return "one side's SHAP values are all zero"
-    if "controls" in setting.facts:
+    if setting.facts["controls"]:
         return "a control could not be trained, as the warnings say"
     gap = setting.distance(CENTRAL_GAP).mean
     apart = f"they lie {number(gap)} from the central model's, but that differs in steps and stopping too. "

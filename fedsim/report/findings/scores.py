@@ -171,7 +171,7 @@ def federated_vs_central(board: Scoreboard) -> Iterator[Conclusion]:
 def _of_two_models(found: Comparison, group: Group) -> Comparison:
     """Privacy can bring another model, and a lead may then be that model's, and not the federation's."""
     ours = group.settings["model"]
-    if (theirs := group.settings.get("central_model.name", ours)) == ours:
+    if (theirs := group.settings["central_model.name"]) == ours:
         return found
     notes = f"{found.notes} The federated model is {ours}, and the central one {theirs}."
     if found.verdict != Answer.BETTER:

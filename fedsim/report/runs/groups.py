@@ -11,20 +11,11 @@ from typing import Any
 import pandas as pd
 
 from fedsim.results import Run
-from fedsim.stats.resampling import THRESHOLD
 from fedsim.types import FEDERATED, WITHOUT, ModelId
 
 BUDGET = ("privacy.mechanism", "privacy.epsilon", "privacy.noise_multiplier")
 MECHANISMS = {"none": "no privacy", "gaussian": "Gaussian", "laplace": "Laplace"}
 _CLIENT_OPTIONS = ("personal", "attack", "compression")
-_LATER_KEYS = {
-    "threshold": THRESHOLD,
-    "validation": 0.0,
-    "target_score": None,
-    "split": "random",
-    "stragglers": 0.0,
-}
-_LATER_KEYS |= dict.fromkeys(_CLIENT_OPTIONS, "none")
 _FIRST = (
     "dataset",
     "partition",
@@ -65,7 +56,7 @@ class Group:
     @property
     def faults(self) -> list[str]:
         """Which of compression, stragglers and attack it has."""
-        return [key for key in WITHOUT if self.settings.get(key, 0) not in (0, "none")]
+        return [key for key in WITHOUT if self.settings[key] not in (0, "none")]
 
     @property
     def classes(self) -> list[str]:
@@ -118,7 +109,7 @@ class Group:
     @cached_property
     def chosen(self) -> frozenset[str]:
         """The settings that no recipe filled in."""
-        listed = {key for run in self.runs for key in run.summary.get("chosen", self.settings)}
+        listed = {key for run in self.runs for key in run.summary["chosen"]}
         given = {key for key in self.settings if key.partition(".")[0] in ("dataset", "strategy")}
         return frozenset(listed | given | {"partition"}) - {"seed"}
 
@@ -162,9 +153,6 @@ def flat_settings(run: Run) -> dict[str, Any]:
             flat.update({f"{name}.{key}": item for key, item in value.items()})
         elif name != "seed":
             flat[name] = value
-    # The first release stored none of these.
-    flat.setdefault("metric", "f1_macro" if flat["dataset"] == "ehms" else "auto")
-    flat = _LATER_KEYS | flat
     if flat["privacy.mechanism"] == "none":
         flat = {key: value for key, value in flat.items() if not key.startswith("privacy.")}
         flat["privacy.mechanism"] = "none"

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from fedsim.errors import StoreError
 from fedsim.report.runs.groups import seed_of
 from fedsim.results import Run
-from fedsim.stats.resampling import THRESHOLD, Predictions, Score, Training, resample
+from fedsim.stats.resampling import Predictions, Score, Training, resample
 from fedsim.store.folder import checked_file
 from fedsim.tasks import metrics as known
 from fedsim.tasks.metrics import Metric
@@ -94,7 +94,7 @@ class TestedRows:
         for name in {"probabilities", "risks"}.intersection(stored.column_names):
             columns[name] = pc.list_flatten(stored[name]).to_numpy().reshape(len(stored), -1)
         summary = self._run.summary
-        threshold = summary["settings"].get("threshold", THRESHOLD)
+        threshold = summary["settings"]["threshold"]
         return Predictions.of_columns(units, columns, threshold, summary.get("horizon"))
 
 

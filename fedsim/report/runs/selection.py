@@ -65,7 +65,7 @@ def without_tables(run: Run, files: Collection[str]) -> Run:
     seen.summary = {**run.summary, "tables": [each for each in run.summary["tables"] if each not in files]}
     if set(files) & _EXPLAINED:
         seen.summary["explanations"] = None
-    if "checksums" in run.summary and not was_edited(run.summary):
+    if not was_edited(run.summary):
         seen.summary = with_checksum(seen.summary)
     return seen
 
@@ -112,7 +112,7 @@ def comparable(runs: Sequence[Run]) -> tuple[list[Run], LeftOut]:
     seen, reasons = set(), {}
     for run in newest_first:
         settings = flat_settings(run)
-        scheme = "decided_by" in run.summary  # The first release digested a plug-in's source otherwise.
+        scheme = bool(run.summary["decided_by"])  # A run without it has digests of another kind.
         codes = run.summary["plugin_code"].items()
         own = {(part, str(settings.get(part, "")), scheme): code for part, code in codes}
         changed = [" ".join(key[:2]).strip() for key, code in own.items() if plugins.get(key, code) != code]

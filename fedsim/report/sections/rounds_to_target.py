@@ -45,7 +45,7 @@ def set_target(groups: Sequence[Group], target_score: float) -> None:
 
 
 def _given_target(group: Group) -> tuple[Metric, float] | None:
-    target = group.settings.get("target_score")
+    target = group.settings["target_score"]
     return None if target is None else (target_metric(group.metric, group.history().columns), float(target))
 
 
