@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 import fedsim
-from fedsim.stats.energy import decide, shift_interval
-from fedsim.stats.verdict import MARGIN, RESOLUTION
+from fedsim.stats.energy import shift_interval
+from fedsim.stats.verdict import decide, margin_of
 
 SMALL = {
     "model": fedsim.Plugin("mlp", hidden=[16]),
@@ -53,7 +53,7 @@ def rates(studies: int) -> None:
 
 def power(scatter: float, floor: float, effect: float, folds: int) -> None:
     """Estimates are taken as normal, with the largest variance that the interval allows for."""
-    normal, margin = np.random.default_rng(0).normal(size=20_000), max(RESOLUTION, MARGIN * floor)
+    normal, margin = np.random.default_rng(0).normal(size=20_000), margin_of(floor)
 
     def chance(word: str, shift: float, seeds: int) -> float:
         error = math.sqrt((scatter**2 / math.comb(seeds, 2) + 4 * shift * scatter / seeds) / folds)

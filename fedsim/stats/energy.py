@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from fedsim.stats.verdict import FEWEST_SEEDS, LEVEL, MARGIN, MOST_SEEDS, RESOLUTION
+from fedsim.stats.verdict import FEWEST_SEEDS, LEVEL, MOST_SEEDS, Verdict, decide, margin_of, one_sided_p
 
 _SCATTERING = ("noise", "attack")
 Interval = Callable[[int], tuple[float, float]]
@@ -46,23 +46,49 @@ def energy_verdict(subject: str, pairs: pd.DataFrame) -> Effect:
     distance, *floors = by_fold[np.isfinite(by_fold).all(axis=(1, 2))].transpose(2, 0, 1)
     if not len(distance):
         return Effect()
-    floor = floor_of(subject, *floors)
-    excess, margin = distance - floor, max(RESOLUTION, MARGIN * floor.mean())
+    interval_of = _jackknife if subject in _SCATTERING else _score_interval
+    return _judged(distance, floor_of(subject, *floors), seeds, interval_of)
+
+
+def seed_verdict(crossed: np.ndarray, floors: np.ndarray, seeds: int) -> Verdict:
+    """Judge the federated model against the central one, from distances of shape (folds, pairs of seeds).
+
+    The floor is the central model's alone, as for noise: the federated model may hold noise or an attack.
+    """
+    found = _judged(crossed, floors, seeds, _jackknife)
+    p_value = math.nan
+    if seeds >= FEWEST_SEEDS:
+        error = math.sqrt(_variance_of_one_seed(crossed - floors, seeds) / seeds)
+        p_value = one_sided_p(found.effect, error, len(crossed) * (seeds - 1))
+    return Verdict(
+        verdict=found.verdict,
+        distance=found.distance,
+        floor_distance=found.floor,
+        effect=found.effect,
+        low=found.low,
+        high=found.high,
+        margin=found.margin,
+        p_value=p_value,
+        replicates=seeds,
+        more_needed=None if found.seeds_needed is None else found.seeds_needed - seeds,
+    )
+
+
+def _judged(
+    distance: np.ndarray, floor: np.ndarray, seeds: int, interval_of: Callable[[np.ndarray, int], Interval]
+) -> Effect:
+    """Estimate the excess of distances over their floors, by fold and pair of seeds, and give its verdict."""
+    excess, margin = distance - floor, margin_of(floor.mean())
     found = Effect("undecided", distance.mean(), floor.mean(), excess.mean(), margin=margin)
     if seeds < FEWEST_SEEDS:
         return found._replace(seeds_needed=FEWEST_SEEDS)
-    interval = (_jackknife if subject in _SCATTERING else _score_interval)(excess, seeds)
+    interval = interval_of(excess, seeds)
     counts = range(seeds, MOST_SEEDS + 1)
     verdicts = ((count, decide(found.effect, *interval(count), margin)) for count in counts)
     count, verdict = next((each for each in verdicts if each[1] != "undecided"), (None, "undecided"))
     low, high = interval(seeds)
     found = found._replace(low=low, high=high)
     return found._replace(verdict=verdict) if count == seeds else found._replace(seeds_needed=count)
-
-
-def decide(effect: float, low: float, high: float, margin: float) -> str:
-    """The luck of one partition is a real shift too, but a tiny one: RESOLUTION keeps it from counting."""
-    return "beyond" if low > 0 and effect >= RESOLUTION else "within" if high < margin else "undecided"
 
 
 def _score_interval(excess: np.ndarray, seeds: int) -> Interval:
@@ -93,11 +119,16 @@ def shift_interval(effect: float, scatter: float, seeds: int, folds: int) -> tup
     return low, end(1, *reach((1 + LEVEL) / 2))
 
 
-def _jackknife(excess: np.ndarray, seeds: int) -> Interval:
-    """Leaves out one seed of one fold at a time."""
-    pairs, folds = np.array(list(combinations(range(seeds), 2))), len(excess)
+def _variance_of_one_seed(excess: np.ndarray, seeds: int) -> float:
+    """The effect's variance times `seeds`, by a jackknife that leaves out one seed of one fold at a time."""
+    pairs = np.array(list(combinations(range(seeds), 2)))
     without = np.stack([excess[:, (pairs != seed).all(axis=1)].mean(axis=1) for seed in range(seeds)])
-    of_one_seed = seeds * (seeds - 1) * without.var(axis=0).mean() / folds
+    return float(seeds * (seeds - 1) * without.var(axis=0).mean() / len(excess))
+
+
+def _jackknife(excess: np.ndarray, seeds: int) -> Interval:
+    """A t interval from the jackknife's variance."""
+    of_one_seed, folds = _variance_of_one_seed(excess, seeds), len(excess)
 
     def interval(count: int) -> tuple[float, float]:
         reach = stdtrit(folds * (count - 1), (1 + LEVEL) / 2) * math.sqrt(of_one_seed / count)

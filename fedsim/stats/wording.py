@@ -51,4 +51,4 @@ def verdict_note(comparison: str, verdict: Verdict, shares: pd.Series) -> str:
             f"{opening}. If the estimate holds, explain.seeds={seeds + verdict.more_needed} would settle it."
         )
     remedy = ": larger backgrounds or more folds would narrow the floor" if comparison == LOCAL_GAP else ""
-    return f"{opening}, and {MOST_SEEDS} more seeds would not settle it{remedy}."
+    return f"{opening}, and {MOST_SEEDS} seeds would not settle it{remedy}."

@@ -69,7 +69,7 @@ def test_nothing_is_blamed_where_clients_are_alike_and_steps_are_equal(study):
         ["federation", "schedule", "averaging", "heterogeneity", "local"], "within"
     )
     assert set(run.scores["model"]) == set(run.history["model"]) == {"MC", "MF"}
-    assert set(run.table("controls")["verdict"]) == {"within"}
+    assert set(run.table("controls")["verdict"]) == set(run.table("verdicts")["verdict"]) == {"within"}
     correlation = run.table("directions")["correlation"]
     assert (correlation[:3] * [1, 1, -1] > 0.8).all()
 
@@ -79,6 +79,20 @@ def test_with_one_client_the_gap_to_the_central_model_is_the_schedules(study):
     found = findings(run)
     assert (found["federation"].verdict, found["schedule"].verdict) == ("within", "beyond")
     assert "x1" in found["schedule"].features and not found["federation"].features
+
+
+def test_clients_with_two_rows_each_give_other_reasons_than_the_central_model(study):
+    run = study(
+        dataset=Arrays(*(each[:80] for each in TANGLED)),
+        optimizer=sgd(2, None),
+        clients=20,
+        local_epochs=100,
+        rounds=1,
+        central_epochs=100,
+    )
+    found = run.table("verdicts").set_index("comparison").loc["MF_DT:MC_DT"]
+    assert (found["verdict"], found["replicates"]) == ("beyond", 3)
+    assert found["p_value"] < 0.05
 
 
 def test_two_digits_a_client_change_the_explanations(study):

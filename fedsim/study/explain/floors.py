@@ -1,6 +1,7 @@
 """How far explanations move by chance alone: the estimator's draws, the background, the training seed."""
 
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from fedsim.explain.attributions import sample
 from fedsim.stats import comparisons
 from fedsim.stats.agreement import distance_parts, median_distance
 from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_LOCAL, FEDERATED_POOLED, LOCAL_GAP
-from fedsim.stats.verdict import PARTITIONS_PER_SEED, ring
+from fedsim.stats.verdict import PARTITIONS_PER_SEED
 from fedsim.study.controls import Controls
 from fedsim.study.explain.controls import add_controls
 from fedsim.study.explain.explainer import POOLED, FoldExplainer
@@ -46,12 +47,12 @@ def add_floors(
             found.add("seed_importance.csv", rows, source=POOLED[model], replicate=replicate)
 
     federated, central = values[FEDERATED], values.get(CENTRAL)
-    own = _around(federated, federated)
-    floor = _around(central, central) if central else own
+    own = _each_with_next(federated)
+    floor = _each_with_next(central) if central else own
     found.add_agreement(comparisons.SEED_FLOOR, places, floor)
     found.add_agreement(comparisons.FEDERATED_FLOOR, places, own)
     if central:
-        found.contests[CENTRAL_GAP] = _contest(_around(federated, central), floor)
+        found.contests[CENTRAL_GAP] = _seed_contest(federated, central)
 
 
 def random_partition(
@@ -100,8 +101,21 @@ def _replicate(
     return explained.values
 
 
-def _around(first: list[np.ndarray], second: list[np.ndarray]) -> list[Pair]:
-    return [(first[one], second[other]) for one, other in ring(len(first))]
+def _each_with_next(by_seed: list[np.ndarray]) -> list[Pair]:
+    """Pair each seed's explanations with the next seed's, and the last with the first."""
+    return list(zip(by_seed, [*by_seed[1:], by_seed[0]], strict=True))
+
+
+def _seed_contest(federated: list[np.ndarray], central: list[np.ndarray]) -> Contest:
+    """Set the two models against the central one's floor, for each pair of seeds.
+
+    Two models of one seed share their initial weights, so only those of different seeds are compared.
+    """
+    crossed = []
+    for one, other in combinations(range(len(central)), 2):
+        crossed += [(federated[one], central[other]), (federated[other], central[one])]
+    contest = _contest(crossed, list(combinations(central, 2)))
+    return contest._replace(distances=contest.distances.reshape(-1, 2).mean(axis=1))
 
 
 def _contest(pairs: Sequence[Pair], floor_pairs: Sequence[Pair]) -> Contest:

@@ -14,7 +14,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 class Contest(NamedTuple):
-    """A comparison and its floor on the floors' rows: median distances by replicate, and parts by feature."""
+    """A comparison and its floor: median distances by pair of seeds or by partition, and parts by feature."""
 
     distances: np.ndarray
     floors: np.ndarray

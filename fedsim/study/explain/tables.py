@@ -25,7 +25,7 @@ def explanation_tables(
     for file in dict.fromkeys(file for fold in folds for file in fold.tables):
         parts = [part for fold in folds for part in fold.tables.get(file, ())]
         tables[file] = pd.concat(parts, ignore_index=True)
-    tables |= verdict_tables(folds, dataset.features)
+    tables |= verdict_tables(folds, dataset.features, settings.seeds)
     if "control_pairs.csv" in tables:
         by_subject = tables["control_pairs.csv"].groupby("subject", sort=False)
         judged = [{"subject": name, **energy_verdict(str(name), own)._asdict()} for name, own in by_subject]

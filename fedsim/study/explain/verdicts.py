@@ -8,12 +8,16 @@ import pandas as pd
 
 from fedsim.stats import verdict as method
 from fedsim.stats.comparisons import CENTRAL_GAP, FLOOR_OF
+from fedsim.stats.energy import seed_verdict
 from fedsim.stats.verdict import Verdict
 from fedsim.stats.wording import ONE_FEATURE, verdict_note
 from fedsim.study.explain.fold_explanations import Contest, FoldExplanations
 
 
-def verdict_tables(folds: Sequence[FoldExplanations], features: Sequence[str]) -> dict[str, pd.DataFrame]:
+def verdict_tables(
+    folds: Sequence[FoldExplanations], features: Sequence[str], seeds: int
+) -> dict[str, pd.DataFrame]:
+    """Make verdicts.csv and gap_features.csv, for the comparisons that have a floor."""
     rows, gaps = [], []
     for comparison, floor in FLOOR_OF.items():
         contests = [fold.contests[comparison] for fold in folds if comparison in fold.contests]
@@ -23,12 +27,14 @@ def verdict_tables(folds: Sequence[FoldExplanations], features: Sequence[str]) -
         usable = [each for each in contests if np.isfinite([*each.distances, *each.floors]).all()]
         if len(features) == 1 or not usable:
             note = "Attributions are all zero or not finite, so whether they differ cannot be told."
-            blank = {"verdict": "undecided", "replicates": len(contests[0].floors)}
+            replicates = seeds if comparison == CENTRAL_GAP else len(contests[0].floors)
+            blank = {"verdict": "undecided", "replicates": replicates}
             rows.append(row | blank | {"note": ONE_FEATURE if len(features) == 1 else note})
             continue
-        mean = Contest(*(np.mean(by_fold, axis=0) for by_fold in zip(*usable, strict=True)))
+        by_fold = Contest(*map(np.stack, zip(*usable, strict=True)))
+        mean = Contest(*(each.mean(axis=0) for each in by_fold))
         if comparison == CENTRAL_GAP:
-            verdict = method.seed_verdict(mean.distances, mean.floors)
+            verdict = seed_verdict(by_fold.distances, by_fold.floors, seeds)
         else:
             verdict = method.partition_verdict(mean.distances[0], mean.floors)
         shares = pd.Series(method.gap_shares(mean.parts, mean.floor_parts), features)
