@@ -11,8 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedsim.data.table import Table
 from fedsim.errors import FedsimError, SettingsError, suggestion
 from fedsim.explain.settings import Explain
+from fedsim.keys import Place, agreed_keys, keys_placed, refusals_at_sites
 from fedsim.models.arguments import check_arguments
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
@@ -25,28 +27,15 @@ from fedsim.validation import AUTO, is_auto, whole
 
 FORMAT = 1
 KINDS = ("number", "date", "yes/no", "category")
-KEYS = (
-    *("participation", "sampling", "rounds", "local_epochs", "folds", "metric", "threshold"),
-    *("balance_classes", "alone", "warmup", "seed", "fast"),
-)
-EXPLAIN_KEYS = ("method", "samples", "background", "rows")
-TABLE_KEYS = ("target", "positive", "event", "group_column", "bounds", "missing", "categories")
+_GROUPS = ("model", "strategy", "optimizer", "privacy", "explain")
+_KEYS = [name for name in agreed_keys(Experiment) if name not in _GROUPS]
+TABLE_KEYS = agreed_keys(Table)
 """The `dataset` keys that hold at every site."""
-READING_KEYS = ("encoding", "sheet", "delimiter", "header_row", "decimal", "date_order", "missing")
-"""Those that say how one site's file is saved."""
+READING_KEYS = [*(name for name in keys_placed(Table, Place.SITE) if name != "path"), "missing"]
+"""Those that say how one site's file is saved. A site can have missing codes beside the study's."""
 _FLOWERS = ("FedAvg", "FedAvgM", "FedAdam", "FedYogi", "FedProx", "FedMedian", "FedTrimmedAvg", "Krum")
 STRATEGIES = {name: f"flwr.server.strategy.{name}" for name in _FLOWERS}
 STRATEGIES |= {name: f"fedsim.{name}" for name in ("Scaffold", "FedNova")}
-_NOT_AT_SITES = {
-    "trust": ("central", "the hub would see every site's sums before any noise. Use local or secagg"),
-    "unit": ("client", "the hub knows each site by name and size. Use privacy.unit=record"),
-    "preprocessing": (
-        "exact",
-        "scaling would leave without noise, and ε would be false. Give dataset.bounds",
-    ),
-    "noise_source": ("seed", "the hub knows the seed, and could take the noise out. Leave it out"),
-    "audit": (True, "it trains on the rows without noise. Audit the study in simulation"),
-}
 
 
 @dataclass(frozen=True)
@@ -104,7 +93,7 @@ class Agreement:
                     f"A site runs only its installed code, which has no {group} '{name}'. "
                     + suggestion(str(name), known)
                 )
-        explain = settings["explain"] and {key: settings["explain"][key] for key in EXPLAIN_KEYS}
+        explain = settings["explain"] and {key: settings["explain"][key] for key in agreed_keys(Explain)}
         experiment = Experiment(
             dataset="table",
             partition="natural",
@@ -116,40 +105,31 @@ class Agreement:
             optimizer=Optimizer(**settings["optimizer"]),
             privacy=Privacy(**settings["privacy"]),
             explain=Explain(**explain, floors=False) if explain else None,
-            **{key: settings[key] for key in KEYS},
+            **{key: settings[key] for key in _KEYS},
         )
         check_arguments({key: value for key, value in for_model.items() if not is_auto(value)})
         refuse_idle_keys(experiment)
-        refuse_unsafe(experiment.privacy)
+        refuse_simulation_keys(experiment)
         return experiment
 
 
 def plain_settings(experiment: Experiment) -> dict[str, Any]:
     """Those of an experiment's settings that a study file holds."""
     parts = {group: Plugin.of(getattr(experiment, group)) for group in ("model", "strategy")}
-    explain, privacy = experiment.explain, asdict(experiment.privacy)
-    del privacy["noise_source"]  # A site's noise is always its own.
-    return dict(
-        strict(
-            {
-                **{group: {"name": each.name, "arguments": each.arguments} for group, each in parts.items()},
-                **{key: getattr(experiment, key) for key in KEYS},
-                "optimizer": asdict(experiment.optimizer),
-                "privacy": privacy,
-                "explain": explain and {key: getattr(explain, key) for key in EXPLAIN_KEYS},
-            }
-        )
-    )
+    groups = {group: getattr(experiment, group) for group in ("optimizer", "privacy", "explain")}
+    plain = {group: {"name": part.name, "arguments": part.arguments} for group, part in parts.items()}
+    plain |= {name: getattr(experiment, name) for name in _KEYS}
+    for group, settings in groups.items():
+        plain[group] = settings and {name: getattr(settings, name) for name in agreed_keys(settings)}
+    return dict(strict(plain))
 
 
-def refuse_unsafe(privacy: Privacy) -> None:
-    for key, (value, reason) in _NOT_AT_SITES.items():
-        if getattr(privacy, key) == value:
-            raise SettingsError(f"privacy.{key}={str(value).lower()} cannot run at real sites: {reason}.")
-    if privacy.noise_multiplier is not None:
-        raise SettingsError(
-            "privacy.noise_multiplier cannot run at real sites: an owner approves an ε. Give privacy.epsilon."
-        )
+def refuse_simulation_keys(experiment: Experiment) -> None:
+    """Refuse the first setting that only a simulation can have, with its reason."""
+    groups = {"": experiment, "privacy.": experiment.privacy, "explain.": experiment.explain}
+    for prefix, settings in groups.items():
+        for refusal in refusals_at_sites(settings, prefix, vars(settings)) if settings else ():
+            raise SettingsError(refusal)
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -35,9 +35,11 @@ from fedsim.data.tables.outliers import outlier_warnings
 from fedsim.data.tables.raw_table import FileOptions, RawTable
 from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError, SettingsError
+from fedsim.keys import AGREED, Decides, Only, Place, key
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task
 
+_ALL, _NOT_YET = Decides.ALL_MODELS, Only(None, "only simulations have it")
 _MARKS = {"point": ".", "comma": ",", ".": ".", ",": ","}
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
 
@@ -104,26 +106,28 @@ class Table:
     (['0', '1', '2'], 11)
     """
 
-    path: str | os.PathLike[str] | pd.DataFrame | None = None
-    target: Hashable | None = None
-    positive: Hashable | Collection[Hashable] | None = None
-    drop: Hashable | Collection[Hashable] | None = None
-    client_column: Hashable | None = None
-    group_column: Hashable | None = None
-    encoding: str | None = None
-    sheet: str | int | None = None
-    bounds: Mapping[str, Sequence[Hashable]] | None = None
-    categories: Hashable | Collection[Hashable] | None = None
-    delimiter: str | None = None
-    header_row: int | None = None
-    decimal: str | None = None
-    date_order: str | None = None
-    task: str = "auto"
-    event: Hashable | None = None
-    horizon: float | None = None
-    time_column: Hashable | None = None
-    subgroups: Hashable | Collection[Hashable] | None = None
-    missing: Hashable | Collection[Hashable] | Mapping[str, Collection[Hashable]] | None = None
+    path: str | os.PathLike[str] | pd.DataFrame | None = key(None, _ALL, Place.SITE)
+    target: Hashable | None = key(None, _ALL, AGREED)
+    positive: Hashable | Collection[Hashable] | None = key(None, _ALL, AGREED)
+    drop: Hashable | Collection[Hashable] | None = key(None, _ALL, Place.DRAFT)
+    client_column: Hashable | None = key(None, _ALL, Place.DRAFT)
+    group_column: Hashable | None = key(None, _ALL, AGREED)
+    encoding: str | None = key(None, _ALL, Place.SITE)
+    sheet: str | int | None = key(None, _ALL, Place.SITE)
+    bounds: Mapping[str, Sequence[Hashable]] | None = key(None, _ALL, AGREED)
+    categories: Hashable | Collection[Hashable] | None = key(None, _ALL, AGREED)
+    delimiter: str | None = key(None, _ALL, Place.SITE)
+    header_row: int | None = key(None, _ALL, Place.SITE)
+    decimal: str | None = key(None, _ALL, Place.SITE)
+    date_order: str | None = key(None, _ALL, Place.SITE)
+    task: str = key("auto", _ALL, Place.DRAFT)
+    event: Hashable | None = key(None, _ALL, AGREED)
+    horizon: float | None = key(None, _ALL, Place.DRAFT)
+    time_column: Hashable | None = key(None, _ALL, _NOT_YET)
+    subgroups: Hashable | Collection[Hashable] | None = key(None, _ALL, _NOT_YET)
+    missing: Hashable | Collection[Hashable] | Mapping[str, Collection[Hashable]] | None = key(
+        None, _ALL, AGREED
+    )
     name: ClassVar[str] = "table"
 
     def __post_init__(self) -> None:
@@ -131,9 +135,9 @@ class Table:
             raise SettingsError("dataset=table needs dataset.path: a CSV, TSV, Excel or Parquet file.")
         if self.target is None:
             raise SettingsError("dataset=table needs dataset.target: the name of the column to predict.")
-        for key in ("target", "client_column", "group_column", "event", "time_column"):
-            if len(as_list(getattr(self, key))) > 1:
-                raise SettingsError(f"dataset.{key} must name one column, not {getattr(self, key)!r}.")
+        for role in ("target", "client_column", "group_column", "event", "time_column"):
+            if len(as_list(getattr(self, role))) > 1:
+                raise SettingsError(f"dataset.{role} must name one column, not {getattr(self, role)!r}.")
         if self.encoding is not None:
             try:
                 "".encode(str(self.encoding))

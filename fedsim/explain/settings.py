@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
-from fedsim.validation import AUTO, MOST_SAMPLES, MOST_SEEDS, flag, one_of, optional, validate, whole
+from fedsim.keys import AGREED, Decides, Only, check_keys, key
+from fedsim.validation import AUTO, MOST_SAMPLES, MOST_SEEDS, flag, one_of, optional, whole
+
+_METHODS = ("expected_gradients", "gradient", "kernel", "permutation")
+_POOLED, _NOT_YET = "it needs the pooled rows", "only simulations have it"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,29 +50,16 @@ class Explain:
     ('expected_gradients', 100)
     """
 
-    method: str = "expected_gradients"
-    samples: int = AUTO
-    background: int = AUTO
-    rows: int | None = AUTO
-    floors: bool = AUTO
-    seeds: int = 3
-    every: int | None = None
-    mend: bool = False
-    private_importance: bool = False
-    show_rows: bool = AUTO
+    method: str = key("expected_gradients", Decides.FEDERATED, AGREED, one_of(*_METHODS))
+    samples: int = key(AUTO, Decides.FEDERATED, AGREED, partial(whole, most=MOST_SAMPLES))
+    background: int = key(AUTO, Decides.FEDERATED, AGREED, whole)
+    rows: int | None = key(AUTO, Decides.FEDERATED, AGREED, optional(whole))
+    floors: bool = key(AUTO, Decides.FEDERATED, Only(False, _POOLED), flag)
+    seeds: int = key(3, Decides.FEDERATED, Only(3, _POOLED), partial(whole, least=2, most=MOST_SEEDS))
+    every: int | None = key(None, Decides.FEDERATED, Only(None, _NOT_YET), optional(whole))
+    mend: bool = key(False, Decides.FEDERATED, Only(False, "sites always share one background"), flag)
+    private_importance: bool = key(False, Decides.FEDERATED, Only(False, _NOT_YET), flag)
+    show_rows: bool = key(AUTO, Decides.FEDERATED, Only(False, "no row leaves a site"), flag)
 
     def __post_init__(self) -> None:
-        validate(
-            self,
-            "explain.",
-            method=one_of("expected_gradients", "gradient", "kernel", "permutation"),
-            samples=partial(whole, most=MOST_SAMPLES),
-            background=whole,
-            rows=optional(whole),
-            floors=flag,
-            seeds=partial(whole, least=2, most=MOST_SEEDS),
-            every=optional(whole),
-            mend=flag,
-            private_importance=flag,
-            show_rows=flag,
-        )
+        check_keys(self, "explain.")

@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from fedsim.consortium.commands import Commands, compose_for_table, files_and_keys, require_only
 from fedsim.errors import SettingsError
+from fedsim.keys import Place, keys_placed
 from fedsim.runtime.progress import notice
 from fedsim.validation import number
 
 if TYPE_CHECKING:
     from fedsim.hub.folder import HubFolder
     from fedsim.settings.experiment import Experiment
-
-_OWN_KEYS = ("output", "workers", "report")
-"""They change no result, so they are the hub's own, and in no study file."""
 
 
 def _folder(options: Namespace) -> "HubFolder":
@@ -26,13 +24,20 @@ def _folder(options: Namespace) -> "HubFolder":
 
 
 def _checked_settings(words: Sequence[str]) -> tuple["Experiment", dict[str, Any]]:
-    from fedsim.hub.limits import refuse_simulation_keys
+    from fedsim.hub.limits import refuse_at_sites
     from fedsim.study.validate import check_settings
 
     experiment, keys = compose_for_table(words)
-    refuse_simulation_keys(experiment, keys)
+    refuse_at_sites(experiment, keys)
     check_settings(experiment)
     return experiment, keys
+
+
+def _own_keys() -> list[str]:
+    """The hub's own, which are in no study file."""
+    from fedsim.settings.experiment import Experiment
+
+    return keys_placed(Experiment, Place.HUB)
 
 
 def _closing(folder: Path, report: bool) -> str:
@@ -91,7 +96,7 @@ def study(options: Namespace) -> str:
     from fedsim.consortium.agreement import READING_KEYS
 
     files, words = files_and_keys(options.words)
-    for word in (word for word in words if word.partition("=")[0] in _OWN_KEYS):
+    for word in (word for word in words if word.partition("=")[0] in _own_keys()):
         raise SettingsError(f"{word} is not part of a study file. Give it to `run`.")
     experiment, keys = _checked_settings(words)
     for key in keys.keys() & set(READING_KEYS) - {"missing"}:
@@ -128,7 +133,7 @@ def run(options: Namespace) -> str:
     from fedsim.consortium.agreement import read_agreement
     from fedsim.consortium.cards import parse_address
 
-    require_only(options.words, _OWN_KEYS, f"The study file fixes all but {', '.join(_OWN_KEYS)}.")
+    require_only(options.words, _own_keys(), f"The study file fixes all but {', '.join(_own_keys())}.")
     own, _ = _checked_settings(options.words)
     folder, agreement, wait = (
         _folder(options),
@@ -148,7 +153,7 @@ def run(options: Namespace) -> str:
             notice(f"Listening for the sites at {address[0]}:{end.port}.")
             yield Sites(agreement, end.exchange, wait)
 
-    checked = checked_study(agreement, **{key: getattr(own, key) for key in _OWN_KEYS})
+    checked = checked_study(agreement, **{key: getattr(own, key) for key in _own_keys()})
     run_at_sites(checked, agreement, connect)
     return _closing(checked.folder, own.report)
 

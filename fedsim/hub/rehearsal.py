@@ -16,6 +16,7 @@ from fedsim.data.tables.files import check_file
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.hub.drafting import draft
 from fedsim.hub.folder import HubFolder
+from fedsim.keys import Place, keys_placed
 from fedsim.report.words import counted, file_name, listed
 from fedsim.runtime.children import Child, child_process
 from fedsim.runtime.progress import notice
@@ -105,7 +106,7 @@ def rehearse(
         from fedsim.hub.sites import Sites, Waiting
         from fedsim.hub.study import checked_study, run_at_sites
 
-        local = {key: getattr(experiment, key) for key in ("output", "workers", "report")}
+        local = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
         study = checked_study(agreement, " ".join(each["digest"] for each in described), **local)
         approved = [site.hear() for site in sites]
         study.notices.extend(notices)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
-from fedsim.validation import AUTO, flag, number, one_of, optional, validate, whole
+from fedsim.keys import AGREED, Decides, check_keys, key
+from fedsim.validation import AUTO, flag, number, one_of, optional, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,23 +40,13 @@ class Optimizer:
     (0.1, None, 'auto')
     """
 
-    name: str = AUTO
-    lr: float = AUTO
-    batch_size: int | None = AUTO
-    momentum: float = AUTO
-    weight_decay: float = AUTO
-    decay: float = AUTO
-    keep_state: bool = True
+    name: str = key(AUTO, Decides.BASELINE, AGREED, one_of("adam", "sgd"))
+    lr: float = key(AUTO, Decides.BASELINE, AGREED, number)
+    batch_size: int | None = key(AUTO, Decides.BASELINE, AGREED, optional(whole))
+    momentum: float = key(AUTO, Decides.BASELINE, AGREED, partial(number, high=1, ends="[)"))
+    weight_decay: float = key(AUTO, Decides.BASELINE, AGREED, partial(number, ends="[)"))
+    decay: float = key(AUTO, Decides.BASELINE, AGREED, partial(number, high=1, ends="(]"))
+    keep_state: bool = key(True, Decides.FEDERATED, AGREED, flag)
 
     def __post_init__(self) -> None:
-        validate(
-            self,
-            "optimizer.",
-            name=one_of("adam", "sgd"),
-            lr=number,
-            batch_size=optional(whole),
-            momentum=partial(number, high=1, ends="[)"),
-            weight_decay=partial(number, ends="[)"),
-            decay=partial(number, high=1, ends="(]"),
-            keep_state=flag,
-        )
+        check_keys(self, "optimizer.")

@@ -6,17 +6,29 @@ from functools import partial
 from typing import Any
 
 from fedsim.errors import SettingsError
-from fedsim.validation import AUTO, choice, flag, is_auto, number, one_of, optional, validate, whole
+from fedsim.keys import AGREED, Agreed, Decides, Only, check_keys, key
+from fedsim.validation import AUTO, choice, flag, is_auto, number, one_of, optional, whole
 
 ADAPTIVE = "adaptive"
+_NOT_SEEDED = Only("secret", "the hub knows the seed, and could take the noise out")
+_NEEDS_EPSILON = Agreed((None,), "an owner approves an ε. Give privacy.epsilon")
+_NOT_CENTRAL = Agreed(
+    ("local", "secagg"), "the hub would see every site's sums before any noise. Use local or secagg"
+)
+_NOT_BY_CLIENT = Agreed(("record",), "the hub knows each site by name and size. Use privacy.unit=record")
+_NOT_EXACT = Agreed(
+    ("private",), "scaling would leave without noise, and ε would be false. Give dataset.bounds"
+)
+_NO_AUDIT = Agreed((False,), "it trains on the rows without noise. Audit the study in simulation")
+_multiplier = partial(number, low=1e-3, high=1e6, ends="[]")
 
 
-def _clip(key: str, value: Any) -> float | str:
-    return choice(key, value, (AUTO, ADAPTIVE)) if isinstance(value, str) else number(key, value)
+def _clip(name: str, value: Any) -> float | str:
+    return choice(name, value, (AUTO, ADAPTIVE)) if isinstance(value, str) else number(name, value)
 
 
-def _epsilon(key: str, value: Any) -> float:
-    return math.inf if value in (math.inf, "inf") else number(key, value, 0.01, 1000, "[]")
+def _epsilon(name: str, value: Any) -> float:
+    return math.inf if value in (math.inf, "inf") else number(name, value, 0.01, 1000, "[]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,42 +90,24 @@ class Privacy:
     (1.0, 1e-05, 'record')
     """
 
-    mechanism: str = AUTO
-    epsilon: float | None = None
-    noise_multiplier: float | None = None
-    delta: float = 1e-5
-    clip: float | str = AUTO
-    quantile: float = AUTO
-    unit: str = "record"
-    neighbours: str = "replace"
-    trust: str = "local"
-    colluding: int = 0
-    half_weight: int = AUTO
-    accounting: str = "tight"
-    preprocessing: str = "private"
-    noise_source: str = AUTO
-    audit: bool = False
+    mechanism: str = key(AUTO, Decides.FEDERATED, AGREED, one_of("none", "gaussian", "laplace"))
+    epsilon: float | None = key(None, Decides.NOISE, AGREED, optional(_epsilon))
+    noise_multiplier: float | None = key(None, Decides.NOISE, _NEEDS_EPSILON, optional(_multiplier))
+    delta: float = key(1e-5, Decides.NOISE, AGREED, partial(number, low=1e-12, high=1, ends="[)"))
+    clip: float | str = key(AUTO, Decides.FEDERATED, AGREED, _clip)
+    quantile: float = key(AUTO, Decides.FEDERATED, AGREED, partial(number, high=1))
+    unit: str = key("record", Decides.FEDERATED, _NOT_BY_CLIENT, one_of("record", "client"))
+    neighbours: str = key("replace", Decides.FEDERATED, AGREED, one_of("replace", "zero_out"))
+    trust: str = key("local", Decides.FEDERATED, _NOT_CENTRAL, one_of("local", "central", "secagg"))
+    colluding: int = key(0, Decides.NOISE, AGREED, partial(whole, least=0))
+    half_weight: int = key(AUTO, Decides.FEDERATED, AGREED, partial(whole, least=0))
+    accounting: str = key("tight", Decides.NOISE, AGREED, one_of("tight", "basic"))
+    preprocessing: str = key("private", Decides.FEDERATED, _NOT_EXACT, one_of("private", "exact"))
+    noise_source: str = key(AUTO, Decides.NOISE, _NOT_SEEDED, one_of("secret", "seed"))
+    audit: bool = key(False, Decides.FEDERATED, _NO_AUDIT, flag)
 
     def __post_init__(self) -> None:
-        validate(
-            self,
-            "privacy.",
-            mechanism=one_of("none", "gaussian", "laplace"),
-            epsilon=optional(_epsilon),
-            noise_multiplier=optional(partial(number, low=1e-3, high=1e6, ends="[]")),
-            delta=partial(number, low=1e-12, high=1, ends="[)"),
-            clip=_clip,
-            quantile=partial(number, high=1),
-            unit=one_of("record", "client"),
-            neighbours=one_of("replace", "zero_out"),
-            trust=one_of("local", "central", "secagg"),
-            colluding=partial(whole, least=0),
-            half_weight=partial(whole, least=0),
-            accounting=one_of("tight", "basic"),
-            preprocessing=one_of("private", "exact"),
-            noise_source=one_of("secret", "seed"),
-            audit=flag,
-        )
+        check_keys(self, "privacy.")
         if self.mechanism == "laplace" and self.trust == "secagg":
             raise SettingsError(
                 "privacy.trust=secagg needs privacy=gaussian: the clients' shares of Laplace noise do not "

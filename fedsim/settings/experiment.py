@@ -4,12 +4,13 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
 from fedsim.explain.settings import Explain
+from fedsim.keys import AGREED, Decides, Only, Place, check_keys, key
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
 from fedsim.settings.plugins import Plugin
@@ -23,18 +24,27 @@ from fedsim.settings.protocols import (
     PartitionerLike,
     StrategyLike,
 )
-from fedsim.validation import AUTO, MOST_ROUNDS, flag, number, one_of, optional, path, validate, whole
+from fedsim.validation import AUTO, MOST_ROUNDS, flag, number, one_of, optional, path, whole
+
+OWN_CODE = "a site runs only its installed code"
+_MADE_UP = "it is a fault that a simulation makes up"
+_PER_ROUND = "no score leaves a site during training"
+_NOT_YET = "only simulations have it"
+_BY_ITSELF = "each site computes by itself"
+_NO_WEIGHTS = "a study file holds no weights"
+_ALL, _FEDERATED = Decides.ALL_MODELS, Decides.FEDERATED
+_repeats, _any_number = partial(whole, most=MOST_ROUNDS), partial(number, low=-math.inf)
 
 
-def _device(key: str, value: Any) -> str:
+def _device(name: str, value: Any) -> str:
     numbered = isinstance(value, str) and re.fullmatch(r"cuda:(0|[1-9][0-9]*)", value)
-    return str(value if numbered else one_of("cpu", "cuda", "auto")(key, value))
+    return str(value if numbered else one_of("cpu", "cuda", "auto")(name, value))
 
 
-def _metric(key: str, value: Any) -> str:
+def _metric(name: str, value: Any) -> str:
     from fedsim.tasks.metrics import deciding_metric  # It imports SciPy, for which --help need not wait.
 
-    return deciding_metric(key, value)
+    return deciding_metric(name, value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,83 +164,51 @@ class Experiment:
     (5, 'auto', 3.0)
     """
 
-    dataset: DatasetLike = "breast_cancer"
-    partition: PartitionerLike = AUTO
-    model: ModelLike = AUTO
-    strategy: StrategyLike = "flwr.server.strategy.FedAvg"
-    personal: str | Plugin | None = "none"
-    attack: AttackLike = "none"
-    compression: CompressorLike = "none"
-    hooks: Sequence[HookLike] | Mapping[str, HookLike] = ()
-    optimizer: Optimizer = field(default_factory=Optimizer)
-    privacy: Privacy = field(default_factory=Privacy)
-    explain: Explain | None = field(default_factory=Explain)
+    dataset: DatasetLike = key("breast_cancer", Decides.ALL_MODELS, Place.DRAFT)
+    partition: PartitionerLike = key(AUTO, _FEDERATED, Only("natural", "each site has the rows that it has"))
+    model: ModelLike = key(AUTO, Decides.BASELINE, AGREED)
+    strategy: StrategyLike = key("flwr.server.strategy.FedAvg", _FEDERATED, AGREED)
+    personal: str | Plugin | None = key("none", _FEDERATED, Only("none", _NOT_YET))
+    attack: AttackLike = key("none", _FEDERATED, Only("none", _MADE_UP))
+    compression: CompressorLike = key("none", _FEDERATED, Only("none", _NOT_YET))
+    hooks: Sequence[HookLike] | Mapping[str, HookLike] = key((), _FEDERATED, Only((), OWN_CODE))
+    optimizer: Optimizer = key(Optimizer, Decides.BASELINE, AGREED)
+    privacy: Privacy = key(Privacy, _FEDERATED, AGREED)
+    explain: Explain | None = key(Explain, _FEDERATED, AGREED)
 
-    clients: int = AUTO
-    participation: float = AUTO
-    sampling: str = AUTO
-    dropout: float = 0.0
-    stragglers: float = 0.0
-    rounds: int = AUTO
-    local_epochs: int = AUTO
-    central_epochs: int = AUTO
-    folds: int = AUTO
-    split: str = "random"
-    metric: str = AUTO
-    threshold: float = 0.5
-    patience: int | None = AUTO
-    stop_on: str = "validation"
-    validation: float = 0.0
-    target_score: float | None = None
-    on_round: OnRoundLike | None = None
-    balance_classes: bool = AUTO
-    alone: bool = AUTO
-    start: str | os.PathLike[str] | None = None
-    warmup: int = 0
-    seed: int = 0
+    clients: int = key(AUTO, _FEDERATED, Place.DRAFT, whole)
+    participation: float = key(AUTO, _FEDERATED, AGREED, partial(number, high=1, ends="(]"))
+    sampling: str = key(AUTO, _FEDERATED, AGREED, one_of("turn", "random"))
+    dropout: float = key(0.0, _FEDERATED, Only(0, _MADE_UP), partial(number, high=1, ends="[)"))
+    stragglers: float = key(0.0, _FEDERATED, Only(0, _MADE_UP), partial(number, high=1, ends="[]"))
+    rounds: int = key(AUTO, _FEDERATED, AGREED, _repeats)
+    local_epochs: int = key(AUTO, _FEDERATED, AGREED, _repeats)
+    central_epochs: int = key(AUTO, _ALL, Only(0, "it needs the pooled rows"), partial(_repeats, least=0))
+    folds: int = key(AUTO, _ALL, AGREED, whole)
+    split: str = key("random", _ALL, Only("random", _NOT_YET), one_of("random", "site", "time"))
+    metric: str = key(AUTO, _ALL, AGREED, _metric)
+    threshold: float = key(0.5, _ALL, AGREED, partial(number, high=1))
+    patience: int | None = key(AUTO, _ALL, Only(None, _PER_ROUND), optional(whole))
+    stop_on: str = key("validation", _ALL, Only("validation", _PER_ROUND), one_of("validation", "test"))
+    validation: float = key(0.0, _ALL, Only(0, _PER_ROUND), partial(number, high=1, ends="[)"))
+    target_score: float | None = key(None, _FEDERATED, Only(None, _PER_ROUND), optional(_any_number))
+    on_round: OnRoundLike | None = key(None, Decides.NOTHING, Only(None, _PER_ROUND))
+    balance_classes: bool = key(AUTO, Decides.BASELINE, AGREED, flag)
+    alone: bool = key(AUTO, _FEDERATED, AGREED, flag)
+    start: str | os.PathLike[str] | None = key(None, _ALL, Only(None, _NO_WEIGHTS), optional(path))
+    warmup: int = key(0, _ALL, AGREED, partial(_repeats, least=0))
+    seed: int = key(0, _ALL, AGREED, partial(whole, least=0))
 
-    engine: str = "local"
-    ray_address: str | None = None
-    device: str = "cpu"
-    fast: bool = True
-    report: bool = True
-    workers: int | None = None
-    output: str | os.PathLike[str] = "outputs"
+    engine: str = key("local", _FEDERATED, Only("local", _BY_ITSELF), one_of("local", "ray"))
+    ray_address: str | None = key(None, Decides.NOTHING, Only(None, _BY_ITSELF), optional(path))
+    device: str = key("cpu", _ALL, Only("cpu", "sites compute on the CPU"), _device)
+    fast: bool = key(True, _ALL, AGREED, flag)
+    report: bool = key(True, Decides.NOTHING, Place.HUB, flag)
+    workers: int | None = key(None, Decides.NOTHING, Place.HUB, optional(whole))
+    output: str | os.PathLike[str] = key("outputs", Decides.NOTHING, Place.HUB, path)
 
     def __post_init__(self) -> None:
-        count, repeats = partial(whole, least=0), partial(whole, most=MOST_ROUNDS)
-        validate(
-            self,
-            "",
-            clients=whole,
-            participation=partial(number, high=1, ends="(]"),
-            sampling=one_of("turn", "random"),
-            dropout=partial(number, high=1, ends="[)"),
-            stragglers=partial(number, high=1, ends="[]"),
-            rounds=repeats,
-            local_epochs=repeats,
-            central_epochs=partial(repeats, least=0),
-            folds=whole,
-            split=one_of("random", "site", "time"),
-            metric=_metric,
-            threshold=partial(number, high=1),
-            patience=optional(whole),
-            stop_on=one_of("validation", "test"),
-            validation=partial(number, high=1, ends="[)"),
-            target_score=optional(partial(number, low=-math.inf)),
-            balance_classes=flag,
-            alone=flag,
-            start=optional(path),
-            warmup=partial(repeats, least=0),
-            seed=count,
-            engine=one_of("local", "ray"),
-            ray_address=optional(path),
-            device=_device,
-            fast=flag,
-            report=flag,
-            workers=optional(whole),
-            output=path,
-        )
+        check_keys(self, "")
         for name, kind in (("optimizer", Optimizer), ("privacy", Privacy), ("explain", Explain)):
             value = getattr(self, name)
             if not (isinstance(value, kind) or (name == "explain" and value is None)):
@@ -247,10 +225,11 @@ class Experiment:
 class ResolvedExperiment(Experiment):
     """An experiment whose parts are all Plugins, and whose hooks have names."""
 
-    partition: Plugin
-    model: Plugin
-    strategy: Plugin
-    personal: Plugin
-    attack: Plugin
-    compression: Plugin
-    hooks: Mapping[str, Plugin]
+    if TYPE_CHECKING:  # To declare them again at run time would drop the keys' facts.
+        partition: Plugin
+        model: Plugin
+        strategy: Plugin
+        personal: Plugin
+        attack: Plugin
+        compression: Plugin
+        hooks: Mapping[str, Plugin]

@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
+from fedsim.keys import Decides, keys_deciding
 from fedsim.privacy import secret
 from fedsim.privacy.settings import ADAPTIVE, Privacy
 from fedsim.settings.client_options import GROUPS, NONE
@@ -22,20 +23,6 @@ from fedsim.study.source import deciding_code, digest_of, fedsim_digest
 
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
-
-_WITHOUT_EFFECT = ("report", "workers", "output", "ray_address", "on_round")
-_DECIDE_CENTRAL = (
-    "central_model",
-    "central_optimizer",
-    "central_epochs",
-    "central_balance_classes",
-    "folds",
-    "split",
-    "patience",
-    "validation",
-)
-_DECIDE_NOISE = ("epsilon", "noise_multiplier", "delta", "accounting", "colluding", "noise_source")
-_DECIDE_ANY = ("stop_on", "metric", "threshold", "seed", "device", "fast", "start", "warmup")
 
 
 @dataclass(frozen=True)
@@ -103,7 +90,7 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
     settings: dict[str, Any] = {
         each.name: getattr(experiment, each.name)
         for each in fields(experiment)
-        if each.name not in _WITHOUT_EFFECT
+        if each.name not in keys_deciding(experiment, Decides.NOTHING)
     }
     settings |= {
         "dataset": {**_described(source), "name": dataset.name},
@@ -147,9 +134,10 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
             )
     if not experiment.model.is_built_in("model"):
         decided["central_model"] = decided["model"]
-    central = [decided[key] for key in ("dataset", *_DECIDE_CENTRAL, *_DECIDE_ANY)]
+    central = [decided[key] for key in keys_deciding(experiment, Decides.ALL_MODELS)]
+    central += [decided[f"central_{key}"] for key in keys_deciding(experiment, Decides.BASELINE)]
     # An adaptive clip follows more slowly under more noise, and so does the control that only clips.
-    idle = () if experiment.privacy.clip == ADAPTIVE else _DECIDE_NOISE
+    idle = () if experiment.privacy.clip == ADAPTIVE else keys_deciding(Privacy, Decides.NOISE)
     noiseless = decided | {
         "privacy": settings["privacy"] | dict.fromkeys(idle),
         "secret": None,

@@ -165,7 +165,9 @@ def train_model(
         train = partial(train_federated, job, design.plan)
     else:
         train = partial(_train_baseline, job, model.client)
-    training = workspace.jobs.once(key, train, share=workspace.central_id if model == CENTRAL else None)
+    # A partition that leaves rows out decides the central model too.
+    shared = model == CENTRAL and not encoded.fold.unowned
+    training = workspace.jobs.once(key, train, share=workspace.central_id if shared else None)
     job.checkpoint.unlink(missing_ok=True)
     if listen:
         listen(training.rounds.history)
