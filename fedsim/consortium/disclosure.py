@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedsim.privacy.statement import epsilon_text, privacy_record
-from fedsim.report.words import counted
 from fedsim.settings.summed import learns_from_sums
 from fedsim.study.design import Design
+from fedsim.wording import counted
 
 _EPSILONS = ("epsilon_spent", "epsilon_replace_one", "epsilon_zero_out", "delta")
 _SIDE_RELEASES = {

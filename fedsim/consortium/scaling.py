@@ -15,7 +15,7 @@ from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.limits import MAX_LEVELS
 from fedsim.data.tables.cells import Column
 from fedsim.data.tables.outliers import outliers
-from fedsim.report.words import listed
+from fedsim.wording import listed
 
 Summary = dict[str, dict[str, Any]]
 """One site's, by column."""

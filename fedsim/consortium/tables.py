@@ -5,9 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from fedsim.report.runs.predictions import Scores
-from fedsim.report.runs.real_sites import WITHHELD, overall_scores, read_sites
-from fedsim.report.runs.scores import task_metrics
+from fedsim.analyses.scores.bootstrap import Scores, task_metrics
+from fedsim.analyses.scores.pooling import WITHHELD, overall_scores, read_sites
 from fedsim.study.design import Design
 from fedsim.types import FEDERATED
 

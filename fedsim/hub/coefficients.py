@@ -14,12 +14,12 @@ from fedsim.hub.sites import Sites
 from fedsim.models.glm.coefficients import Specification
 from fedsim.models.glm.sums import KINDS
 from fedsim.models.glm.terms import terms_of
-from fedsim.report.words import listed
 from fedsim.study.coefficients import Coefficients, federated_fit, federated_totals, whole_fold
 from fedsim.study.design import Design
 from fedsim.study.encode import EncodedFold
 from fedsim.study.federate import Federation
 from fedsim.types import FEDERATED, ArrayDict
+from fedsim.wording import listed
 
 
 def fit_on_all_rows(design: Design, sites: Sites, rows: Sequence[int], l2: float | None) -> Coefficients:

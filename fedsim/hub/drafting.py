@@ -14,12 +14,12 @@ from fedsim.data.outcome import Outcome
 from fedsim.data.tables.cells import TRUTH, as_list, as_text, canonical, key_of
 from fedsim.data.tables.columns import is_range
 from fedsim.errors import DataError, SettingsError, suggestion
-from fedsim.report.words import listed
 from fedsim.settings.experiment import Experiment
 from fedsim.store.files import strict
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.validation import is_auto
+from fedsim.wording import listed
 
 _NEARLY_BLANK = f"at each site it is {BLANK}, but for a few rows at most. dataset.bounds would keep it"
 _BY_COLUMN = ("bounds", "missing")

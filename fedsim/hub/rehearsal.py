@@ -17,12 +17,12 @@ from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.hub.drafting import draft
 from fedsim.hub.folder import HubFolder
 from fedsim.keys import Place, keys_placed
-from fedsim.report.words import counted, file_name, listed
 from fedsim.runtime.children import Child, child_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.experiment import Experiment
 from fedsim.store.files import make_private_folder
 from fedsim.store.folder import JOBS
+from fedsim.wording import counted, file_name, listed
 
 _LOOPBACK = "127.0.0.1"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

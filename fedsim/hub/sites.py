@@ -7,9 +7,9 @@ from fedsim.consortium.agreement import Agreement
 from fedsim.consortium.messages import MEANINGS, Code, SiteReply, SiteRequest
 from fedsim.errors import LinkError
 from fedsim.federation.flower.link.relay import RelayEngine
-from fedsim.report.words import listed
 from fedsim.runtime.progress import notice
 from fedsim.store.records import from_bytes, to_bytes
+from fedsim.wording import listed
 
 Waiting = Callable[[list[int], float], None]
 Carrier = Callable[[Mapping[int, bytes], Waiting], Mapping[int, bytes]]

@@ -26,7 +26,6 @@ from fedsim.hub import coefficients
 from fedsim.hub.encode import encode_at_sites
 from fedsim.hub.sites import Sites
 from fedsim.models.glm.family import Glm
-from fedsim.report.words import listed
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator
@@ -43,6 +42,7 @@ from fedsim.study.train import Training
 from fedsim.study.training_tables import round_warnings
 from fedsim.study.validate_parts import check_federation, design_warnings
 from fedsim.types import FEDERATED
+from fedsim.wording import listed
 
 
 def checked_study(agreement: Agreement, files: str = "", **local: Any) -> Study:

@@ -32,12 +32,13 @@ from fedsim.report.sections import (
     validation,
 )
 from fedsim.report.sections.audit import broken_guarantees
-from fedsim.report.words import counted, listed, notes_once
+from fedsim.report.words import notes_once
 from fedsim.results import Run
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.validation import optional, path, whole
+from fedsim.wording import counted, listed
 
 _OWN_REPORT = "It ran at real sites, stores no rows to compare on, and has a report of its own."
 _TESTED_ON = {"site": "tests at sites that took no part", "time": "tests on later rows"}

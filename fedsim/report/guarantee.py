@@ -5,7 +5,7 @@ from typing import Any
 
 from fedsim.privacy.statement import SEEDED, epsilon_text
 from fedsim.report.runs.groups import Group, spent_by
-from fedsim.report.words import listed
+from fedsim.wording import listed
 
 _PROTECTED = {
     "row": "any one row",

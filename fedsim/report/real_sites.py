@@ -15,9 +15,10 @@ from fedsim.report.runs.selection import LeftOut, caveats
 from fedsim.report.sections import coefficients, guarantee, joining, provenance, scores, site_importance
 from fedsim.report.sections.learning_curves import Curve
 from fedsim.report.sections.risk_curves import risk_figures
-from fedsim.report.words import MODELS, counted, listed
+from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.types import FEDERATED, LOCAL_ONLY
+from fedsim.wording import counted, listed
 
 _ASKED = ("useful", "calibration", "joining")
 _ONLY_IN_SIMULATION = (

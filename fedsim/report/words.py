@@ -1,7 +1,6 @@
 """Numbers, lists and names as text. A missing value is a dash, never "nan"."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import pandas as pd
 from fedsim.stats.intervals import Estimate
 from fedsim.tasks.metrics import BRIER, INTEGRATED_BRIER, Metric
 from fedsim.types import CENTRAL, FEDERATED, LOCAL_ONLY
+from fedsim.wording import listed
 
 DASH = "–"
 MODELS = {LOCAL_ONLY: "alone", FEDERATED: "federated", CENTRAL: "central"}
@@ -104,25 +104,9 @@ def joined(*labels: str) -> str:
     return ", ".join(filter(None, labels))
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
-def listed(items: Sequence[str], most: int = 6) -> str:
-    """ "a, b and c", or "a, b and 9 more"."""
-    shown = [*items[: most - 1], f"{len(items) - most + 1} more"] if len(items) > most else list(items)
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
-
-
 def about(label: str, sentence: str) -> str:
     """A sentence, led by the label of what it speaks of if there is one."""
     return f"{label}: {sentence}" if label else capitalised(sentence)
-
-
-def file_name(*parts: str) -> str:
-    """A name for a figure's or a table's files, from a stem and labels. The page numbers any that clash."""
-    joined = "_".join(parts).lower().replace("ε", "eps").replace("∞", "inf")
-    return re.sub(r"[^a-z0-9]+", "_", joined).strip("_")[:100]
 
 
 def capitalised(text: str) -> str:

@@ -20,7 +20,6 @@ from fedsim.data.tables.cells import Column
 from fedsim.errors import FedsimError
 from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.report.words import listed
 from fedsim.runtime.seeds import generator
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.site.ledger import Cost, Ledger
@@ -28,6 +27,7 @@ from fedsim.site.policy import Policy
 from fedsim.site.reading import read_as_agreed
 from fedsim.study.design import Design, Fold
 from fedsim.types import TEST, TRAIN
+from fedsim.wording import listed
 
 
 @dataclass(frozen=True)

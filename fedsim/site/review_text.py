@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from fedsim.data.dataset import Dataset
 from fedsim.privacy.statement import epsilon_text
-from fedsim.report.words import counted, listed
 from fedsim.site.ledger import Ledger
+from fedsim.wording import counted, listed
 
 if TYPE_CHECKING:
     from fedsim.site.review import Review

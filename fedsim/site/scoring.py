@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.analyses.scores.bootstrap import ByTraining
+from fedsim.analyses.scores.summaries import summarise_scores
 from fedsim.consortium.small_groups import group_size, nearly_constant, without_small_inputs
 from fedsim.explain.attributions import sample
 from fedsim.explain.backgrounds import FEWEST_ROWS
-from fedsim.report.runs.predictions import ByTraining
-from fedsim.report.runs.site_summaries import summarise_scores
 from fedsim.runtime.seeds import generator
 from fedsim.site.review import Review
 from fedsim.stats.agreement import cosine_distance

@@ -8,9 +8,9 @@ from scipy.special import log_softmax
 from sklearn import metrics
 from sklearn.dummy import DummyClassifier
 
+from fedsim.analyses.scores.bootstrap import resampled_scores
 from fedsim.report.render.blocks import TableBlock
 from fedsim.report.runs.groups import group_runs
-from fedsim.report.runs.predictions import resampled_scores
 from fedsim.report.runs.scores import Scored
 from fedsim.report.sections import joining, scores
 from fedsim.stats.resampling import Predictions, Resamples

@@ -7,7 +7,7 @@ from scipy.special import expit, logit
 from sklearn import metrics
 from sklearn.linear_model import LogisticRegression
 
-from fedsim.report.runs.predictions import resampled_scores
+from fedsim.analyses.scores.bootstrap import resampled_scores
 from fedsim.stats.budgets import break_even, recommended_range, usefulness_bar
 from fedsim.stats.intervals import Estimate, auroc_interval, mean_interval, proportion
 from fedsim.stats.resampling import Predictions

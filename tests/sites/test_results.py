@@ -11,11 +11,11 @@ from lifelines.utils import concordance_index
 from sklearn import metrics
 
 import fedsim
+from fedsim.analyses.scores.bootstrap import model_scores
 from fedsim.consortium.design import prepared
 from fedsim.errors import StoreError
 from fedsim.federation.flower.engines import open_engine
 from fedsim.report.runs.groups import group_runs
-from fedsim.report.runs.predictions import model_scores
 from fedsim.report.runs.real_sites import ScoredAtSites
 from fedsim.runtime.process import borrowed_process
 from fedsim.stats.resampling import Predictions

@@ -7,10 +7,10 @@ from lifelines import KaplanMeierFitter
 from lifelines.utils import concordance_index
 from sklearn import metrics as sk
 
+from fedsim.analyses.scores.bootstrap import model_scores
 from fedsim.data.client_data import ClientData, Question
 from fedsim.data.encoding import task_fitting
 from fedsim.report.runs.outcome_curves import RiskGroup
-from fedsim.report.runs.predictions import model_scores
 from fedsim.stats.resampling import Predictions, curve_times, resample
 from fedsim.tasks import metrics
 from fedsim.tasks.classification import Classification

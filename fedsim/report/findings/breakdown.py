@@ -8,15 +8,16 @@ from functools import cached_property
 import numpy as np
 from scipy.special import expit, logit
 
+from fedsim.analyses.scores.parts import Site
 from fedsim.report.findings.calibration import calibration_of, risks
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scored
-from fedsim.report.runs.sites import Site
-from fedsim.report.words import counted, in_sentence, level, listed
+from fedsim.report.words import in_sentence, level
 from fedsim.stats.between_sites import Spread, between_sites
 from fedsim.stats.intervals import Z95, Estimate
 from fedsim.tasks.metrics import Metric
 from fedsim.types import FEDERATED
+from fedsim.wording import counted, listed
 
 SITE, PERIOD = "site", "period"
 _LEVEL = 0.05

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fedsim.analyses.scores.bootstrap import CALIBRATION, VALUE_CALIBRATION, Scores
+from fedsim.analyses.scores.parts import FEWEST_EVENTS
 from fedsim.report.findings.finding import Answer, Conclusion, remedy
 from fedsim.report.runs.groups import Group
-from fedsim.report.runs.predictions import CALIBRATION, VALUE_CALIBRATION, Scores
 from fedsim.report.runs.scores import Scoreboard, Scored
-from fedsim.report.runs.sites import FEWEST_EVENTS
 from fedsim.report.words import amount, capitalised, in_sentence, number
 from fedsim.stats.intervals import Estimate, proportion
 from fedsim.tasks.metrics import BIAS, MEAN_RISK, SLOPE, VALUE_SD

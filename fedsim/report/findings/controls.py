@@ -11,13 +11,14 @@ from fedsim.report.findings.finding import Answer, Conclusion
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard
-from fedsim.report.words import capitalised, listed, number
+from fedsim.report.words import capitalised, number
 from fedsim.stats.comparisons import CENTRAL_GAP, LOCAL_GAP
 from fedsim.stats.energy import Effect, energy_verdict
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.verdict import LEVEL, MOST_SEEDS
 from fedsim.stats.wording import main_features
 from fedsim.types import WITHOUT
+from fedsim.wording import listed
 
 
 class Cause(NamedTuple):

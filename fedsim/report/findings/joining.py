@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from fedsim.analyses.scores.parts import FEWEST_EVENTS, INFORMATIVE, Site
 from fedsim.report.findings.calibration import calibration_of, risks
 from fedsim.report.findings.finding import Answer, Conclusion, Finding, compare
 from fedsim.report.findings.scores import gap_remedy, verdict_clause
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, Scored
 from fedsim.report.runs.series import epsilon_series
-from fedsim.report.runs.sites import FEWEST_EVENTS, INFORMATIVE, Site
 from fedsim.report.words import change, level
 from fedsim.stats.budgets import break_even
 from fedsim.stats.intervals import Estimate

@@ -12,11 +12,12 @@ from fedsim.report.runs.groups import BUDGET, Group, value_text
 from fedsim.report.runs.matching import differences
 from fedsim.report.runs.scores import Scoreboard, Scored
 from fedsim.report.runs.series import EpsilonSeries, epsilon_series
-from fedsim.report.words import change, in_sentence, listed
+from fedsim.report.words import change, in_sentence
 from fedsim.stats.budgets import Range, recommended_range, usefulness_bar
 from fedsim.stats.intervals import Estimate
 from fedsim.tasks.metrics import Metric
 from fedsim.types import FEDERATED
+from fedsim.wording import listed
 
 _NOISE_ONLY = (
     *BUDGET,

@@ -15,7 +15,8 @@ from fedsim.report.findings.joining import joining
 from fedsim.report.findings.privacy_cost import privacy_cost
 from fedsim.report.findings.scores import federated_vs_central, useful
 from fedsim.report.runs.scores import Scoreboard
-from fedsim.report.words import about, listed
+from fedsim.report.words import about
+from fedsim.wording import listed
 
 _MOST_NAMED = 5
 

@@ -15,11 +15,12 @@ from fedsim.report.findings.questions import Answered, as_json, as_lines
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.drawing import draw
 from fedsim.report.render.latex import latex_table
-from fedsim.report.words import entry, file_name
+from fedsim.report.words import entry
 from fedsim.runtime.progress import bar
 from fedsim.store.checksums import checksums
 from fedsim.store.files import read_json, write_bytes, write_json, write_table
 from fedsim.store.folder import REPORT_FILES
+from fedsim.wording import file_name
 
 PAGE, SUMMARY = "report.html", "findings.txt"
 _ALWAYS = (PAGE, SUMMARY, "findings.json")

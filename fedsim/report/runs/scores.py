@@ -8,16 +8,16 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedsim.report.runs.groups import Group, group_runs
-from fedsim.report.runs.predictions import (
+from fedsim.analyses.scores.bootstrap import (
     CALIBRATION,
     VALUE_CALIBRATION,
     Scores,
-    TestedRows,
-    first_fold,
     model_scores,
+    task_metrics,
 )
-from fedsim.report.runs.sites import Site, score_sites
+from fedsim.analyses.scores.parts import Site, score_sites
+from fedsim.report.runs.groups import Group, group_runs
+from fedsim.report.runs.predictions import TestedRows, first_fold
 from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.stats.intervals import Estimate
@@ -178,12 +178,6 @@ def plain_metric(group: Group) -> Metric:
 def risk_metric(group: Group) -> Metric:
     """What judges the risks themselves, where the main metric judges their order."""
     return INTEGRATED_BRIER if group.task == "survival" else BRIER
-
-
-def task_metrics(task: str, two_classes: bool) -> list[Metric]:
-    """The columns of scores.csv."""
-    stored = (each for each in METRICS.values() if each.stored and each.task == task)
-    return [each for each in stored if two_classes or not each.two_classes]
 
 
 def tabled_metrics(groups: Iterable[Group]) -> list[Metric]:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fedsim.errors import SettingsError, StoreError
 from fedsim.report.runs.groups import flat_settings, seed_of, settings_key
-from fedsim.report.words import counted, listed
 from fedsim.results import Run
 from fedsim.runtime.progress import notice
 from fedsim.store.folder import SUMMARY, was_edited, with_checksum
+from fedsim.wording import counted, listed
 
 LeftOut = Sequence[tuple[str, str]]
 _EXPLAINED = {"shap.parquet", "row_agreement.parquet"}

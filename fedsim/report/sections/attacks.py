@@ -13,8 +13,9 @@ from fedsim.report.runs.groups import Group, labels
 from fedsim.report.runs.matching import by_data, matched_sets
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.sections.captions import score_intervals
-from fedsim.report.words import about, by_verdict, change, file_name, interval
+from fedsim.report.words import about, by_verdict, change, interval
 from fedsim.stats.intervals import Estimate
+from fedsim.wording import file_name
 
 _LEADS = {
     Answer.WORSE: "Harmed",

@@ -15,10 +15,11 @@ from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.tabulate import Shown, tabulate
 from fedsim.report.runs.groups import Group
-from fedsim.report.words import DASH, about, file_name, listed
+from fedsim.report.words import DASH, about
 from fedsim.stats.between_sites import between_sites
 from fedsim.stats.intervals import Estimate
 from fedsim.types import CENTRAL, FEDERATED, LOCAL_ONLY
+from fedsim.wording import file_name, listed
 
 _MOST_GROUPS, _MOST_LINES, _MOST_PANELS, _MOST_SITES = 6, 40, 12, 12
 _MEASURES = {

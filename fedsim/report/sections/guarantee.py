@@ -12,7 +12,7 @@ from fedsim.report.render.blocks import Block, Section, TableBlock, Text
 from fedsim.report.render.tabulate import Shown, bound, tabulate
 from fedsim.report.runs.groups import MECHANISMS, Group, spent_by
 from fedsim.report.sections.audit import audit_blocks, membership_findings
-from fedsim.report.words import counted
+from fedsim.wording import counted
 
 _KIND = ("mechanism", "unit", "trust", "neighbouring")
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Site
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.calibration import risks
 from fedsim.report.findings.joining import Gains, gains, joining_from, sweeps
@@ -13,12 +14,12 @@ from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.tabulate import Shown, signed, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
-from fedsim.report.runs.sites import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Site
 from fedsim.report.sections import joining_figures
-from fedsim.report.words import MODELS, about, counted, file_name, interval, listed
+from fedsim.report.words import MODELS, about, interval
 from fedsim.stats.resampling import Score
 from fedsim.tasks.metrics import OBSERVED
 from fedsim.types import FEDERATED
+from fedsim.wording import counted, file_name, listed
 
 _TITLE = "Each client"
 _MOST_DETAILED = 2

@@ -7,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.analyses.scores.parts import Site
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.finding import Answer
 from fedsim.report.findings.joining import Gains
 from fedsim.report.render import style
-from fedsim.report.runs.sites import Site
 from fedsim.report.sections.risk_curves import RARE
 from fedsim.report.words import MODELS
 from fedsim.stats.intervals import proportion

@@ -15,8 +15,9 @@ from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.scores import Scoreboard, compared_metrics
 from fedsim.report.runs.series import Named
 from fedsim.report.sections.captions import interval_note, score_intervals
-from fedsim.report.words import about, file_name, interval, listed
+from fedsim.report.words import about, interval
 from fedsim.stats.intervals import Estimate
+from fedsim.wording import file_name, listed
 
 _MOST_SETS_IN_WORDS = 2
 

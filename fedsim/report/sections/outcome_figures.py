@@ -8,18 +8,19 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.analyses.scores.bootstrap import as_two_classes
+from fedsim.analyses.scores.curves import calibration_bins
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure
 from fedsim.report.render.tabulate import tabulate
-from fedsim.report.runs.curves import calibration_bins
 from fedsim.report.runs.groups import seed_of
 from fedsim.report.runs.outcome_curves import RiskGroup, ValueBin, risk_groups, value_bins
-from fedsim.report.runs.predictions import as_two_classes
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.sections.learning_curves import Curve
-from fedsim.report.words import about, file_name
+from fedsim.report.words import about
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.resampling import Predictions, curve_times
+from fedsim.wording import file_name
 
 _COLOURS = {"low": style.SKY, "middle": style.GREY, "high": style.VERMILION, "all": style.BLACK}
 _STEPS = 101

@@ -16,7 +16,8 @@ from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.groups import seed_of
 from fedsim.report.runs.matching import apart_by
 from fedsim.report.runs.scores import Scoreboard, Scored
-from fedsim.report.words import about, counted, file_name
+from fedsim.report.words import about
+from fedsim.wording import counted, file_name
 
 _MOST_PICTURES = 4
 _MOST_NAMED = 20

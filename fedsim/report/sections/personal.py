@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.analyses.scores.parts import FEWEST_SHOWN
 from fedsim.report.findings.finding import Answer, compare
 from fedsim.report.render.blocks import Block, Section, TableBlock
 from fedsim.report.render.tabulate import measured, signed, tabulate
 from fedsim.report.runs.explanations import Explained, matrix
 from fedsim.report.runs.scores import Scoreboard, Scored
-from fedsim.report.runs.sites import FEWEST_SHOWN
-from fedsim.report.words import about, by_verdict, change, file_name, interval, listed
+from fedsim.report.words import about, by_verdict, change, interval
 from fedsim.stats.comparisons import ESTIMATOR_FLOOR, FEDERATED_LOCAL, PERSONAL_GAP, PERSONAL_LOCAL
 from fedsim.stats.intervals import Estimate
 from fedsim.types import FEDERATED, LOCAL_ONLY, PERSONAL
+from fedsim.wording import file_name, listed
 
 _OTHERS = {FEDERATED: "federated", LOCAL_ONLY: "alone"}
 _LEADS = {

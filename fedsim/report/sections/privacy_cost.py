@@ -20,9 +20,10 @@ from fedsim.report.runs.series import EpsilonSeries, Panel
 from fedsim.report.sections.captions import score_intervals
 from fedsim.report.sections.learning_curves import Curve, curves_figure, rounds_table
 from fedsim.report.sections.risk_curves import risk_figures
-from fedsim.report.words import about, file_name, in_sentence, joined, listed
+from fedsim.report.words import about, in_sentence, joined
 from fedsim.stats.budgets import KEPT_SHARE
 from fedsim.tasks.metrics import ACCURACY, BRIER, INTEGRATED_BRIER, SLOPE, Metric
+from fedsim.wording import file_name, listed
 
 # Table 4.4 of Tomé's thesis.
 _THESIS = {

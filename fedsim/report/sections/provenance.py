@@ -7,7 +7,8 @@ from fedsim.report.render.tabulate import Shown, tabulate
 from fedsim.report.runs.groups import Group, seed_of, value_text, varying
 from fedsim.report.runs.matching import by_data
 from fedsim.report.runs.selection import LeftOut
-from fedsim.report.words import about, file_name, joined
+from fedsim.report.words import about, joined
+from fedsim.wording import file_name
 
 
 def section(groups: Sequence[Group], left_out: LeftOut) -> Section:

@@ -8,15 +8,16 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.analyses.scores.curves import calibration_bins, net_benefit, roc
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure
-from fedsim.report.runs.curves import calibration_bins, net_benefit, roc
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.sections.learning_curves import Curve
 from fedsim.report.sections.outcome_figures import predicted_against_observed, survival_by_risk
-from fedsim.report.words import about, file_name
+from fedsim.report.words import about
 from fedsim.stats.resampling import Predictions
 from fedsim.tasks.metrics import OBSERVED
+from fedsim.wording import file_name
 
 RARE = 0.2
 _FALSE_RATES = np.linspace(0, 1, 101) ** 2  # Dense where the curve is steep.

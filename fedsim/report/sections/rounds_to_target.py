@@ -11,8 +11,9 @@ from fedsim.report.render.tabulate import Shown, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.runs.series import Named
-from fedsim.report.words import about, file_name
+from fedsim.report.words import about
 from fedsim.tasks.metrics import LOSS, Metric, checked_target, target_metric
+from fedsim.wording import file_name
 
 _TARGET_SHARE = 0.95
 

@@ -15,9 +15,10 @@ from fedsim.report.runs.scores import Scoreboard, Scored, compared_metrics, tabl
 from fedsim.report.sections.captions import score_intervals
 from fedsim.report.sections.learning_curves import Curve, curves_figure, rounds_table
 from fedsim.report.sections.risk_curves import risk_figures
-from fedsim.report.words import MODELS, about, counted, file_name, listed
+from fedsim.report.words import MODELS, about
 from fedsim.tasks.metrics import AUROC, C_INDEX, MACRO_F1, R2, SLOPE, Metric
 from fedsim.types import CENTRAL, FEDERATED, LOCAL_ONLY, ModelId
+from fedsim.wording import counted, file_name, listed
 
 _FEW_GROUPS = 2
 _CURVES_A_FIGURE = 8

@@ -11,9 +11,10 @@ from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.groups import Group
-from fedsim.report.words import in_brackets, listed
+from fedsim.report.words import in_brackets
 from fedsim.stats.intervals import Z95, Estimate
 from fedsim.types import FEDERATED, LOCAL_ONLY
+from fedsim.wording import listed
 
 _TITLE = "Explanations"
 _MOST_FEATURES, _MOST_SITES = 15, 8

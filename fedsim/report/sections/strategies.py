@@ -17,7 +17,8 @@ from fedsim.report.runs.series import Named
 from fedsim.report.sections.captions import score_intervals
 from fedsim.report.sections.learning_curves import Curve, curves_figure
 from fedsim.report.sections.rounds_to_target import strategy_costs
-from fedsim.report.words import about, by_verdict, change, file_name
+from fedsim.report.words import about, by_verdict, change
+from fedsim.wording import file_name
 
 _MOST_FINDINGS = 4
 _LEADS = {

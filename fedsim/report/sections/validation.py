@@ -6,17 +6,18 @@ from functools import partial
 
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE
 from fedsim.report.findings.breakdown import Breakdown, breakdowns
 from fedsim.report.findings.calibration import risks
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock
 from fedsim.report.render.tabulate import measured, tabulate
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
-from fedsim.report.runs.sites import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE
-from fedsim.report.words import MODELS, about, file_name
+from fedsim.report.words import MODELS, about
 from fedsim.stats.intervals import Estimate
 from fedsim.tasks.metrics import BIAS, EXCESS_RISK
 from fedsim.types import CENTRAL, FEDERATED
+from fedsim.wording import file_name
 
 _MOST_DETAILED = 2
 _MOST_DRAWN = 40

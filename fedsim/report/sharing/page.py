@@ -14,10 +14,11 @@ from fedsim.report.sections import coefficients, site_importance
 from fedsim.report.sections.explanations.importance import importance_blocks, leading_sentence
 from fedsim.report.sections.learning_curves import Curve, curves_figure
 from fedsim.report.sharing.contents import Contents
-from fedsim.report.words import MODELS, counted, listed
+from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.runtime.threads import usable_cores
 from fedsim.types import CENTRAL, FEDERATED
+from fedsim.wording import counted, listed
 
 _MOST_FEATURES = 40
 

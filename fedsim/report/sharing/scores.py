@@ -7,22 +7,24 @@ from typing import Any
 
 import pandas as pd
 
+from fedsim.analyses.scores.bootstrap import Scores, model_scores
+from fedsim.analyses.scores.parts import Site
 from fedsim.report.findings.questions import QUESTIONS, answers
 from fedsim.report.render.blocks import Block, Section, TableBlock, Text
 from fedsim.report.render.tabulate import measured, tabulate
 from fedsim.report.runs.groups import Group
-from fedsim.report.runs.predictions import Scores, TestedRows, model_scores
+from fedsim.report.runs.predictions import TestedRows
 from fedsim.report.runs.real_sites import ScoredAtSites
 from fedsim.report.runs.scores import Scored, tabled_metrics
-from fedsim.report.runs.sites import Site
 from fedsim.report.sections import validation
 from fedsim.report.sections.scores import meanings
 from fedsim.report.sharing.contents import Contents, only_columns
 from fedsim.report.sharing.counts import FEWEST, Patients, ScoredParts
-from fedsim.report.words import MODELS, counted
+from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.tasks.metrics import METRICS
 from fedsim.types import CENTRAL, FEDERATED, SUBGROUP, ModelId
+from fedsim.wording import counted
 
 _METRICS = """
     accuracy f1_macro loss auroc auprc brier calibration_slope mean_predicted observed sensitivity specificity

@@ -13,8 +13,8 @@ from fedsim.report.sharing.coefficients import private_coefficients
 from fedsim.report.sharing.contents import Contents, only_columns
 from fedsim.report.sharing.counts import FEWEST, Patients
 from fedsim.report.sharing.layout import common_summary, is_grouped_at_sites, pick
-from fedsim.report.words import listed
 from fedsim.results import Run
+from fedsim.wording import listed
 
 _PRIVACY = """
     mechanism unit trust neighbouring delta epsilon_requested epsilon_spent epsilon_replace_one

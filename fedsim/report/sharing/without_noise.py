@@ -14,9 +14,9 @@ from fedsim.report.sharing.contents import Contents, only_columns
 from fedsim.report.sharing.counts import FEWEST, Patients
 from fedsim.report.sharing.layout import common_summary, is_grouped_at_sites, pick
 from fedsim.report.sharing.scores import add_simulation_scores, add_site_scores, site_counts
-from fedsim.report.words import counted
 from fedsim.results import Run
 from fedsim.tasks.registry import stored_task
+from fedsim.wording import counted
 
 # seed_importance.csv and drift_ranks.csv stay out: they are means over some of the rows of importance.csv,
 # and the difference could be a single row's.

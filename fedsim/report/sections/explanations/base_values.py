@@ -8,8 +8,9 @@ import pandas as pd
 from fedsim.report.render.blocks import TableBlock
 from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.explanations import Explained, seed_entry
-from fedsim.report.words import about, file_name
+from fedsim.report.words import about
 from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_LOCAL, FEDERATED_POOLED
+from fedsim.wording import file_name
 
 
 def base_value_tables(settings: Sequence[Explained]) -> list[TableBlock]:

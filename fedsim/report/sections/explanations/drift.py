@@ -16,9 +16,10 @@ from fedsim.report.runs.explanations import REPEAT, Explained, where
 from fedsim.report.sections.captions import interval_note
 from fedsim.report.sections.explanations.importance import leading
 from fedsim.report.sections.explanations.marks import BAND_NOTE, DISTANCE, floor_band, nth_line, title
-from fedsim.report.words import about, file_name
+from fedsim.report.words import about
 from fedsim.stats.comparisons import CENTRAL_GAP, FINAL_GAP, FLOOR_OF, LOCAL_GAP
 from fedsim.stats.intervals import Estimate
+from fedsim.wording import file_name
 
 _TITLES = {
     FINAL_GAP: "To the final model's",

@@ -13,9 +13,10 @@ from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.sections.captions import interval_note
 from fedsim.report.sections.explanations.marks import title
-from fedsim.report.words import about, counted, file_name, listed
+from fedsim.report.words import about
 from fedsim.stats.comparisons import FEDERATED_POOLED, SCENARIOS
 from fedsim.stats.intervals import Estimate
+from fedsim.wording import counted, file_name, listed
 
 TOP = 15
 # The Gini correlation between a feature and its SHAP value from which it has a direction.

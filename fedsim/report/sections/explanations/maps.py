@@ -9,8 +9,9 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.report.render.blocks import Figure
 from fedsim.report.render.style import safe_text
 from fedsim.report.runs.explanations import Explained, matrix
-from fedsim.report.words import about, file_name
+from fedsim.report.words import about
 from fedsim.stats.comparisons import SCENARIOS
+from fedsim.wording import file_name
 
 _CLASSES_SHOWN = 10
 

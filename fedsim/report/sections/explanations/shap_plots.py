@@ -11,9 +11,10 @@ from fedsim.report.render.blocks import Figure
 from fedsim.report.render.style import BLUE, GREY, VERMILION, name_rows, safe_text
 from fedsim.report.runs.explanations import Explained, matrix
 from fedsim.report.sections.explanations.importance import leading
-from fedsim.report.words import about, counted, file_name, number
+from fedsim.report.words import about, number
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.stats.comparisons import FEDERATED_POOLED, SCENARIOS
+from fedsim.wording import counted, file_name
 
 _SWARM_ROWS = 1000
 _FEATURES_SHOWN = 10

@@ -17,8 +17,9 @@ from fedsim.report.runs.explanations import Explained, where
 from fedsim.report.sections.captions import interval_note
 from fedsim.report.sections.explanations.importance import TOP, leading, shares
 from fedsim.report.sections.explanations.marks import BAND_NOTE, DISTANCE, dots, floor_band, title
-from fedsim.report.words import DASH, about, file_name, listed
+from fedsim.report.words import DASH, about
 from fedsim.stats.comparisons import BACKGROUND_FLOOR, FEDERATED_POOLED, LOCAL_GAP
+from fedsim.wording import file_name, listed
 
 _BACKGROUNDS = {"own": "own rows", "moments": "federated moments", "kmeans": "federated k-means"}
 _SPELT_OUT = 2

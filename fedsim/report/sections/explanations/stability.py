@@ -15,9 +15,10 @@ from fedsim.report.sections.captions import series_intervals
 from fedsim.report.sections.explanations import stability_figures as figures
 from fedsim.report.sections.explanations.maps import attribution_maps
 from fedsim.report.sections.explanations.stability_figures import MIX, PRIVACY, Sweep
-from fedsim.report.words import about, capitalised, listed, number
+from fedsim.report.words import about, capitalised, number
 from fedsim.stats.comparisons import LOCAL_GAP
 from fedsim.stats.wording import ANSWERS
+from fedsim.wording import listed
 
 _OUTCOMES = {
     Answer.WITHIN: "hold",

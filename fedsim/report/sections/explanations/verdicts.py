@@ -12,10 +12,11 @@ from fedsim.report.render.blocks import Block, TableBlock, Text
 from fedsim.report.render.tabulate import signed, tabulate
 from fedsim.report.runs.explanations import REPEAT, Explained, gaps_in, seed_entry
 from fedsim.report.sections.captions import interval_note
-from fedsim.report.words import about, joined, listed, number
+from fedsim.report.words import about, joined, number
 from fedsim.stats.comparisons import CENTRAL_GAP, FLOOR_OF, NAMES
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.wording import ANSWERS, MAIN_FEATURES
+from fedsim.wording import listed
 
 _SPELT_OUT = 2
 _MEASURES = {"overlap@5": 5, "sign@5": 5, "sign_fraction@5": 1, "overlap@15": 15}

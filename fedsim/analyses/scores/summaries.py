@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, ndtri
 
-from fedsim.report.runs.predictions import (
+from fedsim.analyses.scores.bootstrap import (
     CALIBRATION,
     VALUE_CALIBRATION,
     ByTraining,

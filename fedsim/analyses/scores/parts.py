@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fedsim.report.runs.curves import Bins, calibration_bins
-from fedsim.report.runs.predictions import ByTraining, Scores, as_two_classes, model_scores
-from fedsim.report.words import counted
+from fedsim.analyses.scores.bootstrap import ByTraining, Scores, as_two_classes, model_scores
+from fedsim.analyses.scores.curves import Bins, calibration_bins
 from fedsim.stats.resampling import Predictions, Score, Training
 from fedsim.tasks.metrics import MACRO_F1, METRICS, Metric
 from fedsim.types import FEDERATED, LOCAL_ONLY, PERSONAL, ModelId
+from fedsim.wording import counted
 
 FEWEST_SHOWN = 5
 FEWEST_EVENTS = 10

@@ -1,0 +1,116 @@
+"""Scores of a model's predictions, with intervals from the paired bootstrap."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from fedsim.stats.resampling import Predictions, Score, Training, resample
+from fedsim.tasks import metrics as known
+from fedsim.tasks.metrics import (
+    METRICS,
+    Metric,
+)
+
+ByTraining = Mapping[Training, Predictions]
+CALIBRATION = (known.SLOPE, known.MEAN_RISK, known.OBSERVED, known.EXCESS_RISK)
+VALUE_CALIBRATION = (known.VALUE_SLOPE, known.MEAN_PREDICTION, known.MEAN_VALUE, known.BIAS)
+_ALL_FOLDS = -1
+_FEWEST_FOLLOWED = 10
+
+
+class Scores(dict[Metric, Score]):
+    """A metric that does not fit the rows has no value, so that one table can hold several tasks."""
+
+    def __missing__(self, metric: Metric) -> Score:
+        return Score({}, 0, 0, metric.range)
+
+
+def resampled_scores(predictions: ByTraining, metrics: Iterable[Metric], few_rows: bool = False) -> Scores:
+    """Those of the metrics that fit. With `few_rows`, folds are pooled wherever the metric allows it."""
+    pooled = _pooled(predictions)
+    fewest = min(pooled.values(), key=lambda rows: len(rows.labels))
+    units = len(np.unique(fewest.units))
+    events = len(np.unique(fewest.units[fewest.informative]))
+    whole = {key: resample(rows) for key, rows in pooled.items()}
+    apart = cache(lambda: {key: resample(rows) for key, rows in predictions.items()})
+    scores = Scores()
+    for metric in filter(lambda metric: metric.fits(fewest), metrics):
+        parts = whole if metric.folds == "pooled" or (few_rows and metric.folds == "either") else apart()
+        lines = {key: line for key, each in parts.items() if math.isfinite((line := metric.of(each))[0])}
+        rows = min(map(metric.share_of, whole.values())) if metric.share_of else None
+        scores[metric] = Score(lines, units, events, metric.range, metric.coarse, rows, metric.in_units)
+    return scores
+
+
+def as_two_classes(predictions: ByTraining) -> ByTraining:
+    """What the calibration of risks is judged on.
+
+    Of many classes: was the likeliest right, and how sure was the model? Of survival: had the event happened
+    by the horizon? Rows that were censored before it are left out, and the others weighted to stand for them.
+    """
+    first = next(iter(predictions.values()))
+    if first.task == "survival":
+        return _at_horizon(predictions)
+    if first.confidence is None:
+        return predictions
+    return {
+        key: _yes_or_no(rows.units, rows.labels == rows.predicted, np.asarray(rows.confidence))
+        for key, rows in predictions.items()
+    }
+
+
+def _yes_or_no(units: np.ndarray, happened: np.ndarray, risks: np.ndarray) -> Predictions:
+    risks = np.clip(risks, 1e-7, 1 - 1e-7)
+    return Predictions.of(units, happened.astype(np.int64), np.log(np.stack([1 - risks, risks], axis=1)))
+
+
+def _at_horizon(predictions: ByTraining) -> ByTraining:
+    """A seed's folds become one, so that censoring is estimated from all their rows.
+
+    No row is kept where censoring left only a few to stand for all.
+    """
+    found = {}
+    for key, rows in _pooled(predictions).items():
+        happened, weights = (each[:, 0] for each in rows.outcomes_by(np.array([rows.horizon])))
+        if not (weights > 0).all() and np.sum(~happened & (weights > 0)) < _FEWEST_FOLLOWED:
+            weights = np.zeros(len(weights))
+        found[key] = replace(_yes_or_no(rows.units, happened, rows.predicted), weights=weights).take(
+            weights > 0
+        )
+    return found
+
+
+def _pooled(predictions: ByTraining) -> dict[Training, Predictions]:
+    return {
+        (seed, _ALL_FOLDS): Predictions.joined([rows for key, rows in predictions.items() if key[0] == seed])
+        for seed in dict.fromkeys(seed for seed, _ in predictions)
+    }
+
+
+def model_scores(predictions: ByTraining, metrics: Iterable[Metric], few_rows: bool = False) -> Scores:
+    """The metrics that fit, and those of calibration for any task."""
+    scores = resampled_scores(predictions, [*metrics, *VALUE_CALIBRATION, known.VALUE_SD], few_rows)
+    missing = [metric for metric in CALIBRATION if metric not in scores and known.BIAS not in scores]
+    if missing and (
+        two := {key: rows for key, rows in as_two_classes(predictions).items() if len(rows.labels)}
+    ):
+        scores |= resampled_scores(two, missing, few_rows)
+        if next(iter(predictions.values())).task == "survival":
+            scores |= _expected(predictions, scores[known.OBSERVED])
+    return scores
+
+
+def _expected(predictions: ByTraining, observed: Score) -> dict[Metric, Score]:
+    """Every row has a predicted risk, censored or not, so their mean needs no weights."""
+    whole = {key: resample(rows) for key, rows in _pooled(predictions).items() if key in observed.lines}
+    mean = replace(observed, lines={key: each.mean(each.rows.predicted) for key, each in whole.items()})
+    return {known.MEAN_RISK: mean, known.EXCESS_RISK: mean - observed}
+
+
+def task_metrics(task: str, two_classes: bool) -> list[Metric]:
+    """The columns of scores.csv."""
+    stored = (each for each in METRICS.values() if each.stored and each.task == task)
+    return [each for each in stored if two_classes or not each.two_classes]
