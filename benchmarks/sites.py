@@ -58,7 +58,7 @@ def rehearse(folder, *words, watch=lambda: None):
         )
         while hub.poll() is None:
             with suppress(psutil.Error):
-                sites = [each for each in hub.children() if "fedsim.site.rehearsed" in each.cmdline()]
+                sites = [each for each in hub.children() if "fedsim.sites.site.rehearsed" in each.cmdline()]
                 most = max([most, *(each.memory_info().rss for each in sites)])
             watch()
             time.sleep(0.5)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fedsim.settings.experiment import Experiment as Experiment
     from fedsim.settings.plugins import Plugin as Plugin
     from fedsim.study.run import run as run
-    from fedsim.sweep import run_all as run_all
+    from fedsim.study.sweep import run_all as run_all
 
 # Loaded on first use: torch alone takes seconds to import, and a mistake in the settings should not wait.
 _HOMES = {
@@ -46,7 +46,7 @@ _HOMES = {
     "compose": "cli",
     "load": "results",
     "run": "study.run",
-    "run_all": "sweep",
+    "run_all": "study.sweep",
     "shap_values": "models.neural.shap.shap_values",
     "share": "report.sharing",
     "write_report": "report.build",

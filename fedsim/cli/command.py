@@ -94,7 +94,7 @@ def _run_one(experiment: Experiment) -> tuple[str, int]:
 
 
 def _run_many(studies: Sequence[tuple[str, Experiment]], launcher: JoblibLauncher | None) -> tuple[str, int]:
-    from fedsim.sweep import report_sweep, run_sweep
+    from fedsim.study.sweep import report_sweep, run_sweep
 
     outcome = run_sweep(studies, launcher)
     lines = outcome.failure_lines()

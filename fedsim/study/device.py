@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fedsim.study.design import Design
-from fedsim.study.encode import EncodedFold
+from fedsim.training.design import Design
+from fedsim.training.encode import EncodedFold
 from fedsim.types import TRAIN
 
 _STEP_OPERATIONS = 1e9

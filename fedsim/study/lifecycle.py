@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,10 @@ from rich import table, text
 
 from fedsim.errors import StoreError, cause_of
 from fedsim.federation.flower.engines import open_engine
-from fedsim.federation.flower.grids import Engine
 from fedsim.results import DONE, Run
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
-from fedsim.store.checksums import CHANGED, Stamps, checksums, fault, stamps
+from fedsim.store.checksums import CHANGED, checksums, fault, stamps
 from fedsim.store.folder import (
     JOBS,
     SUMMARY,
@@ -27,23 +26,12 @@ from fedsim.store.folder import (
     write_summary,
 )
 from fedsim.store.jobs import Jobs
-from fedsim.study.design import Design
 from fedsim.study.identity import Identity
 from fedsim.study.rerun import why_anew
 from fedsim.study.source import report_digest
 from fedsim.study.summary import first_summary, versions
-
-
-@dataclass(frozen=True)
-class Workspace:
-    """Where a study's work runs and is kept. Studies that have an id in common share those models."""
-
-    jobs: Jobs
-    engine: Engine
-    central_id: str = ""
-    controls_id: str = ""
-    earlier_files: Stamps = field(default_factory=dict)
-    """What lay in the run's folder at the start, such as a user's notes. Any other file gets a checksum."""
+from fedsim.training.design import Design
+from fedsim.training.workspace import Workspace
 
 
 @dataclass(frozen=True)

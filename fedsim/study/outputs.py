@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.privacy.audit import shown_epsilon
-from fedsim.privacy.statement import privacy_record
-from fedsim.store.files import write_json, write_table
-from fedsim.store.records import write_weights
-from fedsim.study.audit import AuditResult
-from fedsim.study.coefficients import Coefficients
-from fedsim.study.design import Design, Fold
-from fedsim.study.encode import EncodedFold, Encodings
-from fedsim.study.explain.fold_explanations import FoldExplanations
-from fedsim.study.explain.tables import explanation_tables
-from fedsim.study.identity import Identity
-from fedsim.study.lifecycle import Study
-from fedsim.study.train import Trainings
-from fedsim.study.training_tables import (
+from fedsim.analyses.audit import AuditResult
+from fedsim.analyses.coefficients import Coefficients
+from fedsim.analyses.explanations.fold_explanations import FoldExplanations
+from fedsim.analyses.explanations.tables import explanation_tables
+from fedsim.analyses.predictions import (
     assignments,
     hook_tables,
     model_tables,
     overfitting_warnings,
     training_warnings,
 )
+from fedsim.privacy.audit import shown_epsilon
+from fedsim.privacy.statement import privacy_record
+from fedsim.store.files import write_json, write_table
+from fedsim.store.records import write_weights
+from fedsim.study.identity import Identity
+from fedsim.study.lifecycle import Study
+from fedsim.training.design import Design, Fold
+from fedsim.training.encode import EncodedFold, Encodings
+from fedsim.training.train import Trainings
 from fedsim.types import FEDERATED, ArrayDict, ModelId
 
 

@@ -68,7 +68,7 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
     check_settings(experiment)
     source, dataset, notices = load_dataset(experiment)
 
-    from fedsim.study import design
+    from fedsim.training import design
 
     resolved = resolve(experiment, dataset)
     dataset = design.as_studied(dataset, resolved.experiment)
@@ -76,20 +76,10 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
     plan = design.plan_privacy(resolved.experiment, dataset, folds)
     designed = design.settle(resolved, dataset, folds, plan)
 
-    from fedsim.study import (
-        audit,
-        coefficients,
-        controls,
-        device,
-        encode,
-        history,
-        lifecycle,
-        outputs,
-        personal,
-        train,
-        validate_parts,
-    )
-    from fedsim.study.explain import scenarios
+    from fedsim.analyses import audit, coefficients
+    from fedsim.analyses.explanations import scenarios
+    from fedsim.study import device, lifecycle, outputs, validate_parts
+    from fedsim.training import controls, encode, history, personal, train
 
     designed = device.on_faster_device(designed)
     identity = identify(designed.resolved, source, dataset)

@@ -30,7 +30,7 @@ _DECIDES_NOTHING = (
     "study/rerun.py",
     "study/source.py",
     "study/validate.py",
-    "sweep.py",
+    "study/sweep.py",
 )
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from fedsim.federation.attacks import attackers
 from fedsim.results import FORMAT
-from fedsim.study.design import Design
 from fedsim.study.identity import Identity
 from fedsim.study.source import fedsim_digest
+from fedsim.training.design import Design
 
 _PACKAGES = (
     "fedsim",

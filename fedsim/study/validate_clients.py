@@ -7,8 +7,8 @@ from fedsim.federation.transforms import compression_of
 from fedsim.models.family import Model
 from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import built_option
-from fedsim.study.design import Design
-from fedsim.study.encode import raw_client
+from fedsim.training.design import Design
+from fedsim.training.encode import raw_client
 from fedsim.types import ArrayDict, Sender
 
 

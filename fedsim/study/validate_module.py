@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.errors import SettingsError
-from fedsim.study.encode import EncodedFold
+from fedsim.training.encode import EncodedFold
 from fedsim.types import TRAIN
 
 _TRIAL_ROWS = 16

@@ -18,11 +18,11 @@ from fedsim.runtime.process import borrowed_process
 from fedsim.settings.client_options import NONE
 from fedsim.settings.model_choice import start_model
 from fedsim.settings.parts import callable_part
-from fedsim.study.design import Design
-from fedsim.study.encode import EncodedFold, raw_client
-from fedsim.study.federate import offered_clients, round_steps
 from fedsim.study.validate_clients import check_clients, check_personal
 from fedsim.study.validate_module import check_module
+from fedsim.training.design import Design
+from fedsim.training.encode import EncodedFold, raw_client
+from fedsim.training.federate import offered_clients, round_steps
 from fedsim.types import TRAIN, ArrayDict, Request
 from fedsim.validation import whole
 

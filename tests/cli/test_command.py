@@ -154,7 +154,7 @@ def test_ctrl_c_ends_a_sweep_and_says_how_to_resume(capsys):
 
 
 def test_a_sweep_runs_equal_combinations_once_and_is_not_repeated(capsys, monkeypatch):
-    from fedsim import sweep
+    from fedsim.study import sweep
 
     held, prepare = [], sweep.prepare
 

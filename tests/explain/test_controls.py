@@ -16,9 +16,9 @@ from fedsim.federation.sampling import Cohorts
 from fedsim.report.findings.controls import conclusions
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import group_runs
-from fedsim.study import controls
-from fedsim.study.controls import drawn_alike
 from fedsim.study.run import run_study
+from fedsim.training import controls
+from fedsim.training.controls import drawn_alike
 from fedsim.types import FEDERATED, MATCHED, Rows
 
 X = np.random.default_rng(0).normal(size=(480, 6))

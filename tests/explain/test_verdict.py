@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from fedsim.analyses.explanations.floors import random_partition
 from fedsim.stats.agreement import cosine_distance
 from fedsim.stats.energy import energy_verdict, seed_verdict
 from fedsim.stats.verdict import gap_shares, partition_verdict
-from fedsim.study.explain.floors import random_partition
 
 
 def rate(verdicts, word="beyond"):

@@ -13,11 +13,11 @@ from fedsim.federation.queries import UserHook
 from fedsim.runtime.process import borrowed_process
 from fedsim.store.jobs import Jobs
 from fedsim.store.records import from_bytes, to_bytes
-from fedsim.study.encode import encode_fold
-from fedsim.study.federate import federate
-from fedsim.study.lifecycle import Workspace
 from fedsim.study.run import prepare
-from fedsim.study.train import train_model
+from fedsim.training.encode import encode_fold
+from fedsim.training.federate import federate
+from fedsim.training.train import train_model
+from fedsim.training.workspace import Workspace
 from fedsim.types import FEDERATED, TEST, TRAIN, Request
 
 

@@ -15,7 +15,7 @@ from fedsim.models.neural.architectures import whitened
 from fedsim.models.neural.architectures.drawings import DRAWINGS
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.store.records import read_weights
-from fedsim.study.releases import Releaser
+from fedsim.training.releases import Releaser
 from fedsim.types import Request, Rows
 
 

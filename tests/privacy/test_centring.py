@@ -17,9 +17,9 @@ from fedsim import Privacy
 from fedsim.data.client_data import ClientData, Question
 from fedsim.data.encoding.centring import ROW_NORM, RowSums, centre_table
 from fedsim.federation.flower.engines import open_engine
-from fedsim.study.encode import encode_fold
-from fedsim.study.releases import Releaser
 from fedsim.study.run import prepare
+from fedsim.training.encode import encode_fold
+from fedsim.training.releases import Releaser
 from fedsim.types import FEDERATED, TRAIN, Request, Rows
 
 
@@ -85,7 +85,7 @@ def test_the_releases_have_the_noise_that_epsilon_is_charged_for(quick, monkeypa
                 errors.append((noised - exact, stated, self.summed.bounds(request)[0]))
             return noised, stated
 
-    monkeypatch.setattr("fedsim.study.encode.Releaser", Watched)
+    monkeypatch.setattr("fedsim.training.encode.Releaser", Watched)
     with open_engine("local", 1) as engine:
         encode_fold(design, design.folds[0], engine)
     plan = design.plan

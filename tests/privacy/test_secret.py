@@ -118,7 +118,7 @@ def test_no_file_of_a_run_holds_the_secret_or_a_key_made_from_it(study, new_secr
         stored.update({file: file.read_bytes() for file in tmp_path.glob("outputs/**/*") if file.is_file()})
 
     monkeypatch.setattr(secret, "derived_key", deriving)
-    monkeypatch.setattr("fedsim.study.design.derived_key", deriving)
+    monkeypatch.setattr("fedsim.training.design.derived_key", deriving)
     monkeypatch.setattr("fedsim.federation.loop.CHECKPOINT_SECONDS", 0)
     study(dataset=OWN, privacy=Privacy(epsilon=5, trust="central"), on_round=read_all)
     read_all()

@@ -11,14 +11,14 @@ import pytest
 from scipy.special import expit
 
 import fedsim
-from fedsim.consortium.commands import compose_for_table
-from fedsim.consortium.description import describe
-from fedsim.hub.drafting import draft
-from fedsim.hub.folder import HubFolder
-from fedsim.hub.sites import Sites
-from fedsim.hub.study import checked_study, run_at_sites
-from fedsim.site.answers import Respondent, approve, open_site
-from fedsim.site.folder import SiteFolder
+from fedsim.sites.commands import compose_for_table
+from fedsim.sites.description import describe
+from fedsim.sites.hub.drafting import draft
+from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.hub.sites import Sites
+from fedsim.sites.hub.study import checked_study, run_at_sites
+from fedsim.sites.site.answers import Respondent, approve, open_site
+from fedsim.sites.site.folder import SiteFolder
 from fedsim.store.records import from_bytes
 
 OPEN_POLICY = {"trust": ["local", "secagg", "none"], "allow_small_groups": True, "lifetime_epsilon": 1000}
@@ -115,7 +115,7 @@ class Consortium:
         study = checked_study(agreement, output=self.root / output, report=report, workers=1)
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # Nor the owners', which take longer than the study.
-                patch.setattr("fedsim.site.steps.write_owners_report", lambda *_: None)
+                patch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: None)
             run_at_sites(study, agreement, lambda: self.connected(agreement, forgetful))
         return fedsim.load(study.folder)
 

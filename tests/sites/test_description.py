@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.consortium.description import describe
 from fedsim.errors import DataError
+from fedsim.sites.description import describe
 
 ROWS = 125  # One row less would round otherwise.
 COLUMNS = {

@@ -19,17 +19,17 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
 import fedsim
-from fedsim.consortium.cards import Card
-from fedsim.consortium.keys import new_key, public_text, read_key
 from fedsim.errors import LinkError
-from fedsim.federation.flower.link.connections import network_of
-from fedsim.federation.flower.link.limits import Limits
-from fedsim.federation.flower.link.site_end import SiteEnd
-from fedsim.hub import command as hub_command
-from fedsim.hub.folder import HubFolder
-from fedsim.hub.sites import Sites
-from fedsim.hub.study import checked_study, run_at_sites
-from fedsim.site.answers import Respondent
+from fedsim.sites.cards import Card
+from fedsim.sites.hub import command as hub_command
+from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.hub.sites import Sites
+from fedsim.sites.hub.study import checked_study, run_at_sites
+from fedsim.sites.keys import new_key, public_text, read_key
+from fedsim.sites.link.connections import network_of
+from fedsim.sites.link.limits import Limits
+from fedsim.sites.link.site_end import SiteEnd
+from fedsim.sites.site.answers import Respondent
 
 PATIENCE = 60
 """The longest that a test waits. A limit that must not be the cause of a closing is far longer."""

@@ -10,14 +10,14 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedsim
-from fedsim.consortium.agreement import parse_agreement
-from fedsim.consortium.messages import Refusal, SiteRequest
 from fedsim.errors import DataError, LinkError, SettingsError
-from fedsim.federation.flower.link.relay import whole_seed_masks
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.site.answers import approve, open_site
-from fedsim.site.command import main as site_command
-from fedsim.site.steps import Steps
+from fedsim.sites.agreement import parse_agreement
+from fedsim.sites.link.relay import whole_seed_masks
+from fedsim.sites.messages import Refusal, SiteRequest
+from fedsim.sites.site.answers import approve, open_site
+from fedsim.sites.site.command import main as site_command
+from fedsim.sites.site.steps import Steps
 from fedsim.store.records import from_bytes, read_weights, to_bytes
 
 QUICK = ("folds=1", "rounds=2", "explain=none", "alone=false")
@@ -259,7 +259,7 @@ def test_masks_use_the_whole_seed(consortium, keys, monkeypatch):
     assert not np.array_equal(*(whole_seed_masks(each, 2**32, [(9,)])[0] for each in (seed, folded_alike)))
     calls = []
     monkeypatch.setattr(
-        "fedsim.federation.flower.link.relay.whole_seed_masks",
+        "fedsim.sites.link.relay.whole_seed_masks",
         lambda *given: calls.append(1) or whole_seed_masks(*given),
     )
     consortium().run(*keys("ill"), *PRIVATE, "privacy.trust=secagg")

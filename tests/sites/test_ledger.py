@@ -14,14 +14,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedsim.consortium.messages import Refusal, SiteRequest
-from fedsim.site import ledger_file
-from fedsim.site.answers import open_site
-from fedsim.site.command import main as site_command
-from fedsim.site.folder import SiteFolder
-from fedsim.site.ledger import Cost, Ledger
-from fedsim.site.ledger_file import LedgerError
-from fedsim.site.policy import DEFAULT
+from fedsim.sites.messages import Refusal, SiteRequest
+from fedsim.sites.site import ledger_file
+from fedsim.sites.site.answers import open_site
+from fedsim.sites.site.command import main as site_command
+from fedsim.sites.site.folder import SiteFolder
+from fedsim.sites.site.ledger import Cost, Ledger
+from fedsim.sites.site.ledger_file import LedgerError
+from fedsim.sites.site.policy import DEFAULT
 from fedsim.store.records import from_bytes, to_bytes
 
 STORED = Path(__file__).parents[1] / "format1" / "sites"
@@ -228,8 +228,10 @@ DAMAGES = {
 @pytest.mark.parametrize("converted", [False, True])
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_every_command_says_that_the_ledger_is_damaged(old, damage, converted, capsys, monkeypatch):
-    monkeypatch.setattr("fedsim.site.serving.SiteEnd", None)  # It must not get as far as dialling.
-    monkeypatch.setattr("fedsim.site.review.Review.of", lambda *_: None)  # The study is beside the point.
+    monkeypatch.setattr("fedsim.sites.site.serving.SiteEnd", None)  # It must not get as far as dialling.
+    monkeypatch.setattr(
+        "fedsim.sites.site.review.Review.of", lambda *_: None
+    )  # The study is beside the point.
     if converted:
         old.ledger().close()
     DAMAGES[damage](file := old.path / "ledger.sqlite")
@@ -287,7 +289,7 @@ def test_a_conversion_that_is_killed_or_fills_the_disk_leaves_the_first_format(o
         old.ledger()
     assert dump(file) == before
     killed = (
-        "import os, pathlib, sys; from fedsim.site.ledger_file import LedgerFile\n"
+        "import os, pathlib, sys; from fedsim.sites.site.ledger_file import LedgerFile\n"
         "LedgerFile._commit = lambda self: os._exit(7)\n"
         "LedgerFile(pathlib.Path(sys.argv[1]))"
     )

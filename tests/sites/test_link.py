@@ -25,15 +25,15 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 import fedsim
-from fedsim.consortium.agreement import read_agreement
-from fedsim.consortium.keys import new_key, public_text
-from fedsim.federation.flower.link.gate import SITE_PATHS
-from fedsim.federation.flower.link.parcels import connect
-from fedsim.federation.flower.link.site_end import SiteEnd
-from fedsim.hub.command import main as hub
-from fedsim.hub.folder import HubFolder
-from fedsim.site.command import main as site
-from fedsim.site.folder import SiteFolder
+from fedsim.sites.agreement import read_agreement
+from fedsim.sites.hub.command import main as hub
+from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.keys import new_key, public_text
+from fedsim.sites.link.gate import SITE_PATHS
+from fedsim.sites.link.parcels import connect
+from fedsim.sites.link.site_end import SiteEnd
+from fedsim.sites.site.command import main as site
+from fedsim.sites.site.folder import SiteFolder
 from fedsim.store.records import read_weights
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(fedsim.__file__).parents[1])}

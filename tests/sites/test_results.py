@@ -12,17 +12,17 @@ from sklearn import metrics
 
 import fedsim
 from fedsim.analyses.scores.bootstrap import model_scores
-from fedsim.consortium.design import prepared
 from fedsim.errors import StoreError
 from fedsim.federation.flower.engines import open_engine
 from fedsim.report.runs.groups import group_runs
 from fedsim.report.runs.real_sites import ScoredAtSites
 from fedsim.runtime.process import borrowed_process
+from fedsim.sites.design import prepared
 from fedsim.stats.resampling import Predictions
 from fedsim.store.records import from_bytes, read_weights
-from fedsim.study.design import Fold
-from fedsim.study.federate import federate
 from fedsim.tasks.metrics import AUROC, BRIER, METRICS, R2, RMSE, SLOPE, VALUE_SLOPE
+from fedsim.training.design import Fold
+from fedsim.training.federate import federate
 from fedsim.types import FEDERATED, LOCAL_ONLY, TRAIN
 
 QUICK = ("folds=1", "explain=none", "alone=false")

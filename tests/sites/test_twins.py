@@ -15,16 +15,16 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 
 import fedsim
-from fedsim.consortium.messages import SiteRequest
 from fedsim.federation.flower import secagg
-from fedsim.federation.flower.link.relay import _to_bytes
 from fedsim.models.family import ModelSpec
 from fedsim.privacy import discrete
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.settings.parts import family_of
-from fedsim.site.answers import approve, open_site
-from fedsim.site.steps import Steps
+from fedsim.sites.link.relay import _to_bytes
+from fedsim.sites.messages import SiteRequest
+from fedsim.sites.site.answers import approve, open_site
+from fedsim.sites.site.steps import Steps
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
@@ -245,7 +245,7 @@ def test_no_choice_of_scales_lets_a_row_pass_unclipped(path, mechanism):
 
 
 def test_a_failure_of_the_owners_report_does_not_reach_the_hub(consortium, keys, monkeypatch, capsys):
-    monkeypatch.setattr("fedsim.site.steps.write_owners_report", lambda *_: float("zqcell"))
+    monkeypatch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: float("zqcell"))
     sites = consortium()
     sites.run(*keys("ill"), *SHORT, report=True)
     assert [answer for _, answer in sites.answers("scores")] == [{"withheld": "privacy"}] * 3

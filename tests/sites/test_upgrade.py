@@ -10,12 +10,12 @@ import pandas as pd
 import pytest
 
 import fedsim
-from fedsim.consortium.agreement import read_agreement
-from fedsim.consortium.messages import Refusal
 from fedsim.errors import LinkError
-from fedsim.hub.folder import HubFolder
-from fedsim.site.answers import approve
-from fedsim.site.folder import SiteFolder
+from fedsim.sites.agreement import read_agreement
+from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.messages import Refusal
+from fedsim.sites.site.answers import approve
+from fedsim.sites.site.folder import SiteFolder
 
 STORED = Path(__file__).parents[1] / "format1" / "sites"
 NAMES = ("north", "south")

@@ -10,7 +10,7 @@ from fedsim.federation.flower import client_app
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.runtime.threads import spread
 from fedsim.runtime.turns import side_by_side
-from fedsim.study import train
+from fedsim.training import train
 
 
 def test_waits_overlap():

@@ -68,7 +68,7 @@ ENDLESS = """
 import sys, time, types
 from pathlib import Path
 from filelock import FileLock
-from fedsim import sweep
+from fedsim.study import sweep
 from fedsim.cli.config_files import ConfigFiles
 from fedsim.cli.launcher import chosen_launcher
 

@@ -1,0 +1,172 @@
+"""Explains chosen test rows of one fold, in stored jobs of a few seconds each."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from fedsim.data.client_data import Query, Question
+from fedsim.explain.attributions import Attributions, sample
+from fedsim.explain.backgrounds import SHARED
+from fedsim.explain.settings import Explain
+from fedsim.federation.flower.query_app import ask, connect_clients
+from fedsim.federation.queries import LocalShap, background_summary
+from fedsim.runtime import progress, seeds
+from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_POOLED
+from fedsim.training.controls import shared_as
+from fedsim.training.encode import Encodings
+from fedsim.training.workspace import Workspace
+from fedsim.types import CENTRAL, FEDERATED, TEST, ArrayDict, ModelId, Request, Rows
+
+POOLED = {CENTRAL: CENTRAL_POOLED, FEDERATED: FEDERATED_POOLED}
+"""The scenario in which a model is explained against the pooled background."""
+_FIELDS = ("values", "base_values", "outputs")
+_FLOOR_ROWS = 400
+_JOB_POINTS = {"table": 2**21, "array": 2**16, "image": 2**13}
+_JOB_ROWS = {"gradient": 512, "kernel": 32, "permutation": 32}
+Pieces = list[tuple[np.ndarray, Attributions]]
+"""Explanations of some rows, each beside those rows' places."""
+
+
+@dataclass(frozen=True)
+class FoldValues:
+    """Values by the user's columns, for the test rows at `places`. They are 0 where not `finite`."""
+
+    places: np.ndarray
+    values: np.ndarray
+    base_values: np.ndarray
+    outputs: np.ndarray
+    finite: np.ndarray
+
+    def at(self, places: np.ndarray) -> np.ndarray:
+        return self.values[np.searchsorted(self.places, places)]
+
+
+class FoldExplainer:
+    """Rows are named by their places among the fold's test rows.
+
+    Which rows are explained, and which form the pooled background, depends on the seed and the fold alone, so
+    that runs can be compared row by row. Every job has estimator draws of its own: each distance then holds
+    the estimator's noise twice, as `floor:estimator` does.
+    """
+
+    def __init__(self, encodings: Encodings, workspace: Workspace, settings: Explain) -> None:
+        self.encodings, self.workspace, self.settings = encodings, workspace, settings
+        self.federated = federated = encodings[FEDERATED]
+        self.design, self.fold = federated.design, federated.fold
+        self.dataset = dataset = self.design.dataset
+        self.positions = self.fold.positions(TEST)
+        self.ids, self.clients = dataset.ids[self.positions], self.fold.owners[self.positions]
+        queries: dict[str, Query] = dict.fromkeys(SHARED, background_summary)
+        queries["shap"] = LocalShap(federated.model, settings)
+        self.grid = connect_clients(workspace.engine, federated.clients(queries))
+        self.explained = sample(len(self.ids), settings.rows, self.generator("explained rows"))
+        self.background = sample(len(self.ids), settings.background, self.generator("background"))
+        count = len(self.explained)
+        # Floors explain their rows some 17 times. Where explaining is what a run's time goes on, a third of
+        # the rows keeps that under twice the cost of the three scenarios.
+        cheap = dataset.kind == "table" and settings.method == "expected_gradients"
+        size = min(_FLOOR_ROWS, count if cheap else -(-count // 3))
+        self.sampled = self.explained[sample(count, size, self.generator("floor rows"))]
+        self._rows: dict[ModelId, Rows] = {}
+
+    def generator(self, purpose: str, *keys: int) -> np.random.Generator:
+        return seeds.generator(self.design.experiment.seed, purpose, self.fold.index, *keys)
+
+    def key(self, label: str, timed_as: str = "explain") -> str:
+        return f"{timed_as}-fold{self.fold.index}-{label}"
+
+    def pooled(
+        self, label: str, model: ModelId, weights: ArrayDict, places: np.ndarray, timed_as: str = "explain"
+    ) -> FoldValues:
+        """At the server, against the background drawn from the whole test fold."""
+        owners = np.zeros(len(self.ids), np.int64)
+        return self.by_owner(self.key(label, timed_as), model, weights, places, owners, [self.background])
+
+    def by_owner(
+        self,
+        key: str,
+        model: ModelId,
+        weights: ArrayDict,
+        places: np.ndarray,
+        owners: np.ndarray,
+        backgrounds: Sequence[np.ndarray],
+    ) -> FoldValues:
+        """At the server, each test row against its owner's background."""
+
+        def explain(part: np.ndarray, job: str) -> Pieces:
+            if model not in self._rows:
+                [self._rows[model]] = self.encodings[model].rows([self.positions])
+            rows, generator, settings = self._rows[model], self.generator(job), self.settings
+            explainer = self.encodings[model].model.explainer(weights, settings.method, settings.samples)
+            shares = {owner: part[owners[part] == owner] for owner in np.unique(owners[part])}
+            return [
+                (own, explainer(rows[own], rows.x[backgrounds[owner]], generator))
+                for owner, own in shares.items()
+            ]
+
+        return self._in_jobs(key, model, places, explain)
+
+    def personal(self, label: str, weights: Sequence[ArrayDict], places: np.ndarray) -> FoldValues:
+        """Each client's own model, against the background that `local` gives it."""
+
+        def explain(part: np.ndarray, job: str) -> Pieces:
+            question = Question("shap", job, Request(self.fold.index, 0, True, {"ids": self.ids[part]}))
+            local = LocalShap(self.federated.model, self.settings)
+            replies = [
+                local(data, replace(question, weights=own), data.draws(job))
+                for data, own in zip(self.federated.clients({}), weights, strict=True)
+            ]
+            return self._pieces(replies)
+
+        return self._in_jobs(self.key(label), FEDERATED, places, explain)
+
+    def _pieces(self, replies: Sequence[ArrayDict]) -> Pieces:
+        return [
+            (np.searchsorted(self.ids, reply["ids"]), Attributions(*(reply[each] for each in _FIELDS)))
+            for reply in replies
+            if len(reply["ids"])
+        ]
+
+    def local(self, label: str, weights: ArrayDict, request: Request, places: np.ndarray) -> FoldValues:
+        """On the clients, against their own backgrounds or the one in the request."""
+
+        def explain(part: np.ndarray, job: str) -> Pieces:
+            asked = replace(request, arrays={**request.arrays, "ids": self.ids[part]})
+            return self._pieces(ask(self.grid, Question("shap", job, asked, weights)))
+
+        return self._in_jobs(self.key(label), FEDERATED, places, explain)
+
+    def _in_jobs(
+        self, key: str, model: ModelId, places: np.ndarray, explain: Callable[[np.ndarray, str], Pieces]
+    ) -> FoldValues:
+        def compute(part: np.ndarray, job: str) -> ArrayDict:
+            found = explain(part, job)
+            order = np.argsort(np.concatenate([own for own, _ in found]))
+            fields = (*_FIELDS, "finite")
+            arrays = {
+                each: np.concatenate([getattr(one, each) for _, one in found])[order] for each in fields
+            }
+            for each, filler in (("values", 0), ("base_values", np.nan), ("outputs", np.nan)):
+                arrays[each][~arrays["finite"]] = filler
+            arrays["values"] = self.encodings[model].encoder.to_columns(arrays["values"]).astype(np.float32)
+            return arrays
+
+        step = max(1, _JOB_POINTS[self.dataset.kind] // self.settings.samples)
+        step = min(step, _JOB_ROWS.get(self.settings.method, step))
+        of_control = shared_as(model, self.design, self.workspace)
+        shared_by = {CENTRAL: self.workspace.central_id, FEDERATED: ""}.get(model, of_control)
+        share = shared_by and hashlib.sha256(f"{shared_by} {self.settings}".encode()).hexdigest()[:16]
+        parts = []
+        with progress.bar(
+            f"Explaining {key.split('-', 2)[2]} (fold {self.fold.index + 1})", len(places)
+        ) as advance:
+            for first in range(0, len(places), step):
+                part, job = places[first : first + step], f"{key}-from{first}"
+                parts.append(self.workspace.jobs.once(job, partial(compute, part, job), share))
+                advance(len(part))
+        return FoldValues(
+            places, **{each: np.concatenate([part[each] for part in parts]) for each in parts[0]}
+        )

@@ -1,0 +1,128 @@
+"""How far explanations move by chance alone: the estimator's draws, the background, the training seed."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from fedsim.analyses.explanations.controls import add_controls
+from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer
+from fedsim.analyses.explanations.fold_explanations import Contest, FoldExplanations, Pair, importance
+from fedsim.explain.attributions import sample
+from fedsim.stats import comparisons
+from fedsim.stats.agreement import distance_parts, median_distance
+from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_LOCAL, FEDERATED_POOLED, LOCAL_GAP
+from fedsim.stats.verdict import PARTITIONS_PER_SEED
+from fedsim.training.controls import Controls
+from fedsim.training.train import Trainings
+from fedsim.types import CENTRAL, FEDERATED, ArrayDict, ModelId
+
+
+def add_floors(
+    explainer: FoldExplainer, found: FoldExplanations, trainings: Trainings, controls: Controls
+) -> None:
+    places, weights = explainer.sampled, trainings[FEDERATED][0].weights
+    pooled = found.scenarios[FEDERATED_POOLED].at(places)
+    again = explainer.pooled(f"{FEDERATED_POOLED}-again", FEDERATED, weights, places, "floors")
+    found.add_agreement(comparisons.ESTIMATOR_FLOOR, places, [(again.values, pooled)])
+
+    partitions = range(PARTITIONS_PER_SEED * explainer.settings.seeds)
+    repartitioned = [(_repartitioned(explainer, weights, partition), pooled) for partition in partitions]
+    found.add_agreement(comparisons.BACKGROUND_FLOOR, places, repartitioned)
+    local = found.scenarios[FEDERATED_LOCAL].at(places)
+    found.contests[LOCAL_GAP] = _contest([(local, pooled)], repartitioned)
+
+    found.warnings += controls.warnings
+    by_seed = {model: [each.weights for each in trainings[model]] for model in POOLED if model in trainings}
+    values = {
+        model: [_replicate(explainer, found, model, *each) for each in enumerate(own)]
+        for model, own in (by_seed | controls.weights).items()
+    }
+    if len(found.features) > 1:
+        add_controls(found, values, explainer.design.experiment)
+    for model in by_seed:
+        for replicate, each in enumerate(values[model]):
+            rows = pd.DataFrame({"feature": found.features, "importance": importance(each)})
+            found.add("seed_importance.csv", rows, source=POOLED[model], replicate=replicate)
+
+    federated, central = values[FEDERATED], values.get(CENTRAL)
+    own = _each_with_next(federated)
+    floor = _each_with_next(central) if central else own
+    found.add_agreement(comparisons.SEED_FLOOR, places, floor)
+    found.add_agreement(comparisons.FEDERATED_FLOOR, places, own)
+    if central:
+        found.contests[CENTRAL_GAP] = _seed_contest(federated, central)
+
+
+def random_partition(
+    clients: np.ndarray, groups: np.ndarray | None, generator: np.random.Generator
+) -> np.ndarray:
+    """The same rows assigned at random to clients of the same sizes; grouped rows stay together."""
+    if groups is None:
+        return generator.permutation(clients)
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    return generator.permutation(clients[first])[group]
+
+
+def _repartitioned(explainer: FoldExplainer, weights: ArrayDict, partition: int) -> np.ndarray:
+    """`MF_DL` as it would be if the clients differed by chance alone.
+
+    Small clients have small backgrounds, which stray from the pooled one whatever the partition. A floor
+    from two full-sized draws would blame that on heterogeneity, and be 0 where both hold the whole fold.
+    """
+    groups = explainer.dataset.groups
+    groups = None if groups is None else groups[explainer.positions]
+    owners = random_partition(explainer.clients, groups, explainer.generator("random partition", partition))
+    backgrounds = []
+    for owner in range(explainer.fold.cohorts.clients):
+        own, draws = (
+            np.flatnonzero(owners == owner),
+            explainer.generator("random client's background", partition, owner),
+        )
+        backgrounds.append(own[sample(len(own), explainer.settings.background, draws)])
+    key = explainer.key(f"partition{partition}", "floors")
+    return explainer.by_owner(key, FEDERATED, weights, explainer.sampled, owners, backgrounds).values
+
+
+def _replicate(
+    explainer: FoldExplainer, found: FoldExplanations, model: ModelId, replicate: int, weights: ArrayDict
+) -> np.ndarray:
+    """One seed's explanations of the floors' rows. The reported models have theirs already."""
+    if model in POOLED and not replicate:
+        return found.scenarios[POOLED[model]].at(explainer.sampled)
+    label, timed_as = (POOLED[model], "floors") if model in POOLED else (model.name, "controls")
+    explained = explainer.pooled(f"{label}-seed{replicate}", model, weights, explainer.sampled, timed_as)
+    if not explained.finite.all():
+        found.warnings.append(
+            f"A retraining of the {model.kind} model has outputs that are not finite in fold {found.index}; "
+            "floors and controls leave those rows out."
+        )
+    return explained.values
+
+
+def _each_with_next(by_seed: list[np.ndarray]) -> list[Pair]:
+    """Pair each seed's explanations with the next seed's, and the last with the first."""
+    return list(zip(by_seed, [*by_seed[1:], by_seed[0]], strict=True))
+
+
+def _seed_contest(federated: list[np.ndarray], central: list[np.ndarray]) -> Contest:
+    """Set the two models against the central one's floor, for each pair of seeds.
+
+    Two models of one seed share their initial weights, so only those of different seeds are compared.
+    """
+    crossed = []
+    for one, other in combinations(range(len(central)), 2):
+        crossed += [(federated[one], central[other]), (federated[other], central[one])]
+    contest = _contest(crossed, list(combinations(central, 2)))
+    return contest._replace(distances=contest.distances.reshape(-1, 2).mean(axis=1))
+
+
+def _contest(pairs: Sequence[Pair], floor_pairs: Sequence[Pair]) -> Contest:
+    def medians(each: Sequence[Pair]) -> np.ndarray:
+        return np.array([median_distance(*pair) for pair in each])
+
+    def parts(each: Sequence[Pair]) -> np.ndarray:
+        return np.mean([np.nan_to_num(distance_parts(*pair)).mean(axis=0) for pair in each], axis=0)
+
+    return Contest(medians(pairs), medians(floor_pairs), parts(pairs), parts(floor_pairs))

@@ -1,0 +1,70 @@
+"""The three scenarios of one fold, and then whatever else the settings ask for."""
+
+import numpy as np
+
+from fedsim.analyses.explanations.drift import add_drift
+from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer
+from fedsim.analyses.explanations.floors import add_floors
+from fedsim.analyses.explanations.fold_explanations import FoldExplanations, importance
+from fedsim.analyses.explanations.shared_backgrounds import add_shared_backgrounds
+from fedsim.explain.private_importance import rows_used
+from fedsim.federation.queries import ImportanceShares
+from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_LOCAL, LOCAL_GAP, PERSONAL_GAP, PERSONAL_LOCAL
+from fedsim.training.controls import Controls
+from fedsim.training.encode import Encodings
+from fedsim.training.releases import Releaser
+from fedsim.training.train import Trainings
+from fedsim.training.workspace import Workspace
+from fedsim.types import FEDERATED, PERSONAL, ArrayDict, Request
+
+_MOST_RELEASED_ROWS = {"table": 50_000, "array": 5000, "image": 1000}
+
+
+def explain_fold(
+    encodings: Encodings, trainings: Trainings, controls: Controls, workspace: Workspace
+) -> FoldExplanations:
+    settings = encodings[FEDERATED].design.experiment.explain
+    assert settings is not None
+    explainer = FoldExplainer({**encodings, **controls.encodings}, workspace, settings)
+    found, places = FoldExplanations(explainer), explainer.explained
+    scenarios, federated = found.scenarios, trainings[FEDERATED][0]
+    for model, name in POOLED.items():
+        if model in trainings:
+            scenarios[name] = explainer.pooled(name, model, trainings[model][0].weights, places)
+    final = Request(found.index, federated.rounds.kept_round, final=True)
+    scenarios[FEDERATED_LOCAL] = explainer.local(FEDERATED_LOCAL, federated.weights, final, places)
+    if own := [each[0].weights for model, each in trainings.items() if model.kind == PERSONAL.kind]:
+        scenarios[PERSONAL_LOCAL] = explainer.personal(PERSONAL_LOCAL, own, places)
+
+    for name, explained in scenarios.items():
+        # The mean over all clients' rows is their importances combined by size.
+        found.add_importance(name, importance(explained.values))
+    for comparison in (CENTRAL_GAP, LOCAL_GAP, PERSONAL_GAP):
+        first, second = comparison.split(":")
+        if first in scenarios and second in scenarios:
+            found.add_agreement(comparison, places, [(scenarios[first].values, scenarios[second].values)])
+    if settings.floors:
+        add_floors(explainer, found, trainings, controls)
+    if settings.every:
+        kept = {each.round: each.arrays for each in federated.rounds.observations if each.hook is None}
+        add_drift(explainer, found, kept)
+    if settings.mend:
+        add_shared_backgrounds(explainer, found, federated.weights, final)
+    if settings.private_importance:
+        _add_private_importance(explainer, found, federated.weights)
+    return found
+
+
+def _add_private_importance(explainer: FoldExplainer, found: FoldExplanations, weights: ArrayDict) -> None:
+    design, fold, encoded = explainer.design, explainer.fold, explainer.federated
+    share = min(1.0, _MOST_RELEASED_ROWS[design.dataset.kind] / fold.sizes.sum())
+
+    def release() -> list:
+        shares = ImportanceShares(encoded.model, encoded.encoder.to_columns, share)
+        engine = explainer.workspace.engine
+        releaser = Releaser(design, fold, "importance", shares, engine, encoded.clients({}))
+        return list(releaser.release(Request(fold.index, design.experiment.rounds, final=True), weights))
+
+    total, noise_sd = explainer.workspace.jobs.once(explainer.key("private-importance"), release)
+    count = sum(rows_used(size, share) for size in fold.sizes)
+    found.add_importance("private", np.maximum(total / count, 0), noise_sd=noise_sd / count)

@@ -1,0 +1,74 @@
+"""The two small files that a hub and a site swap once: the hub's invitation, and the site's card."""
+
+import json
+import ssl
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from fedsim.errors import SettingsError
+from fedsim.sites.agreement import require_printable
+from fedsim.sites.keys import checked_public_text
+from fedsim.store.files import write_json
+
+Content = TypeVar("Content")
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """Where the hub is, and the authority by which a site knows that it is the hub."""
+
+    host: str
+    port: int
+    authority: str
+
+    def __post_init__(self) -> None:
+        require_printable([self.host, str(self.port)])
+        ssl.create_default_context(cadata=self.authority or "none")
+
+
+@dataclass(frozen=True)
+class Card:
+    """A site's name and its public key."""
+
+    name: str
+    key: str
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        object.__setattr__(self, "key", checked_public_text(self.key))
+
+
+def check_name(name: str) -> None:
+    if not (name == name.strip() and 0 < len(name) <= _LONGEST_NAME and name.isprintable()):
+        raise SettingsError(
+            f"A site's name must have 1 to {_LONGEST_NAME} printable characters, not {name!r}."
+        )
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and parts.port is not None and parts.netloc == text and "@" not in text:
+            return parts.hostname.encode("idna").decode(), parts.port
+    except ValueError:
+        pass
+    raise SettingsError(f"An address must be HOST:PORT, such as hub.example.org:8443, not '{text}'.")
+
+
+def read_card(path: Path, kind: type[Content], command: str) -> Content:
+    """`command` is the one that writes such a file."""
+    try:
+        return kind(**json.loads(path.read_bytes()))
+    except OSError as error:
+        if not isinstance(error, ssl.SSLError):
+            raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, TypeError, AttributeError, KeyError):
+        pass
+    raise SettingsError(f"{path} is not a file that `python -m fedsim.{command}` wrote, or is damaged.")
+
+
+def write_card(path: Path, card: Any) -> None:
+    write_json(path, asdict(card))

@@ -1,0 +1,136 @@
+"""A study's design as one party has it: a site with its own rows, and the hub with none.
+
+Both then use the simulator's encoders, privacy plan, clients and server as they are.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.dataset import Dataset
+from fedsim.data.encoding.bounds import declared_part
+from fedsim.data.encoding.stored import encoder_from_json
+from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.tables.cells import Column
+from fedsim.federation.sampling import Cohorts
+from fedsim.privacy.groups import Records, RowCap
+from fedsim.settings.experiment import ResolvedExperiment
+from fedsim.settings.plugins import Plugin
+from fedsim.settings.resolve import Resolved, resolve
+from fedsim.sites.agreement import Agreement
+from fedsim.store.files import strict
+from fedsim.study.identity import Identity, identify
+from fedsim.tasks.registry import stored_task
+from fedsim.training.design import Design, Fold, as_studied, plan_privacy, settle
+from fedsim.training.encode import EncodedFold
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DeclaredTable(Dataset):
+    """The sites' rows as the study file tells of them: their columns and their number, and no row.
+
+    `files` is a digest of the sites' files, which only a rehearsal has.
+    """
+
+    agreement: Agreement
+    files: str
+
+    at_sites: ClassVar[bool] = True
+
+    def __len__(self) -> int:
+        return self.agreement.rows
+
+    @property
+    def checksum(self) -> str:  # type: ignore[override]
+        return hashlib.sha256(f"{self.agreement.digest}{self.files}".encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class DeclaredFold(Fold):
+    """`splits` and `owners` are of this party's rows. Of the others' it has only `declared` sizes."""
+
+    declared: Sequence[int] = field(kw_only=True)
+    own_records: Records | None = field(default=None, kw_only=True)
+
+    def records(self, client: int) -> Records | None:
+        return self.own_records
+
+    @property
+    def sizes(self) -> np.ndarray:  # type: ignore[override]
+        return np.array(self.declared, np.int64)
+
+
+def declared_table(agreement: Agreement, files: str = "") -> DeclaredTable:
+    columns = tuple(Column(name, kind) for name, kind in agreement.columns.items())
+    bounds, task = agreement.table.get("bounds") or {}, stored_task(agreement.task)
+    public = {each.name: declared_part(each, bounds[each.name]) for each in columns if each.name in bounds}
+    none = np.zeros(0, np.int64)
+    return DeclaredTable(
+        name="table",
+        rows=pd.DataFrame({each.name: np.zeros(0) for each in columns}),
+        targets=np.zeros((0, 2)) if task.name == "survival" else none,
+        task=task,
+        features=tuple(agreement.columns),
+        ids=none,
+        preparation=TablePreparation(columns, public, cuts_outliers=True),
+        sites=none,
+        site_names=tuple(agreement.sites),
+        groups=none if agreement.table.get("group_column") else None,
+        reading=tuple(
+            {"column": name, "read_as": kind, "detail": "as the study file says"}
+            for name, kind in agreement.columns.items()
+        ),
+        agreement=agreement,
+        files=files,
+    )
+
+
+def resolve_agreement(agreement: Agreement, **local: Any) -> Resolved:
+    """`local` are a party's own settings that change no result, such as `workers`."""
+    return resolve(replace(agreement.experiment, **local), declared_table(agreement))
+
+
+def declared_fold(experiment: ResolvedExperiment, index: int, sizes: Sequence[int]) -> DeclaredFold:
+    """A fold in which each site has so many training records, and this party no row."""
+    drawing = {key: getattr(experiment, key) for key in ("clients", "participation", "sampling", "seed")}
+    cohorts = Cohorts(**drawing, fold=index)
+    return DeclaredFold(index, np.zeros(0, np.int8), np.zeros(0, np.int64), cohorts, declared=sizes)
+
+
+def design_of(resolved: Resolved, dataset: Dataset, folds: list[Fold]) -> Design:
+    experiment = resolved.experiment
+    dataset = as_studied(dataset, experiment)
+    return settle(resolved, dataset, folds, plan_privacy(experiment, dataset, folds))
+
+
+def identity_of(design: Design, agreement: Agreement) -> Identity:
+    return identify(design.resolved, Plugin("table", **agreement.table), design.dataset)
+
+
+def preparation_of(encoded: EncodedFold) -> dict[str, Any]:
+    """What the hub has fitted for a fold, as it tells the sites."""
+    plain = {"encoder": encoded.encoder.to_json(), "task": encoded.task.to_json()}
+    return {
+        **strict(plain),
+        "fitted": encoded.fitted,
+        "loss_weight": float(encoded.loss_weight),
+        "cap": list(encoded.cap),
+    }
+
+
+def prepared(design: Design, fold: Fold, told: dict[str, Any]) -> EncodedFold:
+    experiment = design.experiment
+    task = stored_task(told["task"]).judged_by(
+        experiment.metric, experiment.threshold, experiment.balance_classes
+    )
+    rows, fill = told["cap"]
+    fitted = {
+        "fitted": told["fitted"],
+        "loss_weight": told["loss_weight"],
+        "cap": RowCap(int(rows), float(fill)),
+    }
+    return EncodedFold(design, fold, encoder_from_json(told["encoder"]), own_task=task, **fitted)

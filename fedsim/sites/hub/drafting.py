@@ -1,0 +1,203 @@
+"""Writing the study file, from the coordinator's keys and the sites' descriptions of their files."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from fedsim.data.outcome import Outcome
+from fedsim.data.tables.cells import TRUTH, as_list, as_text, canonical, key_of
+from fedsim.data.tables.columns import is_range
+from fedsim.errors import DataError, SettingsError, suggestion
+from fedsim.settings.experiment import Experiment
+from fedsim.sites.agreement import FORMAT, KINDS, TABLE_KEYS, Agreement, parse_agreement, plain_settings
+from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
+from fedsim.sites.design import resolve_agreement
+from fedsim.store.files import strict
+from fedsim.tasks.regression import Regression
+from fedsim.tasks.survival import Survival
+from fedsim.validation import is_auto
+from fedsim.wording import listed
+
+_NEARLY_BLANK = f"at each site it is {BLANK}, but for a few rows at most. dataset.bounds would keep it"
+_BY_COLUMN = ("bounds", "missing")
+_ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
+
+
+def draft(
+    experiment: Experiment, keys: Mapping[str, Any], sites: Sequence[Description]
+) -> tuple[Agreement, list[str]]:
+    """The study, and notices. `keys` are those of `dataset`."""
+    names = [each.site for each in sites]
+    if len(set(names)) < max(len(names), 2):
+        raise SettingsError(f"A study needs two or more different sites, and got {listed(names) or 'none'}.")
+    if not is_auto(experiment.clients) and experiment.clients != len(sites):
+        raise SettingsError(f"clients={experiment.clients}, and there are {len(sites)} sites. Leave it out.")
+    if experiment.privacy.enabled and is_auto(experiment.folds):  # Each fold would spend ε again.
+        experiment = replace(experiment, folds=1)
+    notices: list[str] = []
+    table = {key: keys[key] for key in TABLE_KEYS if key in keys} | _roles(keys, sites)
+    columns = _columns(keys, sites, notices)
+    spelt = {canonical(name): name for name in (*columns, *filter(None, map(table.get, _ROLE_KEYS.values())))}
+    for key in (*_BY_COLUMN, "categories"):
+        if isinstance(given := table.get(key), Mapping):
+            table[key] = {spelt[name]: own for name, own in _by_name(given).items() if name in spelt}
+        elif key == "categories" and given is not None:
+            table[key] = [spelt[name] for name in _named(given) if name in spelt]
+    task, values = _task(keys, table, sites, notices)
+    rows, settings = sum(each.rows for each in sites), plain_settings(experiment)
+    agreement = Agreement(FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {})
+    resolved = resolve_agreement(agreement)
+    if experiment.privacy.trust == "secagg" != resolved.experiment.privacy.trust:
+        raise SettingsError(
+            "Without privacy.epsilon, privacy.trust=secagg masks only the sums of model=glm and model=trees: "
+            "a network's weights would leave unmasked. Give privacy.epsilon, or leave privacy.trust out."
+        )
+    agreement = replace(agreement, resolved=plain_settings(resolved.experiment))
+    return parse_agreement(agreement.text, "that these keys make"), notices
+
+
+def _named(names: Any) -> list[str]:
+    return [canonical(as_text(name)) for name in as_list(names)]
+
+
+def _by_name(given: Mapping[Any, Any]) -> dict[str, Any]:
+    return {canonical(as_text(name)): own for name, own in given.items()}
+
+
+def _where(by_site: Mapping[str, Any]) -> str:
+    """ "number at a and b; category at c"."""
+    found: dict[Any, list[str]] = {}
+    for site, value in by_site.items():
+        found.setdefault(value, []).append(site)
+    return "; ".join(f"{value} at {listed(sites)}" for value, sites in found.items())
+
+
+def _roles(keys: Mapping[str, Any], sites: Sequence[Description]) -> dict[str, str]:
+    found = {}
+    for role, key in _ROLE_KEYS.items():
+        named = {each.site: each.named(role) for each in sites}
+        if len({canonical(name or "") for name in named.values()} | set(_named(keys.get(key)))) > 1:
+            told = _where({site: f"'{name}'" if name else "not given" for site, name in named.items()})
+            ours = f", and '{keys[key]}' here" if key in keys else ""
+            raise DataError(f"dataset.{key} is {told}{ours}. Each site must describe its file with the same.")
+        if name := named[sites[0].site]:
+            found[key] = name
+    return found
+
+
+def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: list[str]) -> dict[str, str]:
+    """The features and their kinds, in the first file's order. Names every column in which files differ."""
+    own = {each.site: _by_name(each.columns) for each in sites}
+    spelt: dict[str, str] = {}
+    for name in (name for each in sites for name in each.columns):
+        spelt.setdefault(canonical(name), name)
+    dropped = {*_named(keys.get("drop")), *_named(keys.get("client_column"))}
+    bounds, missing = (
+        _by_name(each) if isinstance(each := keys.get(key), Mapping) else {} for key in _BY_COLUMN
+    )
+    for name in {
+        *_named(keys.get("drop")),
+        *_named(keys.get("categories")),
+        *bounds,
+        *missing,
+    } - spelt.keys():
+        raise DataError(f"No site's file has a column '{name}'. {suggestion(name, spelt.values())}")
+    rows, columns, faults = {each.site: each.rows for each in sites}, {}, []
+    for key, name in spelt.items():
+        kinds = {site: each.get(key, "absent") for site, each in own.items()}
+        read = {site: kind for site, kind in kinds.items() if kind in KINDS}
+        unusable = sum(rows[site] for site, kind in kinds.items() if kind == UNUSABLE)
+        declared = key in _named(keys.get("categories"))
+        if key in dropped or set(kinds.values()) & set(ROLES):
+            continue
+        if DROPPED in kinds.values():
+            notices.append(f"Column '{name}' is left out: it is {_where(kinds)}.")
+        elif "absent" in kinds.values():
+            faults.append(f"'{name}' is {_where(kinds)}")
+        elif key in bounds and not (read or declared or unusable):
+            columns[name] = _declared_kind(bounds[key])
+        elif not declared and (not read or unusable > sum(map(rows.__getitem__, read))):
+            why = "it looks like an identifier, or free text" if unusable else _NEARLY_BLANK
+            notices.append(f"Column '{name}' is left out: {why}.")
+        elif kind := "category" if declared else _common_kind(set(read.values())):
+            columns[name] = kind
+        else:
+            faults.append(f"'{name}' is {_where(read)}")
+    if faults:
+        raise DataError(
+            "The files' columns differ:\n" + "".join(f"- {each}\n" for each in faults) + "Give them the same "
+            "names and notation, leave them out with dataset.drop, or name categories in dataset.categories."
+        )
+    if not columns:
+        raise DataError(f"The files have no column left to learn from. {' '.join(notices)}")
+    return columns
+
+
+def _declared_kind(bounds: Sequence[Any]) -> str:
+    """The kind of a column that no site could describe."""
+    return "number" if is_range(bounds) else "category"
+
+
+def _common_kind(kinds: set[str]) -> str | None:
+    """A number or a category may have only the values 0 and 1, or yes and no, at one site."""
+    wider = kinds - {"yes/no"} or kinds
+    return wider.pop() if len(wider) == 1 and kinds != {"yes/no", "date"} else None
+
+
+def _task(
+    keys: Mapping[str, Any], table: dict[str, Any], sites: Sequence[Description], notices: list[str]
+) -> tuple[dict[str, Any], list[str]]:
+    """The task, and the target's values that the sites have named."""
+    target, tasks = table["target"], {each.site: each.task for each in sites}
+    ends = table.get("bounds", {}).get(target)
+    outcome = Outcome(pd.DataFrame(), target, event=table.get("event"), bounds=ends)
+    if "event" in table:
+        told = [each.horizon for each in sites if each.horizon]
+        if not (told or "horizon" in keys):
+            raise DataError(
+                "No site has enough events to suggest a time of follow-up. Give one with dataset.horizon."
+            )
+        horizon = keys.get("horizon") or statistics.median_low(told)
+        return Survival(target, table["event"], float(horizon), outcome.public_range()).to_json(), []
+    if keys.get("task") == Regression.name or Regression.name in tasks.values():
+        if "positive" in keys or keys.get("task", Regression.name) != Regression.name:
+            raise DataError(
+                f"'{target}' is described for {_where(tasks)}. Give each site the same dataset.task."
+            )
+        return Regression(target, outcome.public_range()).to_json(), []
+    named = {key_of(value): value for each in sites[::-1] for value in each.target_values}
+    values = _with_positive(target, dict(sorted(named.items())), as_list(keys.get("positive")), notices)
+    if len(values) < 2:
+        raise DataError(
+            f"The sites name {len(values)} of the classes of '{target}', and a classifier needs two or more. "
+            "A site names only a class that enough of its rows have."
+        )
+    frame, positive = pd.DataFrame({target: values}, dtype=object), as_list(keys.get("positive"))
+    task = Outcome(frame, target, "classification", positive=positive).read()[0]
+    own = [set(map(key_of, each.target_values)) for each in sites]
+    if len(task.to_json()["classes"]) > 2 and not set.intersection(*own):
+        notices.append(
+            f"No class of '{target}' is named by all sites. Check that they spell the classes alike."
+        )
+    return task.to_json(), values
+
+
+def _with_positive(
+    target: str, named: Mapping[str, str], positive: list[Any], notices: list[str]
+) -> list[str]:
+    answers = {TRUTH[key] for key in named} if named.keys() <= TRUTH.keys() else set()
+    unnamed = [
+        text
+        for text in map(as_text, positive)
+        if key_of(text) not in named and TRUTH.get(key_of(text)) not in answers
+    ]
+    if unnamed and len(unnamed) == len(positive):
+        raise DataError(
+            f"No site names '{unnamed[0]}' (dataset.positive) among the values of '{target}'. "
+            + suggestion(unnamed[0], named.values())
+        )
+    notices += [f"No site names '{each}' (dataset.positive): it is rare, or misspelt." for each in unnamed]
+    return [*named.values(), *unnamed]

@@ -1,0 +1,179 @@
+"""A whole study on one machine: a link and a process for each file, which talk over loopback."""
+
+import shlex
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from fedsim.data.tables.files import check_file
+from fedsim.errors import DataError, LinkError, SettingsError
+from fedsim.keys import Place, keys_placed
+from fedsim.runtime.children import Child, child_process
+from fedsim.runtime.progress import notice
+from fedsim.settings.experiment import Experiment
+from fedsim.sites.cards import check_name
+from fedsim.sites.description import Description
+from fedsim.sites.hub.drafting import draft
+from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.messages import MEANINGS
+from fedsim.store.files import make_private_folder
+from fedsim.store.folder import JOBS
+from fedsim.wording import counted, file_name, listed
+
+_LOOPBACK = "127.0.0.1"
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+@dataclass(frozen=True)
+class _Site:
+    """`command` shows, to one who has the file, what its process must not tell."""
+
+    name: str
+    command: str
+    child: Child
+
+    def hear(self) -> dict[str, Any]:
+        if (heard := self.child.hear()) is None:
+            raise self.ended()
+        if "unreadable" in heard:
+            raise DataError(
+                f"{self.name} cannot read some values of "
+                f"{listed([repr(each) for each in heard['unreadable']])}. As at a real site, they are not "
+                f"shown here; this names them: {self.command}"
+            )
+        if "error" in heard:
+            raise DataError(f"{self.name}: {heard['error']}")
+        return dict(heard)
+
+    def ended(self) -> LinkError:
+        return LinkError(f"The process of {self.name} has ended, with status {self.child.process.wait()}.")
+
+
+def site_names(files: Sequence[Path]) -> list[str]:
+    """Each file's name without its suffix; with that, or its folder's, where it needs telling apart."""
+    paths = [check_file(file).resolve() for file in files]
+    if len(set(paths)) < max(len(paths), 2):
+        raise SettingsError("rehearse takes two or more different files, one for each site.")
+    for name_of in (_stem, lambda path: f"{path.parent.name}/{_stem(path)}", lambda path: path.name):
+        if len(set(names := [name_of(file.absolute()) for file in files])) == len(files):
+            for name in names:
+                check_name(name)
+            return names
+    raise SettingsError("The sites take their names from the files. Give each file a name of its own.")
+
+
+def _stem(path: Path) -> str:
+    return Path(path.stem).stem if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip") else path.stem
+
+
+def rehearse(
+    files: Sequence[Path],
+    experiment: Experiment,
+    keys: Mapping[str, Any],
+    words: Sequence[str],
+    wait: float,
+    kept: Path | None = None,
+) -> Path:
+    """Run the study, and give the hub's run folder.
+
+    The sites' folders, with their owners' reports and their logs, are temporary unless they are `kept` there.
+    """
+    if kept and kept.exists() and not (kept.is_dir() and next(kept.iterdir(), None) is None):
+        raise SettingsError(f"--sites needs a new or empty folder, and {kept} is not one.")
+    names, shown = site_names(files), [word for word in words if word.lstrip("+").startswith("dataset.")]
+    with ExitStack() as stack:
+        root, sites = Path(stack.enter_context(TemporaryDirectory(prefix="fedsim-"))), []
+        for number, (name, file) in enumerate(zip(names, files, strict=True)):
+            log = root / f"site{number}.log"
+            child = stack.enter_context(child_process("fedsim.sites.site.rehearsed", log, _ONE_THREAD))
+            stack.callback(child.process.kill)  # It has nothing to keep, and may be in the middle of a step.
+            child.tell({"name": name, "file": str(file), "keys": keys, "folder": str(root / f"site{number}")})
+            sites.append(
+                _Site(
+                    name,
+                    shlex.join(["python", "-m", "fedsim.site", "describe", str(file), *shown]),
+                    child,
+                )
+            )
+        described = [site.hear() for site in sites]
+        agreement, notices = draft(
+            experiment, keys, [Description(**each["description"]) for each in described]
+        )
+        hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
+        for site in sites:
+            site.child.tell({"text": agreement.text, "invitation": asdict(hub.invitation)})
+
+        from fedsim.sites.hub.sites import Sites, Waiting
+        from fedsim.sites.hub.study import checked_study, run_at_sites
+
+        local = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
+        study = checked_study(agreement, " ".join(each["digest"] for each in described), **local)
+        approved = [site.hear() for site in sites]
+        study.notices.extend(notices)
+        if experiment.privacy.noisy:  # No ε would cover them in the hub's folder.
+            for warning in _file_warnings(sites, approved):
+                notice(f"Warning: {warning}")
+        else:
+            study.warnings.extend(_file_warnings(sites, approved))
+        if kept and study.computed:
+            raise SettingsError(
+                f"This rehearsal is already stored in {study.folder}, and its sites' folders are gone. For "
+                "--sites, remove that folder or give another output."
+            )
+        if kept:
+            make_private_folder(kept)
+            stack.callback(_keep, names, root, kept)
+
+        @contextmanager
+        def connect() -> Iterator[Sites]:
+            shutil.rmtree(study.folder / JOBS, ignore_errors=True)  # The sites of an earlier start are gone.
+            _tell_objections(sites, approved)
+            with hub.link([each["key"] for each in approved], (_LOOPBACK, 0)) as end:
+
+                def carry(requests: Mapping[int, bytes], waiting: Waiting) -> Mapping[int, bytes]:
+                    def watching(silent: list[int], seconds: float) -> None:
+                        for site in (site for site in sites if site.child.process.poll() is not None):
+                            raise site.ended()
+                        waiting(silent, seconds)
+
+                    return end.exchange(requests, watching)
+
+                for site in sites:
+                    site.child.tell({"port": end.port})
+                yield Sites(agreement, carry, wait)
+
+        run_at_sites(study, agreement, connect, rehearsal=True)
+    return study.folder
+
+
+def _keep(names: Sequence[str], root: Path, kept: Path) -> None:
+    """Copy each site's folder with what its process printed, and name the reports in it."""
+    for number, name in enumerate(names):
+        folder = shutil.copytree(root / f"site{number}", kept / f"{number}-{file_name(name)}")
+        shutil.copyfile(root / f"site{number}.log", folder / "terminal.txt")
+        for page in folder.glob("models/*/report.html"):
+            notice(f"The report for the owner of {name}: {page}")
+
+
+def _file_warnings(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for site, each in zip(sites, approved, strict=True):
+        if each["warnings"]:
+            about = f", about {listed([repr(name) for name in each['columns']])}" * bool(each["columns"])
+            yield (
+                f"{site.name} has {counted(each['warnings'], 'warning')} on its file{about}. A warning can "
+                "quote a cell, so it stays at the site: `python -m fedsim.site describe` shows it there."
+            )
+
+
+def _tell_objections(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> None:
+    for code, meaning in MEANINGS.items():
+        if names := [
+            site.name for site, each in zip(sites, approved, strict=True) if code in each["objections"]
+        ]:
+            notice(
+                f"Note: A real site with the default policy would refuse this ({listed(names)}): {meaning}."
+            )

@@ -1,0 +1,144 @@
+"""A site's answer to a request: the one door through which anything leaves it."""
+
+import hashlib
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedsim.data.cache import sha256
+from fedsim.errors import FedsimError, TrainingError, cause_of
+from fedsim.federation.flower.engines import open_engine
+from fedsim.privacy.steps import BudgetSpent
+from fedsim.runtime.process import borrowed_process
+from fedsim.runtime.progress import notice
+from fedsim.sites.agreement import Agreement, parse_agreement
+from fedsim.sites.link.relay import strong_masks
+from fedsim.sites.messages import Code, Refusal, SiteReply, SiteRequest
+from fedsim.sites.site.folder import SiteFolder
+from fedsim.sites.site.ledger import Approval, Ledger
+from fedsim.sites.site.ledger_file import LedgerError
+from fedsim.sites.site.review import Review
+from fedsim.sites.site.steps import Steps
+from fedsim.store.files import strict
+from fedsim.store.records import from_bytes, to_bytes
+
+_BEGAN_EARLIER = (
+    "This study began under an earlier fedsim, whose stored replies tell of single patients. They are not "
+    "sent again. Ask the coordinator for a new study, such as one with another seed."
+)
+
+
+def approve(folder: SiteFolder, agreement: Agreement, file: Path, reading: dict[str, Any]) -> Review:
+    """Raises the first of the policy's objections, if it has any."""
+    digest = sha256(file)
+    review = Review.of(agreement, folder.card.name, file, reading, folder.policy)
+    with closing(folder.ledger()) as ledger:
+        if ledger.began_in_first_format(agreement.digest):
+            raise Refusal(Code.VERSION, _BEGAN_EARLIER)
+        for objection in review.objections(ledger):
+            raise objection
+        ledger.approve(agreement.digest, agreement.text, file.absolute(), digest, reading)
+        [approval] = ledger.approvals(agreement.digest)
+    return review.with_secret(approval.secret)
+
+
+class Respondent:
+    def __init__(self, folder: SiteFolder, ledger: Ledger) -> None:
+        self._folder, self._ledger = folder, ledger
+        self._open: tuple[Any, Steps] | None = None
+
+    def answer(self, content: bytes) -> bytes:
+        """Whatever goes wrong, only a code leaves. The reply is in the log before it is returned."""
+        entry: dict[str, Any] = {}
+        try:
+            request = from_bytes(content)
+            if not _well_formed(request):
+                raise Refusal(Code.OUT_OF_PLAN)
+            entry = {"study": request.study[:16], "step": request.step, "fold": request.fold}
+            entry["place"] = request.place
+            reply = self._reply(request, hashlib.sha256(content).hexdigest(), entry)
+        except LedgerError:
+            raise  # Nothing leaves, and the site stops.
+        except Exception as error:
+            reply = to_bytes(SiteReply(code=(code := _code_of(error)).value))
+            entry |= {"code": code.value, "reason": cause_of(error)}
+            if not isinstance(error, FedsimError | BudgetSpent):
+                entry["traceback"] = traceback.format_exc()
+            notice(f"Refused a request, and told the hub only '{code}': {entry['reason']}")
+        self._folder.log(**entry, bytes=len(reply), sha256=hashlib.sha256(reply).hexdigest())
+        return reply
+
+    def _reply(self, request: SiteRequest, digest: str, entry: dict[str, Any]) -> bytes:
+        ledger, study = self._ledger, request.study
+        steps = self._steps(study)
+        review, slot = steps.review, f"{request.step} {request.fold} {request.place}"
+        for objection in review.objections(ledger):
+            raise objection
+        if request.step == "join":  # It tells only sizes, so a study that another site refuses costs nothing.
+            entry["content"] = strict(answer := steps.take(request))
+            return to_bytes(SiteReply(answer))
+        ledger.charge(study, review.agreement.title, review.cost, review.policy, review.noised)
+        if stored := ledger.claim(study, slot, digest):
+            entry["repeated"] = True
+            return stored
+        answer = steps.take(request)
+        if not isinstance(answer, bytes):
+            entry["content"] = strict(answer)
+        reply = to_bytes(SiteReply(answer))
+        ledger.settle(study, slot, reply, steps.kept)
+        return reply
+
+    def _steps(self, study: str) -> Steps:
+        """The approval and the policy are read for each request, so that a change holds at once."""
+        if not (approvals := self._ledger.approvals(study)):
+            raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
+        if self._ledger.began_in_first_format(study):
+            raise Refusal(Code.VERSION, _BEGAN_EARLIER)
+        terms = approvals[0], self._folder.policy
+        if self._open is None or self._open[0] != terms:
+            self._open = terms, self._opened(*terms)
+        return self._open[1]
+
+    def _opened(self, approval: Approval, policy: Any) -> Steps:
+        agreement, file = parse_agreement(approval.text, "in the ledger"), Path(approval.file)
+        review = Review.of(agreement, self._folder.card.name, file, approval.reading, policy)
+        if review.design.dataset.file_sha256 != approval.file_sha256:
+            raise Refusal(Code.FILE_CHANGED, f"{file} has changed since study {agreement.code} was approved.")
+        notice(f"Taking part in study {agreement.code}: {agreement.title}.")
+        recall = partial(self._ledger.state, approval.study)
+        return Steps(
+            review.with_secret(approval.secret), approval.secret, recall, self._folder.results(agreement.code)
+        )
+
+
+def _well_formed(request: Any) -> bool:
+    """1, 1.0 and True would be three slots for one draw of noise."""
+    return (
+        isinstance(request, SiteRequest)
+        and (type(request.study), type(request.step), type(request.place)) == (str, str, list)
+        and all(type(each) is int for each in (request.fold, *request.place))
+    )
+
+
+def _code_of(error: Exception) -> Code:
+    if isinstance(error, Refusal):
+        # To say that a small group is why would tell that there is one.
+        return Code.NOT_APPROVED if error.code == Code.SMALL_GROUPS else error.code
+    kinds = {BudgetSpent: Code.OUT_OF_PLAN, TrainingError: Code.DIVERGED}
+    return next((code for kind, code in kinds.items() if isinstance(error, kind)), Code.FAILED)
+
+
+@contextmanager
+def open_site(folder: SiteFolder) -> Iterator[Respondent]:
+    """One process serves a folder at a time, in the state in which a simulation computes."""
+    with (
+        folder.locked(),
+        closing(folder.ledger()) as ledger,
+        borrowed_process(0, "cpu"),
+        open_engine("local", 1),
+        strong_masks(),
+    ):
+        yield Respondent(folder, ledger)

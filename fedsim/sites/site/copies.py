@@ -1,0 +1,87 @@
+"""A site's own run folder for a study: the models, for `predict`, and the scores that stay with its owner."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedsim.data.encoding.table_encoder import TableEncoder
+from fedsim.results import Run
+from fedsim.sites import tables
+from fedsim.sites.design import identity_of
+from fedsim.sites.disclosure import privacy_at_sites, what_leaves
+from fedsim.sites.site import scoring
+from fedsim.sites.site.review import Review
+from fedsim.sites.site.scoring import Trained
+from fedsim.store.checksums import checksums
+from fedsim.store.files import write_json, write_table
+from fedsim.store.folder import write_summary
+from fedsim.study.outputs import write_model
+from fedsim.study.summary import first_summary
+from fedsim.types import FEDERATED, ModelId
+
+
+def write_copy(review: Review, folder: Path, federated: Sequence[Trained], alone: Sequence[Trained]) -> None:
+    """Store the models, so that they read new rows as this site's file spells them."""
+    _write_run(review, folder, federated, alone, {}, {"sites": []})
+
+
+def write_owners_report(
+    review: Review, folder: Path, federated: Sequence[Trained], alone: Sequence[Trained]
+) -> Path:
+    """Store the models with this site's exact scores and explanations, and draw their report."""
+    from fedsim.report.build import build_report  # It imports matplotlib.
+
+    design, client = review.design, review.client
+    scored = {client: scoring.score_summary(review, federated, alone, least=1)}
+    sizes = {"rows": len(design.dataset), "tested": sum(len(each.tested) for each in federated)}
+    sites = tables.site_facts(review.agreement.sites, {client: sizes}, scored)
+    found = tables.score_tables(design, sites, scored)
+    if design.experiment.explain:
+        explained = scoring.explanation_summary(review, federated, alone, shared=None, least=1)
+        found |= tables.explanation_tables({client: explained})
+    facts = {
+        "sites": sites,
+        "owner": client,
+        "released": what_leaves(design),
+        "explanations": federated[0].encoded.task.explained_words(),
+    }
+    _write_run(
+        review, folder, federated, alone, {file: each for file, each in found.items() if len(each)}, facts
+    )
+    return build_report([Run(folder)], folder, workers=1)
+
+
+def _write_run(
+    review: Review,
+    folder: Path,
+    federated: Sequence[Trained],
+    alone: Sequence[Trained],
+    stored: dict[str, pd.DataFrame],
+    facts: dict[str, Any],
+) -> None:
+    design, identity = review.design, identity_of(review.design, review.agreement)
+    for model, trained in ((FEDERATED, federated), (ModelId("local_only", review.client), alone)):
+        for each in trained:
+            encoder = each.encoded.encoder
+            assert isinstance(encoder, TableEncoder)
+            parts = tuple(replace(part, column=review.notation[part.column.name]) for part in encoder.parts)
+            encoded = replace(each.encoded, encoder=replace(encoder, parts=parts))
+            write_model(folder, model, encoded, each.weights, identity)
+    for file, table in stored.items():
+        write_table(folder / file, table)
+    ledger = [
+        {"fold": fold, "client": review.client, "rows": rows, "budget": turns, "turns": turns}
+        for fold, (_, rows, turns) in enumerate(review.plans)
+    ]
+    write_json(folder / "privacy.json", privacy_at_sites(design, ledger))
+    models = [f"models/{each.name}" for each in sorted((folder / "models").glob("fold*"))]
+    done = {
+        "status": "complete",
+        "study": review.agreement.code,
+        "tables": sorted(stored),
+        "checksums": checksums(folder, ["privacy.json", *models, *stored]),
+    }
+    write_summary(folder, first_summary(design, identity, (), design.dataset.warnings) | done | facts)

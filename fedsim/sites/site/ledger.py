@@ -1,0 +1,176 @@
+"""What a site must remember: its approvals, the ε that it spent, its replies and its state.
+
+They share one SQLite file, so that a reply and the state that goes with it are stored together or not at all.
+"""
+
+import json
+import math
+import secrets
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedsim.privacy.statement import epsilon_text
+from fedsim.sites.messages import Code, Refusal
+from fedsim.sites.site.ledger_file import LedgerFile
+from fedsim.sites.site.policy import Policy
+from fedsim.store.records import from_bytes, to_bytes
+
+_ROUNDING = 1 + 1e-9
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class Approval:
+    """A study, and the file that it may read. All its noise comes from `secret`, which never leaves."""
+
+    study: str
+    text: str
+    file: str
+    file_sha256: str
+    reading: dict[str, Any]
+    secret: bytes
+
+
+class Cost(NamedTuple):
+    """Of a study without noise, ε is infinite."""
+
+    epsilon: float
+    delta: float
+
+
+class Charge(NamedTuple):
+    study: str
+    time: str
+    title: str
+    epsilon: float
+    delta: float
+
+
+class _ApprovalRow(NamedTuple):
+    study: str
+    text: str
+    file: str
+    file_sha256: str
+    reading: str
+    secret: bytes
+    time: str
+    withdrawn: bool
+
+
+class Ledger:
+    """Opening it, and every method, raises `LedgerError` if the file is damaged or cannot be written."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = LedgerFile(path)
+
+    @staticmethod
+    def create(path: Path) -> None:
+        LedgerFile.create(path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _approval_row(self, study: str) -> _ApprovalRow | None:
+        row = self._file.row("approvals", study)
+        return _ApprovalRow(*row) if row else None
+
+    def approve(self, study: str, text: str, file: Path, digest: str, reading: Mapping[str, Any]) -> None:
+        """A study that has begun keeps its file's content and its secret: its replies are made from them."""
+        secret, read_as = secrets.token_bytes(32), json.dumps(reading, sort_keys=True)
+        with self._file.transaction():
+            before = self._approval_row(study)
+            if before and self._charged(study):
+                secret = before.secret
+                if (before.file_sha256, before.reading) != (digest, read_as):
+                    raise Refusal(
+                        Code.FILE_CHANGED,
+                        "This study has begun on another version or reading of the file. Put that back, or "
+                        "ask the coordinator for a new study, such as one with another seed.",
+                    )
+            else:
+                self._file.delete("replies", study)
+            self._file.put("approvals", study, text, str(file), digest, read_as, secret, timestamp(), False)
+
+    def withdraw(self, study: str) -> None:
+        with self._file.transaction():
+            if row := self._approval_row(study):
+                self._file.put("approvals", *row._replace(withdrawn=True))
+
+    def approvals(self, study: str | None = None) -> list[Approval]:
+        """Those that stand: all, or that of one study."""
+        if study is None:
+            rows = [_ApprovalRow(*row) for row in self._file.rows("approvals")]
+        else:
+            rows = [row] if (row := self._approval_row(study)) else []
+        return [
+            Approval(row.study, row.text, row.file, row.file_sha256, json.loads(row.reading), row.secret)
+            for row in sorted(rows, key=lambda row: row.time)
+            if not row.withdrawn
+        ]
+
+    def charges(self) -> list[Charge]:
+        return [Charge(*row) for row in self._file.rows("charges")]
+
+    def _charged(self, study: str) -> bool:
+        return self._file.row("charges", study) is not None
+
+    def began_in_first_format(self, study: str) -> bool:
+        """Whether the study had been charged before this ledger was converted from the first format."""
+        return self._file.row("first_format_studies", study) is not None
+
+    def spent(self, without: str = "") -> Cost:
+        """By the studies with noise. Adding up ε and δ holds however each study was chosen."""
+        noised = [each for each in self.charges() if math.isfinite(each.epsilon) and each.study != without]
+        return Cost(sum(each.epsilon for each in noised), sum(each.delta for each in noised))
+
+    def require_room(self, study: str, cost: Cost, policy: Policy) -> None:
+        spent = self.spent(without=study)
+        limits = (policy.lifetime_epsilon, policy.lifetime_delta)
+        for name, asked, used, limit in zip("εδ", cost, spent, limits, strict=True):
+            if used + asked > limit * _ROUNDING:
+                raise Refusal(
+                    Code.LEDGER,
+                    f"The study costs {name} = {epsilon_text(asked)}, and {epsilon_text(used)} of this "
+                    f"site's lifetime {limit:g} is spent.",
+                )
+
+    def charge(self, study: str, title: str, cost: Cost, policy: Policy, noised: bool) -> None:
+        """The whole study is paid for once, before anything leaves."""
+        with self._file.transaction():
+            if noised:
+                self.require_room(study, cost, policy)
+            if not self._charged(study):
+                self._file.put("charges", study, timestamp(), title, *cost)
+
+    def claim(self, study: str, slot: str, request: str) -> bytes | None:
+        """The stored reply to the request with this digest, or None if it has none yet.
+
+        A slot goes to its first request for good. Another would get the same noise, and could cancel it.
+        """
+        with self._file.transaction():
+            if (row := self._file.row("replies", study, slot)) is None:
+                self._file.put("replies", study, slot, request, None)
+                return None
+        _, _, first, reply = row
+        if first != request:
+            raise Refusal(Code.OUT_OF_PLAN, f"Another request for {slot} came before this one.")
+        return reply and zlib.decompress(reply)
+
+    def settle(self, study: str, slot: str, reply: bytes, state: Mapping[str, Any]) -> None:
+        with self._file.transaction():
+            if claimed := self._file.row("replies", study, slot):
+                _, _, request, _ = claimed
+                self._file.put("replies", study, slot, request, zlib.compress(reply, 1))
+            for key, value in state.items():
+                self._file.put("state", study, key, to_bytes(value))
+
+    def state(self, study: str, key: str) -> Any:
+        row = self._file.row("state", study, key)
+        return from_bytes(row[-1]) if row else None

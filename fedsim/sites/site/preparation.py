@@ -1,0 +1,63 @@
+"""Checking the encoder and the task that a hub sends under an ε, before they meet a row.
+
+Clipping bounds a row's effect only if each row is encoded by itself, and if no value can make the work fail.
+So a site takes the study's own columns and task, and lets the hub choose nothing but plain numbers.
+"""
+
+import math
+from typing import Any
+
+from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncoder
+from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.encoding.task_fitting import require_rising
+from fedsim.privacy.groups import LARGEST_CAP
+from fedsim.sites.messages import Code, Refusal
+from fedsim.training.encode import EncodedFold
+
+_FITTED_NUMBERS, _FITTED_LISTS = ("centre", "scale"), ("edges", "baseline")
+
+
+def require_row_by_row(encoded: EncodedFold) -> None:
+    """Refuse an encoder or a task that is not the study's, with other numbers in it."""
+    is_cap = 1 <= encoded.cap.rows <= LARGEST_CAP and 0 < encoded.cap.fill <= 1
+    if not (
+        _is_plain_encoder(encoded)
+        and _is_plain_task(encoded)
+        and _are_numbers(encoded.loss_weight)
+        and is_cap
+    ):
+        raise Refusal(Code.OUT_OF_PLAN, "The hub sent a scaling or a task that is not this study's.")
+
+
+def _are_numbers(*values: Any) -> bool:
+    return all(isinstance(each, int | float) and math.isfinite(each) for each in values)
+
+
+def _is_plain_encoder(encoded: EncodedFold) -> bool:
+    encoder, agreed = encoded.encoder, encoded.design.dataset.preparation
+    assert isinstance(agreed, TablePreparation)
+    if not isinstance(encoder, TableEncoder):
+        return False
+    if tuple(part.column for part in encoder.parts) != agreed.columns:
+        return False
+    plain_parts = all(_is_plain_part(part, agreed) for part in encoder.parts)
+    return plain_parts and _are_numbers(encoder.gain, *encoder.centre)
+
+
+def _is_plain_part(part: Part, agreed: TablePreparation) -> bool:
+    if part.column.kind == "category":
+        return part == agreed.public.get(part.column.name, Hashed(part.column))
+    if not isinstance(part, Scaled):
+        return False
+    are_flags = isinstance(part.flag, bool) and isinstance(part.squash, bool)
+    return are_flags and _are_numbers(part.centre, part.scale, part.limit)
+
+
+def _is_plain_task(encoded: EncodedFold) -> bool:
+    told = encoded.task.to_json()
+    numbers = [told.pop(key, 0) for key in _FITTED_NUMBERS]
+    edges, baseline = (told.pop(key, ()) for key in _FITTED_LISTS)
+    if told != encoded.design.dataset.task.to_json() or not _are_numbers(*numbers, *edges, *baseline):
+        return False
+    require_rising(edges)
+    return len(edges) == len(baseline)

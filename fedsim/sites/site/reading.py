@@ -1,0 +1,123 @@
+"""Reading a site's file as a study says: its columns with their kinds, and its classes."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedsim.data.dataset import Dataset
+from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.outcome import Outcome
+from fedsim.data.table import Table
+from fedsim.data.tables.cells import Column, Values, as_list, as_text, canonical, key_of
+from fedsim.data.tables.columns import Notation, read_columns
+from fedsim.data.tables.raw_table import RawTable
+from fedsim.data.tables.readings import Reading
+from fedsim.errors import DataError
+from fedsim.sites.agreement import Agreement
+from fedsim.sites.description import SiteRows, cells_read, with_records
+from fedsim.sites.design import declared_table
+from fedsim.tasks.classification import Classification
+from fedsim.tasks.registry import stored_task
+from fedsim.tasks.task import Task
+
+_MOSTLY = 0.8
+
+
+@dataclass(frozen=True, eq=False)
+class _AsAgreed(Table):
+    """A column that is empty or constant here stays, since it is not at other sites."""
+
+    agreement: Agreement = field(kw_only=True)
+
+    def _build(self, raw: RawTable, digest: str | None) -> Dataset:
+        agreed = {canonical(name): name for name in self.agreement.used_columns}
+        names = [agreed.get(canonical(as_text(name)), name) for name in raw.frame.columns]
+        if lacking := [name for name in agreed.values() if name not in names]:
+            raise DataError(f"The file lacks columns of the study: {', '.join(map(repr, lacking))}.")
+        raw = replace(raw, frame=raw.frame.set_axis(names, axis=1))
+        frame, warnings, other = raw.frame, list(raw.warnings), np.zeros(len(raw.frame), bool)
+        if self.agreement.target_values:
+            values = Values(frame.iloc[:, names.index(self.target)])
+            known = np.isin(values.keys, ["", *map(key_of, self.agreement.target_values)])
+            if self.positive is not None:  # Any other value is negative, but for a placeholder such as "-".
+                known |= values.present
+            if (other := ~known[values.codes]).any():
+                warnings.append(
+                    f"Rows with none of the study's classes are left out: {other.sum():,} rows, such as one "
+                    f"whose '{self.target}' is "
+                    f"{values.spellings[values.codes[other.argmax()]]!r}."
+                )
+                frame = frame[~other]
+        if frame.empty:
+            raise DataError(f"No row has one of the study's classes of '{self.target}'.")
+        dataset = super()._build(replace(raw, frame=frame, warnings=warnings), digest)
+        return with_records(dataset, raw, self.group_column, np.flatnonzero(other).tolist())
+
+    def _read_outcome(
+        self, outcome: Outcome, labels: Mapping[str, str]
+    ) -> tuple[Task, np.ndarray, list[str]]:
+        agreed, values = stored_task(self.agreement.task), self.agreement.target_values
+        with cells_read(outcome.frame):
+            if not isinstance(agreed, Classification):
+                return agreed, *replace(outcome, one_site=True).read()[1:]
+            # With all sites' values in front, the classes get the same numbers everywhere.
+            cells = pd.DataFrame({outcome.name: [*values, *outcome.cells]}, dtype=object)
+            found, targets, _ = replace(outcome, frame=cells).read()
+        if len(found.to_json()["classes"]) != len(agreed.classes):
+            raise DataError(f"The values of '{outcome.name}' do not make the study's classes.")
+        return agreed, targets[len(values) :], []
+
+    def _read_columns(
+        self, frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Any]
+    ) -> dict[str, Reading]:
+        kinds = self.agreement.columns
+        of_kind = {kind: [name for name in kinds if kinds[name] == kind] for kind in ("category", "number")}
+        ranges: dict[str, Sequence[Any]] = dict.fromkeys(of_kind["number"], (0, 1))  # A range makes a number.
+        with cells_read(frame):
+            readings = read_columns(frame[list(kinds)], notes, of_kind["category"], ranges)
+        for name, own in readings.items():
+            if own.column is None or own.column.kind != kinds[name]:
+                readings[name] = _as_kind(Column(name, kinds[name]), frame[name], own)
+        return readings | {name: Reading(None, "not in the study") for name in frame if name not in kinds}
+
+
+def _as_kind(column: Column, cells: pd.Series, own: Reading) -> Reading:
+    if column.kind == "category":
+        return Reading(column, own.detail, pd.Categorical([None] * len(cells)))
+    values = Values(cells)
+    numbers = column.numbers(cells)
+    if np.isfinite(numbers).sum() < _MOSTLY * values.counts[values.present].sum():
+        raise DataError(f"The study reads column '{column.name}' as {column.kind}, which it is not here.")
+    return Reading(column, own.detail, cells.to_numpy() if column.kind == "date" else numbers)
+
+
+def _both(agreement: Agreement, *given: Any) -> dict[str, list[Any]]:
+    """The study's codes for missing values and the site's own, by column."""
+    codes: dict[str, list[Any]] = {}
+    every = [name for name in agreement.used_columns if name != agreement.table.get("group_column")]
+    for each in given:
+        for name, own in (each if isinstance(each, Mapping) else dict.fromkeys(every, each)).items():
+            codes.setdefault(canonical(name), []).extend(as_list(own))
+    return codes
+
+
+def read_as_agreed(
+    agreement: Agreement, file: Path, reading: Mapping[str, Any]
+) -> tuple[SiteRows, dict[str, Column]]:
+    """The rows, and how the file spells each column. `reading` has the site's keys for how it is saved."""
+    keys = agreement.table | dict(reading)
+    if "missing" in reading and "missing" in agreement.table:
+        keys["missing"] = _both(agreement, agreement.table["missing"], reading["missing"])
+    keys["positive"] = as_list(keys.get("positive")) or None
+    task = stored_task(agreement.task).name
+    if agreement.target_values:  # Or other rows' labels would decide whether "none" is a class.
+        keys["categories"] = [*as_list(keys.get("categories")), keys["target"]]
+    own = _AsAgreed(path=file, task=task, **keys, agreement=agreement).load(0, None)
+    declared = declared_table(agreement)
+    assert isinstance(own, SiteRows) and isinstance(own.preparation, TablePreparation)
+    notation = {column.name: column for column in own.preparation.columns}
+    return replace(own, preparation=declared.preparation, site_names=declared.site_names), notation

@@ -1,0 +1,70 @@
+"""A site in a rehearsal: a process that does by itself what an owner would. It ends when its input does.
+
+It hears three lines of JSON: its file, the study, and the link's port. As at a real site, it tells no cell.
+"""
+
+import json
+import os
+import sys
+import threading
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from fedsim.errors import FedsimError
+from fedsim.sites.agreement import READING_KEYS, parse_agreement
+from fedsim.sites.cards import Invitation
+from fedsim.sites.description import CellError, describe, named_in
+from fedsim.sites.site.folder import SiteFolder
+from fedsim.sites.site.policy import DEFAULT
+
+_POLICY = """\
+trust = ["local", "secagg", "none"]
+allow_small_groups = true
+lifetime_epsilon = inf
+lifetime_delta = inf
+"""
+
+
+def _hear() -> Any:
+    return json.loads(sys.stdin.readline() or sys.exit())
+
+
+def _tell(**message: Any) -> None:
+    print(json.dumps(message), file=sys.__stdout__, flush=True)
+
+
+def _rehearse() -> None:
+    given = _hear()
+    name, file, keys = given["name"], Path(given["file"]), given["keys"]
+    description, dataset = describe(name, keys | {"path": file}, DEFAULT.min_named)
+    _tell(description=asdict(description), digest=dataset.file_sha256)
+
+    from fedsim.sites.site.answers import approve
+    from fedsim.sites.site.serving import serve_site
+
+    study = _hear()
+    invitation = Invitation(**study["invitation"])
+    folder = SiteFolder.create(Path(given["folder"]), name, invitation)
+    folder.policy_file.write_text(_POLICY, "utf-8")
+    reading = {key: value for key, value in keys.items() if key in READING_KEYS and key != "missing"}
+    review = approve(folder, parse_agreement(study["text"], "of the rehearsal"), file, reading)
+    with closing(folder.ledger()) as ledger:
+        objections = [each.code for each in replace(review, policy=DEFAULT).objections(ledger)]
+    warnings = review.design.dataset.warnings
+    columns = named_in(" ".join(warnings), description.columns)
+    _tell(key=folder.card.key, objections=objections, warnings=len(warnings), columns=columns)
+
+    invitation = replace(invitation, port=_hear()["port"])
+    threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
+    serve_site(folder, invitation, threading.Event())
+
+
+if __name__ == "__main__":
+    try:
+        with redirect_stdout(sys.stderr):
+            _rehearse()
+    except FedsimError as error:
+        cause = error if isinstance(error, CellError) else error.__cause__
+        _tell(**{"unreadable": cause.columns} if isinstance(cause, CellError) else {"error": str(error)})

@@ -1,0 +1,223 @@
+"""A study held against a site's file and policy: what it costs, and why the site would refuse it."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.data.dataset import Encoder
+from fedsim.data.splitters import split_by_position, split_folds
+from fedsim.data.tables.cells import Column
+from fedsim.errors import FedsimError
+from fedsim.privacy.groups import Records
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.runtime.seeds import generator
+from fedsim.settings.experiment import ResolvedExperiment
+from fedsim.sites.agreement import Agreement, plain_settings
+from fedsim.sites.description import SiteRows, units_of
+from fedsim.sites.design import declared_fold, design_of, resolve_agreement
+from fedsim.sites.messages import Code, Refusal
+from fedsim.sites.site.ledger import Cost, Ledger
+from fedsim.sites.site.policy import Policy
+from fedsim.sites.site.reading import read_as_agreed
+from fedsim.sites.small_groups import group_size, is_small, small_inputs
+from fedsim.training.design import Design, Fold
+from fedsim.types import TEST, TRAIN
+from fedsim.wording import listed
+
+
+@dataclass(frozen=True)
+class Review:
+    """`client` is the site's number in the study. Of the hub's, its `design` has only the study file.
+
+    Its `size`, and how many are `tested`, count the file's records under noise, and else its usable rows.
+    """
+
+    agreement: Agreement
+    policy: Policy
+    client: int
+    design: Design
+    notation: Mapping[str, Column]
+    size: int
+    tested: int
+
+    @classmethod
+    def of(
+        cls, agreement: Agreement, name: str, file: Path, reading: Mapping[str, Any], policy: Policy
+    ) -> "Review":
+        if name not in agreement.sites:
+            raise Refusal(Code.NOT_APPROVED, f"The study is for {listed(agreement.sites)}, not for {name}.")
+        resolved = resolve_agreement(agreement, workers=1)
+        if plain_settings(resolved.experiment) != agreement.resolved:
+            raise Refusal(
+                Code.VERSION,
+                "The study's `resolved` settings are not those that this fedsim makes of its `settings`. It "
+                "was edited, or written by another release: install the coordinator's.",
+            )
+        try:
+            dataset, notation = read_as_agreed(agreement, file, reading)
+        except FedsimError as error:
+            raise Refusal(Code.FILE, str(error)) from error
+        experiment, client = resolved.experiment, agreement.sites.index(name)
+        private = experiment.privacy.noisy
+        units = dataset.size if private else group_size(units_of(dataset))
+        if units < (least := max(policy.min_rows, experiment.folds)):
+            raise Refusal(
+                Code.TOO_FEW_ROWS,
+                f"The file has {units} {'rows' if dataset.groups is None else 'groups'}, and the policy's "
+                f"min_rows and the study's folds ask for {least}.",
+            )
+        folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
+        tested = sum(size - int(fold.sizes[client]) for fold in folds)
+        return cls(agreement, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
+
+    def with_secret(self, secret: bytes) -> "Review":
+        """With the split that the site trains on. Under noise it is secret; its sizes stay as they are."""
+        if not self.noised:
+            return self
+        assert isinstance(self.design.dataset, SiteRows)
+        folds = own_folds(self.design.experiment, self.design.dataset, self.client, secret)
+        return replace(self, design=replace(self.design, folds=folds))
+
+    @property
+    def noised(self) -> bool:
+        return self.design.experiment.privacy.noisy
+
+    @property
+    def trust(self) -> str:
+        return self.design.experiment.privacy.trust if self.noised else "none"
+
+    @cached_property
+    def units(self) -> np.ndarray:
+        return units_of(self.design.dataset)
+
+    @property
+    def other_classes(self) -> int:
+        """How many rows, or groups, are left out since their class is not among the study's."""
+        assert isinstance(self.design.dataset, SiteRows)
+        return self.design.dataset.other_classes
+
+    @cached_property
+    def plans(self) -> list[tuple[PrivacyPlan, int, int]]:
+        """For each fold the site's own plan, its training records and its turns."""
+        found = []
+        for fold in self.design.folds:
+            rows = int(fold.sizes[self.client])
+            turns = int(fold.cohorts.budgets(self.design.experiment.rounds)[self.client])
+            found.append((self.design.plan.for_client(rows, turns), rows, turns))
+        return found
+
+    @cached_property
+    def cost(self) -> Cost:
+        """Of all folds together, for replacing one row, or one group's rows, with any others."""
+        if not self.noised:
+            return Cost(math.inf, 0.0)
+        spent = [plan.epsilon(rows, turns, replaced=True) for plan, rows, turns in self.plans]
+        return Cost(sum(spent), len(spent) * self.design.plan.settings.delta)
+
+    def too_few_tested(self, positions: np.ndarray) -> bool:
+        """Whether a score on these rows would tell a count under the minimum. None counts as too few."""
+        dataset, units, least = self.design.dataset, self.units[positions], self.policy.min_cell
+        if group_size(units) < least or dataset.task.name == "regression":
+            return group_size(units) < least
+        kinds = dataset.targets[positions].reshape(len(positions), -1)[:, -1].astype(int)  # class, or event
+        usual = kinds == np.bincount(kinds).argmax()
+        return min(group_size(units[usual]), group_size(units[~usual])) < least
+
+    @cached_property
+    def withheld(self) -> str:
+        """Why no score and no explanation leaves, as a key of `WITHHELD`; empty if they do."""
+        if self.noised:
+            return "privacy"
+        if not self.policy.exact_scores:
+            return "policy"
+        tested = np.concatenate([fold.positions(TEST) for fold in self.design.folds])
+        return "small count" if self.too_few_tested(tested) else ""
+
+    def _small_in(self, encoder: Encoder, positions: np.ndarray) -> list[str]:
+        """The columns in which an input sets a few of these rows apart."""
+        dataset = self.design.dataset
+        small = small_inputs(
+            encoder.encode(dataset.take(positions)), self.units[positions], self.policy.min_cell
+        )
+        return [dataset.features[place] for place in np.flatnonzero(encoder.to_columns(small[None] * 1)[0])]
+
+    @cached_property
+    def small_groups(self) -> list[str]:
+        """The small groups of rows that training would show, in words that quote no cell."""
+        design, dataset, least = self.design, self.design.dataset, self.policy.min_cell
+        if self.noised or least == 1:
+            return []
+        model = design.experiment.model.target
+        # Two fits on different rows also give away the sums over the rows in which they differ.
+        differenced = len(design.folds) > 1 or model == "glm"
+        parts = [fold.positions(each) for fold in design.folds for each in (TRAIN, TEST)[: 1 + differenced]]
+        encoder = dataset.fit_encoder(np.arange(len(dataset)))
+        columns = dict.fromkeys(name for part in parts for name in self._small_in(encoder, part))
+        rare_class = dataset.task.name == "classification" and any(
+            is_small(self.units[part][dataset.targets[part] == label], least)
+            for part in parts
+            for label in np.unique(dataset.targets)
+        )
+        found = {
+            f"rare or missing values of {listed([repr(name) for name in columns], 12)}": bool(columns),
+            "a rare class": rare_class,
+            "a model with over a third as many inputs as there are rows": 3 * encoder.input_shape[0]
+            > len(dataset),
+            "the nodes and bins of trees": model == "trees" and not design.plan.enabled,
+            "the events at each time": dataset.task.name == "survival",
+            "the histograms behind the scaling": design.plan.enabled,
+        }
+        return [words for words, holds in found.items() if holds]
+
+    def objections(self, ledger: Ledger) -> Iterator[Refusal]:
+        policy, used = self.policy, self.agreement.used_columns
+        if policy.columns is not None:
+            allowed = {name.casefold() for name in policy.columns}
+            if barred := [repr(name) for name in used if name.casefold() not in allowed]:
+                yield Refusal(Code.COLUMNS, f"The policy's columns do not include {listed(barred, 12)}.")
+        if self.trust not in policy.trust:
+            kind = f"privacy.trust={self.trust}" if self.noised else "no noise"
+            yield Refusal(Code.TRUST, f'The study has {kind}, and the policy\'s trust lacks "{self.trust}".')
+        if self.small_groups and not policy.allow_small_groups:
+            yield Refusal(
+                Code.SMALL_GROUPS,
+                f"Sums over fewer than min_cell = {policy.min_cell} rows would leave without noise, for "
+                f"{'; '.join(self.small_groups)}. Ask for a study with privacy.epsilon or without those "
+                "columns, or set allow_small_groups in the policy.",
+            )
+        try:
+            if self.noised:
+                ledger.require_room(self.agreement.digest, self.cost, policy)
+        except Refusal as refusal:
+            yield refusal
+
+
+def own_folds(
+    experiment: ResolvedExperiment, dataset: SiteRows, client: int, secret: bytes | None = None
+) -> list[Fold]:
+    """Split a site's rows, by the seed and the site.
+
+    Under noise no value has a part in that, and the draw is the `secret`'s. A public draw of places would not
+    do: in a sorted file, one patient's values can move the others to other places.
+    """
+    seed = int(generator(experiment.seed, "site's folds", client).integers(2**62))
+    parts: list[tuple[np.ndarray, Records | None]] = []
+    if experiment.privacy.noisy:
+        for of_records in split_by_position(dataset.size, experiment.folds, secret or seed):
+            splits, trains = of_records[dataset.records], of_records == TRAIN
+            numbers = np.cumsum(trains) - 1
+            parts.append((splits, Records(numbers[dataset.records[splits == TRAIN]], int(trains.sum()))))
+    else:
+        parts = [(splits, None) for splits in split_folds(dataset, experiment.folds, 0.0, seed)]
+    folds: list[Fold] = []
+    for index, (splits, records) in enumerate(parts):
+        size = records.count if records else int(np.sum(splits == TRAIN))
+        # The site's noise needs no other site's size, so none that a hub could make up has a part in it.
+        fold = declared_fold(experiment, index, [size] * experiment.clients)
+        folds.append(replace(fold, splits=splits, owners=np.full(len(splits), client), own_records=records))
+    return folds

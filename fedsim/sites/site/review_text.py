@@ -1,0 +1,64 @@
+"""What an owner reads before approving a study. It stays at the site, and may quote cells."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from fedsim.data.dataset import Dataset
+from fedsim.privacy.statement import epsilon_text
+from fedsim.sites.site.ledger import Ledger
+from fedsim.wording import counted, listed
+
+if TYPE_CHECKING:
+    from fedsim.sites.site.review import Review
+
+
+def _points(texts: Iterable[str]) -> list[str]:
+    return [textwrap.fill(each, 110, initial_indent="- ", subsequent_indent="  ") for each in texts]
+
+
+def reading_text(dataset: Dataset) -> str:
+    lines = [f"  {each['column']}: {each['read_as']} ({each['detail']})" for each in dataset.reading]
+    warnings = [f"Warning: {each}" for each in dataset.warnings]
+    return "\n".join([f"Your file has {counted(len(dataset), 'usable row')}:", *lines, *warnings])
+
+
+def review_text(review: "Review", ledger: Ledger) -> str:
+    from fedsim.sites.disclosure import what_leaves  # It imports torch.
+
+    agreement = review.agreement
+    at_this_site = _with_noise(review, ledger) if review.noised else _without_noise(review)
+    return "\n".join(
+        [
+            f"Study {agreement.code}: {agreement.title} ({listed(agreement.sites, 50)}).",
+            reading_text(review.design.dataset),
+            "What would leave:",
+            *_points(what_leaves(review.design)),
+            "At this site:",
+            *_points(at_this_site),
+        ]
+    )
+
+
+def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
+    spent, grouped = ledger.spent(without=review.agreement.digest), review.design.plan.grouped
+    protected = "one group with all its rows" if grouped else "one row"
+    yield (
+        f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "
+        f"{review.cost.delta:g} for {protected}, whatever the hub and the other sites do. Other studies have "
+        f"spent ε = {epsilon_text(spent.epsilon)} of the lifetime {review.policy.lifetime_epsilon:g}."
+    )
+    yield f"The hub would learn that the file has {counted(review.size, 'group' if grouped else 'row')}."
+    if not grouped:
+        yield "If a patient can have several rows, ask for a study with dataset.group_column."
+
+
+def _without_noise(review: "Review") -> Iterator[str]:
+    policy = review.policy
+    yield "It has no noise, so no ε bounds what its sums and weights tell of single rows."
+    yield f"A category or class is named only if {policy.min_named} rows have it."
+    if review.small_groups:
+        small = "; ".join(review.small_groups)
+        yield f"Sums over fewer than {policy.min_cell} rows would leave, for {small}."
+    if review.withheld:
+        yield "No score and no explanation would leave. They would go into a report for this site's owner."

@@ -1,0 +1,146 @@
+"""What a site works out on its test rows, and the summaries of it that may leave."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedsim.analyses.scores.bootstrap import ByTraining
+from fedsim.analyses.scores.summaries import summarise_scores
+from fedsim.explain.attributions import sample
+from fedsim.explain.backgrounds import FEWEST_ROWS
+from fedsim.runtime.seeds import generator
+from fedsim.sites.site.review import Review
+from fedsim.sites.small_groups import group_size, nearly_constant, without_small_inputs
+from fedsim.stats.agreement import cosine_distance
+from fedsim.stats.resampling import Predictions
+from fedsim.training.encode import EncodedFold
+from fedsim.types import FEDERATED, LOCAL_ONLY, TEST, ArrayDict, Rows
+
+
+@dataclass(frozen=True)
+class Trained:
+    """One fold's model."""
+
+    encoded: EncodedFold
+    weights: ArrayDict
+
+    @property
+    def tested(self) -> np.ndarray:
+        return self.encoded.fold.positions(TEST)
+
+    def rows(self) -> Rows:
+        return self.encoded.rows([self.tested])[0]
+
+
+def _predictions(review: Review, models: Sequence[Trained]) -> ByTraining:
+    found = {}
+    for each in models:
+        task, rows, units = each.encoded.task, each.rows(), review.units[each.tested]
+        columns = task.prediction_columns(each.encoded.model.outputs(each.weights, rows.x))
+        columns = {name: np.array(values) for name, values in (task.target_columns(rows.y) | columns).items()}
+        settings = (review.design.experiment.threshold, task.to_json().get("horizon"))
+        found[0, each.encoded.fold.index] = Predictions.of_columns(units, columns, *settings)
+    return found
+
+
+def score_summary(
+    review: Review, federated: Sequence[Trained], alone: Sequence[Trained], least: int
+) -> dict[str, Any]:
+    """The scores with their variances, and bins of risk that each hold at least `least` rows or groups."""
+    ours = _predictions(review, federated)
+    lines, bins = summarise_scores(ours, _predictions(review, alone), least)
+    informative = int(Predictions.joined(list(ours.values())).informative.sum())
+    return {"scores": lines, "risk_bins": bins, "informative": informative}
+
+
+def input_moments(review: Review, model: Trained) -> ArrayDict:
+    """For the shared background."""
+    units, least = review.units[model.tested], review.policy.min_cell
+    if group_size(units) < max(least, FEWEST_ROWS):
+        return {}
+    x = without_small_inputs(model.rows().x, units, least).astype(np.float64)
+    return {"count": np.array([len(x)]), "mean": x.mean(axis=0), "scatter": x.var(axis=0) * len(x)}
+
+
+def explanation_summary(
+    review: Review,
+    federated: Sequence[Trained],
+    alone: Sequence[Trained],
+    shared: Sequence[np.ndarray] | None,
+    least: int,
+) -> dict[str, Any]:
+    """Means over the explained rows of all folds, each of at least `least` rows or groups.
+
+    `shared` has each fold's background. Without it the site's own test rows serve.
+    """
+    dataset = review.design.dataset
+    positions = np.concatenate([each.tested[_explained(review, each)] for each in federated])
+    if group_size(units := review.units[positions]) < max(least, FEWEST_ROWS):
+        return {"importance": [], "distances": []}
+    against_own = np.concatenate([_values(review, each, None) for each in federated])
+    sizes, distances = {FEDERATED.label: np.abs(against_own)}, {}
+    if shared is not None:
+        values = np.concatenate([_values(review, *each) for each in zip(federated, shared, strict=True)])
+        sizes[FEDERATED.label], distances["background"] = np.abs(values), cosine_distance(values, against_own)
+    if alone:
+        own = np.concatenate([_values(review, each, None) for each in alone])
+        sizes[LOCAL_ONLY.label], distances["model"] = np.abs(own), cosine_distance(against_own, own)
+    cells = np.nan_to_num(dataset.preparation.display(dataset.take(positions)), nan=np.inf)
+    small = nearly_constant(cells, units, least)
+    return {
+        "importance": [
+            {"model": model, "feature": feature, **mean}
+            for model, each in sizes.items()
+            for feature, column, hidden in zip(dataset.features, each.T, small, strict=True)
+            if not hidden and (mean := _mean(column, units, least))
+        ],
+        "distances": [
+            {"between": name, **mean}
+            for name, each in distances.items()
+            if (mean := _mean(each, units, least))
+        ],
+    }
+
+
+def _explained(review: Review, model: Trained) -> np.ndarray:
+    """This site's share of `explain.rows`, as places among the fold's test rows."""
+    experiment = review.design.experiment
+    assert experiment.explain
+    most = experiment.explain.rows and max(FEWEST_ROWS, experiment.explain.rows // experiment.clients)
+    return sample(
+        len(model.tested), most, generator(experiment.seed, "site's rows", model.encoded.fold.index)
+    )
+
+
+def _values(review: Review, model: Trained, background: np.ndarray | None) -> np.ndarray:
+    """(rows, features), against `background`, or else against the site's own test rows."""
+    experiment, encoded, rows = review.design.experiment, model.encoded, model.rows()
+    settings, draws = (
+        experiment.explain,
+        generator(experiment.seed, "site's explanations", encoded.fold.index),
+    )
+    assert settings
+    own = rows.x[sample(len(rows), settings.background, draws)]
+    explain = encoded.model.explainer(model.weights, settings.method, settings.samples)
+    found = explain(rows[_explained(review, model)], own if background is None else background, draws)
+    return encoded.encoder.to_columns(found.values)
+
+
+def _mean(values: np.ndarray, units: np.ndarray, least: int) -> dict[str, Any]:
+    """With a standard error that allows for groups. Empty where too few rows have a value.
+
+    It has three digits: from more, a hub that knows the model could work out each category's count.
+    """
+    known = np.isfinite(values)
+    if (count := group_size(units[known])) < max(least, 2):
+        return {}
+    values = values[known].astype(np.float64)
+    residuals = np.bincount(np.unique(units[known], return_inverse=True)[1], values - values.mean())
+    error = np.linalg.norm(residuals) * np.sqrt(count / (count - 1)) / len(values)
+    return {
+        "mean": float(f"{values.mean():.3g}"),
+        "standard_error": float(f"{error:.2g}"),
+        "rows": len(values),
+    }

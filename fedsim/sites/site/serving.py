@@ -1,0 +1,16 @@
+"""A site on the link: it dials the hub and answers, until it is stopped."""
+
+import threading
+
+from fedsim.runtime.progress import notice
+from fedsim.sites.cards import Invitation
+from fedsim.sites.keys import read_key
+from fedsim.sites.link.site_end import SiteEnd
+from fedsim.sites.site.answers import open_site
+from fedsim.sites.site.folder import SiteFolder
+
+
+def serve_site(folder: SiteFolder, hub: Invitation, stop: threading.Event) -> None:
+    key = read_key(folder.path / "site.key")
+    with open_site(folder) as site:
+        SiteEnd(hub.host, hub.port, hub.authority, key, folder.path / "node").serve(site.answer, notice, stop)

@@ -1,0 +1,68 @@
+"""The stored tables of a study at sites: the hub's, from what the sites sent, and a site's own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from fedsim.analyses.scores.bootstrap import Scores, task_metrics
+from fedsim.analyses.scores.pooling import WITHHELD, overall_scores, read_sites
+from fedsim.training.design import Design
+from fedsim.types import FEDERATED
+
+Answers = Mapping[int, Mapping[str, Any]]
+"""By site."""
+
+
+def site_facts(names: Sequence[str], joined: Answers, scored: Answers) -> list[dict[str, Any]]:
+    """The summary's `sites`."""
+    return [
+        {"name": names[site], "rows": joined[site]["rows"], "tested": joined[site]["tested"]}
+        | {"informative": answer.get("informative", 0), "withheld": answer.get("withheld", "")}
+        for site, answer in scored.items()
+    ]
+
+
+def withheld_warnings(sites: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Under an ε no site sends scores, which the report says once."""
+    return [
+        f"{each['name']} {WITHHELD[each['withheld']]}. Its rows trained the model, but are in no score or "
+        "explanation."
+        for each in sites
+        if each["withheld"] not in ("", "privacy")
+    ]
+
+
+def _by_site(answers: Answers, key: str) -> pd.DataFrame:
+    """The lines that the sites gave under `key`, with their `client`."""
+    lines = [{"client": site, **line} for site, answer in answers.items() for line in answer.get(key, ())]
+    return pd.DataFrame(lines or {"client": []})
+
+
+def explanation_tables(explained: Answers) -> dict[str, pd.DataFrame]:
+    return {f"site_{name}.csv": _by_site(explained, name) for name in ("importance", "distances")}
+
+
+def score_tables(
+    design: Design, facts: Sequence[Mapping[str, Any]], scored: Answers
+) -> dict[str, pd.DataFrame]:
+    """Several folds leave a site as one, whose number is -1."""
+    task, fold = design.dataset.task, 0 if len(design.folds) == 1 else -1
+    binary = task.model_arguments.get("n_classes") == 2
+    spreads, bins = _by_site(scored, "scores"), _by_site(scored, "risk_bins")
+    sites = read_sites(dict(zip(scored, facts, strict=True)), task.name, binary, spreads, bins)
+    metrics, overall = task_metrics(task.name, binary), overall_scores(sites, binary, bins)
+    own = [
+        {"fold": fold, "model": model.label, "client": site.client}
+        | {each.name: scores[each].value for each in metrics}
+        | {"rows": site.rows}
+        for site in sites
+        for model, scores in (site.scores or {FEDERATED: Scores()}).items()
+    ]
+    line = {"fold": fold, "model": FEDERATED.label} | {each.name: overall[each].value for each in metrics}
+    return {
+        "scores.csv": pd.DataFrame([line]),
+        "client_scores.csv": pd.DataFrame(own),
+        "site_scores.csv": spreads,
+        "risk_bins.csv": bins,
+    }

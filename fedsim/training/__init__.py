@@ -1,0 +1,1 @@
+"""The design of a study, and the trainings of its folds."""

@@ -1,0 +1,166 @@
+"""Putting a federation together: its strategy, its server's program and its clients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fedsim.data.client_data import ClientData
+from fedsim.federation import transforms
+from fedsim.federation.attacks import attackers, poisoned
+from fedsim.federation.client import Client, ClientProgram
+from fedsim.federation.flower.grids import Engine
+from fedsim.federation.flower.server import ServerProgram
+from fedsim.federation.flower.simulation import Simulation
+from fedsim.federation.flower.strategies import build_strategy, client_rule
+from fedsim.federation.pace import PacedTrainer
+from fedsim.federation.personal import Ditto, kept_weights, without
+from fedsim.federation.rules import needs_autograd
+from fedsim.federation.workload import Stragglers
+from fedsim.models.family import Model, StagedStep
+from fedsim.models.trainer import Trainer
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.steps import ClientSteps, ServerSteps
+from fedsim.settings.client_options import NONE, built_option
+from fedsim.settings.plugins import Plugin
+from fedsim.training.design import Design, Fold
+from fedsim.training.encode import EncodedFold
+from fedsim.types import ArrayDict, Rows
+
+
+def round_steps(encoded: EncodedFold, plan: PrivacyPlan, model: Model) -> tuple[ClientSteps, ServerSteps]:
+    """The plan's steps, with all of a client's transforms in an order that the plan accepts."""
+    fold, experiment = encoded.fold, encoded.design.experiment
+    if fold.groups is not None or plan.at_sites:
+        plan = replace(plan, cap=encoded.cap)
+    client, server = plan.steps(int(fold.sizes.max()), fold.cohorts.expected_replies, model.trains_on_sums)
+    return client.among(transforms.ordered_transforms(experiment, client)), server
+
+
+def offered_clients(fold: Fold, steps: ServerSteps) -> int:
+    """How many clients a strategy is offered in a round."""
+    return len(fold.cohorts.members) if steps.hides_cohort else fold.cohorts.size
+
+
+class Federation:
+    """One training's strategy and programs. It holds no rows, so a hub and each real site can make it too."""
+
+    def __init__(
+        self,
+        encoded: EncodedFold,
+        model: Model,
+        start: ArrayDict,
+        plan: PrivacyPlan,
+        seed: int,
+        personal: object = None,
+    ) -> None:
+        fold, experiment = encoded.fold, encoded.design.experiment
+        kept = kept_weights(personal, getattr(model, "module", None), model.layout(start))
+        layout = without(model.layout(start), kept)
+        self._encoded, self._honest, self._plan = encoded, encoded.with_settings(attack=Plugin(NONE)), plan
+        at_client, at_server = round_steps(self._honest, plan, model)
+        self._attack = built_option(experiment.attack, "attack")
+        self._hostile = attackers(experiment.attack, fold.cohorts)
+        self._budgets = fold.cohorts.budgets(experiment.rounds).tolist()
+        compression, optimizer = transforms.compression_of(experiment), experiment.optimizer
+        stragglers = Stragglers(fold.cohorts, experiment.stragglers, optimizer.batch_size)
+        shared = layout.shared_of(start)
+        self.strategy = build_strategy(experiment.strategy, shared, offered_clients(fold, at_server))
+        rule = client_rule(self.strategy)
+        server_step = model.server_step(optimizer) if at_client.sends_sum else None
+        trainer = model.trainer(optimizer, at_client.sgd, custom=needs_autograd(rule))
+        self.program = ClientProgram(
+            task=encoded.task,
+            model=model,
+            trainer=PacedTrainer(trainer, fold.pace, experiment.local_epochs) if fold.pace else trainer,
+            layout=layout,
+            sent=tuple(server_step.sums_like(shared) if server_step else shared),
+            local_epochs=experiment.local_epochs,
+            keeps_optimizer=optimizer.keep_state,
+            momentum=optimizer.momentum,
+            stragglers=stragglers if stragglers.share else None,
+            compressed=compression is not None,
+            privacy=at_client,
+            rule=rule,
+            may_diverge=plan.multiplier > 0 or bool(self._hostile),
+            kept=kept,
+            ditto=(model.trainer(optimizer), personal.strength) if isinstance(personal, Ditto) else None,
+            staged=isinstance(server_step, StagedStep),
+        )
+        self._programs = {(plan.multiplier, False): self.program}
+        self.secret = encoded.design.noise_seed(seed, plan)
+        coins = self.secret if isinstance(self.secret, bytes) else None
+        self.server = ServerProgram(
+            layout=layout,
+            server_step=server_step,
+            privacy=at_server,
+            cohorts=replace(fold.cohorts, secret=coins),
+            sizes=fold.sizes.tolist(),
+            seed=seed,
+            secret=self.secret,
+            may_diverge=self.program.may_diverge,
+            compression=compression,
+        )
+
+    def client(self, data: ClientData, class_weights: np.ndarray | None = None) -> Client:
+        """`class_weights` take the place of those that the settings ask for."""
+        budget, hostile = self._budgets[data.client], data.client in self._hostile
+        if self._plan.by_record and data.size != self._encoded.fold.sizes[data.client]:
+            raise RuntimeError("A client's records are not those that its noise is sized for.")
+        own = self._plan.for_client(data.size, budget)
+        if (kind := (own.multiplier, hostile)) not in self._programs:
+            steps, _ = round_steps(self._encoded if hostile else self._honest, own, self.program.model)
+            self._programs[kind] = self.program.under(steps)
+        if hostile:
+            data = poisoned(data, self._attack, self._encoded.design.dataset.task)
+        weights = class_weights_of(self._encoded, data.train) if class_weights is None else class_weights
+        return Client(self._programs[kind], data, weights, budget)
+
+
+def federate(
+    encoded: EncodedFold,
+    engine: Engine,
+    model: Model,
+    start: ArrayDict,
+    client_rows: Sequence[Rows],
+    plan: PrivacyPlan,
+    seed: int,
+    hooks: Mapping[str, object],
+    class_weights: np.ndarray | None = None,
+    personal: object = None,
+) -> tuple[Simulation, Trainer]:
+    """With a client for each of `client_rows`."""
+    design, federation = encoded.design, Federation(encoded, model, start, plan, seed, personal)
+    if (
+        class_weights is None
+        and design.experiment.balance_classes
+        and model.trains_on_sums
+        and not plan.enabled
+    ):
+        # With weights of each client's own, the sums would depend on the partition.
+        class_weights = design.dataset.task.balanced_weights(np.concatenate([each.y for each in client_rows]))
+    fold, clients = encoded.fold, []
+    for client, rows in enumerate(client_rows):
+        data = ClientData(client, fold.index, federation.secret, rows, rows[:0], records=fold.records(client))
+        clients.append(federation.client(data, class_weights))
+    simulation = Simulation(engine, clients, federation.strategy, federation.server, hooks)
+    return simulation, federation.program.trainer
+
+
+def class_weights_of(encoded: EncodedFold, rows: Rows) -> np.ndarray | None:
+    weights = _balancing_weights(encoded.design, rows)
+    if encoded.loss_weight == 1:
+        return weights
+    if weights is None:
+        weights = np.ones(encoded.task.model_arguments.get("n_classes", 2), np.float32)
+    return weights * np.float32(encoded.loss_weight)
+
+
+def _balancing_weights(design: Design, rows: Rows) -> np.ndarray | None:
+    """Weights fitted on a client's rows would let one row change every other row's gradient."""
+    if not design.experiment.balance_classes:
+        return None
+    if design.plan.enabled:
+        public = design.dataset.class_weights
+        return None if public is None else np.array(public, np.float32)
+    return design.dataset.task.balanced_weights(rows.y)

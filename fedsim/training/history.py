@@ -1,0 +1,82 @@
+"""The lines of history.csv, and the user's `on_round`, which gets each of them."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fedsim.errors import SettingsError
+from fedsim.federation.loop import Round
+from fedsim.settings.plugins import Plugin
+from fedsim.training.design import Design
+from fedsim.types import ModelId
+
+Line = dict[str, Any]
+_TRAFFIC = ("clients", "bytes_up", "bytes_down")
+
+
+def history_line(design: Design, fold: int, model: ModelId, done: Round) -> Line:
+    scores = sorted(done.scores, key=lambda name: name not in ("accuracy", "loss"))
+    line: Line = {"fold": fold, "model": model.label, "round": done.number}
+    line |= {name: done.scores[name] for name in scores}
+    line |= {f"validation_{name.removesuffix('_macro')}": done.validation.get(name) for name in scores}
+    if not design.plan.enabled:
+        line["train_loss"] = done.train_loss
+    line |= {name: getattr(done.traffic, name, None) for name in _TRAFFIC}
+    return line | ({"clip": done.traffic.clip} if done.traffic and done.traffic.clip else {})
+
+
+def history_table(design: Design, fold: int, model: ModelId, history: Sequence[Round]) -> pd.DataFrame:
+    table = pd.DataFrame([history_line(design, fold, model, each) for each in history])
+    kinds = {name: "Int64" if name in _TRAFFIC else "float64" for name in table.columns[3:]}
+    return table.astype(kinds)
+
+
+class RoundListener:
+    """Hands `on_round` each line once: as its round ends, or from the store if it was computed earlier."""
+
+    def __init__(self, design: Design, folder: Path) -> None:
+        self._design = design
+        given = design.experiment.on_round
+        self._callback = None if given is None else _callback(Plugin.of(given), folder)
+        self._heard: Counter[tuple[int, str]] = Counter()
+
+    def catch_up(self, fold: int, model: ModelId, history: Sequence[Round]) -> None:
+        if self._callback:
+            new = history[self._heard[fold, model.label] :]
+            self._tell(history_line(self._design, fold, model, each) for each in new)
+
+    def replay(self, stored: pd.DataFrame) -> None:
+        """For a run that has nothing left to train."""
+        if self._callback:
+            self._tell(stored.astype(dict.fromkeys(_TRAFFIC, "Int64")).to_dict("records"))
+
+    def _tell(self, lines: Iterable[Any]) -> None:
+        assert self._callback
+        for line in lines:
+            self._heard[line["fold"], line["model"]] += 1
+            self._callback({name: value for name, value in line.items() if not pd.isna(value)})
+
+
+def _callback(plugin: Plugin, folder: Path) -> Callable[[Line], object]:
+    """A class is built. It, or a function, gets the run's `folder` if it names that."""
+    target = plugin.load("on_round")
+    callback = plugin.call("on_round", folder=folder) if inspect.isclass(target) else target
+    try:
+        if not inspect.isclass(target):
+            callback = partial(target, **plugin.arguments)
+        with suppress(ValueError):  # Some built-in functions have no signature.
+            if "folder" in inspect.signature(callback).parameters and "folder" not in plugin.arguments:
+                callback = partial(callback, folder=folder)
+            inspect.signature(callback).bind({})
+    except TypeError as error:
+        raise SettingsError(
+            f"on_round ({plugin.name}) has the wrong interface ({error}): it is called with one dict, a "
+            "line of the history."
+        ) from None
+    return callback

@@ -1,0 +1,234 @@
+"""The trainings of one fold: central, federated and local-only. Each is one stored job."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedsim.data.client_data import ClientData, Question
+from fedsim.errors import TrainingError
+from fedsim.federation.baselines import Baseline
+from fedsim.federation.flower.grids import Engine
+from fedsim.federation.flower.query_app import ask, connect_clients
+from fedsim.federation.loop import Learner, Observation, Round, Rounds, Scorer, Stopping, Watcher, run_rounds
+from fedsim.federation.queries import UserHook
+from fedsim.models.trainer import Trainer
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.runtime.seeds import generator, replicate_seed, seeded_globals
+from fedsim.runtime.turns import side_by_side
+from fedsim.settings.plugins import Plugin
+from fedsim.store.records import storable
+from fedsim.training.encode import EncodedFold, Encodings
+from fedsim.training.federate import federate
+from fedsim.training.history import RoundListener
+from fedsim.training.workspace import Workspace
+from fedsim.types import CENTRAL, FEDERATED, TEST, TRAIN, VALIDATION, ArrayDict, ModelId, Request, Rows
+
+_VALUES_SIDE_BY_SIDE = 50_000_000
+
+
+@storable
+@dataclass
+class Training:
+    """A trained model. `outputs` are for its test rows, `path` names the trainer, `turns` is the ledger.
+
+    `validation` has a reported model's scores on the validation rows.
+    """
+
+    rounds: Rounds
+    outputs: np.ndarray
+    path: str
+    turns: dict[int, int] = field(default_factory=dict)
+    validation: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def weights(self) -> ArrayDict:
+        return self.rounds.weights
+
+    @property
+    def earlier_seconds(self) -> float:
+        return self.rounds.earlier_seconds
+
+
+Trainings = Mapping[ModelId, list[Training]]
+"""For each model, the one that is reported, and then those from other seeds, which the floors need."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One training, under a `key` of its own. Only a `reported` one is scored on the test rows each round."""
+
+    encoded: EncodedFold
+    workspace: Workspace
+    key: str
+    name: str
+    seed: int
+    reported: bool = False
+    listen: Callable[[list[Round]], None] | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} (fold {self.encoded.fold.index + 1} of {len(self.encoded.design.folds)})"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.workspace.jobs.path(f"checkpoint-{self.key}")
+
+    def run(
+        self,
+        learner: Learner,
+        trainer: Trainer,
+        start: ArrayDict,
+        rounds: int,
+        held_out: list[Rows],
+        watch: Watcher | None = None,
+    ) -> Training:
+        """`held_out` are the validation rows and the test rows."""
+        design, (validation, test) = self.encoded.design, held_out
+        experiment, task = design.experiment, self.encoded.task
+
+        def scorer(rows: Rows) -> Scorer:
+            return lambda weights: task.scores(trainer.outputs(weights, rows.x, design.workers), rows.y)
+
+        judged, stopping = test if experiment.stop_on == "test" else validation, None
+        if experiment.patience is not None and len(judged):
+            stopping = Stopping(experiment.patience, task.stopping_metrics, scorer(judged))
+        measure = scorer(test) if self.reported else None
+        settled = None if self.encoded.private else self.encoded.family.settled
+        validated = self.reported and len(validation) > 0
+        validate = scorer(validation) if validated and experiment.validation else None
+        observers = (measure, watch, settled, validate, self.listen)
+        done = run_rounds(learner, start, rounds, self.label, self.checkpoint, stopping, *observers)
+        training = Training(done, trainer.outputs(done.weights, test.x, design.workers), trainer.path)
+        if validated:
+            outputs = trainer.outputs(done.weights, validation.x, design.workers)
+            training.validation = task.final_scores(outputs, validation.y)
+        return training
+
+
+def train_models(encodings: Encodings, workspace: Workspace, listener: RoundListener) -> Trainings:
+    trainings = {
+        model: [train_model(model, encoded, workspace, listener=listener)]
+        for model, encoded in encodings.items()
+    }
+    explain = encodings[FEDERATED].design.experiment.explain
+    if not (explain and explain.floors):
+        return trainings
+
+    def replicate(model: ModelId, number: int) -> Training:
+        encoded = encodings[model]
+        return trainings[model][0] if encoded.seedless else train_model(model, encoded, workspace, number)
+
+    pooled = [model for model in encodings if model.client is None]
+    wanted = [(model, number) for number in range(1, explain.seeds) for model in pooled]
+    found = side_by_side(lambda each: replicate(*each), wanted, trainings_at_once(encodings[FEDERATED]))
+    for (model, _), training in zip(wanted, found, strict=True):
+        trainings[model].append(training)
+    return trainings
+
+
+def trainings_at_once(encoded: EncodedFold) -> int:
+    """One, where a user's code could tell, or where each training's copy of the rows would be large."""
+    design, experiment = encoded.design, encoded.design.experiment
+    strategy = experiment.strategy
+    wraps_another = any(isinstance(each, Plugin) for each in strategy.arguments.values())
+    stock_strategy = str(strategy.target).startswith("flwr.") and not wraps_another
+    built_in = experiment.model.is_built_in("model") and stock_strategy
+    on_fast_path = experiment.fast and (experiment.engine, experiment.device) == ("local", "cpu")
+    room = _VALUES_SIDE_BY_SIDE // (len(design.dataset) * math.prod(encoded.encoder.input_shape))
+    if not (built_in and on_fast_path and design.dataset.kind == "table" and design.workers > 1):
+        return 1
+    return max(1, min(design.workers + 1, room))
+
+
+def train_model(
+    model: ModelId,
+    encoded: EncodedFold,
+    workspace: Workspace,
+    replicate: int = 0,
+    listener: RoundListener | None = None,
+) -> Training:
+    design, is_local = encoded.design, model.client is not None
+    timed_as = "floors" if replicate else model.label if is_local else model.kind
+    key = f"{timed_as}-fold{encoded.fold.index}-{model.name}-seed{replicate}"
+    label = f"client {model.client} alone" if is_local else f"the {model.kind} model"
+    label += f", seed {replicate + 1}" if replicate else ""
+    seed = replicate_seed(design.experiment.seed, replicate)
+    reported = not replicate and not is_local
+    listen = partial(listener.catch_up, encoded.fold.index, model) if listener and reported else None
+    job = Job(encoded, workspace, key, label, seed, reported, listen)
+    if model == FEDERATED:
+        train = partial(train_federated, job, design.plan)
+    else:
+        train = partial(_train_baseline, job, model.client)
+    # A partition that leaves rows out decides the central model too.
+    shared = model == CENTRAL and not encoded.fold.unowned
+    training = workspace.jobs.once(key, train, share=workspace.central_id if shared else None)
+    job.checkpoint.unlink(missing_ok=True)
+    if listen:
+        listen(training.rounds.history)
+    return training
+
+
+def _train_baseline(job: Job, client: int | None) -> Training:
+    """The central model, or one client's local-only one. Neither is ever private."""
+    encoded, design, fold = job.encoded, job.encoded.design, job.encoded.fold
+    settings, model = design.resolved.baseline, encoded.new_model(job.seed)
+    parts = [fold.positions(split, client) for split in (TRAIN, VALIDATION, TEST)]
+    train, *held_out = encoded.rows(parts, model)
+    if client is not None:
+        settings = design.resolved.local_only(design.dataset, len(train))
+    class_weights = design.dataset.task.balanced_weights(train.y) if settings.balance_classes else None
+    trainer = model.trainer(settings.optimizer)
+    data = ClientData(client or 0, fold.index, job.seed, train, train[:0])
+    learner = Baseline(trainer, data, class_weights, job.label)
+    epochs = settings.central_epochs if client is None else settings.rounds * settings.local_epochs
+    return job.run(learner, trainer, encoded.start(model, job.seed), epochs, held_out)
+
+
+def train_federated(job: Job, plan: PrivacyPlan) -> Training:
+    encoded, fold, engine = job.encoded, job.encoded.fold, job.workspace.engine
+    watch, hooks = _watcher(encoded, engine) if job.reported else (None, {})
+    model = encoded.new_model(job.seed)
+    parts = [*fold.by_client(TRAIN), fold.positions(VALIDATION), fold.positions(TEST)]
+    *clients, validation, test = encoded.rows(parts, model)
+    start = encoded.start(model, job.seed)
+    simulation, trainer = federate(encoded, engine, model, start, clients, plan, job.seed, hooks)
+    rounds = encoded.design.experiment.rounds
+    training = job.run(simulation, trainer, start, rounds, [validation, test], watch)
+    if not any(each.traffic and each.traffic.released for each in training.rounds.history):
+        raise TrainingError(
+            f"No round changed {job.label}: the strategy chose no clients, too few replied, or it returned "
+            "no weights. Check the strategy's settings, participation and dropout."
+        )
+    training.turns = simulation.server.turns()
+    return training
+
+
+def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, Any]]:
+    """Keeps the weights that `explain.every` asks for, and runs the user's hooks, which come back too."""
+    experiment, fold = encoded.design.experiment, encoded.fold.index
+    hooks: dict[str, Any] = {}
+    for name, plugin in dict(experiment.hooks).items():
+        with seeded_globals(generator(experiment.seed, f"making {name}", fold)):
+            hooks[name] = plugin.instance("hook")
+    queries = {name: UserHook(hook, encoded.model) for name, hook in hooks.items()}
+    grid = connect_clients(engine, encoded.clients(queries) if hooks else [])
+    periods = {name: getattr(hook, "every", 1) for name, hook in hooks.items()}
+    kept_every = experiment.explain and experiment.explain.every
+
+    def watch(weights: ArrayDict, server_round: int, final: bool) -> list[Observation]:
+        seen = [Observation(server_round, weights)] if kept_every and server_round % kept_every == 0 else []
+        for name, every in periods.items():
+            if final or (every and server_round % every == 0):
+                answers = ask(
+                    grid, Question(name, f"hook {name}", Request(fold, server_round, final), weights)
+                )
+                seen += [Observation(server_round, each, name, client) for client, each in enumerate(answers)]
+        return seen
+
+    return watch, hooks
