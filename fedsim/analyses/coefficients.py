@@ -1,31 +1,28 @@
 """A GLM's coefficients: from one more fit on all rows, or under privacy from the first fold's models."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.federation.loop import Learner
+from fedsim.clients.glm_sums import federated_totals
+from fedsim.clients.protocol import Clients
 from fedsim.federation.sampling import Cohorts
-from fedsim.models.family import WeightLayout
-from fedsim.models.glm import sums
 from fedsim.models.glm.coefficients import Specification
 from fedsim.models.glm.family import DEFAULT_L2, Glm
 from fedsim.models.glm.inference import Estimates, Totals
 from fedsim.models.glm.support import with_support
-from fedsim.models.glm.terms import exact_inputs
 from fedsim.runtime.progress import bar
 from fedsim.tasks.task import Task
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold, Encodings
-from fedsim.training.federate import federate
+from fedsim.training.prepare import scale_exactly
+from fedsim.training.simulated import SimulatedClients
 from fedsim.training.train import Trainings
 from fedsim.training.workspace import Workspace
-from fedsim.types import FEDERATED, TRAIN, UNUSED, ArrayDict, Rows
+from fedsim.types import FEDERATED, TRAIN, UNUSED, Rows
 
 _PENALISED = (
     f"So coefficients.csv has the estimates under the penalty model.l2={DEFAULT_L2:g}, which are drawn "
@@ -54,8 +51,8 @@ def coefficients(encodings: Encodings, trainings: Trainings, workspace: Workspac
 
 def _of_trained(encodings: Encodings, trainings: Trainings) -> Coefficients:
     design, fold = encodings[FEDERATED].design, encodings[FEDERATED].fold
-    exact = EncodedFold(design, fold, design.dataset.fit_encoder(fold.positions(TRAIN)), baseline=True)
-    named = _specification(exact, _local(exact.task, exact_rows(exact, fold.positions(TRAIN))))
+    exact = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None), baseline=True)
+    named = _specification(exact, _local(exact.task, exact.exact_rows(fold.positions(TRAIN))))
     tables = [
         named.of_trained(encoded.task, encoded.encoder, trainings[model][0].weights, model)
         for model, encoded in encodings.items()
@@ -71,34 +68,30 @@ def whole_fold(design: Design) -> Fold:
 
 
 def federated_fit(
-    encoded: EncodedFold, federated: Totals, l2: float | None, once: Callable[..., Estimates]
-) -> tuple[Specification, Estimates, list[str]]:
-    """The terms, their estimates from all clients' totals, and warnings. No row has a class weight.
+    design: Design, whole: Fold, clients: Clients, l2: float | None
+) -> tuple[EncodedFold, Specification, Estimates, list[str]]:
+    """Fit the GLM to all clients' rows, with no class weights. It gives the terms, estimates and warnings.
 
-    `once` runs each fit, as `Jobs.once` does.
+    It is no stored job: a resumed hub asks all of it again, so that the sums keep their numbers.
     """
-    named = replace(_specification(encoded, federated), l2=l2 or 0.0)
-    found = once("coefficients-MF", partial(named.estimate, federated))
+    encoded = scale_exactly(design, whole, clients.merged())
+    totals = federated_totals(partial(clients.sum, encoding=encoded))
+    named = replace(_specification(encoded, totals), l2=l2 or 0.0)
+    found = named.estimate(totals)
     warnings = list(named.warnings(found))
     if l2 is None and named.wholly_separated(found):
         named = replace(named, l2=DEFAULT_L2)
-        found = once("coefficients-MF-penalised", partial(named.estimate, federated))
+        found = named.estimate(totals)
         warnings = [f"{each} {_PENALISED}" if "separation" in each else each for each in warnings]
-    return named, found, warnings
+    return encoded, named, found, warnings
 
 
 def _fit_on_all_rows(design: Design, l2: float | None, workspace: Workspace) -> Coefficients:
-    whole, seed = whole_fold(design), design.experiment.seed
-    encoded = EncodedFold(design, whole, design.dataset.fit_encoder(whole.positions(TRAIN)))
-    clients = [exact_rows(encoded, positions) for positions in whole.by_client(TRAIN)]
-
-    def connect(summing: Any, like: ArrayDict) -> Learner:
-        return federate(encoded, workspace.engine, summing, like, clients, design.plan, seed, {})[0]
-
-    named, found, warnings = federated_fit(
-        encoded, federated_totals(encoded.task, connect), l2, workspace.jobs.once
-    )
-    tables, models, pooled = [], design.models(whole), exact_rows(encoded, whole.positions(TRAIN))
+    whole = whole_fold(design)
+    federation = SimulatedClients.of_fold(design, whole, workspace.engine)
+    encoded, named, found, warnings = federated_fit(design, whole, federation, l2)
+    clients = [encoded.exact_rows(positions) for positions in whole.by_client(TRAIN)]
+    tables, models, pooled = [], design.models(whole), encoded.exact_rows(whole.positions(TRAIN))
     with bar("Coefficients", len(models)) as advance:
         for model in models:
             own, rows = found, pooled if model.client is None else clients[model.client]
@@ -116,65 +109,5 @@ def _specification(encoded: EncodedFold, totals: Totals) -> Specification:
     return Specification.of(totals, encoded.task, encoded.encoder, *names, dataset.groups is not None)
 
 
-def exact_rows(encoded: EncodedFold, positions: np.ndarray) -> Rows:
-    """Where rows are grouped, a row's id is its group's."""
-    dataset = encoded.design.dataset
-    x = sums.design_matrix(exact_inputs(encoded.encoder, dataset.take(positions)))
-    return Rows(
-        x, dataset.targets[positions], (dataset.ids if dataset.groups is None else dataset.groups)[positions]
-    )
-
-
 def _local(task: Task, rows: Rows) -> Totals:
     return lambda kind, weights: kind(task, weights, rows)
-
-
-def federated_totals(task: Task, connect: Callable[["SummingModel", ArrayDict], Learner]) -> Totals:
-    """Each total takes one round, so that it passes through secure aggregation where training does.
-
-    `connect` gives a federation of one kind of sum, at weights like these.
-    """
-    rounds, running = count(1), {}
-
-    def totals(kind: sums.Sum, weights: ArrayDict) -> ArrayDict:
-        if kind not in running:
-            running[kind] = (summing := SummingModel(kind, task)), connect(summing, weights)
-        summing, federation = running[kind]
-        federation.advance(weights, next(rounds))
-        return dict(summing.received)
-
-    return totals
-
-
-@dataclass
-class SummingModel:
-    """As a model, its trainer and its server's step: clients send one kind of sum, and the total is kept."""
-
-    kind: sums.Sum
-    task: Task
-    received: ArrayDict = field(default_factory=dict)
-
-    path: ClassVar[str] = "newton"
-    trains_on_sums: ClassVar[bool] = True
-    takes_totals: ClassVar[bool] = True
-    thread_safe: ClassVar[bool] = True
-
-    def layout(self, start: ArrayDict) -> WeightLayout:
-        return WeightLayout(start, tuple(start))
-
-    def trainer(self, *arguments: Any, **options: Any) -> "SummingModel":
-        return self
-
-    server_step = trainer
-
-    def gradient_sum(self, weights: ArrayDict, rows: Rows, *idle: Any, **unweighted: Any) -> ArrayDict:
-        return self.kind(self.task, weights, rows)
-
-    def sums_like(self, shared: ArrayDict) -> ArrayDict:
-        return sums.sums_like(self.kind, shared)
-
-    def __call__(
-        self, shared: ArrayDict, totals: ArrayDict, state: ArrayDict, turn: int
-    ) -> tuple[ArrayDict, ArrayDict]:
-        self.received = totals
-        return shared, state

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -10,13 +10,9 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import pandas as pd
 
-from fedsim.data.client_data import BoundedSum
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.tasks.task import Task
-from fedsim.types import TEST, UNUSED, ArrayDict, Rows
-
-Release = Callable[[ArrayDict], tuple[np.ndarray, float]]
-"""Asks the clients for their `statistics` with these arguments; gives the noised total and the noise's SD."""
+from fedsim.types import TEST, UNUSED, Rows
 
 
 class Encoder(Protocol):
@@ -33,22 +29,12 @@ class Encoder(Protocol):
 
 
 class Preparation(Protocol):
-    """How one kind of raw rows gets its encoder."""
-
-    @property
-    def private_stages(self) -> int: ...
+    """How one kind of raw rows gets its encoder. Only a table's depends on the rows."""
 
     @property
     def private_not_covered(self) -> tuple[str, ...]: ...
 
     def fit(self, rows: Any, /) -> Encoder: ...
-
-    @property
-    def statistics(self) -> BoundedSum | None:
-        """What each client sums over its raw rows for `fit_privately`, if that needs anything."""
-
-    def fit_privately(self, release: Release, count: int, /) -> Encoder:
-        """From at most `private_stages` releases about `count` rows, and from no row."""
 
     def display(self, rows: Any, /) -> np.ndarray:
         """One number for each row and feature, to colour a plot; NaN where a value is missing."""
@@ -150,10 +136,6 @@ class Dataset:
     def fit_encoder(self, positions: np.ndarray) -> Encoder:
         """An encoder that has seen the rows at `positions` and no others."""
         return self.preparation.fit(self.take(positions))
-
-    def private_encoder(self, release: Release, rows: int) -> Encoder:
-        """An encoder that knows the rows only through at most `private_stages` calls of `release`."""
-        return self.preparation.fit_privately(release, rows)
 
     def fold_warnings(self, splits: Sequence[np.ndarray]) -> tuple[str, ...]:
         if self.kind != "table":

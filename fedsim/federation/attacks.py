@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.errors import SettingsError
 from fedsim.federation.sampling import Cohorts
 from fedsim.runtime.seeds import generator
@@ -46,7 +46,7 @@ def attackers(attack: Plugin, cohorts: Cohorts) -> list[int]:
     return sorted(order[np.isin(order, cohorts.members)][:count].tolist())
 
 
-def poisoned(data: ClientData, attack: Any, task: Task) -> ClientData:
+def poisoned(data: LocalData, attack: Any, task: Task) -> LocalData:
     """The client, with the labels that it trains on."""
     if not hasattr(attack, "labels"):
         return data

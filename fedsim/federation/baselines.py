@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.federation.loop import require_finite
 from fedsim.models.trainer import Trainer
 from fedsim.types import ArrayDict
@@ -15,7 +15,7 @@ class Baseline:
     """Training on one set of rows, an epoch a round: the central model, or a client's local-only one."""
 
     trainer: Trainer
-    data: ClientData
+    data: LocalData
     class_weights: np.ndarray | None
     name: str
     state: ArrayDict = field(default_factory=dict)

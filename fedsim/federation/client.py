@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.federation.loop import require_finite
 from fedsim.federation.rules import BoundRule, ClientRule, Turn, is_own
 from fedsim.federation.transforms import transformed
@@ -76,7 +76,7 @@ class Client:
     """Under privacy it takes at most `budget` turns, whatever a strategy asks."""
 
     program: ClientProgram
-    data: ClientData
+    data: LocalData
     class_weights: np.ndarray | None
     budget: int
 

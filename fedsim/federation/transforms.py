@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.federation.attacks import Tamper
 from fedsim.federation.compression import Compress
 from fedsim.privacy.steps import AddNoise, ClientSteps
@@ -34,7 +34,7 @@ def compression_of(experiment: ResolvedExperiment) -> Compress | None:
 def transformed(
     transforms: Sequence[Transform],
     update: ArrayDict,
-    data: ClientData,
+    data: LocalData,
     server_round: int,
     states: dict[int, ArrayDict],
 ) -> ArrayDict:
@@ -48,5 +48,5 @@ def transformed(
     return update
 
 
-def _draws(data: ClientData, server_round: int, prefix: str, purpose: str) -> np.random.Generator:
+def _draws(data: LocalData, server_round: int, prefix: str, purpose: str) -> np.random.Generator:
     return data.draws(prefix + purpose, server_round)

@@ -38,7 +38,7 @@ def _with_side_noise(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
 
     name, multipliers = plan.settings.mechanism, {}
     for kind, count in plan.side_counts.items():
-        share = plan.side_share(kind) * epsilon
+        share = plan.side[kind].share * epsilon
         if name == "gaussian":
             multipliers[kind] = accounting.rough_multiplier(name, share, plan.settings.delta, count, 1)
         else:

@@ -15,27 +15,34 @@ from fedsim.types import ArrayDict, Sender
 
 LARGEST_DIGIT = 2.0**19
 _PLACES = 2.0 ** np.array([40, 20, 0, -20, -40])
+_LARGEST = LARGEST_DIGIT * _PLACES[0]
 
 
-@dataclass(frozen=True)
-class ToDigits(RequireWithin):
-    limit: float = LARGEST_DIGIT * _PLACES[0]
-
-    def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
-        if not all(np.all(np.abs(each) <= self.limit) for each in update.values()):
-            raise TrainingError(
-                f"Client {sender.client}'s sums in round {sender.round} are too large for secure "
-                "aggregation. Look for extreme values in its rows, or leave out privacy.trust=secagg."
-            )
-        return {name: _digits(array) for name, array in update.items()}
-
-
-def _digits(array: np.ndarray) -> np.ndarray:
+def to_digits(array: np.ndarray, client: int) -> np.ndarray:
+    """Split each of a client's numbers into its digits, along a new last axis."""
     rest, digits = np.asarray(array, np.float64), []
+    if not np.all(np.abs(rest) <= _LARGEST):
+        raise TrainingError(
+            f"Client {client}'s sums are too large for secure aggregation. Look for extreme values in its "
+            "rows, or leave out privacy.trust=secagg."
+        )
     for place in _PLACES:
         digits.append(np.rint(rest / place))
         rest = rest - digits[-1] * place
     return np.stack(digits, axis=-1)
+
+
+def from_digits(totals: np.ndarray) -> np.ndarray:
+    """Turn the sums of the clients' digits into the sum of their numbers."""
+    return np.asarray(np.rint(totals) @ _PLACES)
+
+
+@dataclass(frozen=True)
+class ToDigits(RequireWithin):
+    limit: float = _LARGEST
+
+    def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
+        return {name: to_digits(array, sender.client) for name, array in update.items()}
 
 
 @dataclass(frozen=True)
@@ -47,4 +54,4 @@ class MeanOfDigits(NoisedMean):
     ) -> ArrayDict:
         shaped = {name: np.empty((*array.shape, len(_PLACES))) for name, array in like.items()}
         totals = super().__call__(messages, shaped, 1, draws)
-        return {name: np.rint(total) @ _PLACES / rows for name, total in totals.items()}
+        return {name: from_digits(total) / rows for name, total in totals.items()}

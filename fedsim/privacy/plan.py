@@ -28,8 +28,8 @@ calibration.py finds the z that spends a budget.
 Clients and the server take the steps that they are handed. Five guards elsewhere hold what this file assumes:
 - flower/refusals.py refuses client rules that tie rows together, or send more than a client's update;
 - flower/secagg.py unmasks no sum that holds fewer shares than `SecureSum` asks for;
-- study/federate.py gives clients public class weights only, and their records;
-- study/releases.py makes no more releases than `side_counts`;
+- training/federate.py gives clients public class weights only, and their records;
+- clients/protocol.py makes no more releases than `side` pays for;
 - study/outputs.py charges secret draws in every round.
 """
 
@@ -58,25 +58,6 @@ from fedsim.privacy.steps import (
 )
 from fedsim.validation import is_auto
 
-# The ε that each kind of release beside training would spend by itself, as a share of the whole. Gaussian
-# shares add up in squares, so these leave training about nine tenths of its ε.
-_SIDE_SHARES = {
-    "gaussian": {"statistics": 0.42, "target": 0.25, "centring": 0.3, "importance": 0.3, "groups": 0.1},
-    "laplace": {"statistics": 0.2, "target": 0.1, "centring": 0.1, "importance": 0.1, "groups": 0.03},
-}
-# What zeroing a row can change in such a release, over what replacing it can. A kind that is left out has 1,
-# which is always safe. Counts and shares lie at most at right angles. Centring goes by its class counts:
-# its sums of rows have 1/2, and its outer products 1/√2 in L2 and 1/2 in L1.
-_ZEROED = {
-    "gaussian": {
-        "statistics": 0.5**0.5,
-        "target": 0.5**0.5,
-        "centring": (2 / 3) ** 0.5,
-        "importance": 0.5**0.5,
-        "groups": 0.5**0.5,
-    },
-    "laplace": {"statistics": 0.5, "target": 0.5, "centring": 2 / 3, "importance": 0.5, "groups": 0.5},
-}
 _FIRST_CLIP = 1.0
 _COUNT_WEIGHTS = {"gaussian": 1 / 3, "laplace": 1 / 9}  # A tenth of each step's budget, in squares or not.
 _FOLLOWING_RATE = 0.5
@@ -85,6 +66,16 @@ _NOISE_SDS = 10
 _UNCLIPPED_NORM = 100.0
 _SUM_IS_SEALED = "it is a sum of clipped gradients, and a change would void the bound on one row's effect"
 _SHARE_IS_SEALED = "it holds a share of the noise, which must reach the secure sum as it is"
+
+
+@dataclass(frozen=True)
+class SideBudget:
+    """The noised sums of one kind that a fold makes beside training, as a `SumQuery` describes them."""
+
+    count: int
+    share: float
+    zeroed: float = 1.0
+    words: str = ""
 
 
 def client_sampling(settings: Privacy, sampling: str) -> str:
@@ -101,8 +92,8 @@ def client_sampling(settings: Privacy, sampling: str) -> str:
 class PrivacyPlan:
     """`client_rate` is below 1 only where clients are drawn by secret Poisson sampling.
 
-    `least_replies` is how many clients' noise shares a secure sum must hold. `side_counts` says how many
-    releases of each kind are made beside training. A `multiplier` of 0 means no clipping and no noise.
+    `least_replies` is how many clients' noise shares a secure sum must hold. `side` has the kinds of
+    release that are made beside training. A `multiplier` of 0 means no clipping and no noise.
     Where clients differ it is the largest, and `client_multipliers` has each one's, by its `noisy_steps`.
     """
 
@@ -113,7 +104,7 @@ class PrivacyPlan:
     batch_size: int | None = None
     client_rate: float = 1.0
     least_replies: int = 1
-    side_counts: dict[str, int] = field(default_factory=dict)
+    side: dict[str, SideBudget] = field(default_factory=dict)
     multiplier: float = 0.0
     client_multipliers: dict[tuple[float, int], float] = field(default_factory=dict)
     side_multipliers: dict[str, float] = field(default_factory=dict)
@@ -146,6 +137,15 @@ class PrivacyPlan:
     def pooled(self) -> bool:
         """Whether the strategy sees only a noised mean."""
         return self.enabled and self.settings.trust != "local"
+
+    @property
+    def side_counts(self) -> dict[str, int]:
+        return {kind: budget.count for kind, budget in self.side.items()}
+
+    @property
+    def masks_exact_sums(self) -> bool:
+        """Secure aggregation by itself: the server sees the exact total, and there is no ε."""
+        return not self.enabled and self.settings.trust == "secagg"
 
     @property
     def adds_noise(self) -> bool:
@@ -204,7 +204,7 @@ class PrivacyPlan:
         self, most_rows: int, expected_replies: float, trains_on_sums: bool = False
     ) -> tuple[ClientSteps, ServerSteps]:
         """The table above, for one fold. `trains_on_sums` is the model's choice where there is no privacy."""
-        if not self.enabled and trains_on_sums and self.settings.trust == "secagg":
+        if self.masks_exact_sums and trains_on_sums:
             return self._masked_sums()
         if not self.enabled:
             mean = NoisedMean(Mechanism("none")) if trains_on_sums else None
@@ -213,7 +213,6 @@ class PrivacyPlan:
         return self._counting(client, server, expected_replies) if self.adaptive else (client, server)
 
     def _masked_sums(self) -> tuple[ClientSteps, ServerSteps]:
-        """Secure aggregation by itself: the server sees the exact total, and there is no ε."""
         client = ClientSteps(sends_sum=True, transforms=(ToDigits(),), masked=True, tells_size=False)
         secure_sum = SecureSum(self.least_replies, self.settings.colluding, LARGEST_DIGIT)
         return client, ServerSteps(secure_sum=secure_sum, mean=MeanOfDigits(Mechanism("none")))
@@ -287,7 +286,7 @@ class PrivacyPlan:
     def _side_change(self, kind: str, replaced: bool) -> float:
         """A neighbour's effect on a side release, over the bound that its sum declares."""
         zeroed = not replaced and self.neighbouring != "add-remove"
-        return _ZEROED[self.settings.mechanism].get(kind, 1.0) if zeroed else 1.0
+        return self.side[kind].zeroed if zeroed else 1.0
 
     def noisy_steps(self, rows: int, turns: int) -> tuple[float, int]:
         """The sampling rate, and the number of noised sums, for a client with these rows and turns."""
@@ -330,9 +329,6 @@ class PrivacyPlan:
         """The same protocol and clip, with no noise in training. It protects nobody."""
         return replace(self, only_clips=True)
 
-    def side_share(self, kind: str) -> float:
-        return _SIDE_SHARES[self.settings.mechanism][kind]
-
     def require_honest_shares(self) -> None:
         settings = self.settings
         if settings.trust == "secagg" and self.least_replies < 2:
@@ -345,3 +341,6 @@ class PrivacyPlan:
                 f"privacy.colluding={settings.colluding} leaves no honest client to add noise: a round may "
                 f"hold only {self.least_replies} replies. Lower privacy.colluding or dropout, or add clients."
             )
+
+
+WITHOUT_PRIVACY = PrivacyPlan(settings=Privacy(mechanism="none"))

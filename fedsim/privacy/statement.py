@@ -25,13 +25,6 @@ _MASKED = (
     "The clients' sums in training go through secure aggregation, so the server sees only their exact total. "
     "Scaling, the local-only models, scores and explanations do not go through it."
 )
-_SIDE_RELEASES = {
-    "statistics": "the noised statistics behind scaling, imputing and categories",
-    "centring": "the noised sums behind the model's centring and its start or whitening",
-    "target": "the noised histograms behind the target's scale, or its intervals of time",
-    "groups": "the noised histogram of the groups' sizes, from which that cap follows",
-    "importance": "the noised release of global feature importance",
-}
 
 
 def privacy_record(
@@ -166,7 +159,7 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         )
     if plan.client_multipliers:
         sentences.append("Each client adds just the noise that its own batches and turns need.")
-    sentences += [f"That ε includes {_SIDE_RELEASES[kind]}." for kind in plan.side_multipliers]
+    sentences += [f"That ε includes, with noise, {plan.side[kind].words}." for kind in plan.side_multipliers]
     if plan.client_rate < 1:
         sentences.append(
             f"Each client joins a round with chance {plan.client_rate:g}, and ε relies on those draws "

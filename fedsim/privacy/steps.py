@@ -273,15 +273,17 @@ class SideRelease:
     server_noise: Mechanism
     standard_size: float | None
 
-    def at_client(self, total: np.ndarray, rows: int, draws: np.random.Generator) -> ArrayDict:
+    def at_client(self, total: np.ndarray, rows: int, draws: np.random.Generator) -> np.ndarray:
         total = np.asarray(total, np.float64)
         if self.standard_size:
             total = total * (self.standard_size / rows)
-        return self.client_noise.noised({"sum": total}, draws)
+        return self.client_noise.noised({"sum": total}, draws)["sum"]
 
-    def at_server(self, replies: Sequence[ArrayDict], draws: np.random.Generator) -> tuple[np.ndarray, float]:
+    def at_server(
+        self, replies: Sequence[np.ndarray], draws: np.random.Generator
+    ) -> tuple[np.ndarray, float]:
         """The total, and the SD of its noise."""
-        total = self.server_noise.noised({"sum": np.sum([each["sum"] for each in replies], axis=0)}, draws)
+        total = self.server_noise.noised({"sum": np.sum(replies, axis=0)}, draws)
         return total["sum"], self.noise_sd(len(replies))
 
     def noise_sd(self, clients: int) -> float:

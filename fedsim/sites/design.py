@@ -119,6 +119,7 @@ def preparation_of(encoded: EncodedFold) -> dict[str, Any]:
         "fitted": encoded.fitted,
         "loss_weight": float(encoded.loss_weight),
         "cap": list(encoded.cap),
+        "class_weights": encoded.class_weights,
     }
 
 
@@ -132,5 +133,7 @@ def prepared(design: Design, fold: Fold, told: dict[str, Any]) -> EncodedFold:
         "fitted": told["fitted"],
         "loss_weight": told["loss_weight"],
         "cap": RowCap(int(rows), float(fill)),
+        # Under privacy class weights must be public, and not the hub's choice.
+        "class_weights": None if design.plan.enabled else told["class_weights"],
     }
-    return EncodedFold(design, fold, encoder_from_json(told["encoder"]), own_task=task, **fitted)
+    return EncodedFold(design, fold, encoder_from_json(told["encoder"]), task, **fitted)

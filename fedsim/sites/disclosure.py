@@ -4,18 +4,31 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fedsim.clients.query import SumQuery, When, allowed_queries, scopes_of
 from fedsim.privacy.statement import epsilon_text, privacy_record
 from fedsim.settings.summed import learns_from_sums
+from fedsim.sites import queries  # noqa: F401 - to import them lists them
 from fedsim.training.design import Design
 from fedsim.wording import counted
 
 _EPSILONS = ("epsilon_spent", "epsilon_replace_one", "epsilon_zero_out", "delta")
-_SIDE_RELEASES = {
-    "statistics": "of the numeric columns that have no declared bounds",
-    "target": "of the target",
-    "groups": "of the groups' numbers of rows",
-    "centring": "of the scaled rows and of their classes",
+_WHEN = {
+    When.JOINING: "On joining",
+    When.PREPARING: "Before training",
+    When.ANALYSING: "After training",
+    When.SCORING: (
+        "Of the test rows, unless the site's policy withholds them or too few have one of the outcomes"
+    ),
 }
+_NOTHING_ELSE = (
+    "Nothing else. No score, count, mean or explanation leaves without noise, nor anything of the site's own "
+    "model: they go into a report for its owner. Once the study is approved, no refusal or error depends on "
+    "a value in the file."
+)
+_WITHOUT_NOISE = (
+    "None of this has noise. No row is sent as such, nor the site's own model or the text of an error, but a "
+    "hub can work out single rows and their outcomes from sums, weights and scores."
+)
 
 
 def what_leaves(design: Design) -> list[str]:
@@ -26,78 +39,42 @@ def what_leaves(design: Design) -> list[str]:
         f"columns, its rounded number of {records}, the classes that enough {records} have and, for "
         "survival, a rounded time of follow-up."
     )
-    if design.plan.multiplier:
-        return [before, *_with_noise(design, records)]
-    return [before, *_without_noise(design)]
+    noised = design.plan.adds_noise
+    return [
+        before,
+        *_answers(design, When.JOINING),
+        *_answers(design, When.PREPARING),
+        _in_noised_training(design) if noised else _in_exact_training(design),
+        *_answers(design, When.ANALYSING),
+        *_answers(design, When.SCORING),
+        _NOTHING_ELSE if noised else _WITHOUT_NOISE,
+    ]
 
 
-def _with_noise(design: Design, records: str) -> Iterator[str]:
-    plan = design.plan
-    yield (
-        f"On joining: the file's number of {records}, with or without an outcome, and what follows from it: "
-        "how many of them train, and the size of the noise."
-    )
-    if plan.side_counts:
-        sums = [f"{count} {_SIDE_RELEASES[kind]}" for kind, count in plan.side_counts.items()]
-        yield f"Before training, histograms or sums with the site's whole noise: {'; '.join(sums)}."
-    if plan.pooled:
-        yield (
+def _answers(design: Design, when: When) -> list[str]:
+    """Say in one sentence what the site's answers hold in that part of the study, if anything."""
+    allowed = allowed_queries(scopes_of(design.experiment, design.dataset))
+    told = {query: query.disclosure(scope) for query, scope in allowed if query.when == when}
+    if not any(told.values()):
+        return []
+    with_noise = design.plan.adds_noise and any(issubclass(query, SumQuery) for query in told)
+    start = f"{_WHEN[when]}, with the site's whole noise" if with_noise else _WHEN[when]
+    return [f"{start}: {'; '.join(filter(None, told.values()))}."]
+
+
+def _in_noised_training(design: Design) -> str:
+    if design.plan.pooled:
+        return (
             f"{_rounds(design)}: one sum of clipped gradients, with the site's whole noise. It is also "
             "masked, but ε does not count on that."
         )
-    else:
-        yield f"{_rounds(design)}: the model's weights, after steps with clipping and the site's whole noise."
-    yield (
-        "Nothing else. No score, count, mean or explanation leaves, nor anything of the site's own model: "
-        "they go into a report for its owner. Once the study is approved, no refusal or error depends on a "
-        "value in the file."
-    )
-
-
-def _without_noise(design: Design) -> Iterator[str]:
-    yield (
-        "On joining: the numbers of usable rows, training rows and test rows, and whether several have a "
-        "class that no site names."
-    )
-    yield _for_exact_scaling(design)
-    yield _in_exact_training(design)
-    yield (
-        "Unless the site's policy withholds them, or too few of its test rows have one of the outcomes: the "
-        "scores of the federated model and of its own on the test rows, with their variances, and the "
-        "numbers of test rows by outcome and by fixed bins of predicted risk."
-    )
-    if design.experiment.explain:
-        yield (
-            "On the same terms: the mean and variance of each input over the test rows, the mean size of "
-            "each column's SHAP values, and mean distances between explanations."
-        )
-    yield (
-        "None of this has noise. No row is sent as such, nor the site's own model or the text of an error, "
-        "but a hub can work out single rows and their outcomes from sums, weights and scores."
-    )
-
-
-def _for_exact_scaling(design: Design) -> str:
-    if design.plan.enabled:
-        releases = sum(design.plan.side_counts.values())
-        return f"For scaling: {counted(releases, 'histogram or sum', 'histograms or sums')} over the rows."
-    text = (
-        "For scaling: each number's count, mean and sum of squares, whether a column has gaps, and the names "
-        "and counts of the categories that enough rows have."
-    )
-    if design.dataset.task.name == "regression":
-        return f"{text} The target's sum and sum of squares."
-    if design.dataset.task.name == "survival":
-        return f"{text} The numbers of events and of censored rows at each time, to two digits."
-    return f"{text} The number of rows in each class, where the model needs it."
+    return f"{_rounds(design)}: the model's weights, after steps with clipping and the site's whole noise."
 
 
 def _in_exact_training(design: Design) -> str:
     experiment, when = design.experiment, _rounds(design)
     if learns_from_sums(experiment) and experiment.model.target == "glm":
-        text = (
-            f"{when}, and of one more fit to all rows: the sum of the rows' losses, gradients and Hessians."
-        )
+        text = f"{when}: the sum of the rows' losses, gradients and Hessians."
     elif learns_from_sums(experiment):
         text = (
             f"{when}: the count and summed gradients of the rows in each bin of each column and each node of "

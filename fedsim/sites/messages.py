@@ -1,6 +1,6 @@
 """What a hub asks and what a site answers: records of arrays and plain values, from which no code is run."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -51,14 +51,32 @@ class Refusal(FedsimError):
 
 @storable
 @dataclass(frozen=True)
+class FlowerMessage:
+    """One exchange of a round of training, or of a masked sum."""
+
+    kind: str
+    content: bytes
+
+
+@storable
+@dataclass(frozen=True)
 class SiteRequest:
-    """One `step` of the study with this digest. A site answers one for each step, fold and `place`."""
+    """A request in the study with this digest. A site answers one for each step, fold and `place`.
+
+    A `query` has its number in the fold as its place. A `message` has its round, or its query's number, and
+    then its number among that round's exchanges. `encoding` is for a query that takes no raw rows.
+    """
 
     study: str
-    step: str
-    fold: int = 0
-    place: list[int] = field(default_factory=list)
-    arguments: dict[str, Any] = field(default_factory=dict)
+    fold: int
+    place: list[int]
+    query: Any = None
+    encoding: dict[str, Any] | None = None
+    message: FlowerMessage | None = None
+
+    @property
+    def step(self) -> str:
+        return "train" if self.query is None else str(self.query.name)
 
 
 @storable

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from fedsim.training.design import Design
-from fedsim.training.encode import EncodedFold
-from fedsim.types import TRAIN
+from fedsim.training.prepare import scale_exactly
+from fedsim.training.simulated import SimulatedClients
 
 _STEP_OPERATIONS = 1e9
 """A GPU takes some milliseconds over any step. In that time two cores do about so many operations."""
@@ -25,7 +25,7 @@ def on_faster_device(design: Design) -> Design:
 
 def _gains_from_gpu(design: Design) -> bool:
     experiment, fold = design.experiment, design.folds[0]
-    model: Any = EncodedFold(design, fold, design.dataset.fit_encoder(fold.positions(TRAIN))).model
+    model: Any = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None)).model
     if not hasattr(model, "operations"):  # Only networks run on a GPU.
         return False
     rows = float(fold.sizes[fold.cohorts.members].mean())

@@ -79,7 +79,7 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
     from fedsim.analyses import audit, coefficients
     from fedsim.analyses.explanations import scenarios
     from fedsim.study import device, lifecycle, outputs, validate_parts
-    from fedsim.training import controls, encode, history, personal, train
+    from fedsim.training import controls, history, personal, prepare, simulated, train
 
     designed = device.on_faster_device(designed)
     identity = identify(designed.resolved, source, dataset)
@@ -101,7 +101,8 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
             with study.computing(shared) as workspace, bar("Folds", len(folds)) as advance:
                 tables = outputs.TableWriter(study)
                 for fold in folds:
-                    encoded = encode.encode_fold(designed, fold, workspace.engine)
+                    clients = simulated.SimulatedClients.of_fold(designed, fold, workspace.engine)
+                    encoded = prepare.prepare_fold(designed, fold, clients)
                     trainings = train.train_models(encoded, workspace, listener)
                     own = personal.train_personal(encoded[FEDERATED], trainings[FEDERATED][0], workspace)
                     encoded = {**encoded, **dict.fromkeys(own, encoded[FEDERATED])}
@@ -109,7 +110,9 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
                     tables.add_trainings(encoded, trainings)
                     if experiment.explain:
                         control_models = controls.train_controls(encoded, workspace)
-                        explained = scenarios.explain_fold(encoded, trainings, control_models, workspace)
+                        explained = scenarios.explain_fold(
+                            encoded, trainings, clients, control_models, workspace
+                        )
                         tables.add_explanations(explained)
                     if fold.index == 0:
                         tables.add_coefficients(coefficients.coefficients(encoded, trainings, workspace))

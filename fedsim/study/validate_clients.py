@@ -1,5 +1,6 @@
 """Refusing an attack, a compressor or stragglers where the model or the privacy plan leaves no room."""
 
+from fedsim.clients.local_data import LocalData
 from fedsim.errors import SettingsError
 from fedsim.federation.attacks import Tamper, attackers, poisoned
 from fedsim.federation.personal import kept_weights
@@ -8,8 +9,7 @@ from fedsim.models.family import Model
 from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import built_option
 from fedsim.training.design import Design
-from fedsim.training.encode import raw_client
-from fedsim.types import ArrayDict, Sender
+from fedsim.types import TRAIN, ArrayDict, Sender
 
 
 def check_clients(design: Design, model: Model, shared: ArrayDict) -> None:
@@ -78,7 +78,11 @@ def _check_attack(design: Design, model: Model, update: ArrayDict, sender: Sende
             f"The attack {plugin.name} has the wrong interface: it needs a method labels(labels, n_classes, "
             "generator), or update(update, generator), or both."
         )
-    poisoned(raw_client(design, fold, attackers(plugin, fold.cohorts)[0]), attack, design.dataset.task)
+    client = attackers(plugin, fold.cohorts)[0]
+    rows = design.dataset.raw_rows(fold.positions(TRAIN, client))
+    poisoned(
+        LocalData(client, fold.index, design.experiment.seed, rows, rows[:0]), attack, design.dataset.task
+    )
     if hasattr(attack, "update"):
         refuse_without_steps(design, model, setting)
         _refuse_masked(design, setting, "ε counts on every client's share of the noise, an attacker's too")

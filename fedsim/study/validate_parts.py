@@ -1,13 +1,13 @@
 """The checks that need torch or Flower, made before anything trains."""
 
 import inspect
+from dataclasses import replace
 
 import numpy as np
 
-from fedsim.data.client_data import Question
-from fedsim.data.dataset import Encoder
-from fedsim.data.encoding.private_scaling import stands_out
-from fedsim.data.encoding.task_fitting import TargetHistogram
+from fedsim.clients.private_scaling import OCTAVE_BINS, NumberHistograms, private_encoder, stands_out
+from fedsim.clients.query import Released, SumQuery
+from fedsim.clients.target import TargetHistogram
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.errors import SettingsError
 from fedsim.federation.flower.engines import open_engine
@@ -21,9 +21,10 @@ from fedsim.settings.parts import callable_part
 from fedsim.study.validate_clients import check_clients, check_personal
 from fedsim.study.validate_module import check_module
 from fedsim.training.design import Design
-from fedsim.training.encode import EncodedFold, raw_client
+from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import offered_clients, round_steps
-from fedsim.types import TRAIN, ArrayDict, Request
+from fedsim.training.prepare import scale_exactly
+from fedsim.training.simulated import SimulatedClients
 from fedsim.validation import whole
 
 _HOOK_INTERFACE = "(model, rows, request, generator)"
@@ -66,7 +67,7 @@ def _slow_path(encoded: EncodedFold) -> list[str]:
 def _build_parts(design: Design) -> tuple[EncodedFold, list[str]]:
     for name, plugin in dict(design.experiment.hooks).items():
         _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
-    encoded = EncodedFold(design, design.folds[0], _federated_encoder(design))
+    encoded = _federated_encoding(design)
     _check_start(encoded)
     return encoded, check_module(encoded) + check_federation(encoded)
 
@@ -156,34 +157,37 @@ def _hides_target(design: Design) -> bool:
     if design.plan.side_counts.get("target", 0) < 2:
         return False
     sizes = design.folds[0].sizes[design.folds[0].cohorts.members]
-    release = design.plan.side_release("target", *TargetHistogram().bounds(Request(0, 0)), sizes.mean())
+    release = design.plan.side_release("target", *TargetHistogram().sensitivity(), sizes.mean())
     return not stands_out(_IN_FEW_OCTAVES * sizes.sum(), release.noise_sd(len(sizes)))
 
 
-def _federated_encoder(design: Design) -> Encoder:
-    """An encoder of the right shape. No budget is spent: the statistics that it gets are all zero."""
-    experiment, dataset = design.experiment, design.dataset
-    positions = design.folds[0].positions(TRAIN)
-    exact = dataset.fit_encoder(positions)
+def blank_histograms(query: SumQuery) -> Released:
+    """Answer a query for histograms with zeros, so that a check gets its shapes and spends no budget."""
+    if isinstance(query, NumberHistograms):
+        return Released(np.zeros((len(query.columns), query.bins or OCTAVE_BINS)), 1.0)
+    assert isinstance(query, TargetHistogram)
+    if query.edges is not None:
+        return Released(np.zeros((2, len(query.edges) + 1)), 1.0)
+    return Released(np.zeros(query.bins or OCTAVE_BINS), 1.0)
+
+
+def _federated_encoding(design: Design) -> EncodedFold:
+    """The first fold with an encoder of the right shape."""
+    experiment, fold = design.experiment, design.folds[0]
+    exact = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None))
     if not design.private_preprocessing:
         return exact
-    statistics, client = dataset.preparation.statistics, raw_client(design, design.folds[0], 0)
-
-    def zeros(arrays: ArrayDict) -> tuple[np.ndarray, float]:
-        assert statistics is not None
-        return 0 * statistics.total(client, Question("", "", Request(0, 0, arrays=arrays))), 1.0
-
-    private = dataset.private_encoder(zeros, len(positions))
+    private = private_encoder(design.dataset, blank_histograms, int(fold.sizes.sum()))
     if (
         experiment.start
         and (experiment.central_epochs or experiment.alone)
-        and private.input_shape != exact.input_shape
+        and private.input_shape != exact.encoder.input_shape
     ):
         raise SettingsError(
             "Under privacy this table is encoded in more inputs than for the central model and the "
             "local-only ones, so one start cannot fit them all. Add central_epochs=0 alone=false."
         )
-    return private
+    return replace(exact, encoder=private)
 
 
 def _check_hook(name: str, hook: object) -> None:

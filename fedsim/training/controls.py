@@ -24,8 +24,10 @@ from fedsim.runtime.turns import side_by_side
 from fedsim.settings.client_options import WITHOUT_FAULTS, faults_of
 from fedsim.settings.plugins import Plugin
 from fedsim.training.design import Design, Fold
-from fedsim.training.encode import EncodedFold, Encodings, encode_privately, noised_sums
+from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import round_steps
+from fedsim.training.prepare import prepare_privately
+from fedsim.training.simulated import SimulatedClients
 from fedsim.training.train import Job, train_federated, trainings_at_once
 from fedsim.training.workspace import Workspace
 from fedsim.types import ALIKE, CLIPPED, FEDERATED, MATCHED, TRAIN, UNCLIPPED, WITHOUT, ArrayDict, ModelId
@@ -86,8 +88,8 @@ def _encodings(federated: EncodedFold, workspace: Workspace) -> dict[ModelId, En
     if not plan.settings.noisy:
         return {MATCHED: unclipped, ALIKE: unclipped}
     if design.private_preprocessing:
-        summing = noised_sums(unclipped.design, every_row, workspace.engine)
-        unclipped = encode_privately(unclipped.design, every_row, summing)
+        clients = SimulatedClients.of_fold(unclipped.design, every_row, workspace.engine)
+        unclipped = prepare_privately(unclipped.design, every_row, clients)
     only_clips = replace(design, plan=plan.clipping_only())
     clipped = replace(unclipped, design=only_clips, fold=federated.fold, cap=federated.cap)
     return {MATCHED: unclipped, ALIKE: unclipped, UNCLIPPED: unclipped, CLIPPED: clipped}

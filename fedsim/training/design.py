@@ -5,19 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
+from fedsim.clients import listed  # noqa: F401 - the budget pays for every listed query
+from fedsim.clients.group_sizes import protects_groups
+from fedsim.clients.query import Scope, side_budgets
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_fitting import TablePreparation
-from fedsim.data.encoding.task_fitting import private_releases
 from fedsim.data.splitters import SPLITTERS, STOPPING_SHARE, split_folds
 from fedsim.federation.pace import Pace
 from fedsim.federation.sampling import Cohorts
-from fedsim.models.arguments import CENTRING_RELEASES, check_input
+from fedsim.models.arguments import check_input
 from fedsim.partition.partitioner import partition_rows
 from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan, client_sampling
 from fedsim.privacy.secret import derived_key
-from fedsim.privacy.settings import Privacy
 from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.settings.experiment import ResolvedExperiment
@@ -133,11 +134,6 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
     return replace(dataset, task=task)
 
 
-def protects_groups(privacy: Privacy, dataset: Dataset) -> bool:
-    """At ε = inf nothing is bounded, so every row counts."""
-    return privacy.noisy and privacy.unit == "record" and dataset.groups is not None
-
-
 def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> list[Fold]:
     splitter, seed, folds = SPLITTERS[experiment.split], experiment.seed, []
     stops_on_validation = experiment.patience is not None and experiment.stop_on == "validation"
@@ -177,14 +173,6 @@ def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> lis
 
 def plan_privacy(experiment: ResolvedExperiment, dataset: Dataset, folds: list[Fold]) -> PrivacyPlan:
     privacy, cohorts = experiment.privacy, folds[0].cohorts
-    paid, model = privacy.preprocessing == "private", experiment.model
-    side_counts = {
-        "statistics": dataset.preparation.private_stages if paid else 0,
-        "target": private_releases(dataset.task) if paid else 0,
-        "centring": CENTRING_RELEASES.get(model.target, 0) if paid and model.is_built_in("model") else 0,
-        "groups": int(protects_groups(privacy, dataset)),
-        "importance": int(bool(experiment.explain and experiment.explain.private_importance)),
-    }
     plan = PrivacyPlan(
         settings=privacy,
         at_sites=dataset.at_sites,
@@ -193,7 +181,7 @@ def plan_privacy(experiment: ResolvedExperiment, dataset: Dataset, folds: list[F
         batch_size=experiment.optimizer.batch_size,
         client_rate=cohorts.participation if cohorts.sampling == "poisson" else 1.0,
         least_replies=min(fold.cohorts.least_replies for fold in folds),
-        side_counts={kind: count for kind, count in side_counts.items() if count},
+        side=side_budgets(Scope(experiment, dataset)),
     )
     clients = (
         (int(rows), int(turns))

@@ -1,54 +1,49 @@
-"""Fitting a fold's encoders, and the rows and models that follow from each."""
+"""A fold with one encoder, and the rows and the models that follow from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim.data.client_data import BoundedSum, ClientData, Query, Question
-from fedsim.data.dataset import Encoder, Release
-from fedsim.data.encoding import task_fitting
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.query import Takes
+from fedsim.data.dataset import Encoder
+from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.lazy_rows import LazyRows
-from fedsim.federation.flower.grids import Engine
-from fedsim.federation.queries import GroupSizes
-from fedsim.models.arguments import CENTRING_RELEASES, SUMMED
 from fedsim.models.family import Family, Model, ModelSpec
-from fedsim.privacy.groups import RowCap, choose_cap
-from fedsim.runtime.seeds import generator
+from fedsim.models.glm.sums import design_matrix
+from fedsim.models.glm.terms import exact_inputs
+from fedsim.privacy.groups import RowCap
+from fedsim.runtime.seeds import Seed, generator
 from fedsim.settings.parts import family_of
 from fedsim.settings.plugins import Plugin
 from fedsim.store.records import read_weights
 from fedsim.tasks.task import Task
-from fedsim.training.centring import Centring, centre_logistic, centre_whitened
 from fedsim.training.design import Design, Fold
-from fedsim.training.releases import Releaser
-from fedsim.types import FEDERATED, TEST, TRAIN, ArrayDict, ModelId, Request, Rows
+from fedsim.types import ArrayDict, ModelId, Rows
 
 
 @dataclass(frozen=True)
 class EncodedFold:
     """A fold with one encoder: it gives encoded rows, and untrained models that take them.
 
-    A `baseline` has the model of a study without privacy. `fitted` and `loss_weight` are a `Centring`'s.
-    `own_task` is the task as a private or a local-only model may know it. `cap` is a private one's.
+    `task` is fitted: it has the target's scale, or its intervals of time. A `baseline` has the model of a
+    study without privacy. `fitted` weights are known before training, and `loss_weight` multiplies each row's
+    loss. `cap` bounds a group's rows under privacy. `class_weights` are set where all clients share them.
     """
 
     design: Design
     fold: Fold
     encoder: Encoder
+    task: Task
     baseline: bool = False
     fitted: ArrayDict = field(default_factory=dict)
     loss_weight: float = 1.0
-    own_task: Task | None = None
     cap: RowCap = field(default_factory=RowCap)
-
-    @cached_property
-    def task(self) -> Task:
-        """The fitted task, with the target's scale or its intervals of time."""
-        return self.own_task or _exact_task(self.design, self.fold.positions(TRAIN))
+    class_weights: np.ndarray | None = None
 
     @property
     def plugin(self) -> Plugin:
@@ -104,130 +99,46 @@ class EncodedFold:
         ends = np.cumsum([len(part) for part in parts])
         return [whole[end - len(part) : end] for part, end in zip(parts, ends, strict=True)]
 
-    def clients(self, queries: Mapping[str, Query]) -> list[ClientData]:
-        """Every client, with its own encoded rows and these queries installed."""
-        return [replace(each, queries=queries) for each in self._clients]
-
-    @cached_property
-    def _clients(self) -> list[ClientData]:
-        rows = self.rows([*self.fold.by_client(TRAIN), *self.fold.by_client(TEST)])
-        count, seed = self.fold.cohorts.clients, self.design.experiment.seed
-        return [
-            ClientData(each, self.fold.index, seed, rows[each], rows[count + each]) for each in range(count)
-        ]
+    def exact_rows(self, positions: np.ndarray) -> Rows:
+        """Give a GLM's inputs in full precision. Where rows are grouped, a row's id is its group's."""
+        dataset = self.design.dataset
+        x = design_matrix(exact_inputs(self.encoder, dataset.take(positions)))
+        ids = dataset.ids if dataset.groups is None else dataset.groups
+        return Rows(x, dataset.targets[positions], ids[positions])
 
 
 Encodings = Mapping[ModelId, EncodedFold]
-Summing = Callable[[str, BoundedSum, EncodedFold | None], Release]
-"""The releases of one kind of sum over training rows: raw ones, or as that fold's model takes them."""
+Holdings = Mapping[int, tuple[np.ndarray, np.ndarray]]
+"""By client, the positions of its training rows and of its test rows."""
 
 
-def encode_fold(design: Design, fold: Fold, engine: Engine) -> Encodings:
-    """Each model scales by what it may know: a local-only one by its own rows, a private one by none."""
-    encoders: dict[int | None, Encoder] = {}
-    encodings = {}
-    for model in design.models(fold):
-        if model == FEDERATED and design.private_preprocessing:
-            encodings[model] = encode_privately(design, fold, noised_sums(design, fold, engine))
-            continue
-        if model.client not in encoders:
-            encoders[model.client] = design.dataset.fit_encoder(fold.positions(TRAIN, model.client))
-        encodings[model] = encode_exactly(design, fold, model, encoders[model.client])
-    encodings[FEDERATED] = capped(encodings[FEDERATED], noised_sums(design, fold, engine))
-    return encodings
-
-
-def encode_exactly(design: Design, fold: Fold, model: ModelId, encoder: Encoder) -> EncodedFold:
-    """From the training rows as they are: all of them, or those of a local-only model's client."""
-    positions = fold.positions(TRAIN, model.client)
-    encoded = EncodedFold(design, fold, encoder, baseline=model != FEDERATED)
-    if model.client is not None:
-        encoded = replace(encoded, own_task=_exact_task(design, positions))
-
-    def summing(kind: str, summed: BoundedSum, partly: EncodedFold | None) -> Release:
-        assert partly
-        [rows] = partly.rows([positions], partly.model)
-        data = ClientData(0, fold.index, design.experiment.seed, rows, rows[:0])
-        return lambda arrays: (
-            summed.total(data, Question(kind, "", Request(fold.index, 0, arrays=arrays))),
-            0.0,
-        )
-
-    return centred(encoded, summing, len(positions))
-
-
-def encode_privately(design: Design, fold: Fold, summing: Summing) -> EncodedFold:
-    """From the releases that the plan pays for, and from no row."""
-    dataset, rows, task = design.dataset, int(fold.sizes.sum()), design.dataset.task
-
-    @cache
-    def statistics() -> Release:
-        assert dataset.preparation.statistics is not None
-        return summing("statistics", dataset.preparation.statistics, None)
-
-    encoder = dataset.private_encoder(lambda arrays: statistics()(arrays), rows)
-    if task_fitting.private_releases(task):
-        task = task_fitting.fit_task_privately(
-            task, summing("target", task_fitting.TargetHistogram(), None), rows
-        )
-    return centred(EncodedFold(design, fold, encoder, own_task=task), summing, rows)
-
-
-def capped(encoded: EncodedFold, summing: Summing) -> EncodedFold:
-    """Choose the cap on a group's rows, where privacy needs one, from a noised histogram of their sizes."""
-    plan, fold = encoded.design.plan, encoded.fold
-    if not plan.grouped:
-        return encoded
-    histogram, noise = summing("groups", GroupSizes(), None)({})
-    turns = int(fold.cohorts.budgets(encoded.design.experiment.rounds).max())
-    in_training = plan.noise_in_mean(fold.sizes[fold.cohorts.members].tolist(), turns)
-    return replace(encoded, cap=choose_cap(histogram, noise, in_training))
-
-
-def noised_sums(design: Design, fold: Fold, engine: Engine) -> Summing:
-    """Over simulated clients."""
-
-    def summing(kind: str, summed: BoundedSum, partly: EncodedFold | None) -> Release:
-        if partly is None:
-            clients = [raw_client(design, fold, client) for client in range(fold.cohorts.clients)]
+def local_data(
+    design: Design, fold: Fold, encoded: EncodedFold | None, takes: Takes, holdings: Holdings, secret: Seed
+) -> list[LocalData]:
+    """Give each client its rows in the form that a query `takes`. Raw rows need nothing `encoded`."""
+    dataset, (trained, tested) = design.dataset, zip(*holdings.values(), strict=True)
+    if takes == Takes.RAW:
+        rows = [dataset.raw_rows(positions) for positions in trained]
+    else:
+        assert encoded is not None
+        if takes == Takes.EXACT_INPUTS:
+            rows = [encoded.exact_rows(positions) for positions in trained]
+        elif takes == Takes.FEATURES:
+            rows = encoded.rows(trained, encoded.model)
         else:
-            clients = [
-                ClientData(client, fold.index, design.experiment.seed, rows, rows[:0])
-                for client, rows in enumerate(partly.rows(fold.by_client(TRAIN), partly.model))
-            ]
-        releaser = Releaser(design, fold, kind, summed, engine, clients)
-        return lambda arrays: releaser.release(Request(fold.index, 0, arrays=arrays), {})
-
-    return summing
-
-
-def raw_client(design: Design, fold: Fold, client: int) -> ClientData:
-    """A client before there is an encoder."""
-    train, test = (design.dataset.raw_rows(fold.positions(split, client)) for split in (TRAIN, TEST))
-    return ClientData(client, fold.index, design.experiment.seed, train, test)
-
-
-def _exact_task(design: Design, positions: np.ndarray) -> Task:
-    dataset = design.dataset
-    rows = Rows(np.empty((len(positions), 0)), dataset.targets[positions], dataset.ids[positions])
-    data, sums = ClientData(0, 0, 0, rows, rows[:0]), task_fitting.TargetSums(dataset.task)
-
-    def release(arrays: ArrayDict) -> tuple[np.ndarray, float]:
-        return sums.total(data, Question("target", "", Request(0, 0, arrays=arrays))), 0.0
-
-    return task_fitting.fit_task(dataset.task, release, len(rows))
-
-
-def centred(encoded: EncodedFold, summing: Summing, rows: int) -> EncodedFold:
-    """With what a centred model takes from sums over so many `rows`. Any other stays as it is."""
-    plugin = encoded.plugin
-    if not plugin.is_built_in("model") or plugin.target not in CENTRING_RELEASES:
-        return encoded
-    if plugin.target in SUMMED and not encoded.private:
-        return encoded
-
-    def releases(so_far: Centring, sums: BoundedSum) -> Release:
-        return summing("centring", sums, replace(encoded, **vars(so_far)))
-
-    centre = centre_whitened if plugin.target == "whitened" else centre_logistic
-    return replace(encoded, **vars(centre(encoded.design, plugin, encoded.encoder, releases, rows)))
+            rows = encoded.rows([*trained, *tested])
+    train, test = rows[: len(holdings)], rows[len(holdings) :] or [rows[0][:0]] * len(holdings)
+    return [
+        LocalData(
+            client,
+            fold.index,
+            secret,
+            train[place],
+            test[place],
+            task=encoded.task if encoded else dataset.task,
+            table=dataset.preparation if isinstance(dataset.preparation, TablePreparation) else None,
+            spellings=dataset.spellings,
+            groups=None if dataset.groups is None else dataset.groups[trained[place]],
+        )
+        for place, client in enumerate(holdings)
+    ]

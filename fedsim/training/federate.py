@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.federation import transforms
 from fedsim.federation.attacks import attackers, poisoned
 from fedsim.federation.client import Client, ClientProgram
@@ -102,7 +102,7 @@ class Federation:
             compression=compression,
         )
 
-    def client(self, data: ClientData, class_weights: np.ndarray | None = None) -> Client:
+    def client(self, data: LocalData, class_weights: np.ndarray | None = None) -> Client:
         """`class_weights` take the place of those that the settings ask for."""
         budget, hostile = self._budgets[data.client], data.client in self._hostile
         if self._plan.by_record and data.size != self._encoded.fold.sizes[data.client]:
@@ -130,25 +130,19 @@ def federate(
     personal: object = None,
 ) -> tuple[Simulation, Trainer]:
     """With a client for each of `client_rows`."""
-    design, federation = encoded.design, Federation(encoded, model, start, plan, seed, personal)
-    if (
-        class_weights is None
-        and design.experiment.balance_classes
-        and model.trains_on_sums
-        and not plan.enabled
-    ):
-        # With weights of each client's own, the sums would depend on the partition.
-        class_weights = design.dataset.task.balanced_weights(np.concatenate([each.y for each in client_rows]))
+    federation = Federation(encoded, model, start, plan, seed, personal)
     fold, clients = encoded.fold, []
     for client, rows in enumerate(client_rows):
-        data = ClientData(client, fold.index, federation.secret, rows, rows[:0], records=fold.records(client))
+        data = LocalData(client, fold.index, federation.secret, rows, rows[:0], records=fold.records(client))
         clients.append(federation.client(data, class_weights))
     simulation = Simulation(engine, clients, federation.strategy, federation.server, hooks)
     return simulation, federation.program.trainer
 
 
 def class_weights_of(encoded: EncodedFold, rows: Rows) -> np.ndarray | None:
-    weights = _balancing_weights(encoded.design, rows)
+    weights = encoded.class_weights
+    if weights is None:
+        weights = _balancing_weights(encoded.design, rows)
     if encoded.loss_weight == 1:
         return weights
     if weights is None:

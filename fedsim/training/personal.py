@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.federation.loop import Rounds, require_finite, run_rounds
 from fedsim.federation.personal import Finetune
 from fedsim.models.family import Model
@@ -55,7 +55,7 @@ def _finetuned(
     encoded: EncodedFold, model: Model, client: int, rows: Rows, weights: ArrayDict, epochs: int
 ) -> ArrayDict:
     experiment = encoded.design.experiment
-    data = ClientData(client, encoded.fold.index, experiment.seed, rows, rows[:0])
+    data = LocalData(client, encoded.fold.index, experiment.seed, rows, rows[:0])
     draws = [data.draws("fine-tuning", epoch) for epoch in range(epochs)]
     trainer, class_weights = model.trainer(experiment.optimizer), class_weights_of(encoded, rows)
     fit = trainer.fit(weights, {}, rows, draws, turn=0, class_weights=class_weights)

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.client_data import ClientData, Question
+from fedsim.clients.explanations import UserHook
+from fedsim.clients.local_data import LocalData
 from fedsim.errors import TrainingError
 from fedsim.federation.baselines import Baseline
 from fedsim.federation.flower.grids import Engine
-from fedsim.federation.flower.query_app import ask, connect_clients
 from fedsim.federation.loop import Learner, Observation, Round, Rounds, Scorer, Stopping, Watcher, run_rounds
-from fedsim.federation.queries import UserHook
 from fedsim.models.trainer import Trainer
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.runtime.seeds import generator, replicate_seed, seeded_globals
@@ -25,6 +24,7 @@ from fedsim.store.records import storable
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import federate
 from fedsim.training.history import RoundListener
+from fedsim.training.simulated import SimulatedClients
 from fedsim.training.workspace import Workspace
 from fedsim.types import CENTRAL, FEDERATED, TEST, TRAIN, VALIDATION, ArrayDict, ModelId, Request, Rows
 
@@ -184,7 +184,7 @@ def _train_baseline(job: Job, client: int | None) -> Training:
         settings = design.resolved.local_only(design.dataset, len(train))
     class_weights = design.dataset.task.balanced_weights(train.y) if settings.balance_classes else None
     trainer = model.trainer(settings.optimizer)
-    data = ClientData(client or 0, fold.index, job.seed, train, train[:0])
+    data = LocalData(client or 0, fold.index, job.seed, train, train[:0])
     learner = Baseline(trainer, data, class_weights, job.label)
     epochs = settings.central_epochs if client is None else settings.rounds * settings.local_epochs
     return job.run(learner, trainer, encoded.start(model, job.seed), epochs, held_out)
@@ -216,18 +216,18 @@ def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, A
     for name, plugin in dict(experiment.hooks).items():
         with seeded_globals(generator(experiment.seed, f"making {name}", fold)):
             hooks[name] = plugin.instance("hook")
-    queries = {name: UserHook(hook, encoded.model) for name, hook in hooks.items()}
-    grid = connect_clients(engine, encoded.clients(queries) if hooks else [])
+    clients = SimulatedClients.of_fold(encoded.design, encoded.fold, engine) if hooks else None
     periods = {name: getattr(hook, "every", 1) for name, hook in hooks.items()}
     kept_every = experiment.explain and experiment.explain.every
 
     def watch(weights: ArrayDict, server_round: int, final: bool) -> list[Observation]:
         seen = [Observation(server_round, weights)] if kept_every and server_round % kept_every == 0 else []
         for name, every in periods.items():
-            if final or (every and server_round % every == 0):
-                answers = ask(
-                    grid, Question(name, f"hook {name}", Request(fold, server_round, final), weights)
+            if clients and (final or (every and server_round % every == 0)):
+                query = UserHook(
+                    name, hooks[name], encoded.model, weights, Request(fold, server_round, final)
                 )
+                answers = clients.ask(query, encoded, server_round, f"hook {name}")
                 seen += [Observation(server_round, each, name, client) for client, each in enumerate(answers)]
         return seen
 

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.data.client_data import ClientData, Question
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.private_scaling import private_encoder
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.table import Table
-from fedsim.types import Request
 
 
 def patients(rows=800):
@@ -28,21 +28,20 @@ def fitted(frame, multiplier=0.0, seed=0, replay=None, **keys):
     """The encoder, and for each stage its exact sum, its bounds, its query and what was released."""
     data, stages, draws = Table(frame, "y", **keys).load(0, None), [], np.random.default_rng(seed)
 
-    def release(arrays):
-        statistics, question = data.preparation.statistics, Question("", "", Request(0, 0, arrays=arrays))
-        l2, l1 = statistics.bounds(question.request)
+    def summing(histograms):
+        l2, l1 = histograms.sensitivity()
 
         def query(positions):
             rows = data.raw_rows(positions)
-            return statistics.total(ClientData(0, 0, 0, rows, rows), question)
+            return histograms.run(LocalData(0, 0, 0, rows, rows, table=data.preparation), draws)
 
         exact = query(np.arange(len(data)))
         noised = replay[len(stages)][-1] if replay else exact + draws.normal(0, multiplier * l2, exact.shape)
         stages.append((exact, l2, l1, query, noised))
         return noised, multiplier * l2
 
-    encoder = data.private_encoder(release, len(data))
-    assert len(stages) <= data.preparation.private_stages
+    encoder = private_encoder(data, summing, len(data))
+    assert len(stages) <= 2
     return encoder, stages
 
 

@@ -16,6 +16,7 @@ import pytest
 from PIL import Image
 from sklearn import datasets
 
+from fedsim.clients.private_scaling import private_encoder
 from fedsim.data.builtin import download, ehms, embedded, femnist, mnist
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.errors import DataError, SettingsError
@@ -181,7 +182,7 @@ def test_femnist_is_the_same_from_parquet_and_from_leaf(tmp_path):
 
 def assert_constants_fit(data):
     assert data.preparation.private_stages == 0
-    public = data.private_encoder(None, len(data)).encode(data.rows)
+    public = private_encoder(data, None, len(data)).encode(data.rows)
     np.testing.assert_allclose(public, data.fit_encoder(np.arange(len(data))).encode(data.rows), 0.05, 0.05)
     assert data.class_weights[1] == pytest.approx((data.targets == 0).sum() / data.targets.sum(), rel=0.02)
 

@@ -4,22 +4,22 @@ import torch
 from torch import nn
 
 from fedsim import Explain
-from fedsim.data.client_data import ClientData, Question
+from fedsim.clients.explanations import ImportanceShares, LocalShap
+from fedsim.clients.local_data import LocalData
 from fedsim.explain.backgrounds import FEWEST_ROWS, SHARED, client_centres, client_moments, pooled_moments
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND
-from fedsim.federation.queries import ImportanceShares, LocalShap
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import weights_of
 from fedsim.models.neural.family import NeuralModel
 from fedsim.tasks.classification import Classification
-from fedsim.types import Request, Rows
+from fedsim.types import Rows
 
 rng = np.random.default_rng
 
 
 def client(x):
     rows = Rows(np.asarray(x, np.float32), np.zeros(len(x), int), np.arange(len(x)))
-    return ClientData(0, 0, 0, rows, rows)
+    return LocalData(0, 0, 0, rows, rows)
 
 
 def installed(module):
@@ -64,24 +64,23 @@ def test_an_outlier_gets_no_cluster_of_its_own():
 def test_a_client_explains_the_named_rows_against_its_own():
     rows = sites()[0]
     module = linear(1.0, 2.0, 3.0)
-    query = LocalShap(installed(module), Explain(samples=20, background=100))
-    question = Question("", "", Request(0, 1, arrays={"ids": np.array([3, 7, 99])}), weights_of(module))
-    found = query(rows, question, rng(0))
+    settings = Explain(samples=20, background=100)
+    query = LocalShap(installed(module), settings, weights_of(module), np.array([3, 7, 99]))
+    found = query.run(rows, rng(0))
     expected = (rows.test.x[[3, 7]] - rows.test.x.mean(axis=0)) * (1, 2, 3)
     np.testing.assert_allclose(found["values"], expected, atol=1e-5)
-    assert not len(query(client(np.empty((0, 3))), question, rng(0))["ids"])
+    assert not len(query.run(client(np.empty((0, 3))), rng(0))["ids"])
 
 
 @pytest.mark.parametrize("share", [1, 0.5])
 def test_replacing_a_row_moves_private_importance_up_to_its_bounds_and_no_further(share):
     model = nn.Sequential(linear(4.0, 4.0, 4.0), nn.ReLU(), linear(1.0))
-    query = ImportanceShares(installed(model), lambda values: values, share)
-    question = Question("", "", Request(0, 1), weights_of(model))
-    assert query.bounds(question.request) == (L2_BOUND, L1_BOUND)
+    query = ImportanceShares(installed(model), weights_of(model), lambda values: values, share)
+    assert query.sensitivity() == (L2_BOUND, L1_BOUND)
     x = np.tile([1.0, 0, 0], (6, 1))
-    total, moves = query.total(client(x), question), []
+    total, moves = query.run(client(x), rng(0)), []
     for place in range(len(x)):
         for other in ([0, 1e9, 0], [0, 0, 0], [3e38, 3e38, 1], *rng(place).normal(size=(3, 3))):
-            moves.append(query.total(client([*x[:place], other, *x[place + 1 :]]), question) - total)
+            moves.append(query.run(client([*x[:place], other, *x[place + 1 :]]), rng(0)) - total)
     assert np.linalg.norm(moves, axis=1).max() == pytest.approx(L2_BOUND)
     assert np.abs(moves).sum(axis=1).max() == pytest.approx(L1_BOUND)

@@ -6,7 +6,7 @@ from flwr.server.strategy import FedAvg
 
 import fedsim
 from fedsim import Optimizer, Plugin, Privacy
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 
 
 def ruled(rule):
@@ -69,13 +69,13 @@ def test_a_config_that_cannot_be_heeded_is_refused(study, config, privacy, messa
 
 
 def test_shorter_private_turns_never_draw_the_same_noise(study, monkeypatch):
-    drawn, epochs = [], ClientData.epochs
+    drawn, epochs = [], LocalData.epochs
 
     def noted(data, first, count):
         drawn.extend((data.client, epoch) for epoch in range(first, first + count))
         return epochs(data, first, count)
 
-    monkeypatch.setattr(ClientData, "epochs", noted)
+    monkeypatch.setattr(LocalData, "epochs", noted)
     falling = Plugin(FedAvg, on_fit_config_fn=lambda server_round: {"local_epochs": 4 - server_round})
     study(strategy=falling, local_epochs=3, privacy=Privacy(epsilon=3))
     assert len(set(drawn)) == len(drawn) == 4 * (3 + 2 + 1)

@@ -6,16 +6,15 @@ import torch
 
 import fedsim
 from fedsim import Privacy
-from fedsim.data.client_data import Question
+from fedsim.clients.explanations import UserHook
 from fedsim.federation.flower.grids import LocalEngine
-from fedsim.federation.flower.query_app import ask, connect_clients
-from fedsim.federation.queries import UserHook
 from fedsim.runtime.process import borrowed_process
 from fedsim.store.jobs import Jobs
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.study.run import prepare
-from fedsim.training.encode import encode_fold
 from fedsim.training.federate import federate
+from fedsim.training.prepare import prepare_fold
+from fedsim.training.simulated import SimulatedClients
 from fedsim.training.train import train_model
 from fedsim.training.workspace import Workspace
 from fedsim.types import FEDERATED, TEST, TRAIN, Request
@@ -25,7 +24,9 @@ from fedsim.types import FEDERATED, TEST, TRAIN, Request
 def fold_on(quick, threaded):
     def make(engine, **settings):
         design = prepare(quick(partition="nonuni", clients=3, **settings)).design
-        return encode_fold(design, design.folds[0], engine)[FEDERATED]
+        return prepare_fold(
+            design, design.folds[0], SimulatedClients.of_fold(design, design.folds[0], engine)
+        )[FEDERATED]
 
     with borrowed_process(0, "cpu"):
         yield make
@@ -80,8 +81,8 @@ def test_a_hook_sees_the_global_model_and_its_own_rows(engine, fold_on, train_on
         return {"ids": rows.test.ids, "output": output, "client": rows.client}
 
     encoded, weights = fold_on(engine), train_on(engine, rounds=1).weights
-    grid = connect_clients(engine, encoded.clients({"mine": UserHook(hook, encoded.model)}))
-    replies = ask(grid, Question("mine", "test", Request(0, 1, True, {"offset": np.array(7.0)}), weights))
+    query = UserHook("mine", hook, encoded.model, weights, Request(0, 1, True, {"offset": np.array(7.0)}))
+    replies = SimulatedClients.of_fold(encoded.design, encoded.fold, engine).ask(query, encoded)
     assert len(replies) == 3
     for client, (reply, rows) in enumerate(
         zip(replies, encoded.rows(encoded.fold.by_client(TEST)), strict=True)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +16,17 @@ import pytest
 from torch import nn
 
 import fedsim
-from fedsim.data.client_data import ClientData, Question
+from fedsim.clients import protocol
+from fedsim.clients.explanations import UserHook
+from fedsim.clients.local_data import LocalData
 from fedsim.errors import SettingsError, TrainingError
 from fedsim.federation.flower.engines import open_engine
-from fedsim.federation.flower.query_app import ask, connect_clients
+from fedsim.federation.flower.query_app import QueryNode, collect_answers
 from fedsim.federation.flower.ray_session import unprobing_home
-from fedsim.federation.queries import UserHook
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import weights_of
 from fedsim.models.neural.family import NeuralModel
+from fedsim.privacy.plan import WITHOUT_PRIVACY
 from fedsim.tasks.classification import Classification
 from fedsim.types import Request, Rows
 
@@ -130,16 +133,20 @@ def test_a_named_cluster_runs_code_that_only_the_working_folder_has(cluster, tmp
     Path("far_plugins.py").unlink()  # as on another machine
     model = nn.Linear(2, 1)
     rows = Rows(np.zeros((9, 2), np.float32), np.zeros(9, np.int64), np.arange(9))
-    queries = {"mine": UserHook(hook, NeuralModel(model, ModelSpec(Classification(("no", "yes")), (2,))))}
-    clients = [ClientData(client, 0, 0, rows[: client + 1], rows, queries) for client in range(5)]
+    model, weights = NeuralModel(model, ModelSpec(Classification(("no", "yes")), (2,))), weights_of(model)
+    clients = [LocalData(client, 0, 0, rows[: client + 1], rows) for client in range(5)]
+
+    def ask(server_round):
+        query = UserHook("mine", hook, model, weights, Request(0, server_round))
+        answering = partial(protocol.answer, query, terms=protocol.Terms(WITHOUT_PRIVACY, 3), number=1)
+        return collect_answers(engine.connect([QueryNode(answering, each) for each in clients]), range(5), 1)
 
     with open_engine("ray", 1, address=cluster) as engine:
-        grid = connect_clients(engine, clients)
-        answers = ask(grid, Question("mine", "test", Request(0, 0), weights_of(model)))
+        answers = ask(0)
         assert [answer["rows"] for answer in answers] == [1, 2, 3, 4, 5]
         assert os.getpid() not in [answer["process"] for answer in answers]
         with pytest.raises(oops) as raised:
-            ask(grid, Question("mine", "test", Request(0, 1), weights_of(model)))
+            ask(1)
         assert 'far_plugins.py", line 9' in raised.value.__notes__[0]
         with pytest.raises(TrainingError, match="A Ray worker failed"):
-            ask(grid, Question("mine", "test", Request(0, 2), weights_of(model)))
+            ask(2)

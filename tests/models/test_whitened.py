@@ -9,14 +9,15 @@ from sklearn.decomposition import PCA
 
 import fedsim
 from fedsim import Plugin, Privacy
-from fedsim.data.client_data import ClientData, Question
-from fedsim.data.encoding.centring import Moments, whiten
+from fedsim.clients.centring import WhiteningSums, whiten
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.protocol import Clients
+from fedsim.clients.query import Released
 from fedsim.models.neural.architectures import whitened
 from fedsim.models.neural.architectures.drawings import DRAWINGS
-from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.plan import PrivacyPlan, SideBudget
 from fedsim.store.records import read_weights
-from fedsim.training.releases import Releaser
-from fedsim.types import Request, Rows
+from fedsim.types import Rows
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +30,8 @@ def cache(tmp_path_factory):
 
 def total(x, **asked):
     rows = Rows(np.asarray(x, np.float32), np.zeros(len(x), int), np.arange(len(x)))
-    moments, question = Moments(rows.x.shape[1]), Question("", "", Request(0, 0, arrays=asked))
-    return moments.total(ClientData(0, 0, 0, rows, rows), question), moments.bounds(question.request)
+    query = WhiteningSums(rows.x.shape[1], **asked)
+    return query.run(LocalData(0, 0, 0, rows, rows), None), query.sensitivity()
 
 
 @pytest.mark.parametrize("kind", DRAWINGS)
@@ -64,7 +65,11 @@ def test_one_row_moves_the_moments_up_to_their_bounds_and_no_further(asked):
 @pytest.mark.parametrize("asked", [{}, {"centre": np.zeros(4)}])
 def test_the_noise_under_zero_out_covers_a_whole_row(asked, mechanism, order):
     settings = Privacy(mechanism=mechanism, epsilon=1, trust="central", neighbours="zero_out")
-    plan = PrivacyPlan(settings=settings, side_multipliers={"centring": 1.0})
+    plan = PrivacyPlan(
+        settings=settings,
+        side={"centring": SideBudget(2, 1, WhiteningSums.zeroed[mechanism])},
+        side_multipliers={"centring": 1.0},
+    )
     part, bounds = total(np.full((1, 4), 1e6), **asked)
     assert np.linalg.norm(part.ravel(), order) <= plan.side_release("centring", *bounds, 1).server_noise.scale
 
@@ -72,27 +77,29 @@ def test_the_noise_under_zero_out_covers_a_whole_row(asked, mechanism, order):
 def test_whitening_levels_the_strong_directions_unless_noise_hides_them():
     x = np.random.default_rng(0).normal(size=(4000, 40)) * [8, 5, *[1] * 38] + 2
     x /= np.linalg.norm(x, axis=1, keepdims=True)
-    centre, matrix = whiten(lambda asked: (total(x, **asked)[0], 0.0), len(x))
+    centre, matrix = whiten(40, lambda query: Released(total(x, centre=query.centre)[0], 0.0), len(x))
     np.testing.assert_allclose(centre, x.mean(axis=0), atol=1e-6)
     directions = (x - centre) / np.linalg.norm(x - centre, axis=1, keepdims=True)
     variances = np.linalg.svd(directions @ matrix, compute_uv=False) ** 2 / len(x)
     np.testing.assert_allclose(variances[:2], 2 / 40, rtol=1e-3)
-    _, hidden = whiten(lambda asked: (total(x, **asked)[0], len(x)), len(x))
+    _, hidden = whiten(40, lambda query: Released(total(x, centre=query.centre)[0], len(x)), len(x))
     np.testing.assert_allclose(hidden, np.eye(40), atol=1e-6)
 
 
 def test_a_private_run_pays_for_its_moments_and_stores_them(study, cache, monkeypatch):
-    errors, release = [], Releaser.release
+    errors, release = [], Clients.sum
 
-    def watched(releaser, request, weights):
-        noised, stated = release(releaser, request, weights)
+    def watched(clients, query, encoding=None):
+        noised, stated = release(clients, query, encoding)
+        if not clients.terms.plan.enabled:
+            return Released(noised, stated)
         # The true moments are symmetric, so what is not is noise.
         errors.append(
             (noised - noised.T)[np.triu_indices(60, 1)].std() / math.sqrt(2) if noised.ndim > 1 else 0
         )
-        return noised, stated
+        return Released(noised, stated)
 
-    monkeypatch.setattr(Releaser, "release", watched)
+    monkeypatch.setattr(Clients, "sum", watched)
     digits = load_digits()
     data = fedsim.Arrays(digits.images / 16, digits.target)
     settings = {"dataset": data, "model": Plugin("whitened", components=60), "clients": 4}

@@ -8,17 +8,15 @@ from fedsim import Privacy
 from fedsim.federation.sampling import Cohorts
 from fedsim.privacy.accounting import Releases, epsilon_spent
 from fedsim.privacy.calibration import calibrated
-from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.plan import PrivacyPlan, SideBudget
 from fedsim.privacy.steps import AddNoise
 
 DELTA = 1e-5
 
 
-def plan_for(clients=((600, 20),), batch_size=None, side_counts=None, client_rate=1.0, **privacy):
+def plan_for(clients=((600, 20),), batch_size=None, side=None, client_rate=1.0, **privacy):
     settings = Privacy(**{"mechanism": "gaussian", "clip": 1.0, **privacy})
-    plan = PrivacyPlan(
-        settings=settings, batch_size=batch_size, side_counts=side_counts or {}, client_rate=client_rate
-    )
+    plan = PrivacyPlan(settings=settings, batch_size=batch_size, side=side or {}, client_rate=client_rate)
     return calibrated(plan, clients)
 
 
@@ -141,7 +139,7 @@ def test_a_plan_that_only_clips_adds_no_noise_and_promises_nothing():
 
 
 def test_statistics_and_importance_are_paid_from_the_same_budget():
-    plan = plan_for(epsilon=2, side_counts={"statistics": 2, "importance": 1})
+    plan = plan_for(epsilon=2, side={"statistics": SideBudget(2, 0.42), "importance": SideBudget(1, 0.3)})
     sides = plan.side_multipliers
     mu = math.sqrt(20 / plan.multiplier**2 + 2 / sides["statistics"] ** 2 + 1 / sides["importance"] ** 2)
     assert gaussian_delta(mu, 2) == pytest.approx(DELTA, rel=2e-3)

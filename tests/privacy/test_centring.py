@@ -14,13 +14,15 @@ from sklearn.metrics import roc_auc_score
 
 import fedsim
 from fedsim import Privacy
-from fedsim.data.client_data import ClientData, Question
-from fedsim.data.encoding.centring import ROW_NORM, RowSums, centre_table
+from fedsim.clients.centring import ROW_NORM, RowSums, centre_table
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.protocol import Clients
 from fedsim.federation.flower.engines import open_engine
 from fedsim.study.run import prepare
-from fedsim.training.encode import encode_fold
-from fedsim.training.releases import Releaser
-from fedsim.types import FEDERATED, TRAIN, Request, Rows
+from fedsim.tasks.classification import Classification
+from fedsim.training.prepare import prepare_fold
+from fedsim.training.simulated import SimulatedClients
+from fedsim.types import FEDERATED, TRAIN, Rows
 
 
 def patients(rows, intercept=-3.0):
@@ -37,19 +39,20 @@ def table(frame):
     return fedsim.Table(frame, "y", client_column="site")
 
 
-def total(sums, x, y, **asked):
-    rows = Rows(np.asarray(x, np.float32), np.asarray(y), np.arange(len(y)))
-    question = Question("", "", Request(0, 0, arrays=asked))
-    return sums.total(ClientData(0, 0, 0, rows, rows), question), sums.bounds(question.request)
+def total(columns, x, y, **asked):
+    rows, sums = Rows(np.asarray(x, np.float32), np.asarray(y), np.arange(len(y))), RowSums(columns, **asked)
+    return sums.run(
+        LocalData(0, 0, 0, rows, rows, task=Classification(("a", "b", "c"))), None
+    ), sums.sensitivity()
 
 
 @pytest.mark.parametrize("asked", [{}, {"centre": np.full(9, 0.5, np.float32)}])
 def test_one_row_moves_a_sum_up_to_its_bounds_and_no_further(asked):
-    sums, spike = RowSums(2.0, 3.0, classes=3), np.eye(9)[0]
+    spike = np.eye(9)[0]
     extremes = [*(sign * 1e6 * row for sign in (1, -1) for row in (spike, np.ones(9))), np.full(9, 0.5)]
     extremes += [np.full(9, np.nan), np.full(9, np.inf), np.zeros(9)]
     others = np.random.default_rng(0).normal(size=(5, 9))
-    found = [total(sums, [row, *others], [y, 0, 1, 2, 0, 1], **asked) for row in extremes for y in (0, 2)]
+    found = [total(2, [row, *others], [y, 0, 1, 2, 0, 1], **asked) for row in extremes for y in (0, 2)]
     moves = np.array([first - second for first, _ in found for second, _ in found])
     l2, l1 = found[0][1]
     assert np.linalg.norm(moves, axis=1).max() == pytest.approx(l2, rel=1e-5)
@@ -58,8 +61,8 @@ def test_one_row_moves_a_sum_up_to_its_bounds_and_no_further(asked):
 
 def test_without_noise_the_centring_is_that_of_the_rows():
     draws = np.random.default_rng(0)
-    x, y, sums = 0.2 + 0.3 * draws.normal(size=(500, 9)), draws.choice(3, 500), RowSums(3.0, 13.5, 3)
-    found = centre_table(sums, lambda asked: (total(sums, x, y, **asked)[0], 0.0), 500)
+    x, y = 0.2 + 0.3 * draws.normal(size=(500, 9)), draws.choice(3, 500)
+    found = centre_table(9, lambda query: (total(9, x, y, centre=query.centre)[0], 0.0), 500)
     np.testing.assert_allclose(found.centre, x.mean(axis=0), atol=1e-6)
     np.testing.assert_allclose(found.shares, np.bincount(y) / 500)
     assert np.linalg.norm(x - x.mean(axis=0), axis=1).mean() * found.gain == pytest.approx(ROW_NORM, 1e-5)
@@ -71,23 +74,18 @@ def test_the_releases_have_the_noise_that_epsilon_is_charged_for(quick, monkeypa
         **{f"c{each}": np.resize([*"xyz"[: 2 + each % 2]], 300) for each in range(60)}
     )
     design = prepare(quick(dataset=table(frame), privacy=Privacy(epsilon=2, trust=trust), alone=False)).design
-    errors, release = [], Releaser.release
+    errors, summing = [], Clients.sum
 
-    class Watched(Releaser):
-        def __init__(self, design, fold, kind, summed, engine, clients):
-            super().__init__(design, fold, kind, summed, engine, clients)
-            self.summed, self.clients = summed, clients
+    def watched(clients, query, encoding=None):
+        noised, stated = released = summing(clients, query, encoding)
+        if isinstance(query, RowSums):
+            exact = sum(query.run(each, None) for each in clients.local_data(query, encoding))
+            errors.append((noised - exact, stated, query.sensitivity().l2))
+        return released
 
-        def release(self, request, weights):
-            noised, stated = release(self, request, weights)
-            if isinstance(self.summed, RowSums):
-                exact = sum(self.summed.total(each, Question("", "", request)) for each in self.clients)
-                errors.append((noised - exact, stated, self.summed.bounds(request)[0]))
-            return noised, stated
-
-    monkeypatch.setattr("fedsim.training.encode.Releaser", Watched)
+    monkeypatch.setattr(Clients, "sum", watched)
     with open_engine("local", 1) as engine:
-        encode_fold(design, design.folds[0], engine)
+        prepare_fold(design, design.folds[0], SimulatedClients.of_fold(design, design.folds[0], engine))
     plan = design.plan
     assert len(errors) == plan.side_counts["centring"] == 2
     for error, stated, bound in errors:
@@ -102,18 +100,22 @@ def test_the_releases_have_the_noise_that_epsilon_is_charged_for(quick, monkeypa
 
 
 def test_the_start_knows_the_rows_only_through_the_releases(quick, monkeypatch):
-    released, release = [], Releaser.release
+    released, release = [], Clients.sum
 
     def start(frame, answer):
-        monkeypatch.setattr(Releaser, "release", answer)
+        monkeypatch.setattr(Clients, "sum", answer)
         design = prepare(quick(dataset=table(frame), privacy=Privacy(epsilon=3), alone=False)).design
         with open_engine("local", 1) as engine:
-            encoded = encode_fold(design, design.folds[0], engine)[FEDERATED]
+            encoded = prepare_fold(
+                design, design.folds[0], SimulatedClients.of_fold(design, design.folds[0], engine)
+            )[FEDERATED]
         assert len(design.folds[0].positions(TRAIN)) == 1600
         return encoded.encoder, encoded.loss_weight, encoded.start(encoded.model, 0)["0.bias"].tolist()
 
-    first = start(patients(2000), lambda *asked: released.append(release(*asked)) or released[-1])
-    assert start(patients(2000, 0.0).eval("age = age * 3"), lambda *asked: released.pop(0)) == first
+    first = start(
+        patients(2000), lambda *asked, **more: released.append(release(*asked, **more)) or released[-1]
+    )
+    assert start(patients(2000, 0.0).eval("age = age * 3"), lambda *asked, **more: released.pop(0)) == first
     assert not released and first[2][0] == pytest.approx(np.log(0.1 / 0.9), abs=0.6)
 
 

@@ -10,14 +10,14 @@ from scipy import stats
 from fedsim import Privacy
 from fedsim.privacy import discrete
 from fedsim.privacy.calibration import calibrated
-from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.plan import PrivacyPlan, SideBudget
 
 DRAWS = 400_000
 
 
 def site_plan(**privacy):
     settings = Privacy(**{"mechanism": "gaussian", "epsilon": 1, "clip": 1, "half_weight": 0, **privacy})
-    plan = PrivacyPlan(settings=settings, at_sites=True, least_replies=4, side_counts={"target": 1})
+    plan = PrivacyPlan(settings=settings, at_sites=True, least_replies=4, side={"target": SideBudget(1, 0.2)})
     return calibrated(plan, [(100, 10)])
 
 
@@ -26,7 +26,7 @@ def released(mechanism, count, at_sites=True, draws=DRAWS):
     plan = site_plan(mechanism=mechanism)
     release = PrivacyPlan(**vars(plan) | {"at_sites": at_sites}).side_release("target", 2**0.5, 2, 100)
     noise = release.client_noise
-    values = release.at_client(np.full(draws, float(count)), 100, np.random.default_rng(0))["sum"]
+    values = release.at_client(np.full(draws, float(count)), 100, np.random.default_rng(0))
     return values, noise, discrete.grid_step(noise.scale, (2, 2**0.5)[noise.order - 1], draws, noise.order)
 
 

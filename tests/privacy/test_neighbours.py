@@ -9,22 +9,28 @@ from scipy import stats
 
 import fedsim
 from fedsim import Privacy
-from fedsim.data.client_data import ClientData, Question
-from fedsim.data.encoding.centring import table_sums
-from fedsim.data.encoding.private_scaling import Histograms
+from fedsim.clients.centring import RowSums
+from fedsim.clients.explanations import ImportanceShares
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.private_scaling import NumberHistograms
 from fedsim.explain.attributions import Attributions
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
 from fedsim.privacy.calibration import calibrated
-from fedsim.privacy.plan import PrivacyPlan
-from fedsim.types import Request, Rows
+from fedsim.privacy.plan import PrivacyPlan, SideBudget
+from fedsim.tasks.classification import Classification
+from fedsim.types import Rows
 
 DELTA = 1e-5
-SIDES = {"statistics": 2, "importance": 1}
+SIDES = {NumberHistograms: 2, ImportanceShares: 1}
 
 
 def plan_for(batch_size=None, side_counts=None, **privacy):
     settings = Privacy(**{"mechanism": "gaussian", "clip": 1.0, "epsilon": 1, **privacy})
-    plan = PrivacyPlan(settings=settings, batch_size=batch_size, side_counts=side_counts or {})
+    side = {
+        query.line(): SideBudget(count, query.shares[settings.mechanism], query.zeroed[settings.mechanism])
+        for query, count in (side_counts or {}).items()
+    }
+    plan = PrivacyPlan(settings=settings, batch_size=batch_size, side=side)
     return calibrated(plan, [(600, 20)])
 
 
@@ -55,14 +61,12 @@ def test_under_zero_out_a_side_releases_noise_is_sized_for_the_worst_row(mechani
     plan = plan_for(side_counts=SIDES, neighbours="zero_out", mechanism=mechanism)
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 5))).add_prefix("x").assign(y=[0, 1] * 20)
     dataset = fedsim.Table(table, target="y").load(0, None)
-    histograms, row = dataset.preparation.statistics, dataset.raw_rows(np.arange(1))
-    assert isinstance(histograms, Histograms)
-    request = Request(0, 0, arrays={"chosen": np.arange(5)})
-    counts = histograms.total(ClientData(0, 0, 0, row, row), Question("", "", request))
+    histograms, row = NumberHistograms(list(dataset.features)), dataset.raw_rows(np.arange(1))
+    counts = histograms.run(LocalData(0, 0, 0, row, row, table=dataset.preparation), None)
     one_cause = Attributions(np.eye(1, 5), np.zeros(1), np.zeros(1))
     rows = Rows(np.ones((1, 5)), np.zeros(1), np.zeros(1))
     shares = importance_shares(lambda *_: one_cause, rows, 1, np.asarray, np.random.default_rng(0))
-    worst = {"statistics": (counts, histograms.bounds(request)), "importance": (shares, (L2_BOUND, L1_BOUND))}
+    worst = {"statistics": (counts, histograms.sensitivity()), "importance": (shares, (L2_BOUND, L1_BOUND))}
     for kind, (added, bounds) in worst.items():
         scale = plan.side_release(kind, *bounds, 1).client_noise.scale
         assert scale == pytest.approx(plan.side_multipliers[kind] * np.linalg.norm(added.ravel(), order))
@@ -70,12 +74,11 @@ def test_under_zero_out_a_side_releases_noise_is_sized_for_the_worst_row(mechani
 
 @pytest.mark.parametrize(("mechanism", "order"), [("gaussian", 2), ("laplace", 1)])
 def test_under_zero_out_both_of_centrings_sums_have_the_noise_for_a_far_row(mechanism, order):
-    plan = plan_for(side_counts={"centring": 2}, neighbours="zero_out", mechanism=mechanism)
-    sums, row, used = table_sums(4, 3), Rows(np.full((1, 9), 1e3), np.ones(1, int), np.zeros(1)), []
-    for asked in ({}, {"centre": np.zeros(9)}):
-        request = Request(0, 0, arrays=asked)
-        added = sums.total(ClientData(0, 0, 0, row, row), Question("", "", request))
-        scale = plan.side_release("centring", *sums.bounds(request), 1).client_noise.scale
+    plan = plan_for(side_counts={RowSums: 2}, neighbours="zero_out", mechanism=mechanism)
+    row, used = Rows(np.full((1, 9), 1e3), np.ones(1, int), np.zeros(1)), []
+    for sums in (RowSums(4), RowSums(4, np.zeros(9))):
+        added = sums.run(LocalData(0, 0, 0, row, row, task=Classification(("a", "b", "c"))), None)
+        scale = plan.side_release("centring", *sums.sensitivity(), 1).client_noise.scale
         used.append(plan.side_multipliers["centring"] * np.linalg.norm(added, order) / scale)
     assert max(used) == pytest.approx(1)
 

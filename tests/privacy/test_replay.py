@@ -8,7 +8,7 @@ import torch
 
 import fedsim
 from fedsim import Optimizer, Plugin, Privacy
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.models.neural import per_example
 from fedsim.models.neural.autograd import AutogradTrainer
 from fedsim.models.neural.kernels.chunked import ChunkedTrainer
@@ -120,7 +120,7 @@ def test_convolutions_that_are_left_out_of_the_norm_are_refuted(audited, monkeyp
 
 def test_noise_that_is_used_again_or_spares_the_bias_is_refuted(audited, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setattr(ClientData, "epochs", lambda self, first, count: [self.draws("epoch")] * count)
+        patch.setattr(LocalData, "epochs", lambda self, first, count: [self.draws("epoch")] * count)
         assert finding(audited(output=tmp_path / "again")).verdict == "refuted"
     true = Mechanism.noised
     monkeypatch.setattr(

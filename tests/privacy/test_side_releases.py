@@ -9,6 +9,7 @@ from scipy import stats
 from torch import nn
 
 from fedsim import Arrays, Explain, Privacy
+from fedsim.clients.protocol import Clients
 
 CLIENTS = 2
 SETUPS = pytest.mark.parametrize(
@@ -56,19 +57,13 @@ def test_both_histograms_hold_the_promised_noise(study, monkeypatch, mechanism, 
     dataset = two_sites(np.random.default_rng(0).uniform(1.3, 1.3 + 1e-6, (rows, columns)))
 
     # No file holds the histograms, so listen to what the encoder is given.
-    released, loaded = [], type(dataset.load(0, None))
-    fit = loaded.private_encoder
+    released, summing = [], Clients.sum
 
-    def listening(data, release, count):
-        def listen(*arguments, **bounds):
-            total, sd = release(*arguments, **bounds)
-            if not total.any():  # the check of the model before the run, which releases nothing
-                return total, sd
-            released.append((total.reshape(columns, -1).copy(), sd))
-            # Noise that hides the columns would leave no second histogram to measure.
-            return exact(released[-1][0].shape, len(released)), 0.0
-
-        return fit(data, listen, count)
+    def listening(clients, query):
+        total, sd = summing(clients, query)
+        released.append((total.copy(), sd))
+        # Noise that hides the columns would leave no second histogram to measure.
+        return exact(total.shape, len(released)), 0.0
 
     def exact(shape, stage):
         """All rows lie in one bin: the octave from 2**0, counted from 2**-20; then 0.3 along that octave."""
@@ -76,7 +71,7 @@ def test_both_histograms_hold_the_promised_noise(study, monkeypatch, mechanism, 
         counts[:, 20 if stage == 1 else int(0.3 * shape[1])] = rows
         return counts
 
-    monkeypatch.setattr(loaded, "private_encoder", listening)
+    monkeypatch.setattr(Clients, "sum", listening)
     privacy = Privacy(mechanism=mechanism, epsilon=10, trust=trust, unit=unit)
     run = study(dataset=dataset, model="logistic", rounds=1, privacy=privacy)
     assert len(released) == run.privacy["side_releases"]["statistics"]["count"] == 2

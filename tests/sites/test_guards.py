@@ -10,26 +10,30 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedsim
+from fedsim.clients.glm_sums import GlmSums
+from fedsim.clients.private_scaling import NumberHistograms
+from fedsim.clients.scaling import ColumnSummaries
+from fedsim.clients.target import ClassCounts, TargetSums
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.sites.agreement import parse_agreement
 from fedsim.sites.link.relay import whole_seed_masks
 from fedsim.sites.messages import Refusal, SiteRequest
+from fedsim.sites.queries import Explanations, InputMoments, Join
 from fedsim.sites.site.answers import approve, open_site
 from fedsim.sites.site.command import main as site_command
-from fedsim.sites.site.steps import Steps
 from fedsim.store.records import from_bytes, read_weights, to_bytes
 
 QUICK = ("folds=1", "rounds=2", "explain=none", "alone=false")
 PRIVATE = ("privacy.epsilon=2", "rounds=2", "explain=none", "alone=false")
-OCTAVES = {"arrays": {"chosen": np.arange(2)}}
+OCTAVES = NumberHistograms(["age", "pressure"])
 
 
-def ask(sites, agreement, step, place=(), **arguments):
+def ask(sites, agreement, query, place=(1,), fold=0, **more):
     """North's reply, from a site that has just started."""
     with open_site(sites.folders["north"]) as site:
         return from_bytes(
-            site.answer(to_bytes(SiteRequest(agreement.digest, step, 0, list(place), arguments)))
+            site.answer(to_bytes(SiteRequest(agreement.digest, fold, list(place), query, **more)))
         )
 
 
@@ -74,7 +78,7 @@ def test_no_bin_of_risk_or_named_category_is_under_the_minimum(consortium, hospi
     bins = pd.DataFrame(dict(sites.answers("scores"))[0]["risk_bins"])
     assert bins.rows.min() >= 7 and bins.rows.sum() == 48
     assert not (bins.low % 0.25).any() and (bins.high == bins.low + 0.25).all() and set(bins.weight) == {1}
-    assert not any("odd" in answer["columns"]["pain"]["levels"] for _, answer in sites.answers("scaling"))
+    assert not any("odd" in answer["pain"]["levels"] for _, answer in sites.answers("scaling"))
 
 
 @pytest.mark.parametrize("policy", [{"exact_scores": False}, {"min_cell": 15}])
@@ -83,7 +87,10 @@ def test_a_site_withholds_its_scores_and_the_report_says_so(consortium, keys, po
     sites.set_policy("west", **policy)
     run = sites.run(*keys("ill"), "folds=1", "model=glm", report=True)
     assert list(dict(sites.answers("scores"))[2]) == ["withheld"]
-    assert {site for step in ("moments", "explain") for site, _ in sites.answers(step)} == {0, 1}
+    assert {site for step in ("moments", "explain") for site, answer in sites.answers(step) if answer} == {
+        0,
+        1,
+    }
     assert run.table("client_scores").query("client == 2").auroc.isna().all()
     [west] = [
         each for each in json.loads((run.folder / "findings.json").read_text()) if each["subject"] == "west"
@@ -97,9 +104,8 @@ def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys
     assert run.scores.auroc.isna().all() and json.loads((run.folder / "findings.json").read_text()) == []
     assert run.summary["tables"] == ["client_scores.csv", "coefficients.csv", "history.csv", "scores.csv"]
     assert "under an ε they stay at the sites" in (run.folder / "findings.txt").read_text("utf-8")
-    for step in ("moments", "explain"):
-        arguments = {"backgrounds": []} if step == "explain" else {}
-        assert ask(sites, sites.reviews[0].agreement, step, **arguments).code == "out_of_plan"
+    for query in (InputMoments(), Explanations([])):
+        assert ask(sites, sites.reviews[0].agreement, query).code == "out_of_plan"
     for (name, folder), rows in zip(sites.folders.items(), sites.tested().values(), strict=True):
         [own] = map(fedsim.load, (folder.path / "models").iterdir())
         assert own.scores.auroc.item() == pytest.approx(roc_auc_score(rows.ill, run.predict(rows)[:, 1]))
@@ -114,18 +120,18 @@ def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys
 def test_only_the_approved_study_on_the_approved_file_is_answered(consortium, keys):
     sites = consortium()
     agreement = sites.draft(*keys("ill"), *QUICK)
-    assert ask(sites, agreement, "join").code == "not_approved"
+    assert ask(sites, agreement, Join()).code == "not_approved"
     with pytest.raises(LinkError, match="north refused: its owner has not approved"):
         sites.carry_out(agreement)
     sites.approved(*keys("ill"), *QUICK)
-    assert ask(sites, agreement, "join").answer["rows"] == 240
-    assert ask(sites, sites.draft(*keys("ill"), *QUICK, "seed=1"), "join").code == "not_approved"
+    assert ask(sites, agreement, Join()).answer["rows"] == 240
+    assert ask(sites, sites.draft(*keys("ill"), *QUICK, "seed=1"), Join()).code == "not_approved"
     original = sites.file("north").read_bytes()
     sites.frames["north"][1:].to_csv(sites.file("north"), index=False)
-    assert ask(sites, agreement, "join").code == "file_changed"
+    assert ask(sites, agreement, Join()).code == "file_changed"
     sites.file("north").write_bytes(original)
     assert site_command(["withdraw", agreement.code, "--folder", str(sites.folders["north"].path)]) == 0
-    assert ask(sites, agreement, "join").code == "not_approved"
+    assert ask(sites, agreement, Join()).code == "not_approved"
 
 
 @pytest.mark.parametrize(
@@ -146,7 +152,7 @@ def test_the_policy_holds_at_approval_and_at_each_request(consortium, hospitals,
     sites = consortium(frames)
     agreement = sites.approved(*keys("ill"), *words)
     sites.set_policy("north", **policy)
-    assert ask(sites, agreement, "join").code == code.replace("small_groups", "not_approved")
+    assert ask(sites, agreement, Join()).code == code.replace("small_groups", "not_approved")
     with pytest.raises(Refusal) as refusal:
         approve(sites.folders["north"], agreement, sites.file("north"), {})
     assert refusal.value.code == code
@@ -155,17 +161,17 @@ def test_the_policy_holds_at_approval_and_at_each_request(consortium, hospitals,
 def test_a_file_with_no_small_group_passes_that_rule(consortium, keys):
     sites = consortium()
     sites.set_policy("north", allow_small_groups=False)
-    assert ask(sites, sites.approved(*keys("ill"), *QUICK), "scaling").code is None
+    assert ask(sites, sites.approved(*keys("ill"), *QUICK), ColumnSummaries()).code is None
 
 
 def test_the_ledger_lasts_across_studies_and_restarts(consortium, keys, capsys):
     sites = consortium()
     sites.set_policy("north", lifetime_epsilon=3)
     first, second = (sites.approved(*keys("ill"), *PRIVATE, f"seed={seed}") for seed in (0, 1))
-    assert ask(sites, first, "join").code is None and spent(sites) == 0
+    assert ask(sites, first, Join()).code is None and spent(sites) == 0
     sites.carry_out(first)
     assert 1.9 < spent(sites) <= 2
-    assert ask(sites, second, "statistics", [1], **OCTAVES).code == "ledger"
+    assert ask(sites, second, OCTAVES).code == "ledger"
     assert site_command(["ledger", "--folder", str(sites.folders["north"].path)]) == 0
     assert " of 3, and δ = 1e-05" in capsys.readouterr().out
 
@@ -201,28 +207,40 @@ def test_a_hub_gets_no_release_beyond_the_plan(consortium, keys):
     trained = next(
         each for each in (from_bytes(asked) for _, asked, _ in sites.heard) if each.step == "train"
     )
-    other = {"arrays": {"chosen": np.arange(1)}}
-    for step, place, arguments in [
-        ("statistics", [1], other),  # It would get the first one's noise again.
-        ("statistics", [True], other),
-        ("statistics", [], {"number": 1, **other}),
-        ("statistics", [3], other),
-        ("scaling", [], {}),
-        ("train", [1, 2], trained.arguments),
-        ("train", [3, 1], trained.arguments),
-        ("train", [2, 9], trained.arguments | {"kind": "evaluate"}),
-        ("derivatives", [1, 1], trained.arguments),
-        ("rows", [], {}),
+    other, message = NumberHistograms(["age"]), trained.message
+    for query, place, more in [
+        (other, [1], {}),  # It would get the first one's noise again.
+        (other, [True], {}),
+        (other, [], {}),
+        (other, [1, 1], {}),
+        (other, [3], {}),
+        (other, [1], {"fold": 1}),
+        (ColumnSummaries(), [1], {}),
+        (TargetSums(), [1], {}),
+        (ClassCounts(), [1], {}),
+        (GlmSums("derivatives", {}), [1], {}),
+        (None, [1, 2], {"message": message}),
+        (None, [3, 1], {"message": message}),
+        (None, [2, 9], {"message": replace(message, kind="evaluate")}),
+        (None, [2, 8], {}),
+        (message, [1], {}),
+        ("rows", [1], {}),
     ]:
-        reply = ask(sites, agreement, step, place, **arguments)
-        assert (reply.code, reply.answer) == ("out_of_plan", None), (step, place)
+        reply = ask(sites, agreement, query, place, **more)
+        assert (reply.code, reply.answer) == ("out_of_plan", None), (query, place)
+
+
+def test_a_sum_that_the_study_masks_never_leaves_unmasked(consortium, keys):
+    sites = consortium()
+    agreement = sites.approved(*keys("stay"), *QUICK, "model=glm", "privacy.trust=secagg")
+    assert ask(sites, agreement, TargetSums()).code == "out_of_plan"
 
 
 def test_noise_has_the_planned_size_and_comes_from_a_secret(consortium, keys):
     noises = []
     for sites in (consortium(), consortium()):
         agreement = sites.approved(*keys("ill"), *PRIVATE)
-        noises.append(ask(sites, agreement, "statistics", [1], **OCTAVES).answer["sum"][:, 64:128].ravel())
+        noises.append(ask(sites, agreement, OCTAVES).answer[:, 64:128].ravel())
     # No age or pressure is negative, so those bins hold noise alone. Replacing a row moves two columns by 2.
     planned = 2 * sites.reviews[0].design.plan.side_multipliers["statistics"]
     assert np.concatenate(noises).std() == pytest.approx(planned, rel=0.25)
@@ -270,7 +288,7 @@ def test_masks_use_the_whole_seed(consortium, keys, monkeypatch):
 
 def test_an_error_leaves_as_a_code_and_its_text_stays(consortium, keys, monkeypatch):
     sites = consortium()
-    monkeypatch.setattr(Steps, "_scaling", lambda *_: float("zqcell"))
+    monkeypatch.setattr(ColumnSummaries, "run", lambda *_: float("zqcell"))
     with pytest.raises(LinkError, match="north refused: an error stopped it") as error:
         sites.run(*keys("ill"), *QUICK)
     assert "zqcell" not in str(error.value) and not any(b"zqcell" in reply for *_, reply in sites.heard)

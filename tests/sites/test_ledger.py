@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from fedsim.sites.messages import Refusal, SiteRequest
+from fedsim.sites.queries import Join
 from fedsim.sites.site import ledger_file
 from fedsim.sites.site.answers import open_site
 from fedsim.sites.site.command import main as site_command
@@ -245,7 +246,7 @@ def test_every_command_says_that_the_ledger_is_damaged(old, damage, converted, c
 
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_serving_site_answers_nothing_once_it_is_damaged(old, damage):
-    request = to_bytes(SiteRequest("a study that is not approved", "join"))
+    request = to_bytes(SiteRequest("a study that is not approved", 0, [1], Join()))
     with open_site(old) as site:
         assert from_bytes(site.answer(request)).code == "not_approved"
         DAMAGES[damage](old.path / "ledger.sqlite")

@@ -52,7 +52,7 @@ def simulated(sites, rounds):
     fold = Fold(0, splits, owners, designs[0].folds[0].cohorts)
     design = replace(designs[0], dataset=pooled, folds=[fold])
     told = next(each for each in (from_bytes(asked) for _, asked, _ in sites.heard) if each.step == "prepare")
-    encoded = prepared(design, fold, told.arguments["told"])
+    encoded = prepared(design, fold, told.query.encoding)
     with borrowed_process(0, "cpu"), open_engine("local", 1) as engine:
         model = encoded.new_model(0)
         weights, clients = encoded.start(model, 0), encoded.rows(fold.by_client(TRAIN), model)

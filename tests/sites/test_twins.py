@@ -15,6 +15,8 @@ import pytest
 from dp_accounting import get_epsilon_gaussian
 
 import fedsim
+from fedsim.clients.centring import RowSums
+from fedsim.clients.private_scaling import NumberHistograms
 from fedsim.federation.flower import secagg
 from fedsim.models.family import ModelSpec
 from fedsim.privacy import discrete
@@ -23,6 +25,7 @@ from fedsim.privacy.steps import PrivateSgd
 from fedsim.settings.parts import family_of
 from fedsim.sites.link.relay import _to_bytes
 from fedsim.sites.messages import SiteRequest
+from fedsim.sites.queries import KeepEncoding
 from fedsim.sites.site.answers import approve, open_site
 from fedsim.sites.site.steps import Steps
 from fedsim.store.records import from_bytes, to_bytes
@@ -99,7 +102,7 @@ def play(sites, agreement, earlier=None):
         sites.carry_out(agreement, report=bool(agreement.experiment.explain))
     for site, request, reply in sites.heard:
         request = from_bytes(request)
-        masked = review.trust == "secagg" and request.step == "train" and request.arguments["kind"] == "train"
+        masked = review.trust == "secagg" and request.step == "train" and request.message.kind == "train"
         if site == 0:
             found.replies.append((request.step, request.place, from_bytes(reply).code if masked else reply))
     for plan, rows, turns in review.plans:
@@ -215,8 +218,8 @@ def test_the_twins_catch_any_one_step_that_skips_its_noise(twins, monkeypatch, s
 
 
 def test_the_twins_catch_a_value_that_leaves_beside_the_noise(twins, monkeypatch):
-    join = Steps._join
-    monkeypatch.setattr(Steps, "_join", lambda steps: join(steps) | {"usable": len(steps.design.dataset)})
+    join = Steps.sizes
+    monkeypatch.setattr(Steps, "sizes", lambda steps: join(steps) | {"usable": len(steps.design.dataset)})
     with pytest.raises(AssertionError, match="a reply depends on the patient"):
         require_twins(*twins("ill", SHORT, "no outcome", 1))
 
@@ -267,27 +270,25 @@ def test_no_request_makes_a_refusal_depend_on_a_value(consortium, hospitals, key
     agreement = honest.approved(*keys("grade"), *SHORT, "model=glm")
     honest.carry_out(agreement)
     asked = {each.step: each for each in (from_bytes(request) for _, request, _ in honest.heard)}
-    told, age = asked["centring"].arguments["partly"], float(frames["north"].age[0])
-    width, one_bin = len(asked["centring"].arguments["arrays"]["centre"]), {"chosen": np.array([0])}
+    told, age = asked["centring"].encoding, float(frames["north"].age[0])
+    width = len(asked["centring"].query.centre)
     requests = [
-        ("statistics", {"arrays": one_bin | {"ends": np.array([[age, age]]), "bins": np.array(4)}}),
-        ("statistics", {"arrays": one_bin | {"ends": np.array([[0, math.inf]]), "bins": np.array(4)}}),
-        ("statistics", {"arrays": one_bin | {"ends": np.array([[0.0, 1.0]]), "bins": np.array(0)}}),
-        ("centring", {"arrays": {"centre": np.zeros((50, 1, width))}, "partly": told}),
-        ("centring", {"arrays": {"centre": np.zeros((72, width))}, "partly": told}),
-        ("centring", {"arrays": {}, "partly": told_with(told, {"centre": [0.0] * 72})}),
-        (
-            "centring",
-            {"arrays": {}, "partly": told_with(told, {"column": {"name": "pain", "kind": "number"}})},
-        ),
-        ("prepare", {"told": told_with(told, task={"classes": ["a", "b"]})}),
-        ("centring", {"arrays": {}, "partly": told_with(told, {"flag": 14_000_000})}),
-        ("prepare", {"told": told_with(told, cap=[10**9, 1.0])}),
-        ("prepare", {"told": told_with(told, loss_weight=[1.0, 1.0])}),
+        (NumberHistograms(["age"], np.array([[age, age]]), 4), None),
+        (NumberHistograms(["age"], np.array([[0, math.inf]]), 4), None),
+        (NumberHistograms(["age"], np.array([[0.0, 1.0]]), 0), None),
+        (RowSums(4, np.zeros((50, 1, width))), told),
+        (RowSums(4, np.zeros((72, width))), told),
+        (RowSums(-1), told),
+        (RowSums(4), told_with(told, {"centre": [0.0] * 72})),
+        (RowSums(4), told_with(told, {"column": {"name": "pain", "kind": "number"}})),
+        (RowSums(4), told_with(told, {"flag": 14_000_000})),
+        (KeepEncoding(told_with(told, task={"classes": ["a", "b"]})), None),
+        (KeepEncoding(told_with(told, cap=[10**9, 1.0])), None),
+        (KeepEncoding(told_with(told, loss_weight=[1.0, 1.0])), None),
     ]
-    for step, arguments in requests:
+    for query, encoding in requests:
         sites = consortium(frames)
         approve(sites.folders["north"], agreement, sites.file("north"), {})
-        request = SiteRequest(agreement.digest, step, 0, [] if step == "prepare" else [1], arguments)
+        request = SiteRequest(agreement.digest, 0, [1], query, encoding)
         with open_site(sites.folders["north"]) as site:
-            assert from_bytes(site.answer(to_bytes(request))).code == "out_of_plan", arguments
+            assert from_bytes(site.answer(to_bytes(request))).code == "out_of_plan", query

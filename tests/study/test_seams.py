@@ -14,8 +14,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import fedsim
 from fedsim import Explain, Optimizer, Privacy
+from fedsim.clients.local_data import LocalData
 from fedsim.data import splitters
-from fedsim.data.client_data import ClientData
 from fedsim.explain.attributions import Attributions
 from fedsim.federation import transforms
 from fedsim.federation.client import ClientState
@@ -272,7 +272,7 @@ def test_only_its_grid_leads_from_the_server_to_a_clients_rows_or_state(study, m
     held, turns = {}, Server.turns
 
     def inspected(server):
-        private = ClientData | ClientState | Rows | pd.DataFrame
+        private = LocalData | ClientState | Rows | pd.DataFrame
         for cut in (server._grid, None):
             held[cut is None] = any(isinstance(each, private) for each in reachable(server, cut))
         return turns(server)

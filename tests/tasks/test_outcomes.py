@@ -8,15 +8,16 @@ from lifelines.utils import concordance_index
 from sklearn import metrics as sk
 
 from fedsim.analyses.scores.bootstrap import model_scores
-from fedsim.data.client_data import ClientData, Question
-from fedsim.data.encoding import task_fitting
+from fedsim.clients import target as task_fitting
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.query import Released
 from fedsim.report.runs.outcome_curves import RiskGroup
 from fedsim.stats.resampling import Predictions, curve_times, resample
 from fedsim.tasks import metrics
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
-from fedsim.types import Request, Rows
+from fedsim.types import Rows
 
 SURVIVAL = Survival("t", "e", 1.0, edges=(0.3, 1.0, 2.5), baseline=(-1.0, -0.5, 0.2))
 
@@ -106,22 +107,22 @@ def test_gradients_and_curvatures_equal_autograds(task, outputs):
     assert task.losses_and_gradients(given, targets)[0].sum() == pytest.approx(loss(at).item())
 
 
-def totals(query, parts, noise=0.0):
-    clients = [ClientData(0, 0, 0, *[Rows(part, part, np.arange(len(part)))] * 2) for part in parts]
+def totals(task, parts, noise=0.0):
+    clients = [LocalData(0, 0, 0, *[Rows(part, part, np.arange(len(part)))] * 2, task=task) for part in parts]
+    draws = np.random.default_rng(0)
 
-    def release(arrays):
-        question = Question("", "", Request(0, 0, arrays=arrays))
-        total = sum(query.total(each, question) for each in clients)
-        return total + np.random.default_rng(len(arrays)).normal(0, noise, total.shape), noise
+    def summing(query):
+        total = sum(query.run(each, draws) for each in clients)
+        return Released(total + draws.normal(0, noise, total.shape), noise)
 
-    return release
+    return summing
 
 
 def test_a_task_is_fitted_from_sums_under_any_partition():
     rows = censored(5, 4000)
     times, task = np.stack([rows.labels, rows.events], 1), Survival("t", "e", 1.0)
     whole, parted = (
-        task_fitting.fit_task(task, totals(task_fitting.TargetSums(task), parts), 4000)
+        task_fitting.fit_task(task, totals(task, parts), 4000)
         for parts in ([times], [times[rows.events == 0], times[rows.events == 1]])
     )
     assert parted.edges == whole.edges
@@ -131,7 +132,7 @@ def test_a_task_is_fitted_from_sums_under_any_partition():
     np.testing.assert_allclose(whole.risks(np.zeros((1, 1)), at)[0], expected, atol=0.01)
 
     task, values = Regression("y"), 1e9 + rows.labels
-    fitted = task_fitting.fit_task(task, totals(task_fitting.TargetSums(task), np.split(values, 4)), 4000)
+    fitted = task_fitting.fit_task(task, totals(task, np.split(values, 4)), 4000)
     assert (fitted.centre - 1e9, fitted.scale) == pytest.approx((rows.labels.mean(), values.std()), rel=1e-4)
 
 
@@ -139,7 +140,7 @@ def test_a_task_is_fitted_from_sums_under_any_partition():
 def test_noised_histograms_find_a_targets_scale_whatever_its_units(mean, sd):
     values = np.random.default_rng(0).normal(mean, sd, 4000)
     values[0] = 1e30
-    release = totals(task_fitting.TargetHistogram(), [values], noise=30)
+    release = totals(None, [values], noise=30)
     fitted = task_fitting.fit_task_privately(Regression("y"), release, 4000)
     assert abs(fitted.centre - mean) < sd and 0.5 < fitted.scale / sd < 2
 
@@ -149,5 +150,5 @@ def test_noised_histograms_find_a_targets_scale_whatever_its_units(mean, sd):
 )
 def test_a_row_adds_one_to_one_bin_of_a_targets_histogram(arrays):
     for time in (0, 1e-300, 1, 2, 1e149):
-        counts = totals(task_fitting.TargetHistogram(), [np.array([[time, 1.0]])])(arrays)[0]
+        counts = totals(None, [np.array([[time, 1.0]])])(task_fitting.TargetHistogram(**arrays)).total
         assert np.abs(counts).sum() == counts.max() == 1

@@ -7,7 +7,7 @@ from fedsim.analyses.explanations.fold_explanations import FoldExplanations, imp
 from fedsim.stats import comparisons
 from fedsim.stats.agreement import ranks, row_measures, summarise
 from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_LOCAL, FEDERATED_POOLED
-from fedsim.types import FEDERATED, ArrayDict, Request
+from fedsim.types import FEDERATED, ArrayDict
 
 
 def add_drift(explainer: FoldExplainer, found: FoldExplanations, snapshots: dict[int, ArrayDict]) -> None:
@@ -21,8 +21,7 @@ def add_drift(explainer: FoldExplainer, found: FoldExplanations, snapshots: dict
         )
     for number, weights in snapshots.items():
         pooled = explainer.pooled(f"{FEDERATED_POOLED}-round{number}", FEDERATED, weights, places).values
-        request = Request(found.index, number)
-        local = explainer.local(f"{FEDERATED_LOCAL}-round{number}", weights, request, places).values
+        local = explainer.local(f"{FEDERATED_LOCAL}-round{number}", weights, places).values
         pairs = {
             comparisons.FINAL_GAP: (pooled, final[FEDERATED_POOLED]),
             comparisons.LOCAL_GAP: (local, pooled),

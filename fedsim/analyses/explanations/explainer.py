@@ -2,23 +2,22 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from fedsim.data.client_data import Query, Question
+from fedsim.clients.explanations import LocalShap
+from fedsim.clients.protocol import Clients, answer
 from fedsim.explain.attributions import Attributions, sample
-from fedsim.explain.backgrounds import SHARED
 from fedsim.explain.settings import Explain
-from fedsim.federation.flower.query_app import ask, connect_clients
-from fedsim.federation.queries import LocalShap, background_summary
 from fedsim.runtime import progress, seeds
 from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_POOLED
 from fedsim.training.controls import shared_as
 from fedsim.training.encode import Encodings
+from fedsim.training.simulated import SimulatedClients
 from fedsim.training.workspace import Workspace
-from fedsim.types import CENTRAL, FEDERATED, TEST, ArrayDict, ModelId, Request, Rows
+from fedsim.types import CENTRAL, FEDERATED, TEST, ArrayDict, ModelId, Rows
 
 POOLED = {CENTRAL: CENTRAL_POOLED, FEDERATED: FEDERATED_POOLED}
 """The scenario in which a model is explained against the pooled background."""
@@ -52,16 +51,16 @@ class FoldExplainer:
     the estimator's noise twice, as `floor:estimator` does.
     """
 
-    def __init__(self, encodings: Encodings, workspace: Workspace, settings: Explain) -> None:
+    def __init__(
+        self, encodings: Encodings, clients: Clients, workspace: Workspace, settings: Explain
+    ) -> None:
         self.encodings, self.workspace, self.settings = encodings, workspace, settings
         self.federated = federated = encodings[FEDERATED]
         self.design, self.fold = federated.design, federated.fold
         self.dataset = dataset = self.design.dataset
         self.positions = self.fold.positions(TEST)
         self.ids, self.clients = dataset.ids[self.positions], self.fold.owners[self.positions]
-        queries: dict[str, Query] = dict.fromkeys(SHARED, background_summary)
-        queries["shap"] = LocalShap(federated.model, settings)
-        self.grid = connect_clients(workspace.engine, federated.clients(queries))
+        self.federation = clients
         self.explained = sample(len(self.ids), settings.rows, self.generator("explained rows"))
         self.background = sample(len(self.ids), settings.background, self.generator("background"))
         count = len(self.explained)
@@ -113,13 +112,11 @@ class FoldExplainer:
         """Each client's own model, against the background that `local` gives it."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
-            question = Question("shap", job, Request(self.fold.index, 0, True, {"ids": self.ids[part]}))
-            local = LocalShap(self.federated.model, self.settings)
-            replies = [
-                local(data, replace(question, weights=own), data.draws(job))
-                for data, own in zip(self.federated.clients({}), weights, strict=True)
-            ]
-            return self._pieces(replies)
+            clients, encoded = self.federation, self.federated
+            assert isinstance(clients, SimulatedClients)  # The personal weights never leave their clients.
+            queries = [LocalShap(encoded.model, self.settings, own, self.ids[part]) for own in weights]
+            held = zip(queries, clients.local_data(queries[0], encoded), strict=True)
+            return self._pieces([answer(query, local, clients.terms, 0, job) for query, local in held])
 
         return self._in_jobs(self.key(label), FEDERATED, places, explain)
 
@@ -130,12 +127,14 @@ class FoldExplainer:
             if len(reply["ids"])
         ]
 
-    def local(self, label: str, weights: ArrayDict, request: Request, places: np.ndarray) -> FoldValues:
-        """On the clients, against their own backgrounds or the one in the request."""
+    def local(
+        self, label: str, weights: ArrayDict, places: np.ndarray, background: np.ndarray | None = None
+    ) -> FoldValues:
+        """On the clients, against this `background` or else their own."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
-            asked = replace(request, arrays={**request.arrays, "ids": self.ids[part]})
-            return self._pieces(ask(self.grid, Question("shap", job, asked, weights)))
+            query = LocalShap(self.federated.model, self.settings, weights, self.ids[part], background)
+            return self._pieces(self.federation.ask(query, self.federated, purpose=job))
 
         return self._in_jobs(self.key(label), FEDERATED, places, explain)
 

@@ -7,32 +7,31 @@ from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer
 from fedsim.analyses.explanations.floors import add_floors
 from fedsim.analyses.explanations.fold_explanations import FoldExplanations, importance
 from fedsim.analyses.explanations.shared_backgrounds import add_shared_backgrounds
+from fedsim.clients.explanations import ImportanceShares
+from fedsim.clients.protocol import Clients
 from fedsim.explain.private_importance import rows_used
-from fedsim.federation.queries import ImportanceShares
 from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_LOCAL, LOCAL_GAP, PERSONAL_GAP, PERSONAL_LOCAL
 from fedsim.training.controls import Controls
 from fedsim.training.encode import Encodings
-from fedsim.training.releases import Releaser
 from fedsim.training.train import Trainings
 from fedsim.training.workspace import Workspace
-from fedsim.types import FEDERATED, PERSONAL, ArrayDict, Request
+from fedsim.types import FEDERATED, PERSONAL, ArrayDict
 
 _MOST_RELEASED_ROWS = {"table": 50_000, "array": 5000, "image": 1000}
 
 
 def explain_fold(
-    encodings: Encodings, trainings: Trainings, controls: Controls, workspace: Workspace
+    encodings: Encodings, trainings: Trainings, clients: Clients, controls: Controls, workspace: Workspace
 ) -> FoldExplanations:
     settings = encodings[FEDERATED].design.experiment.explain
     assert settings is not None
-    explainer = FoldExplainer({**encodings, **controls.encodings}, workspace, settings)
+    explainer = FoldExplainer({**encodings, **controls.encodings}, clients, workspace, settings)
     found, places = FoldExplanations(explainer), explainer.explained
     scenarios, federated = found.scenarios, trainings[FEDERATED][0]
     for model, name in POOLED.items():
         if model in trainings:
             scenarios[name] = explainer.pooled(name, model, trainings[model][0].weights, places)
-    final = Request(found.index, federated.rounds.kept_round, final=True)
-    scenarios[FEDERATED_LOCAL] = explainer.local(FEDERATED_LOCAL, federated.weights, final, places)
+    scenarios[FEDERATED_LOCAL] = explainer.local(FEDERATED_LOCAL, federated.weights, places)
     if own := [each[0].weights for model, each in trainings.items() if model.kind == PERSONAL.kind]:
         scenarios[PERSONAL_LOCAL] = explainer.personal(PERSONAL_LOCAL, own, places)
 
@@ -49,7 +48,7 @@ def explain_fold(
         kept = {each.round: each.arrays for each in federated.rounds.observations if each.hook is None}
         add_drift(explainer, found, kept)
     if settings.mend:
-        add_shared_backgrounds(explainer, found, federated.weights, final)
+        add_shared_backgrounds(explainer, found, federated.weights)
     if settings.private_importance:
         _add_private_importance(explainer, found, federated.weights)
     return found
@@ -60,10 +59,8 @@ def _add_private_importance(explainer: FoldExplainer, found: FoldExplanations, w
     share = min(1.0, _MOST_RELEASED_ROWS[design.dataset.kind] / fold.sizes.sum())
 
     def release() -> list:
-        shares = ImportanceShares(encoded.model, encoded.encoder.to_columns, share)
-        engine = explainer.workspace.engine
-        releaser = Releaser(design, fold, "importance", shares, engine, encoded.clients({}))
-        return list(releaser.release(Request(fold.index, design.experiment.rounds, final=True), weights))
+        shares = ImportanceShares(encoded.model, weights, encoded.encoder.to_columns, share)
+        return list(explainer.federation.sum(shares, encoded))
 
     total, noise_sd = explainer.workspace.jobs.once(explainer.key("private-importance"), release)
     count = sum(rows_used(size, share) for size in fold.sizes)

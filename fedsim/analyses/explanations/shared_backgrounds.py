@@ -1,6 +1,5 @@
 """Ways to bring the clients' explanations closer to the global one."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,20 +7,17 @@ import pandas as pd
 
 from fedsim.analyses.explanations.explainer import FoldExplainer
 from fedsim.analyses.explanations.fold_explanations import FoldExplanations, importance
-from fedsim.data.client_data import Question
+from fedsim.clients.explanations import BackgroundSummary
 from fedsim.explain.backgrounds import FEWEST_ROWS, SHARED
-from fedsim.federation.flower.query_app import ask
 from fedsim.stats.agreement import cosine_distance
 from fedsim.stats.comparisons import FEDERATED_LOCAL, FEDERATED_POOLED
-from fedsim.types import ArrayDict, Request
+from fedsim.types import ArrayDict
 
 _SMALLEST_GAP = 1e-3
 _OWN_DISCLOSES = "Each client's mean |SHAP| of each feature and its count of rows, without noise."
 
 
-def add_shared_backgrounds(
-    explainer: FoldExplainer, found: FoldExplanations, weights: ArrayDict, final: Request
-) -> None:
+def add_shared_backgrounds(explainer: FoldExplainer, found: FoldExplanations, weights: ArrayDict) -> None:
     pooled = found.scenarios[FEDERATED_POOLED].values
     own = _gaps(found.scenarios[FEDERATED_LOCAL].values, pooled, found.clients)
 
@@ -34,7 +30,7 @@ def add_shared_backgrounds(
 
     add("own", own, _OWN_DISCLOSES)
     for name, shared in SHARED.items():
-        build = partial(_shared_background, explainer, name, final)
+        build = partial(_shared_background, explainer, name)
         arrays = explainer.workspace.jobs.once(explainer.key(f"{name}-background"), build)
         if not arrays:
             found.warnings.append(
@@ -43,13 +39,13 @@ def add_shared_backgrounds(
             )
             return
         label = f"{FEDERATED_LOCAL}-{name}"
-        values = explainer.local(label, weights, replace(final, arrays=arrays), explainer.explained).values
+        values = explainer.local(label, weights, explainer.explained, arrays["background"]).values
         add(name, _gaps(values, pooled, found.clients), shared.discloses)
         found.add_importance(name, importance(values))
 
 
-def _shared_background(explainer: FoldExplainer, name: str, final: Request) -> ArrayDict:
-    replies = ask(explainer.grid, Question(name, name, final))
+def _shared_background(explainer: FoldExplainer, name: str) -> ArrayDict:
+    replies = explainer.federation.ask(BackgroundSummary(name), explainer.federated, purpose=name)
     if not (replies := [reply for reply in replies if reply["count"].any()]):
         return {}
     draws = explainer.generator(f"{name} background")

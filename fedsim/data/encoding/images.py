@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.dataset import Dataset, Release
+from fedsim.data.dataset import Dataset
 from fedsim.errors import DataError
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task
@@ -21,8 +21,6 @@ class ImageEncoder:
     mean: float
     sd: float
 
-    statistics = None
-    private_stages = 0
     private_not_covered = ()
 
     @property
@@ -50,9 +48,6 @@ class ImageEncoder:
         return {"kind": "image", **asdict(self)}
 
     def fit(self, rows: np.ndarray) -> "ImageEncoder":
-        return self
-
-    def fit_privately(self, release: Release, count: int) -> "ImageEncoder":
         return self
 
     def display(self, rows: np.ndarray) -> np.ndarray:

@@ -1,14 +1,13 @@
 """Fitting a table's encoder: on training rows, or under privacy without looking at them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.data.dataset import Dataset, Release
-from fedsim.data.encoding.private_scaling import STAGES, Histograms, scale_privately
+from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_encoder import Hashed, OneHot, Part, Scaled, TableEncoder
 from fedsim.data.limits import MAX_LEVELS
 from fedsim.data.tables.cells import Column
@@ -42,29 +41,21 @@ class TablePreparation:
         return TableEncoder(tuple(parts))
 
     @property
-    def _unknown(self) -> list[Column]:
+    def unbounded(self) -> list[Column]:
+        """The numbers and dates that have no public scale."""
         return [c for c in self.columns if c.kind in ("number", "date") and c.name not in self.public]
-
-    @property
-    def private_stages(self) -> int:
-        return STAGES if self._unknown else 0
 
     @property
     def private_not_covered(self) -> tuple[str, ...]:
         return (self.public_note,) if self.public_note else ()
 
-    @property
-    def statistics(self) -> Histograms | None:
-        return Histograms(tuple(self._unknown)) if self._unknown else None
-
-    def fit_privately(self, release: Release, count: int) -> TableEncoder:
+    def public_encoder(self, scaled: Iterable[Scaled]) -> TableEncoder:
+        """Make the encoder from public constants, and these parts for the `unbounded` columns."""
         parts: dict[str, Part] = {
             column.name: Hashed(column) if column.kind == "category" else Scaled(column, 0.5, 0.5)
             for column in self.columns
         }
-        parts.update(self.public)
-        if self._unknown:
-            parts.update({p.column.name: p for p in scale_privately(self._unknown, release, count)})
+        parts |= {**self.public, **{part.column.name: part for part in scaled}}
         return TableEncoder(tuple(parts.values()))
 
     def display(self, rows: pd.DataFrame) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.data.dataset import Dataset, Release
+from fedsim.data.dataset import Dataset
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.errors import DataError
 from fedsim.tasks.task import Task
@@ -28,8 +28,6 @@ class Unscaled:
     input_shape: tuple[int, ...]
     dtype: str
 
-    statistics = None
-    private_stages = 0
     private_not_covered = ()
 
     @property
@@ -61,9 +59,6 @@ class Unscaled:
         return {"kind": "unscaled", "input_shape": self.input_shape, "dtype": self.dtype}
 
     def fit(self, rows: Any) -> "Unscaled":
-        return self
-
-    def fit_privately(self, release: Release, count: int) -> "Unscaled":
         return self
 
     def display(self, rows: Any) -> np.ndarray:

@@ -11,7 +11,7 @@ from flwr.server.strategy import FedAvg
 from flwr.serverapp import Grid
 from scipy.stats import hypergeom
 
-from fedsim.data.client_data import ClientData
+from fedsim.clients.local_data import LocalData
 from fedsim.federation.flower.compat import GuardedSecAgg, MaskedRound, workflow_context
 from fedsim.privacy.steps import SecureSum
 from fedsim.runtime.seeds import seeded_globals
@@ -34,7 +34,7 @@ def key_sharing(cohort: int, least_replies: int, colluding: int) -> tuple[int, i
     return cohort, threshold
 
 
-def seeded_secagg_mod(data: ClientData) -> Any:
+def seeded_secagg_mod(data: LocalData) -> Any:
     """Flower's mod rounds at random, from NumPy's global generator. Its masks cancel, and need no seed."""
 
     def mod(message: Message, context: Context, call_next: Any) -> Message:

@@ -1,23 +1,17 @@
 """A GLM's coefficients at real sites. The sites' own fits stay with them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from fedsim.analyses.coefficients import Coefficients, federated_fit, federated_totals, whole_fold
+from fedsim.analyses.coefficients import Coefficients, federated_fit, whole_fold
 from fedsim.data.encoding.table_encoder import Hashed, OneHot, TableEncoder
-from fedsim.federation.flower.simulation import Simulation
-from fedsim.federation.loop import Learner
 from fedsim.models.glm.coefficients import Specification
-from fedsim.models.glm.sums import KINDS
 from fedsim.models.glm.terms import terms_of
 from fedsim.sites.design import DeclaredFold
-from fedsim.sites.hub.encode import encode_at_sites
-from fedsim.sites.hub.sites import Sites
+from fedsim.sites.hub.sites import SiteClients, Sites
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
-from fedsim.training.federate import Federation
 from fedsim.types import FEDERATED, ArrayDict
 from fedsim.wording import listed
 
@@ -26,15 +20,7 @@ def fit_on_all_rows(design: Design, sites: Sites, rows: Sequence[int], l2: float
     """`rows` are each site's. A resumed hub asks all of it again, so that the rounds keep their numbers."""
     whole = whole_fold(design)
     fold = DeclaredFold(whole.index, whole.splits, whole.owners, whole.cohorts, declared=rows)
-    encoded, _ = encode_at_sites(design, fold, sites)
-
-    def connect(summing: Any, like: ArrayDict) -> Learner:
-        federation = Federation(encoded, summing, like, design.plan, design.experiment.seed)
-        step = next(name for name, kind in KINDS.items() if kind is summing.kind)
-        return Simulation(sites.engine(step, fold.index), (), federation.strategy, federation.server, {})
-
-    totals = federated_totals(encoded.task, connect)
-    named, found, warnings = federated_fit(encoded, totals, l2, lambda key, fit: fit())
+    _, named, found, warnings = federated_fit(design, fold, SiteClients(sites, design, fold), l2)
     return Coefficients(named.table(found, FEDERATED), named.facts("all rows"), warnings)
 
 

@@ -1,14 +1,23 @@
-"""Asking the sites: a request for each, and their answers in the order of the study."""
+"""The real sites as a study's clients: a request for each, and their answers in the order of the study."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from fedsim.clients.protocol import Clients, Terms
+from fedsim.clients.query import Query, SumQuery
 from fedsim.errors import LinkError
+from fedsim.federation.flower.query_app import masked_total
 from fedsim.runtime.progress import notice
 from fedsim.sites.agreement import Agreement
+from fedsim.sites.design import preparation_of
 from fedsim.sites.link.relay import RelayEngine
-from fedsim.sites.messages import MEANINGS, Code, SiteReply, SiteRequest
+from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
 from fedsim.store.records import from_bytes, to_bytes
+from fedsim.training.design import Design, Fold
+from fedsim.training.encode import EncodedFold
 from fedsim.wording import listed
 
 Waiting = Callable[[list[int], float], None]
@@ -24,34 +33,25 @@ class Sites:
         self._agreement, self._carry, self._wait = agreement, carry, wait
         self._told: list[int] = []
 
-    def ask(
-        self,
-        step: str,
-        fold: int = 0,
-        place: Sequence[int] = (),
-        of: Iterable[int] | None = None,
-        **arguments: Any,
-    ) -> list[Any]:
-        """The answers of all sites, or `of` some, to one request."""
-        asked = range(len(self._agreement.sites)) if of is None else of
-        return list(self._ask_each(step, fold, place, dict.fromkeys(asked, arguments)).values())
+    def ask(self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None) -> list[Any]:
+        """Collect all sites' answers to a query."""
+        request = SiteRequest(self._agreement.digest, fold, [number], query, encoding)
+        return list(self._send(dict.fromkeys(range(len(self._agreement.sites)), request)).values())
 
-    def engine(self, step: str, fold: int) -> RelayEngine:
-        """For the rounds of one training."""
-        return RelayEngine(
-            len(self._agreement.sites), lambda place, each: self._ask_each(step, fold, place, each)
-        )
+    def engine(self, fold: int, query: Query | None = None, encoding: Any = None) -> RelayEngine:
+        """Carry Flower's messages: of a fold's training, or of a `query` whose sum is masked."""
 
-    def _ask_each(
-        self, step: str, fold: int, place: Sequence[int], arguments: Mapping[int, dict[str, Any]]
-    ) -> dict[int, Any]:
+        def exchange(place: list[int], messages: Mapping[int, FlowerMessage]) -> dict[int, bytes]:
+            request = SiteRequest(self._agreement.digest, fold, place, query, encoding)
+            return self._send({site: replace(request, message=each) for site, each in messages.items()})
+
+        return RelayEngine(len(self._agreement.sites), exchange)
+
+    def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
         names, self._told = self._agreement.sites, []
-        requests = {
-            site: to_bytes(SiteRequest(self._agreement.digest, step, fold, list(place), own))
-            for site, own in arguments.items()
-        }
+        requests = {site: to_bytes(request) for site, request in asked.items()}
         sent = self._carry(requests, self._waiting)
-        replies: dict[int, SiteReply] = {site: from_bytes(sent[site]) for site in arguments}
+        replies: dict[int, SiteReply] = {site: from_bytes(sent[site]) for site in asked}
         if refused := [
             f"{names[site]} refused: {_meaning(each.code)}." for site, each in replies.items() if each.code
         ]:
@@ -71,6 +71,21 @@ class Sites:
         if seconds > _TELL_AFTER and silent != self._told:
             self._told = silent
             notice(f"Waiting for {names}.")
+
+
+class SiteClients(Clients):
+    """One fold's clients at real sites. Each adds its own whole noise, so the hub draws none."""
+
+    def __init__(self, sites: Sites, design: Design, fold: Fold) -> None:
+        super().__init__(Terms(design.plan, float(fold.sizes.mean())), fold.index, secret=0)
+        self._sites, self._all = sites, range(design.experiment.clients)
+
+    def _answers(self, query: Query, encoding: EncodedFold | None, number: int, purpose: str) -> list[Any]:
+        return self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding))
+
+    def _masked_total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> np.ndarray:
+        grid = self._sites.engine(self._fold, query, encoding and preparation_of(encoding)).connect(())
+        return masked_total(grid, self._all, number, self.terms.plan.settings.colluding)
 
 
 def _meaning(code: Any) -> str:

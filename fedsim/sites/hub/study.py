@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from fedsim.analyses.predictions import round_warnings
+from fedsim.clients.target import fit_task_privately
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
-from fedsim.data.encoding.task_fitting import fit_task_privately
 from fedsim.explain.backgrounds import from_moments
 from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.simulation import Simulation
@@ -23,23 +23,30 @@ from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator
 from fedsim.settings.resolve import Resolved
-from fedsim.sites import tables
+from fedsim.sites import queries, tables
 from fedsim.sites.agreement import Agreement
-from fedsim.sites.design import declared_fold, declared_table, design_of, identity_of, resolve_agreement
+from fedsim.sites.design import (
+    declared_fold,
+    declared_table,
+    design_of,
+    identity_of,
+    preparation_of,
+    resolve_agreement,
+)
 from fedsim.sites.disclosure import privacy_at_sites, what_leaves
 from fedsim.sites.hub import coefficients
-from fedsim.sites.hub.encode import encode_at_sites
-from fedsim.sites.hub.sites import Sites
+from fedsim.sites.hub.sites import SiteClients, Sites
 from fedsim.sites.link.relay import strong_masks
 from fedsim.store.files import write_json, write_table
 from fedsim.store.jobs import Jobs
 from fedsim.study.lifecycle import Study
 from fedsim.study.outputs import ledger_entries, write_model
-from fedsim.study.validate_parts import check_federation, design_warnings
+from fedsim.study.validate_parts import blank_histograms, check_federation, design_warnings
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import Federation
 from fedsim.training.history import history_table
+from fedsim.training.prepare import _with_cap, prepare_exactly, prepare_privately
 from fedsim.training.train import Training
 from fedsim.types import FEDERATED
 from fedsim.wording import listed
@@ -53,9 +60,9 @@ def checked_study(agreement: Agreement, files: str = "", **local: Any) -> Study:
     design = _design_for(resolved, dataset, [[rows] * sites] * folds)
     assert isinstance(dataset.preparation, TablePreparation)
     encoder = TableEncoder(tuple(Scaled(column, 0.0, 1.0) for column in dataset.preparation.columns))
-    task = fit_task_privately(design.dataset.task, _blank_histogram, rows)
+    task = fit_task_privately(design.dataset.task, blank_histograms, rows)
     with borrowed_process(0, "cpu"), open_engine("local", 1):
-        warnings = check_federation(EncodedFold(design, design.folds[0], encoder, own_task=task))
+        warnings = check_federation(EncodedFold(design, design.folds[0], encoder, task))
     return Study(
         design,
         identity_of(design, agreement),
@@ -68,11 +75,6 @@ def _design_for(resolved: Resolved, dataset: Dataset, sizes: Iterable[Sequence[i
     """`sizes` are the sites' training records in each fold."""
     folds: list[Fold] = [declared_fold(resolved.experiment, *each) for each in enumerate(sizes)]
     return design_of(resolved, dataset, folds)
-
-
-def _blank_histogram(arrays: Any) -> tuple[np.ndarray, float]:
-    shape = (2, len(arrays["edges"]) + 1) if "edges" in arrays else int(arrays.get("bins", 129))
-    return np.zeros(shape), 1.0
 
 
 def run_at_sites(
@@ -101,7 +103,7 @@ class _Run:
 
     def gained(self) -> dict[str, Any]:
         """Take every step, write every file but the summary, and return what that gains."""
-        joined = dict(enumerate(self.sites.ask("join")))
+        joined = dict(enumerate(self.sites.ask(queries.Join())))
         design = self._design(list(joined.values()))
         folds = list(self._trained(design))
         (first, trained), facts = folds[0], dict[str, Any]()
@@ -116,7 +118,7 @@ class _Run:
             )
             found["coefficients.csv"], facts["coefficients"] = fitted.table, fitted.facts
             self.warnings += fitted.warnings
-        scored = dict(enumerate(self.sites.ask("scores")))
+        scored = dict(enumerate(self.sites.ask(queries.Scores())))
         sites = tables.site_facts(design.dataset.site_names, joined, scored)
         found |= tables.score_tables(design, sites, scored)
         found |= self._explained(design, [site for site, each in enumerate(sites) if not each["withheld"]])
@@ -170,9 +172,13 @@ class _Run:
 
     def _trained(self, design: Design) -> Iterator[tuple[EncodedFold, Training]]:
         for fold in design.folds:
-            encoded, warnings = encode_at_sites(design, fold, self.sites)
+            clients = SiteClients(self.sites, design, fold)
+            prepare = prepare_privately if design.plan.enabled else prepare_exactly
+            encoded = _with_cap(prepare(design, fold, clients), clients)
+            warnings = list(encoded.design.dataset.warnings)
+            clients.ask(queries.KeepEncoding(preparation_of(encoded)))
             training = self.jobs.once(f"federated-fold{fold.index}", partial(self._train, encoded))
-            self.sites.ask("model", fold.index, weights=dict(sorted(training.weights.items())))
+            clients.ask(queries.KeepModel(dict(sorted(training.weights.items()))))
             write_model(self.study.folder, FEDERATED, encoded, training.weights, self.study.identity)
             self.warnings += [*warnings * (fold.index == 0), *round_warnings(design, fold, training)]
             notice(f"Fold {fold.index + 1} of {len(design.folds)} is trained.")
@@ -184,7 +190,7 @@ class _Run:
         model = encoded.new_model(seed)
         start = encoded.start(model, seed)
         federation = Federation(encoded, model, start, design.plan, seed)
-        learner = Simulation(self.sites.engine("train", fold), (), federation.strategy, federation.server, {})
+        learner = Simulation(self.sites.engine(fold), (), federation.strategy, federation.server, {})
         label, checkpoint = (
             f"Fold {fold + 1} of {len(design.folds)}",
             self.jobs.path(f"checkpoint-fold{fold}"),
@@ -198,12 +204,10 @@ class _Run:
             return {}
         backgrounds = []
         for fold in design.folds:
-            if not (moments := list(filter(None, self.sites.ask("moments", fold.index, of=telling)))):
+            if not (moments := list(filter(None, self.sites.ask(queries.InputMoments(), fold.index)))):
                 self.warnings.append("There are no explanations: no site has enough test rows in each fold.")
                 return {}
             draws = generator(design.experiment.seed, "shared background", fold.index)
             backgrounds.append(from_moments(moments, settings.background, draws).astype(np.float32))
-        answers = dict(
-            zip(telling, self.sites.ask("explain", of=telling, backgrounds=backgrounds), strict=True)
-        )
+        answers = dict(enumerate(self.sites.ask(queries.Explanations(backgrounds))))
         return tables.explanation_tables(answers)

@@ -8,7 +8,6 @@ import importlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import numpy as np
 from flwr.app import Context, Message, MessageType, RecordDict
@@ -19,9 +18,10 @@ from fedsim.federation.flower.compat import RUN_ID
 from fedsim.federation.flower.grids import ClientGrid, Node
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.runtime.seeds import generator
+from fedsim.sites.messages import FlowerMessage
 
-Exchange = Callable[[list[int], Mapping[int, dict[str, Any]]], Mapping[int, bytes]]
-"""Gets the round with the exchange's number in it, and each site's arguments for `answer_message`."""
+Exchange = Callable[[list[int], Mapping[int, FlowerMessage]], Mapping[int, bytes]]
+"""Gets the round with the exchange's number in it, and each site's message."""
 _MASK_MAKERS = (
     "flwr.client.mod.secure_aggregation.secaggplus_mod",
     "flwr.server.workflow.secure_aggregation.secaggplus_workflow",
@@ -51,14 +51,11 @@ class RelayGrid(ClientGrid):
             return []
         server_round = int(messages[0].metadata.group_id)
         self._made[server_round] += 1
-        arguments = {
-            each.metadata.dst_node_id: {
-                "kind": each.metadata.message_type,
-                "content": _to_bytes(each.content),
-            }
+        sent = {
+            each.metadata.dst_node_id: FlowerMessage(each.metadata.message_type, _to_bytes(each.content))
             for each in messages
         }
-        replies = self._exchange([server_round, self._made[server_round]], arguments)
+        replies = self._exchange([server_round, self._made[server_round]], sent)
         return [Message(_from_bytes(replies[each.metadata.dst_node_id]), reply_to=each) for each in messages]
 
 

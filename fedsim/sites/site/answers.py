@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedsim.clients.query import Query
 from fedsim.data.cache import sha256
 from fedsim.errors import FedsimError, TrainingError, cause_of
 from fedsim.federation.flower.engines import open_engine
@@ -118,7 +119,8 @@ def _well_formed(request: Any) -> bool:
     """1, 1.0 and True would be three slots for one draw of noise."""
     return (
         isinstance(request, SiteRequest)
-        and (type(request.study), type(request.step), type(request.place)) == (str, str, list)
+        and (type(request.study), type(request.place)) == (str, list)
+        and (request.query is None or isinstance(request.query, Query))
         and all(type(each) is int for each in (request.fold, *request.place))
     )
 

@@ -7,9 +7,9 @@ So a site takes the study's own columns and task, and lets the hub choose nothin
 import math
 from typing import Any
 
+from fedsim.clients.target import require_rising
 from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
-from fedsim.data.encoding.task_fitting import require_rising
 from fedsim.privacy.groups import LARGEST_CAP
 from fedsim.sites.messages import Code, Refusal
 from fedsim.training.encode import EncodedFold

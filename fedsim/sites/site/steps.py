@@ -1,29 +1,25 @@
-"""The steps of a study that a site takes on request. They are all that it can be asked to do."""
+"""What a site does with a request: a listed query within its allowance, or a round of training."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedsim.analyses.coefficients import SummingModel, exact_rows, whole_fold
-from fedsim.data.client_data import BoundedSum, ClientData, Question
-from fedsim.data.encoding.centring import table_sums
-from fedsim.data.encoding.task_fitting import TargetHistogram, TargetSums
+from fedsim.analyses.coefficients import whole_fold
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.protocol import Terms, answer
+from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, scopes_of
 from fedsim.errors import cause_of
 from fedsim.federation.flower.client_app import TrainingNode
-from fedsim.federation.flower.grids import LocalEngine
-from fedsim.federation.queries import GroupSizes, NoisedSum
-from fedsim.models.glm.family import GlmModel
-from fedsim.models.glm.sums import KINDS
+from fedsim.federation.flower.grids import LocalEngine, Node
+from fedsim.federation.flower.query_app import QueryNode
 from fedsim.runtime.progress import notice
-from fedsim.settings.summed import learns_from_sums
 from fedsim.sites.design import prepared
 from fedsim.sites.link.relay import answer_message
-from fedsim.sites.messages import Code, Refusal, SiteRequest
-from fedsim.sites.scaling import summarise_columns
+from fedsim.sites.messages import Code, FlowerMessage, Refusal, SiteRequest
 from fedsim.sites.site import scoring
 from fedsim.sites.site.copies import write_copy, write_owners_report
 from fedsim.sites.site.preparation import require_row_by_row
@@ -31,16 +27,14 @@ from fedsim.sites.site.review import Review
 from fedsim.sites.site.scoring import Trained
 from fedsim.store.jobs import Jobs
 from fedsim.training.design import Fold
-from fedsim.training.encode import EncodedFold, encode_exactly
+from fedsim.training.encode import EncodedFold, local_data
 from fedsim.training.federate import Federation
+from fedsim.training.prepare import prepare_local_only
 from fedsim.training.train import train_model
 from fedsim.training.workspace import Workspace
-from fedsim.types import TRAIN, ModelId, Request, Rows
+from fedsim.types import TEST, TRAIN, ArrayDict, ModelId
 
-_Table = dict[str, Callable[..., Any]]
-_EXACT_SUMS = 2
-_MOST_TOTALS = 250
-"""Rounds for the coefficients: two fits of up to 100 Newton steps."""
+_MASKING_EXCHANGES = 4
 
 
 def _require(planned: Any) -> None:
@@ -58,35 +52,47 @@ class Steps:
     def __init__(self, review: Review, secret: bytes, recall: Callable[[str], Any], results: Path) -> None:
         self.review, self.design, self._recall, self._results = review, review.design, recall, results
         self._secret = secret if review.noised else review.design.experiment.seed
-        self._nodes: dict[tuple[int, str], TrainingNode] = {}
+        self._scopes = scopes_of(self.design.experiment, self.design.dataset)
+        self._fold = self.design.folds[0]
+        self._training: dict[int, TrainingNode] = {}
         self.kept: dict[str, Any] = {}
 
     def take(self, request: SiteRequest) -> Any:
-        """A step that has no `place` is taken once for a fold, or once in all."""
-        for_all: _Table = {"join": self._join, "scores": self._scores, "explain": self._explain}
-        for_fold: _Table = {"scaling": self._scaling, "prepare": self._prepare, "model": self._model}
-        for_fold["moments"] = self._moments
-        self.kept, step, place, arguments = {}, request.step, request.place, request.arguments
-        if step in for_all and not place and not request.fold:
-            return for_all[step](**arguments)
-        fold = self._fold(request.fold)
-        if step in for_fold and not place:
-            return for_fold[step](fold, **arguments)
-        if step in ("statistics", "target", "centring", "groups") and len(place) == 1:
-            return self._sum(fold, step, place[0], **arguments)
-        _require((step == "train" or step in KINDS) and len(place) == 2)
-        return self._message(fold, step, place[0], **arguments)
+        """Answer a request, if the study has it."""
+        design, query, self.kept = self.design, request.query, {}
+        _require(0 <= request.fold < len(self._scopes))
+        self._fold = design.folds[request.fold] if request.fold < len(design.folds) else whole_fold(design)
+        if query is None:
+            return self._train(request)
+        kind, is_sum = type(query), isinstance(query, SumQuery)
+        _require(QUERIES.get(request.step) is kind and request.place)
+        number, *exchange = request.place
+        _require(1 <= number <= kind.allowance(self._scopes[request.fold]))
+        _require(not self.review.noised or is_sum or query.public)
+        masked = is_sum and design.plan.masks_exact_sums
+        _require(len(exchange) == masked and all(1 <= each <= _MASKING_EXCHANGES for each in exchange))
+        if query.takes == Takes.SITE:
+            return query.run(self, np.random.default_rng(0))
+        # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
+        answering = partial(answer, query, terms=Terms(design.plan, self._fold.sizes.mean()), number=number)
+        local = self._local(query, request.encoding)
+        if masked:
+            return self._relay(QueryNode(answering, local, masked=True), request, f"{query.name} {number}")
+        return answering(local)
 
-    def _fold(self, index: int) -> Fold:
-        design = self.design
-        if index == len(design.folds) and self._fits_all_rows:
-            return whole_fold(design)
-        _require(0 <= index < len(design.folds))
-        return design.folds[index]
+    def _local(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
+        fold, client = self._fold, self.review.client
+        encoded = None if encoding is None or query.takes == Takes.RAW else self._checked(encoding)
+        _require(encoded or query.takes == Takes.RAW)
+        own = {client: (fold.positions(TRAIN), fold.positions(TEST))}
+        [local] = local_data(self.design, fold, encoded, query.takes, own, self._secret)
+        return replace(local, records=fold.records(client), least=self.review.policy.min_named)
 
-    @property
-    def _fits_all_rows(self) -> bool:
-        return self.design.experiment.model.target == "glm" and learns_from_sums(self.design.experiment)
+    def _checked(self, encoding: dict[str, Any]) -> EncodedFold:
+        encoded = prepared(self.design, self._fold, encoding)
+        if self.review.noised:
+            require_row_by_row(encoded)
+        return encoded
 
     def _stored(self, key: str) -> Any:
         _require((found := self._recall(key)) is not None)
@@ -95,12 +101,29 @@ class Steps:
     def _encoded(self, fold: Fold) -> EncodedFold:
         return prepared(self.design, fold, self._stored(f"preparation {fold.index}"))
 
-    def _data(self, fold: Fold, rows: Rows) -> ClientData:
-        client = self.review.client
-        return ClientData(client, fold.index, self._secret, rows, rows[:0], records=fold.records(client))
+    def _train(self, request: SiteRequest) -> bytes:
+        """Take one of a round's Flower messages, as the client that a simulation would run."""
+        fold, design = self._fold, self.design
+        _require(fold.index < len(design.folds) and len(request.place) == 2)
+        _require(0 <= request.place[0] <= design.experiment.rounds)
+        if fold.index not in self._training:
+            encoded, seed, client = self._encoded(fold), design.experiment.seed, self.review.client
+            model = encoded.new_model(seed)
+            federation = Federation(encoded, model, encoded.start(model, seed), design.plan, seed)
+            [rows] = encoded.rows([fold.positions(TRAIN)], model)
+            local = LocalData(client, fold.index, self._secret, rows, rows[:0], fold.records(client))
+            self._training = {fold.index: TrainingNode(federation.client(local))}
+        return self._relay(self._training[fold.index], request, "train")
 
-    def _join(self) -> dict[str, Any]:
-        """Under an ε all of it follows from the file's size."""
+    def _relay(self, node: Node, request: SiteRequest, subject: str) -> bytes:
+        message, key = request.message, f"client {request.fold} {subject}"
+        if not isinstance(message, FlowerMessage):
+            raise Refusal(Code.OUT_OF_PLAN)
+        sent = (self._recall(key) or b"", message.kind, message.content)
+        reply, self.kept[key] = answer_message(node, self.review.client, request.place[0], *sent)
+        return reply
+
+    def sizes(self) -> dict[str, Any]:
         review = self.review
         return {
             "rows": review.size,
@@ -110,83 +133,12 @@ class Steps:
             "other_classes": not review.noised and review.other_classes >= review.policy.min_cell,
         }
 
-    def _scaling(self, fold: Fold) -> dict[str, Any]:
-        design, positions = self.design, fold.positions(TRAIN)
-        _require(not design.plan.enabled)
-        found: dict[str, Any] = {
-            "columns": summarise_columns(design.dataset, positions, self.review.policy.min_named)
-        }
-        if design.experiment.balance_classes and learns_from_sums(design.experiment):
-            classes = design.dataset.task.model_arguments["n_classes"]
-            found["classes"] = np.bincount(design.dataset.targets[positions], minlength=classes)
-        return found
+    def keep_encoding(self, encoding: dict[str, Any]) -> None:
+        self._checked(encoding)
+        self.kept[f"preparation {self._fold.index}"] = encoding
 
-    def _sum(self, fold: Fold, kind: str, number: int, arrays: dict[str, Any], partly: Any = None) -> Any:
-        """The site bounds the sum and sizes its noise by itself, whatever the hub asks about."""
-        design, dataset, positions = self.design, self.design.dataset, fold.positions(TRAIN)
-        plan, summed = design.plan, self._summed(kind)
-        _require(summed and 1 <= number <= (plan.side_counts.get(kind, 0) if plan.enabled else _EXACT_SUMS))
-        rows = dataset.raw_rows(positions)
-        if kind == "centring":
-            encoded = self._checked(fold, partly)
-            [rows] = encoded.rows([positions], encoded.model)
-        question = Question(kind, f"{kind} {number}", Request(fold.index, 0, arrays=arrays))
-        data = replace(
-            self._data(fold, rows), queries={kind: NoisedSum(summed, kind, plan, fold.sizes.mean())}
-        )
-        return data.answer(question) if plan.enabled else {"sum": summed.total(data, question)}
-
-    def _summed(self, kind: str) -> Any:
-        dataset, private = self.design.dataset, self.design.plan.enabled
-        found: dict[str, BoundedSum | TargetSums | None] = {
-            "statistics": dataset.preparation.statistics if private else None,
-            "target": TargetHistogram() if private else TargetSums(dataset.task),
-            "groups": GroupSizes() if self.design.plan.grouped else None,
-            "centring": table_sums(len(dataset.features), dataset.task.model_arguments.get("n_classes", 0)),
-        }
-        return found[kind]
-
-    def _checked(self, fold: Fold, told: dict[str, Any]) -> EncodedFold:
-        encoded = prepared(self.design, fold, told)
-        if self.review.noised:
-            require_row_by_row(encoded)
-        return encoded
-
-    def _prepare(self, fold: Fold, told: dict[str, Any]) -> None:
-        self._checked(fold, told)
-        self.kept[f"preparation {fold.index}"] = told
-
-    def _message(self, fold: Fold, step: str, server_round: int, kind: str, content: bytes) -> bytes:
-        """One of a round's Flower messages, for the client that a simulation would run."""
-        training = step == "train"
-        _require(training == (fold.index < len(self.design.folds)))
-        _require(0 <= server_round <= (self.design.experiment.rounds if training else _MOST_TOTALS))
-        if (fold.index, step) not in self._nodes:
-            self._nodes = {key: node for key, node in self._nodes.items() if key[0] == fold.index}
-            self._nodes[fold.index, step] = self._node(fold, step)
-        key, node = f"client {fold.index} {step}", self._nodes[fold.index, step]
-        state = self._recall(key) or b""
-        reply, self.kept[key] = answer_message(node, self.review.client, server_round, state, kind, content)
-        return reply
-
-    def _node(self, fold: Fold, step: str) -> TrainingNode:
-        encoded, seed, positions = self._encoded(fold), self.design.experiment.seed, fold.positions(TRAIN)
-        model: Any = encoded.new_model(seed)
-        if step == "train":
-            [rows], start = encoded.rows([positions], model), encoded.start(model, seed)
-        else:
-            assert isinstance(model, GlmModel)
-            rows, start, model = (
-                exact_rows(encoded, positions),
-                model.zeros,
-                SummingModel(KINDS[step], encoded.task),
-            )
-        federation = Federation(encoded, model, start, self.design.plan, seed)
-        told = self._stored(f"preparation {fold.index}").get("class_weights")
-        return TrainingNode(federation.client(self._data(fold, rows), None if self.review.noised else told))
-
-    def _model(self, fold: Fold, weights: dict[str, np.ndarray]) -> None:
-        self.kept[f"model {fold.index}"] = weights
+    def keep_model(self, weights: ArrayDict) -> None:
+        self.kept[f"model {self._fold.index}"] = weights
 
     @cached_property
     def _federated(self) -> list[Trained]:
@@ -200,11 +152,11 @@ class Steps:
         design, model, found = self.design, ModelId("local_only", self.review.client), []
         workspace = Workspace(Jobs(self._results / "jobs"), LocalEngine())
         for fold in design.folds if design.experiment.alone else ():
-            encoded = encode_exactly(design, fold, model, design.dataset.fit_encoder(fold.positions(TRAIN)))
+            encoded = prepare_local_only(design, fold, model.client)
             found.append(Trained(encoded, train_model(model, encoded, workspace).weights))
         return found
 
-    def _scores(self) -> dict[str, Any]:
+    def scores(self) -> dict[str, Any]:
         review, federated = self.review, self._federated
         if review.withheld:
             self._report_to_owner(federated)
@@ -224,15 +176,15 @@ class Steps:
         except Exception as error:
             notice(f"Warning: This site's own report on study {code} could not be made: {cause_of(error)}")
 
-    def _require_explaining(self) -> None:
-        _require(self.design.experiment.explain and not self.review.withheld)
+    def input_moments(self) -> ArrayDict:
+        if self.review.withheld:
+            return {}
+        return scoring.input_moments(self.review, self._federated[self._fold.index])
 
-    def _moments(self, fold: Fold) -> Any:
-        self._require_explaining()
-        return scoring.input_moments(self.review, self._federated[fold.index])
-
-    def _explain(self, backgrounds: list[np.ndarray]) -> dict[str, Any]:
-        self._require_explaining()
+    def explanations(self, backgrounds: list[np.ndarray]) -> dict[str, Any]:
+        review = self.review
+        if review.withheld:
+            return {}
         return scoring.explanation_summary(
-            self.review, self._federated, self._alone, backgrounds, self.review.policy.min_cell
+            review, self._federated, self._alone, backgrounds, review.policy.min_cell
         )

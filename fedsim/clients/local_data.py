@@ -1,49 +1,19 @@
-"""What one client holds: its rows, its source of randomness, and the queries that it answers."""
+"""What one client holds: its rows, and its source of randomness."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 
+from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.privacy.groups import Records
-from fedsim.runtime.seeds import Seed, generator, seeded_globals
-from fedsim.types import ArrayDict, Request, Rows
+from fedsim.runtime.seeds import Seed, generator
+from fedsim.tasks.task import Task
+from fedsim.types import Rows
 
 
 @dataclass(frozen=True)
-class Question:
-    """All that the server sends to have a query answered. `purpose` keys the client's random draws."""
-
-    query: str
-    purpose: str
-    request: Request
-    weights: ArrayDict = field(default_factory=dict)
-
-
-class Query(Protocol):
-    """Code that a client has installed. It holds no rows: it is given the client's, and arrays come back."""
-
-    def __call__(
-        self, data: "ClientData", question: Question, draws: np.random.Generator, /
-    ) -> ArrayDict: ...
-
-
-class BoundedSum(Protocol):
-    """A sum over a client's training rows, which privacy can release with noise."""
-
-    def total(self, data: "ClientData", question: Question, /) -> np.ndarray: ...
-
-    def bounds(self, request: Request, /) -> tuple[float, float]:
-        """In L2 and in L1: on one row's norm, and on the change from replacing one row.
-
-        It raises `BudgetSpent` for a request that it cannot bound, or on which `total` could fail for some
-        rows and not for others.
-        """
-
-
-@dataclass(frozen=True)
-class ClientData:
+class LocalData:
     """One client's rows in one fold. Before there is an encoder, their `x` are the raw rows.
 
     All its batches and noise come from `secret`: a key, or the seed where no guarantee rests on them.
@@ -55,8 +25,15 @@ class ClientData:
     secret: Seed
     train: Rows
     test: Rows
-    queries: Mapping[str, Query] = field(default_factory=dict)
     records: Records | None = None
+    task: Task | None = None
+    table: TablePreparation | None = None
+    spellings: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By column, each category's key and how the client's table spells it."""
+    groups: np.ndarray | None = None
+    """Each training row's, where rows are grouped."""
+    least: int = 1
+    """The fewest rows, or groups, behind a count or a name that leaves it without noise."""
 
     @property
     def size(self) -> int:
@@ -80,8 +57,3 @@ class ClientData:
     def epochs(self, first: int, count: int) -> list[np.random.Generator]:
         """Keyed by the epoch, not the round: a single client then draws just what central training draws."""
         return [self.draws("epoch", epoch) for epoch in range(first, first + count)]
-
-    def answer(self, question: Question) -> ArrayDict:
-        purpose, server_round = question.purpose, question.request.round
-        with seeded_globals(self.draws(f"globals of {purpose}", server_round)):
-            return self.queries[question.query](self, question, self.draws(f"hook {purpose}", server_round))

@@ -6,55 +6,74 @@ changes a histogram by at most 2d in L1 and √(2d) in L2. All else is post-proc
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 
-from fedsim.data.client_data import ClientData, Question
-from fedsim.data.dataset import Release
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, Summing, SumQuery, listed_query
+from fedsim.data.dataset import Dataset, Encoder
 from fedsim.data.encoding.table_encoder import Scaled
+from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.tables.cells import Column
 from fedsim.privacy.steps import BudgetSpent
-from fedsim.types import Request
 
-STAGES = 2
 LIMIT = 3.0
 _LOWEST, _OCTAVES = -20, 64  # magnitudes from 2**-20 to 2**44; the end bins take what lies beyond
 _ZERO = 2 * _OCTAVES
+OCTAVE_BINS = _ZERO + 1
 _MOST_BINS = 256
 _WINDOW = 3
 _NEGLIGIBLE_SHARE = 0.005
 
 
+@listed_query
 @dataclass(frozen=True)
-class Histograms:
-    """A client's counts for each `chosen` column: by octave, or in `bins` equal bins between its `ends`."""
+class NumberHistograms(SumQuery):
+    """Count the values of each of these `columns`: by octave, or in `bins` equal bins between its `ends`."""
 
-    columns: tuple[Column, ...]
+    columns: list[str]
+    ends: np.ndarray | None = None
+    bins: int = 0
 
-    def total(self, data: ClientData, question: Question) -> np.ndarray:
-        asked, counts = question.request.arrays, []
-        rows: pd.DataFrame = data.train.x
-        for place, index in enumerate(asked["chosen"]):
-            x = self.columns[index].numbers(rows[self.columns[index].name])
-            ends = asked["ends"][place] if "ends" in asked else None
-            counts.append(histogram(x[~np.isnan(x)], ends, asked.get("bins")))
+    name = "statistics"
+    shares: ClassVar = {"gaussian": 0.42, "laplace": 0.2}
+    zeroed = HISTOGRAM_ZEROED
+
+    def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
+        assert local.table is not None
+        numbers, counts = {each.name: each for each in local.table.columns if each.kind != "category"}, []
+        for place, name in enumerate(self.columns):
+            x = numbers[name].numbers(local.train.x[name])
+            counts.append(
+                histogram(x[~np.isnan(x)], None if self.ends is None else self.ends[place], self.bins)
+            )
         return np.array(counts, np.float64)
 
-    def bounds(self, request: Request) -> tuple[float, float]:
-        columns = len(request.arrays["chosen"])
-        require_bins(request.arrays, (columns, 2))
-        return math.sqrt(2 * columns), 2.0 * columns
+    def sensitivity(self) -> Bounds:
+        require_bins(self.ends, (len(self.columns), 2), self.bins)
+        return Bounds(math.sqrt(2 * len(self.columns)), 2.0 * len(self.columns))
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        preparation = scope.dataset.preparation
+        needed = isinstance(preparation, TablePreparation) and preparation.unbounded
+        return 2 if needed and scope.prepares_privately else 0
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        return "for scaling, two histograms of each number that has no declared bounds"
 
 
-def require_bins(asked: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> None:
+def require_bins(ends: np.ndarray | None, shape: tuple[int, ...], bins: int) -> None:
     """Refuse equal bins that have no place for some number: to fail on it would tell that it is there."""
-    if "ends" not in asked and "bins" not in asked:
+    if ends is None:
         return
-    ends, bins = np.asarray(asked["ends"]), np.asarray(asked["bins"])
-    if (ends.shape, ends.dtype, bins.shape, bins.dtype.kind) != (shape, np.float64, (), "i"):
+    if not (
+        isinstance(ends, np.ndarray) and (ends.shape, ends.dtype, type(bins)) == (shape, np.float64, int)
+    ):
         raise BudgetSpent("a histogram needs two ends for each column, and a whole number of bins")
     with np.errstate(all="ignore"):
         widths = np.diff(ends)
@@ -62,25 +81,34 @@ def require_bins(asked: Mapping[str, np.ndarray], shape: tuple[int, ...]) -> Non
         raise BudgetSpent(f"a histogram needs rising ends, and 1 to {_MOST_BINS} bins")
 
 
-def scale_privately(columns: Sequence[Column], release: Release, count: int) -> list[Scaled]:
-    """Whatever the noise, every input stays within ±LIMIT."""
-    counts, noise = release({"chosen": np.arange(len(columns))})
-    ranges = {index: found for index, each in enumerate(counts) if (found := _range(each, noise, count))}
+def private_encoder(dataset: Dataset, summing: Summing, rows: int) -> Encoder:
+    """Fit the encoder from public constants and DP statistics only. `rows` is their public number."""
+    preparation = dataset.preparation
+    if not isinstance(preparation, TablePreparation):
+        return dataset.fit_encoder(np.zeros(0, np.int64))
+    unbounded = preparation.unbounded
+    return preparation.public_encoder(_scale_privately(unbounded, summing, rows) if unbounded else ())
+
+
+def _scale_privately(columns: Sequence[Column], summing: Summing, rows: int) -> list[Scaled]:
+    """Find each column's centre and scale. Whatever the noise, every input stays within ±LIMIT."""
+    counts, noise = summing(NumberHistograms([column.name for column in columns]))
+    ranges = {index: ends for index, octaves in enumerate(counts) if (ends := _range(octaves, noise, rows))}
     parts = [Scaled(column, 0.0, 2.0, LIMIT, flag=True, squash=True) for column in columns]
     if ranges:
-        bins = int(np.clip(count / (3 * noise), 8, _MOST_BINS)) if noise else _MOST_BINS
-        asked = {"chosen": list(ranges), "ends": list(ranges.values()), "bins": bins}
-        counts, noise = release({name: np.array(each) for name, each in asked.items()})
-        for (index, ends), each in zip(ranges.items(), counts, strict=True):
-            parts[index] = Scaled(columns[index], *moments(each, ends, noise), LIMIT, flag=True)
+        bins = int(np.clip(rows / (3 * noise), 8, _MOST_BINS)) if noise else _MOST_BINS
+        names = [columns[index].name for index in ranges]
+        counts, noise = summing(NumberHistograms(names, np.array(list(ranges.values())), bins))
+        for (index, ends), in_bins in zip(ranges.items(), counts, strict=True):
+            parts[index] = Scaled(columns[index], *moments(in_bins, ends, noise), LIMIT, flag=True)
     return parts
 
 
-def histogram(x: np.ndarray, ends: np.ndarray | None, bins: np.ndarray | None) -> np.ndarray:
-    """Counts in equal bins between the `ends`, or else by octave."""
-    if ends is None or bins is None:
-        return np.bincount(_octave(x), minlength=_ZERO + 1)
-    return np.bincount(_equal_bin(ends, int(bins), x), minlength=int(bins))
+def histogram(x: np.ndarray, ends: np.ndarray | None, bins: int) -> np.ndarray:
+    """Count values in equal bins between the `ends`, or else by octave."""
+    if ends is None:
+        return np.bincount(_octave(x), minlength=OCTAVE_BINS)
+    return np.bincount(_equal_bin(ends, bins, x), minlength=bins)
 
 
 def _octave(x: np.ndarray) -> np.ndarray:

@@ -3,18 +3,19 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.data.dataset import Dataset
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.query import Query, Scope, listed_query
 from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.limits import MAX_LEVELS
 from fedsim.data.tables.cells import Column
 from fedsim.data.tables.outliers import outliers
-from fedsim.sites.description import units_of
 from fedsim.wording import listed
 
 Summary = dict[str, dict[str, Any]]
@@ -24,19 +25,36 @@ _LIMIT = 10.0
 _APART = 5
 
 
-def summarise_columns(dataset: Dataset, positions: np.ndarray, least: int) -> Summary:
-    """A category is named only if `least` rows, or groups, have it."""
-    preparation, rows, units = dataset.preparation, dataset.take(positions), units_of(dataset)[positions]
-    assert isinstance(preparation, TablePreparation)
-    summary: Summary = {}
-    for column in preparation.columns:
-        cells = rows[column.name]
-        if column.kind == "category":
-            own = _levels(column, cells, units, dataset.spellings.get(column.name, {}), least)
-        else:
-            own = _moments(column.numbers(cells), preparation.cuts_outliers)
-        summary[column.name] = {"gaps": bool(cells.isna().any()), **own}
-    return summary
+@listed_query
+@dataclass(frozen=True)
+class ColumnSummaries(Query):
+    """Summarise each column. A category is named only if the client's `least` rows, or groups, have it."""
+
+    name = "scaling"
+
+    def run(self, local: LocalData, draws: np.random.Generator) -> Summary:
+        assert local.table is not None
+        units = np.arange(len(local.train)) if local.groups is None else local.groups
+        summary: Summary = {}
+        for column in local.table.columns:
+            cells: Any = local.train.x[column.name]
+            if column.kind == "category":
+                own = _levels(column, cells, units, local.spellings.get(column.name, {}), local.least)
+            else:
+                own = _moments(column.numbers(cells), local.table.cuts_outliers)
+            summary[column.name] = {"gaps": bool(cells.isna().any()), **own}
+        return summary
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        return 0 if scope.private else 1
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        return (
+            "for scaling, each number's count, mean and sum of squares, whether a column has gaps, and the "
+            "names and counts of the categories that enough rows have"
+        )
 
 
 def _levels(

@@ -1,0 +1,5 @@
+"""The modules whose queries a study can ask. To import one adds its queries to the closed list."""
+
+from fedsim.clients import centring, explanations, glm_sums, group_sizes, private_scaling, scaling, target
+
+__all__ = ["centring", "explanations", "glm_sums", "group_sizes", "private_scaling", "scaling", "target"]

@@ -1,0 +1,90 @@
+"""The one way to reach a fold's clients, and the one place where a sum is noised, masked and counted.
+
+`answer` is a client's side, in this process or at a real site. `Clients.sum` is the server's.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.query import Query, Released, SumQuery
+from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.steps import BudgetSpent, SideRelease
+from fedsim.runtime.seeds import Seed, generator, seeded_globals
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The privacy plan under which clients answer, and their mean number of training records."""
+
+    plan: PrivacyPlan
+    mean_size: float
+
+    def release(self, query: SumQuery, number: int) -> SideRelease:
+        """Size the noise for the `number`-th sum of its kind in a fold, or refuse what ε does not pay for."""
+        bounds = query.sensitivity()
+        if bounds is None or not 1 <= number <= self.plan.side_counts.get(query.line(), 0):
+            raise BudgetSpent(f"the privacy budget does not cover sum {number} of {query.name}")
+        return self.plan.side_release(query.line(), *bounds, self.mean_size)
+
+
+def answer(query: Query, local: LocalData, terms: Terms, number: int, purpose: str = "") -> Any:
+    """Answer a query at one client. Under privacy a sum is bounded and noised here, whatever was asked.
+
+    `purpose` and `number` key the client's random draws.
+    """
+    purpose = purpose or query.name
+    draws = local.draws(purpose, number)
+    with seeded_globals(local.draws(f"globals of {purpose}", number)) if query.runs_model else nullcontext():
+        if not (isinstance(query, SumQuery) and terms.plan.enabled):
+            return query.run(local, draws)
+        release = terms.release(query, number)
+        rows, _ = local.bounded_rows(purpose, number)
+        total = query.run(replace(local, train=rows), draws)
+    return release.at_client(total, local.size, local.draws(f"noise of {purpose}", number))
+
+
+class Clients(ABC):
+    """One fold's clients. A query that takes no raw rows needs the fold's `encoding`.
+
+    The server's own noise comes from `secret`.
+    """
+
+    def __init__(self, terms: Terms, fold: int, secret: Seed) -> None:
+        self.terms, self._fold, self._secret = terms, fold, secret
+        self._sums = Counter[str]()
+
+    def ask(self, query: Query, encoding: Any = None, number: int = 1, purpose: str = "") -> list[Any]:
+        """Collect each client's answer, in the clients' order. Under an ε a site gives only public facts."""
+        if isinstance(query, SumQuery):
+            raise TypeError("A sum is asked for by `sum`, which counts it against the budget.")
+        return self._answers(query, encoding, number, purpose)
+
+    def sum(self, query: SumQuery, encoding: Any = None) -> Released:
+        """Add up a sum over all clients that train: noised under privacy, else masked if the plan says so."""
+        self._sums[query.line()] += 1
+        number, plan = self._sums[query.line()], self.terms.plan
+        if plan.masks_exact_sums:
+            return Released(self._masked_total(query, encoding, number), 0.0)
+        if not plan.enabled:
+            return Released(np.sum(self._answers(query, encoding, number, ""), axis=0), 0.0)
+        release = self.terms.release(query, number)
+        draws = generator(self._secret, f"server's noise of {query.name}", self._fold, number)
+        return Released(*release.at_server(self._answers(query, encoding, number, ""), draws))
+
+    def merged(self) -> "Clients":
+        """Give clients whose exact answers add up to those of these clients. Real sites stay as they are."""
+        return self
+
+    @abstractmethod
+    def _answers(self, query: Query, encoding: Any, number: int, purpose: str) -> list[Any]:
+        """Have the clients `answer`: all of them, or for a sum those that train."""
+
+    @abstractmethod
+    def _masked_total(self, query: SumQuery, encoding: Any, number: int) -> np.ndarray:
+        """Have the clients' exact sums added up by secure aggregation."""

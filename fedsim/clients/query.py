@@ -1,0 +1,186 @@
+"""Queries: all that a study can ask a client, beside the rounds of training.
+
+A query's fields are the request. Its class says how a client answers, what the answer tells, and how often
+a study may ask. A real site answers only the classes in `QUERIES`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from fedsim.clients.local_data import LocalData
+from fedsim.data.dataset import Dataset
+from fedsim.privacy.plan import SideBudget
+from fedsim.settings.experiment import ResolvedExperiment
+from fedsim.settings.summed import learns_from_sums
+from fedsim.store.records import storable
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a query's allowance and its words may depend on: the settings, the table's layout and the fold.
+
+    The fold after the last is that of a fit to all rows.
+    """
+
+    experiment: ResolvedExperiment
+    dataset: Dataset
+    fold: int = 0
+
+    @property
+    def private(self) -> bool:
+        """Whether the study follows a private protocol, with noise or at ε = inf."""
+        return self.experiment.privacy.enabled
+
+    @property
+    def noised(self) -> bool:
+        return self.experiment.privacy.noisy
+
+    @property
+    def prepares_privately(self) -> bool:
+        """Whether the scaling comes from noised sums."""
+        return self.private and self.experiment.privacy.preprocessing == "private"
+
+    @property
+    def on_all_rows(self) -> bool:
+        return self.fold == self.experiment.folds
+
+
+def scopes_of(experiment: ResolvedExperiment, dataset: Dataset) -> list[Scope]:
+    """List the scope of each fold in which a study asks its clients."""
+    fits_all_rows = experiment.model.target == "glm" and learns_from_sums(experiment)
+    return [Scope(experiment, dataset, fold) for fold in range(experiment.folds + fits_all_rows)]
+
+
+class Takes(Enum):
+    """The form in which a query gets a client's rows."""
+
+    RAW = auto()
+    """The training rows as they were read."""
+    ENCODED = auto()
+    """The training rows and the test rows, as model inputs."""
+    FEATURES = auto()
+    """The training rows as the model's trainer takes them."""
+    EXACT_INPUTS = auto()
+    """The training rows as a GLM's inputs in full precision, with their groups as ids."""
+    SITE = auto()
+    """No rows: it gets a real site's own state."""
+
+
+class When(IntEnum):
+    """The part of a study in which a query is asked. An owner reads of the queries in this order."""
+
+    JOINING = auto()
+    PREPARING = auto()
+    ANALYSING = auto()
+    SCORING = auto()
+
+
+class Query(ABC):
+    """A frozen dataclass. Under an ε a site answers only the `public` ones, and sums."""
+
+    name: ClassVar[str]
+    takes: ClassVar[Takes] = Takes.RAW
+    when: ClassVar[When] = When.PREPARING
+    public: ClassVar[bool] = False
+    """Whether, under an ε, its answer is the same for any table of one layout and size."""
+    runs_model: ClassVar[bool] = False
+    """Whether it runs a model or a user's code, which may draw from the global generators."""
+
+    @abstractmethod
+    def run(self, local: Any, draws: np.random.Generator, /) -> Any:
+        """Answer from one client's `LocalData`."""
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        """How often a site answers it in one fold."""
+        return 0
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        """Tell a site's owner what its answers hold. Empty if they hold nothing."""
+        return ""
+
+
+class Bounds(NamedTuple):
+    """In L2 and in L1: on what one row adds to a sum, and on the change from replacing that row."""
+
+    l2: float
+    l1: float
+
+
+class Released(NamedTuple):
+    """A sum over all clients, and the SD of the noise in each of its numbers."""
+
+    total: np.ndarray
+    noise_sd: float
+
+
+class SumQuery(Query):
+    """A sum over a client's training rows. Under an ε it leaves with noise, and its allowance is paid for."""
+
+    budget_line: ClassVar[str] = ""
+    """The name under which privacy.json lists its cost, if not its own."""
+    shares: ClassVar[Mapping[str, float]] = {}
+    """By mechanism, the ε that its releases would spend by themselves, as a share of the study's.
+
+    Gaussian shares add up in squares. A sum that has none is for studies without privacy.
+    """
+    zeroed: ClassVar[Mapping[str, float]] = {}
+    """By mechanism, what zeroing a row can change over what replacing it can. The default, 1, is safe."""
+
+    @abstractmethod
+    def run(self, local: LocalData, draws: np.random.Generator, /) -> np.ndarray:
+        """Sum over the client's training rows."""
+
+    def sensitivity(self) -> Bounds | None:
+        """Bound one row's effect on this request's sum. None means that nothing does: an ε refuses it.
+
+        It raises `BudgetSpent` for a request on which `run` could fail for some rows and not for others.
+        """
+        return None
+
+    @classmethod
+    def line(cls) -> str:
+        return cls.budget_line or cls.name
+
+
+HISTOGRAM_ZEROED = {"gaussian": 0.5**0.5, "laplace": 0.5}
+"""For counts and shares: zeroing a row takes from one bin, where replacing it also gives to another."""
+
+Summing = Callable[[SumQuery], Released]
+"""Asks all clients for a sum."""
+
+QUERIES: dict[str, type[Query]] = {}
+Listed = TypeVar("Listed", bound=type[Query])
+
+
+def listed_query(query: Listed) -> Listed:
+    """Add a query to the closed list of those that a site can answer, and that a budget can pay for."""
+    QUERIES[query.name] = storable(query)
+    return query
+
+
+def allowed_queries(scopes: Iterable[Scope]) -> list[tuple[type[Query], Scope]]:
+    """List the queries that any of these scopes allows, in a study's order, each with the first that does."""
+    allowed: dict[type[Query], Scope] = {}
+    for scope in scopes:
+        for query in QUERIES.values():
+            if query.allowance(scope):
+                allowed.setdefault(query, scope)
+    return sorted(allowed.items(), key=lambda pair: pair[0].when)
+
+
+def side_budgets(scope: Scope) -> dict[str, SideBudget]:
+    """Find the noised sums that a private study makes in a fold beside training, by their budget's line."""
+    mechanism, budgets = scope.experiment.privacy.mechanism, dict[str, SideBudget]()
+    for query, _ in allowed_queries([scope] if scope.private else []):
+        if issubclass(query, SumQuery) and query.shares:
+            count = query.allowance(scope) + (budgets[query.line()].count if query.line() in budgets else 0)
+            share, zeroed = query.shares[mechanism], query.zeroed.get(mechanism, 1.0)
+            budgets[query.line()] = SideBudget(count, share, zeroed, query.disclosure(scope))
+    return budgets

@@ -1,0 +1,89 @@
+"""A simulation's clients, which lie in this process or on Ray."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from fedsim.clients.local_data import LocalData
+from fedsim.clients.protocol import Clients, Terms, answer
+from fedsim.clients.query import Query, SumQuery, Takes
+from fedsim.federation.flower.grids import Engine, LocalEngine
+from fedsim.federation.flower.query_app import QueryNode, collect_answers, masked_total
+from fedsim.privacy.plan import WITHOUT_PRIVACY, PrivacyPlan
+from fedsim.training.design import Design, Fold
+from fedsim.training.encode import EncodedFold, local_data
+from fedsim.types import TEST, TRAIN
+
+
+class SimulatedClients(Clients):
+    """Each holds the rows at its `train` and `test` positions. One with no training row is in no sum."""
+
+    def __init__(
+        self,
+        design: Design,
+        fold: Fold,
+        engine: Engine,
+        plan: PrivacyPlan,
+        train: Sequence[np.ndarray],
+        test: Sequence[np.ndarray],
+    ) -> None:
+        mean_size = float(fold.sizes[fold.cohorts.members].mean())
+        super().__init__(Terms(plan, mean_size), fold.index, design.noise_seed(design.experiment.seed, plan))
+        self._design, self._own_fold, self._engine = design, fold, engine
+        self._train, self._test = train, test
+        self._held: tuple[Any, ...] = (None, None, None, [])
+
+    @classmethod
+    def of_fold(cls, design: Design, fold: Fold, engine: Engine) -> "SimulatedClients":
+        return cls(design, fold, engine, design.plan, fold.by_client(TRAIN), fold.by_client(TEST))
+
+    @classmethod
+    def of_one(cls, design: Design, fold: Fold, client: int | None) -> "SimulatedClients":
+        """A federation of one, without privacy: one client by itself, or one that holds all rows."""
+        train, test = ([fold.positions(split, client)] for split in (TRAIN, TEST))
+        return cls(design, fold, LocalEngine(), WITHOUT_PRIVACY, train, test)
+
+    def merged(self) -> "SimulatedClients":
+        """One client holds all rows. That is faster, and gives the same bits for any partition."""
+        return self.of_one(self._design, self._own_fold, None)
+
+    def local_data(self, query: Query, encoding: EncodedFold | None) -> list[LocalData]:
+        """Each client's rows as the query takes them. Only a sum's draws come from the secret."""
+        is_sum = isinstance(query, SumQuery)
+        if self._held[0] is not encoding or self._held[1:3] != (query.takes, is_sum):
+            seed = self._secret if is_sum else self._design.experiment.seed
+            parts = dict(enumerate(zip(self._train, self._test, strict=True)))
+            held = local_data(self._design, self._own_fold, encoding, query.takes, parts, seed)
+            if is_sum and self.terms.plan.enabled:
+                held = [replace(each, records=self._own_fold.records(each.client)) for each in held]
+            self._held = (encoding, query.takes, is_sum, held)
+        return list(self._held[3])
+
+    def _asked(self, query: Query) -> list[int]:
+        reads_tests = query.takes == Takes.ENCODED and not isinstance(query, SumQuery)
+        return [client for client, train in enumerate(self._train) if reads_tests or len(train)]
+
+    def _answers(self, query: Query, encoding: EncodedFold | None, number: int, purpose: str) -> list[Any]:
+        answering = partial(answer, query, terms=self.terms, number=number, purpose=purpose)
+        held, asked = self.local_data(query, encoding), self._asked(query)
+        if isinstance(self._engine, LocalEngine):  # In one process nothing need be turned into bytes.
+            return [_at_client(answering, held[client], number) for client in asked]
+        grid = self._engine.connect([QueryNode(answering, local) for local in held])
+        return collect_answers(grid, asked, number)
+
+    def _masked_total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> np.ndarray:
+        answering = partial(answer, query, terms=self.terms, number=number)
+        nodes = [QueryNode(answering, local, masked=True) for local in self.local_data(query, encoding)]
+        colluding = self.terms.plan.settings.colluding
+        return masked_total(self._engine.connect(nodes), self._asked(query), number, colluding)
+
+
+def _at_client(answering: partial, local: LocalData, number: int) -> Any:
+    try:
+        return answering(local)
+    except Exception as error:
+        error.add_note(f"Raised on client {local.client}, in round {number}.")
+        raise
