@@ -19,7 +19,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # What says when, and by which code, a run was made.
-VARYING = ("id", "created", "code", "plugin_code", "timings", "versions", "target", "path", "start")
+VARYING = (
+    *("id", "created", "timings", "versions", "target", "path", "start"),
+    *("code", "plugin_code", "decided_by", "own_checksum"),
+)
 
 
 def set_ups(inputs: Path) -> dict:
