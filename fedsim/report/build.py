@@ -1,19 +1,15 @@
-"""Builds a report from stored runs: the sections in order, the lead and the warnings."""
+"""Builds a report from stored runs: selects the runs, and puts the sections in order."""
 
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from fedsim.errors import StoreError
-from fedsim.report import real_sites
+from fedsim.errors import SettingsError, StoreError
 from fedsim.report.findings.questions import answers
-from fedsim.report.guarantee import is_seeded
 from fedsim.report.render.blocks import Section
 from fedsim.report.render.page import SUMMARY, write_page
-from fedsim.report.runs.groups import Group, seed_of
-from fedsim.report.runs.matching import by_data
 from fedsim.report.runs.scores import Scoreboard, scoreboard
-from fedsim.report.runs.selection import LeftOut, caveats, comparable, open_runs, without_deleted
+from fedsim.report.runs.selection import LeftOut, comparable, open_runs, without_deleted
 from fedsim.report.runs.series import find_panels, model_sets, strategy_sets
 from fedsim.report.sections import (
     attacks,
@@ -22,26 +18,23 @@ from fedsim.report.sections import (
     guarantee,
     joining,
     models,
+    opening,
     partition,
     personal,
     privacy_cost,
     provenance,
+    released,
     rounds_to_target,
     scores,
+    site_importance,
     strategies,
     validation,
 )
-from fedsim.report.sections.audit import broken_guarantees
-from fedsim.report.words import notes_once
 from fedsim.results import Run
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.validation import optional, path, whole
-from fedsim.wording import counted, listed
-
-_OWN_REPORT = "It ran at real sites, stores no rows to compare on, and has a report of its own."
-_TESTED_ON = {"site": "tests at sites that took no part", "time": "tests on later rows"}
 
 
 def write_report(
@@ -95,7 +88,40 @@ def build_report(
     failed: LeftOut = (),
     target_score: float | None = None,
 ) -> Path:
-    """`failed` names each run that gave no results, with the cause."""
+    """Write the report of opened runs: simulations, a study at sites, or a site owner's folder.
+
+    `failed` names each run that gave no results, with the cause.
+    """
+    _check(runs, out, target_score)
+    runs, lacking = without_deleted(runs)
+    for note in lacking:
+        notice(f"Warning: {note}")
+    runs, left_out = comparable(runs)
+    for name, reason in left_out:
+        notice(f"Left out {name}: {reason}")
+    board = scoreboard(runs)
+    groups = list(board)
+    if target_score is not None:
+        rounds_to_target.set_target(groups, target_score)
+    return write_page(
+        out,
+        opening.title(groups),
+        opening.lead(groups),
+        answers(board),
+        _sections(board, left_out),
+        [*lacking, *opening.warnings(groups, left_out)],
+        failed,
+        workers or usable_cores(),
+    )
+
+
+def closing_summary(folder: Path) -> str:
+    """What the first screen of the report in this folder says."""
+    return (folder / SUMMARY).read_text("utf-8").rstrip()
+
+
+def _check(runs: Sequence[Run], out: Path, target_score: float | None) -> None:
+    """Refuse runs that no report can be built from, and a folder that is another run's."""
     if (out / "summary.json").exists() and {run.folder.resolve() for run in runs} != {out.resolve()}:
         raise StoreError(
             f"{out} is a run's folder, and holds that run's own report. Choose another with --out."
@@ -105,42 +131,26 @@ def build_report(
             f"{copies[0].folder} is a copy for sharing, and lacks the tables that a report is built from. "
             "Open its report.html, or name the original run."
         )
-    if at_sites := [run for run in runs if "sites" in run.summary]:
-        if len(runs) == 1:
-            return real_sites.write_report(runs[0], out, workers or usable_cores(), failed, target_score)
-        runs = [run for run in runs if run not in at_sites]
-        if not runs:
-            raise StoreError("Studies at real sites each have a report of their own. Name one run's folder.")
-    runs, lacking = without_deleted(runs)
-    for note in lacking:
-        notice(f"Warning: {note}")
-    kept, left_out = comparable(runs)
-    left_out = [*left_out, *((run.folder.resolve().name, _OWN_REPORT) for run in at_sites)]
-    for name, reason in left_out:
-        notice(f"Left out {name}: {reason}")
-    board = scoreboard(kept)
-    groups = list(board)
+    if any("sites" not in run.summary for run in runs):
+        return
+    if len(runs) > 1:
+        raise StoreError("Studies at real sites each have a report of their own. Name one run's folder.")
+    if not runs[0].summary["sites"]:
+        raise StoreError(
+            f"{runs[0].folder} is a site's copy of the models. The hub's run folder has the report."
+        )
     if target_score is not None:
-        rounds_to_target.set_target(groups, target_score)
-    sections = [*_results(board), partition.section(board), provenance.section(groups, left_out)]
-    names = dict.fromkeys(group.data_name for group in groups)
-    title = f"Federated learning on {listed(list(names))}"
-    warnings = [*lacking, *_warnings(groups, left_out)]
-    return write_page(
-        out, title, _lead(groups), answers(board), sections, warnings, failed, workers or usable_cores()
-    )
+        raise SettingsError(
+            "No score leaves a real site during training, so there are no rounds to a target."
+        )
 
 
-def closing_summary(folder: Path) -> str:
-    """What the first screen of the report in this folder says."""
-    return (folder / SUMMARY).read_text("utf-8").rstrip()
-
-
-def _results(board: Scoreboard) -> list[Section]:
+def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
+    """Build all sections, in the page's order. One whose estimates the runs lack is empty, and not shown."""
     groups = list(board)
     panels, by_strategy = find_panels(groups), strategy_sets(groups)
-    lines = [line for panel in panels for line in panel.lines]
-    drawn = {group for line in lines for group in (*line.groups, line.reference) if group}
+    all_series = [series for panel in panels for series in panel.lines]
+    drawn = {group for series in all_series for group in (*series.groups, series.reference) if group}
     drawn |= {group for _, named in by_strategy for _, group in named}
     return [
         scores.section(board, drawn),
@@ -154,54 +164,9 @@ def _results(board: Scoreboard) -> list[Section]:
         personal.section(board),
         coefficients.section(groups),
         *explanations.sections(groups),
+        *(site_importance.section(group) for group in groups if group.at_sites),
         guarantee.section(groups),
-    ]
-
-
-def _lead(groups: Sequence[Group]) -> str:
-    def several(values: set[int], noun: str) -> str:
-        return f"{min(values):,} to " * (len(values) > 1) + counted(max(values), noun)
-
-    data = "; ".join(
-        f"{first.data_name}: {first.summary['data']['rows']:,} rows, {first.outcome}"
-        for _, (first, *_) in by_data(groups)
-    )
-    clients = several({len(group.summary["client_names"]) for group in groups}, "client")
-    folds = {group.folds for group in groups}
-    design = [
-        *[counted(len(groups), "setting")] * (len(groups) > 1),
-        "one train/test split" if folds == {1} else several(folds, "fold"),
-        *[
-            _TESTED_ON[split]
-            for split in _TESTED_ON
-            if {group.settings["split"] for group in groups} == {split}
-        ],
-        counted(len({seed_of(run) for group in groups for run in group.runs}), "seed"),
-    ]
-    terms = (
-        "Brackets hold 95% intervals; a verdict on one of many clients or settings allows for their number."
-    )
-    if any(group.mechanism != "none" for group in groups):
-        terms += " ε is the privacy budget: a smaller ε means more noise and more privacy, and ∞ means none."
-    if any(is_seeded(group) for group in groups if group.noisy):
-        terms += (
-            " Noise that comes from the seed, as here, protects nothing: it shows what privacy would cost."
-        )
-    return (
-        f"A simulation in which {clients} train one model together without sharing their rows ({data}), with "
-        f"{listed(design)}. {terms}"
-    )
-
-
-def _warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
-    stored = [
-        (each, group.label) for group in groups for run in group.runs for each in run.summary["warnings"]
-    ]
-    omitted = f"This report leaves out {counted(len(left_out), 'run')}; its last section says which and why."
-    return [
-        *broken_guarantees(groups),
-        *([omitted] if left_out else []),
-        *caveats([run for group in groups for run in group.runs]),
-        *notes_once(stored, len(groups)),
-        *privacy_cost.reference_notes(find_panels(groups)),
+        released.section(groups),
+        partition.section(groups),
+        provenance.section(groups, left_out),
     ]

@@ -37,7 +37,7 @@ def _protected(privacy: Mapping[str, Any]) -> str:
 def is_seeded(group: Group) -> bool:
     """Whether a noisy setting's noise comes from its seed, and so protects nothing."""
     # Before there was a choice, a simulation's noise was seeded, and that of real sites was not.
-    earlier = "secret" if "sites" in group.summary else "seed"
+    earlier = "secret" if group.at_sites else "seed"
     return bool(group.runs[0].privacy.get("noise_source", earlier) == "seed")
 
 
@@ -61,7 +61,7 @@ def guarantee(noisy: Sequence[Group]) -> str:
             f"{epsilon_text(worst)}."
         )
         spent.append(worst)
-    if all("sites" in group.summary for group in noisy) and not by_row:
+    if all(group.at_sites for group in noisy) and not by_row:
         sentences.append("It covers all that the sites sent of their rows.")
     else:
         sentences.append("The guarantee covers one federated model, not the scores and explanations.")

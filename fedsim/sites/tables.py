@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from fedsim.analyses.scores.bootstrap import Scores, task_metrics
+from fedsim.analyses.scores.bootstrap import task_metrics
 from fedsim.analyses.scores.pooling import WITHHELD, overall_scores, read_sites
+from fedsim.analyses.scores.score import Scores
 from fedsim.training.design import Design
 from fedsim.types import FEDERATED
 

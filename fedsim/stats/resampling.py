@@ -12,17 +12,14 @@ from functools import cache, cached_property
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from fedsim.runtime.seeds import generator
 from fedsim.stats.censoring import censoring_weights
-from fedsim.stats.intervals import Estimate, proportion
 
 THRESHOLD = 0.5
 RESAMPLES = 500
-_BLOCKS = 200
+BLOCKS = 200
 _LEVELS = 64
-_LEAST_DEFINED = 0.8
 _CURVE_POINTS = 20
 _LEAST_PROBABILITY = float(np.finfo(np.float32).smallest_subnormal)
 _ONCE = np.ones((1, 1))
@@ -202,99 +199,11 @@ class Resamples:
 @cache
 def _weights() -> np.ndarray:
     """How often each block is drawn: once each in the first line, then resampled."""
-    times = generator(0, "bootstrap").multinomial(_BLOCKS, np.full(_BLOCKS, 1 / _BLOCKS), RESAMPLES)
-    return np.vstack([np.ones(_BLOCKS), times])
+    times = generator(0, "bootstrap").multinomial(BLOCKS, np.full(BLOCKS, 1 / BLOCKS), RESAMPLES)
+    return np.vstack([np.ones(BLOCKS), times])
 
 
 def resample(rows: Predictions) -> Resamples:
     """The bootstrap of some rows. Its first line has them as they are."""
-    present, blocks = np.unique(pd.util.hash_array(rows.units) % _BLOCKS, return_inverse=True)
+    present, blocks = np.unique(pd.util.hash_array(rows.units) % BLOCKS, return_inverse=True)
     return Resamples(rows, blocks, _weights()[:, present])
-
-
-@dataclass(frozen=True)
-class Score:
-    """A metric for each training that defines it: its value, and then its value in each resample.
-
-    `units` counts the independent rows or groups, and `events` those outside the commonest class, or with
-    the event. `rows` is set for a share of rows, and counts them. A score that goes in steps, as counts and
-    ranks do, is `coarse`. One `in_units` is in the target's.
-    """
-
-    lines: Mapping[Training, np.ndarray]
-    units: int
-    events: int
-    range: tuple[float, float]
-    coarse: bool = False
-    rows: float | None = None
-    in_units: bool = False
-
-    def __sub__(self, other: "Score") -> "Score":
-        """Paired, on the trainings that both have."""
-        lines = {key: line - other.lines[key] for key, line in self.lines.items() if key in other.lines}
-        width = self.range[1] - self.range[0]
-        return replace(self, lines=lines, range=(-width, width), rows=None)
-
-    @property
-    def values(self) -> np.ndarray:
-        return np.array([line[0] for line in self.lines.values()])
-
-    @property
-    def value(self) -> float:
-        return float(self.values.mean()) if self.lines else math.nan
-
-    @property
-    def sd(self) -> float:
-        """The sample SD over the trainings."""
-        return float(self.values.std(ddof=1)) if len(self.lines) > 1 else math.nan
-
-    def estimate(self, tests: int = 1, inflation: float = 1) -> Estimate:
-        """The mean over the trainings. The intervals of as many `tests` hold together at 95% (Bonferroni).
-
-        `inflation` multiplies the variance.
-        """
-        value, tail = self.value, 0.025 / tests
-        if not math.isfinite(value):
-            return Estimate(value)
-        if (resampled := self._resampled()) is None:
-            return Estimate(value)
-        drawn, variance, freedom = resampled
-        half = stdtrit(freedom, 1 - tail) * math.sqrt(inflation * variance)
-        if self.coarse:  # The "rule of three": what no row showed may still hold for this share of rows.
-            half = max(half, -math.log(2 * tail) / self.units)
-        outer = len(drawn) // 40  # A skewed score reaches further on one side, as its percentiles show.
-        low, high = value + min(-half, drawn[outer]), value + max(half, drawn[-1 - outer])
-        if self.rows:  # Resampling sees too little spread where few rows, or none, are wrong.
-            wilson = proportion(value, self.rows, tests)
-            low, high = min(low, wilson.low), max(high, wilson.high)
-        return Estimate(value, low, high).within(*self.range)
-
-    @property
-    def variance(self) -> float:
-        """Of the mean over the trainings; NaN where it has no interval."""
-        resampled = self._resampled() if math.isfinite(self.value) else None
-        return math.nan if resampled is None else float(resampled[1])
-
-    def _resampled(self) -> tuple[np.ndarray, float, float] | None:
-        """The mean's shift in each resample, ascending; its variance; and that one's degrees of freedom."""
-        lines = np.array(list(self.lines.values()))
-        shifts = lines[:, 1:] - lines[:, :1]
-        defined = np.isfinite(shifts)
-        shifts, counts = np.where(defined, shifts, 0), defined.sum(axis=0)
-        drawn = np.sort(shifts.sum(axis=0)[counts > 0] / counts[counts > 0])
-        if len(drawn) < _LEAST_DEFINED * RESAMPLES or self.units < 2:
-            return None
-        return drawn, *self._variance(shifts, drawn.var())
-
-    def _variance(self, shifts: np.ndarray, of_rows: float) -> tuple[float, float]:
-        """That of the rows, plus what the trainings differ by beyond it; and its degrees of freedom."""
-        count = len(self.lines)
-        # Blocks and resamples are finite too, which caps the degrees of freedom.
-        freedom: float = max(min(self.events or self.units, self.units, _BLOCKS // 2) - 1, 1)
-        if count < 2:
-            return of_rows, freedom
-        excess = max(0.0, self.sd**2 - shifts.var(axis=0, ddof=1).mean()) / count
-        if excess and len({seed for seed, _ in self.lines}) > 1:
-            # Seeds stand for all the trainings that could be run: Satterthwaite's degrees of freedom.
-            freedom = (of_rows + excess) ** 2 / (of_rows**2 / freedom + excess**2 / (count - 1))
-        return of_rows + excess, freedom

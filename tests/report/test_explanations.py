@@ -17,7 +17,7 @@ from fedsim.report.findings.controls import conclusions
 from fedsim.report.render.blocks import Figure, TableBlock, Text
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import group_runs
-from fedsim.report.runs.scores import Scored
+from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.report.sections import scores
 from fedsim.report.sections.explanations import sections
 from fedsim.report.sections.explanations.distributions import pmfs
@@ -325,7 +325,7 @@ def test_on_one_split_a_score_has_one_interval_in_every_section(explained):
     runs = privacy_sweep(explained, {1: 0.04}, folds=1)
     report = Report(*runs)
     beside = report.numbers("explanations_by_privacy").iloc[0]
-    section = scores.section({group: Scored(group) for group in group_runs(runs)}, set())
+    section = scores.section({group: ScoredFromRows(group) for group in group_runs(runs)}, set())
     table = next(block for block in section.blocks if getattr(block, "name", "") == "scores")
     own = table.numbers.set_index("model").loc["MF (ε = 1)"]
     for column in ("accuracy low", "accuracy high", "macro-F1 low", "macro-F1 high"):

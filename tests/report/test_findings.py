@@ -4,18 +4,18 @@ import math
 
 import pytest
 
-from fedsim.report.findings.finding import compare
+from fedsim.report.findings.comparison import judge_difference
 from fedsim.report.findings.joining import gains, joining_from
 from fedsim.report.findings.privacy_cost import recommended_epsilon
 from fedsim.report.findings.scores import federated_vs_central, useful
 from fedsim.report.runs.groups import group_runs
-from fedsim.report.runs.scores import Scored
+from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.report.runs.series import epsilon_series
 from fedsim.stats.intervals import Estimate
 
 
 def board_of(runs):
-    return {group: Scored(group) for group in group_runs(runs)}
+    return {group: ScoredFromRows(group) for group in group_runs(runs)}
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def board_of(runs):
 def test_a_difference_is_judged_by_its_interval_and_the_metrics_direction(
     difference, higher_is_better, verdict
 ):
-    assert compare(Estimate(*difference), higher_is_better).verdict == verdict
+    assert judge_difference(Estimate(*difference), higher_is_better).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_a_difference_is_judged_by_its_interval_and_the_metrics_direction(
     ],
 )
 def test_sameness_needs_the_whole_interval_inside_the_margin(difference, verdict):
-    assert compare(Estimate(*difference), True, 0.01).verdict == verdict
+    assert judge_difference(Estimate(*difference), True, 0.01).verdict == verdict
 
 
 @pytest.mark.parametrize(("share", "verdicts"), [(0.52, ("undecided", "worse")), (0.8, ("yes", "undecided"))])

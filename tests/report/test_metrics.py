@@ -11,7 +11,7 @@ from sklearn.dummy import DummyClassifier
 from fedsim.analyses.scores.bootstrap import resampled_scores
 from fedsim.report.render.blocks import TableBlock
 from fedsim.report.runs.groups import group_runs
-from fedsim.report.runs.scores import Scored
+from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.report.sections import joining, scores
 from fedsim.stats.resampling import Predictions, Resamples
 from fedsim.tasks.metrics import METRICS, Metric, score
@@ -94,7 +94,7 @@ def test_a_new_metric_needs_only_its_line_in_the_table(stored, monkeypatch):
     )
     monkeypatch.setitem(METRICS, "errors", errors)
     run = stored(accuracy={"MF": 0.9, "MC": 0.95, "alone": 0.7})
-    board = {group: Scored(group) for group in group_runs([run])}
+    board = {group: ScoredFromRows(group) for group in group_runs([run])}
     blocks = [*scores.section(board, set()).blocks, *joining.section(board).blocks]
     tables = {block.name: block.numbers for block in blocks if isinstance(block, TableBlock)}
     assert tables["scores"]["error rate"].tolist() == pytest.approx([0.05, 0.1])

@@ -11,7 +11,7 @@ from fedsim.report.findings.scores import useful
 from fedsim.report.render.blocks import TableBlock
 from fedsim.report.runs.groups import BUDGET, group_runs
 from fedsim.report.runs.matching import matched_sets
-from fedsim.report.runs.scores import Scored
+from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.report.runs.selection import comparable
 from fedsim.report.runs.series import find_panels, strategy_sets
 from fedsim.report.sections import guarantee, joining, privacy_cost, scores, strategies
@@ -19,7 +19,7 @@ from fedsim.report.sections.audit import broken_guarantees
 
 
 def board_of(runs):
-    return {group: Scored(group) for group in group_runs(runs)}
+    return {group: ScoredFromRows(group) for group in group_runs(runs)}
 
 
 def table(section, name):

@@ -15,7 +15,7 @@ from fedsim.analyses.scores.bootstrap import model_scores
 from fedsim.errors import StoreError
 from fedsim.federation.flower.engines import open_engine
 from fedsim.report.runs.groups import group_runs
-from fedsim.report.runs.real_sites import ScoredAtSites
+from fedsim.report.runs.scores import ScoredAtSites
 from fedsim.runtime.process import borrowed_process
 from fedsim.sites.design import prepared
 from fedsim.stats.resampling import Predictions
@@ -178,7 +178,9 @@ def test_intervals_are_as_wide_as_those_from_the_rows(large):
     for metric in (AUROC, BRIER):
         assert_like(scored.sites[0].scores[FEDERATED][metric].estimate(), federated[metric].estimate())
         assert_like(scored.sites[0].scores[LOCAL_ONLY][metric].estimate(), alone[metric].estimate())
-        assert_like(scored.sites[0].gain(metric).estimate(), (federated[metric] - alone[metric]).estimate())
+        at_site = scored.sites[0].scores
+        gain = at_site[FEDERATED][metric] - at_site[LOCAL_ONLY][metric]
+        assert_like(gain.estimate(), (federated[metric] - alone[metric]).estimate())
 
 
 def test_importance_equals_the_linear_models_closed_form(large):

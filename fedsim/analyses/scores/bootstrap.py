@@ -7,7 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from fedsim.stats.resampling import Predictions, Score, Training, resample
+from fedsim.analyses.scores.score import BootstrapScore, Scores
+from fedsim.stats.resampling import Predictions, Training, resample
 from fedsim.tasks import metrics as known
 from fedsim.tasks.metrics import (
     METRICS,
@@ -17,31 +18,29 @@ from fedsim.tasks.metrics import (
 ByTraining = Mapping[Training, Predictions]
 CALIBRATION = (known.SLOPE, known.MEAN_RISK, known.OBSERVED, known.EXCESS_RISK)
 VALUE_CALIBRATION = (known.VALUE_SLOPE, known.MEAN_PREDICTION, known.MEAN_VALUE, known.BIAS)
+
 _ALL_FOLDS = -1
 _FEWEST_FOLLOWED = 10
 
 
-class Scores(dict[Metric, Score]):
-    """A metric that does not fit the rows has no value, so that one table can hold several tasks."""
-
-    def __missing__(self, metric: Metric) -> Score:
-        return Score({}, 0, 0, metric.range)
-
-
-def resampled_scores(predictions: ByTraining, metrics: Iterable[Metric], few_rows: bool = False) -> Scores:
-    """Those of the metrics that fit. With `few_rows`, folds are pooled wherever the metric allows it."""
+def resampled_scores(
+    predictions: ByTraining, metrics: Iterable[Metric], few_rows: bool = False
+) -> dict[Metric, BootstrapScore]:
+    """Bootstrap the metrics that fit the rows. With `few_rows`, pool the folds where a metric allows it."""
     pooled = _pooled(predictions)
     fewest = min(pooled.values(), key=lambda rows: len(rows.labels))
     units = len(np.unique(fewest.units))
     events = len(np.unique(fewest.units[fewest.informative]))
-    whole = {key: resample(rows) for key, rows in pooled.items()}
-    apart = cache(lambda: {key: resample(rows) for key, rows in predictions.items()})
-    scores = Scores()
+    by_seed = {key: resample(rows) for key, rows in pooled.items()}
+    by_fold = cache(lambda: {key: resample(rows) for key, rows in predictions.items()})
+    scores = {}
     for metric in filter(lambda metric: metric.fits(fewest), metrics):
-        parts = whole if metric.folds == "pooled" or (few_rows and metric.folds == "either") else apart()
-        lines = {key: line for key, each in parts.items() if math.isfinite((line := metric.of(each))[0])}
-        rows = min(map(metric.share_of, whole.values())) if metric.share_of else None
-        scores[metric] = Score(lines, units, events, metric.range, metric.coarse, rows, metric.in_units)
+        parts = by_seed if metric.folds == "pooled" or (few_rows and metric.folds == "either") else by_fold()
+        replicates = {
+            key: values for key, sums in parts.items() if math.isfinite((values := metric.of(sums))[0])
+        }
+        rows = min(map(metric.share_of, by_seed.values())) if metric.share_of else None
+        scores[metric] = BootstrapScore(replicates, metric=metric, units=units, events=events, rows=rows)
     return scores
 
 
@@ -91,22 +90,23 @@ def _pooled(predictions: ByTraining) -> dict[Training, Predictions]:
 
 
 def model_scores(predictions: ByTraining, metrics: Iterable[Metric], few_rows: bool = False) -> Scores:
-    """The metrics that fit, and those of calibration for any task."""
+    """Score a model by the metrics that fit its task, and by those of calibration."""
     scores = resampled_scores(predictions, [*metrics, *VALUE_CALIBRATION, known.VALUE_SD], few_rows)
     missing = [metric for metric in CALIBRATION if metric not in scores and known.BIAS not in scores]
-    if missing and (
-        two := {key: rows for key, rows in as_two_classes(predictions).items() if len(rows.labels)}
-    ):
-        scores |= resampled_scores(two, missing, few_rows)
+    if not missing:
+        return Scores(scores)
+    if two_classes := {key: rows for key, rows in as_two_classes(predictions).items() if len(rows.labels)}:
+        scores |= resampled_scores(two_classes, missing, few_rows)
         if next(iter(predictions.values())).task == "survival":
-            scores |= _expected(predictions, scores[known.OBSERVED])
-    return scores
+            scores |= _risk_by_horizon(predictions, scores[known.OBSERVED])
+    return Scores(scores)
 
 
-def _expected(predictions: ByTraining, observed: Score) -> dict[Metric, Score]:
-    """Every row has a predicted risk, censored or not, so their mean needs no weights."""
-    whole = {key: resample(rows) for key, rows in _pooled(predictions).items() if key in observed.lines}
-    mean = replace(observed, lines={key: each.mean(each.rows.predicted) for key, each in whole.items()})
+def _risk_by_horizon(predictions: ByTraining, observed: BootstrapScore) -> dict[Metric, BootstrapScore]:
+    """The mean predicted risk and its excess. Censored rows have a risk too, so it needs no weights."""
+    pooled = {key: rows for key, rows in _pooled(predictions).items() if key in observed.replicates}
+    replicates = {key: resample(rows).mean(rows.predicted) for key, rows in pooled.items()}
+    mean = replace(observed, replicates=replicates, metric=known.MEAN_RISK)
     return {known.MEAN_RISK: mean, known.EXCESS_RISK: mean - observed}
 
 
@@ -114,3 +114,8 @@ def task_metrics(task: str, two_classes: bool) -> list[Metric]:
     """The columns of scores.csv."""
     stored = (each for each in METRICS.values() if each.stored and each.task == task)
     return [each for each in stored if two_classes or not each.two_classes]
+
+
+def guessing_metrics() -> list[Metric]:
+    """For each metric that has one, the score of the best guess from the targets alone."""
+    return [metric.guessing for metric in METRICS.values() if metric.guess]

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fedsim.analyses.scores.bootstrap import ByTraining, Scores, as_two_classes, model_scores
+from fedsim.analyses.scores.bootstrap import ByTraining, as_two_classes, model_scores
 from fedsim.analyses.scores.curves import Bins, calibration_bins
-from fedsim.stats.resampling import Predictions, Score, Training
+from fedsim.analyses.scores.score import Scores
+from fedsim.stats.resampling import Predictions, Training
 from fedsim.tasks.metrics import MACRO_F1, METRICS, Metric
 from fedsim.types import FEDERATED, LOCAL_ONLY, PERSONAL, ModelId
 from fedsim.wording import counted
@@ -77,10 +78,6 @@ class Site:
 
     def has(self, metric: Metric) -> bool:
         return LOCAL_ONLY in self.scores and not (self.one_class and metric is MACRO_F1)
-
-    def gain(self, metric: Metric) -> Score:
-        """Federated less local-only."""
-        return self.scores[FEDERATED][metric] - self.scores[LOCAL_ONLY][metric]
 
 
 def score_sites(

@@ -1,18 +1,19 @@
 """Each real site's scores, and those of all sites together, from what the sites sent."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from fedsim.analyses.scores.bootstrap import Scores, resampled_scores
+from fedsim.analyses.scores.bootstrap import guessing_metrics, resampled_scores
 from fedsim.analyses.scores.curves import calibration_bins
 from fedsim.analyses.scores.parts import Site
-from fedsim.analyses.scores.summaries import ALL_FOLDS, PREDICTION_SD, restored_scores, stand_in_rows
-from fedsim.stats.resampling import Score
+from fedsim.analyses.scores.score import NormalScore, Score, Scores
+from fedsim.analyses.scores.summaries import ALL_FOLDS, GUESS, PREDICTION_SD, restored_scores, rows_of_bins
 from fedsim.tasks import metrics as known
 from fedsim.tasks.metrics import METRICS, Metric
 from fedsim.types import FEDERATED
@@ -22,6 +23,8 @@ WITHHELD = {
     "policy": "withheld its scores by its policy",
     "small count": "withheld its scores, since too few of its test rows have one of the outcomes",
 }
+Sent = Sequence[tuple[int, Scores]]
+"""For each site, its number of test rows and the federated model's scores on them."""
 _MEANS_OF_ROWS = (known.LOSS, known.BRIER, known.MEAN_RISK, known.EXCESS_RISK)
 _OF_RANKS = (known.AUROC, known.AUPRC)
 
@@ -44,48 +47,57 @@ class RealSite(Site):
 
 
 def read_sites(
-    sites: Mapping[int, Mapping[str, Any]], task: str, binary: bool, spreads: pd.DataFrame, bins: pd.DataFrame
+    sites: Mapping[int, Mapping[str, Any]], task: str, binary: bool, records: pd.DataFrame, bins: pd.DataFrame
 ) -> list[RealSite]:
-    """From the summary's `sites` by their numbers, site_scores.csv and risk_bins.csv."""
-    found = []
+    """Read each site's scores from the summary's `sites` (by number), site_scores.csv and risk_bins.csv."""
+    parts = []
     for client, site in sites.items():
         counts = np.array([site["tested"] - site["informative"], site["informative"]])
         if site["withheld"]:
-            found.append(RealSite(site["name"], counts, {}, {}, task, client, site["withheld"]))
+            parts.append(RealSite(site["name"], counts, {}, {}, task, client, site["withheld"]))
             continue
-        sent = restored_scores(spreads[spreads["client"] == client], task, client)
-        inner = [PREDICTION_SD, *(each.guessing for each in METRICS.values() if each.guess)]
-        shown = {
-            model: Scores({key: own[key] for key in own if key not in inner}) for model, own in sent.items()
-        }
-        own = bins[bins["client"] == client]
-        drawn = len(own) and (binary or task == "survival")
-        curves = {FEDERATED: calibration_bins(stand_in_rows(own), 1)} if drawn else {}
-        found.append(RealSite(site["name"], counts, shown, curves, task, client, sent=sent[FEDERATED]))
-    return found
+        sent = restored_scores(records[records["client"] == client], task)
+        shown = {model: _without_auxiliaries(scores) for model, scores in sent.items()}
+        site_bins, curves = bins[bins["client"] == client], {}
+        if len(site_bins) and (binary or task == "survival"):
+            curves[FEDERATED] = calibration_bins(rows_of_bins(site_bins), 1)
+        parts.append(RealSite(site["name"], counts, shown, curves, task, client, sent=sent[FEDERATED]))
+    return parts
+
+
+def _without_auxiliaries(scores: Scores) -> Scores:
+    """Leave out what a site sends only so that its scores can be pooled and set against guessing."""
+    return Scores(
+        {key: score for key, score in scores.items() if key not in (PREDICTION_SD, *guessing_metrics())}
+    )
 
 
 def overall_scores(sites: Sequence[RealSite], binary: bool, bins: pd.DataFrame) -> Scores:
-    """Over the sites that sent theirs: means by rows, or the pooled rows' score where that can be had."""
-    told = [(site.rows, site.sent) for site in sites if site.sent]
-    if len(told) == 1:
-        return told[0][1]
-    scores = Scores({metric: _mean(told, metric) for _, own in told for metric in own})
-    if known.RMSE in scores:
-        scores |= _of_numbers(told, scores)
+    """Pool the federated model's scores over the sites that sent theirs.
+
+    A score is that of the pooled rows where the sites' sums or bins give it, and else the sites' mean.
+    """
+    sent = [(site.rows, site.sent) for site in sites if site.sent]
+    if len(sent) == 1:
+        return sent[0][1]
+    metrics = dict.fromkeys(metric for _, scores in sent for metric in scores)
+    overall = Scores({metric: _mean_over_sites(sent, metric) for metric in metrics})
+    if math.isfinite(overall[known.RMSE].value):
+        overall |= _pooled_errors(sent, overall)
+        overall[known.VALUE_SLOPE] = _pooled_slope(sent, overall)
     if bins.empty:
-        return scores
-    guesses = [each.guessing for each in METRICS.values() if each.guess]
-    wanted = [*METRICS.values(), *guesses] if binary else [known.SLOPE]
-    for metric, pooled in resampled_scores({ALL_FOLDS: stand_in_rows(bins)}, wanted).items():
-        lines = dict(zip([ALL_FOLDS], pooled.lines.values(), strict=False))
+        return overall
+    wanted = [*METRICS.values(), *guessing_metrics()] if binary else [known.SLOPE]
+    for metric, binned in resampled_scores({ALL_FOLDS: rows_of_bins(bins)}, wanted).items():
+        replicates = binned.replicates
         if metric in _MEANS_OF_ROWS:  # The bins give the spread, and the sites' sums the value.
-            lines = {key: line - line[0] + scores[metric].value for key, line in lines.items()}
+            exact = overall[metric].value
+            replicates = {key: values - values[0] + exact for key, values in replicates.items()}
         elif metric in _OF_RANKS:
             lost = _lost_to_ties(sites, bins, metric)
-            lines = {key: np.clip(line + lost, *metric.range) for key, line in lines.items()}
-        scores[metric] = replace(pooled, lines=lines)
-    return scores
+            replicates = {key: np.clip(values + lost, *metric.range) for key, values in replicates.items()}
+        overall[metric] = replace(binned, replicates=replicates)
+    return overall
 
 
 def _lost_to_ties(sites: Sequence[RealSite], bins: pd.DataFrame, metric: Metric) -> float:
@@ -94,65 +106,115 @@ def _lost_to_ties(sites: Sequence[RealSite], bins: pd.DataFrame, metric: Metric)
     for site in sites:
         own = bins[bins["client"] == site.client]
         if site.sent and len(own):
-            binned = resampled_scores({ALL_FOLDS: stand_in_rows(own)}, [metric])[metric]
+            binned = resampled_scores({ALL_FOLDS: rows_of_bins(own)}, [metric])[metric]
             if math.isfinite(gap := site.sent[metric].value - binned.value):
                 gaps.append(gap)
                 sizes.append(site.rows)
     return float(np.average(gaps, weights=sizes)) if gaps else 0.0
 
 
-def _mean(
-    told: Sequence[tuple[int, Scores]], metric: Metric, line_of: Callable[[Scores], np.ndarray] | None = None
-) -> Score:
-    """Over the sites at which the metric is defined. Those with no interval add none to it."""
-    having = [(rows, own) for rows, own in told if own[metric].lines]
-    if not having:
+def _mean_over_sites(sent: Sent, metric: Metric) -> Score:
+    """Average a score over the sites that define it: by rows, or for the C-index by events."""
+    defined = [(rows, scores) for rows, scores in sent if math.isfinite(scores[metric].value)]
+    if not defined:
         return Scores()[metric]
-    lines = np.array([line_of(own) if line_of else _line(own, metric) for _, own in having])
-    if np.isfinite(lines[:, 1]).any():
-        lines = np.where(np.isfinite(lines), lines, lines[:, :1])
-    scores = [own[metric] for _, own in having]
-    weights = [own[metric].events if metric is known.C_INDEX else rows for rows, own in having]
-    return replace(
-        scores[0],
-        lines={ALL_FOLDS: np.average(lines, axis=0, weights=weights)},
-        units=sum(each.units for each in scores),
-        events=sum(each.events for each in scores),
-        rows=scores[0].rows and sum(each.rows or 0 for each in scores),
+    parts = [scores[metric] for _, scores in defined]
+    weights = np.array(
+        [scores[metric].events if metric is known.C_INDEX else rows for rows, scores in defined]
+    )
+    shares, difference_variances = weights / weights.sum(), {}
+    if metric.guess and metric not in guessing_metrics():
+        leads = [scores[metric] - scores[metric.guessing] for _, scores in defined]
+        difference_variances[GUESS] = _variance_of_mean(shares, [lead.variance for lead in leads])
+    return NormalScore(
+        float(np.average([part.value for part in parts], weights=weights)),
+        _variance_of_mean(shares, [part.variance for part in parts]),
+        GUESS if metric in guessing_metrics() else FEDERATED.label,
+        difference_variances,
+        metric=metric,
+        units=sum(part.units for part in parts),
+        events=sum(part.events for part in parts),
+        rows=parts[0].rows and sum(part.rows or 0 for part in parts),
     )
 
 
-def _line(scores: Scores, metric: Metric) -> np.ndarray:
-    return scores[metric].lines.get(ALL_FOLDS, np.zeros(1))
+def _variance_of_mean(shares: np.ndarray, variances: ArrayLike) -> float:
+    """The variance of a weighted mean over independent sites. A site that states none adds none."""
+    terms = shares**2 * np.asarray(variances)
+    return float(np.nansum(terms)) if np.isfinite(terms).any() else math.nan
 
 
-def _of_numbers(told: Sequence[tuple[int, Scores]], means: Scores) -> dict[Metric, Score]:
-    """Squares add up over sites, with what the sites' means differ by."""
+class _SiteColumns:
+    """The scores of the sites that have an RMSE, as arrays by site."""
 
-    def pooled(line_of: Callable[[Scores], np.ndarray]) -> np.ndarray:
-        return _mean(told, known.RMSE, line_of).lines[ALL_FOLDS]
+    def __init__(self, sent: Sent) -> None:
+        defined = [(rows, scores) for rows, scores in sent if math.isfinite(scores[known.RMSE].value)]
+        self.scores = [scores for _, scores in defined]
+        self.shares = np.array([rows for rows, _ in defined]) / sum(rows for rows, _ in defined)
 
-    def off(own: Scores, metric: Metric) -> float:
-        return own[metric].value - means[metric].value
+    def values(self, metric: Metric) -> np.ndarray:
+        return np.nan_to_num([scores[metric].value for scores in self.scores])
 
-    def covariance(own: Scores) -> np.ndarray:
-        within = _line(own, known.VALUE_SLOPE) * own[PREDICTION_SD].value ** 2
-        return within + off(own, known.MEAN_PREDICTION) * (
-            off(own, known.MEAN_PREDICTION) - _line(own, known.BIAS) + _line(means, known.BIAS)
-        )
+    def variances(self, metric: Metric) -> np.ndarray:
+        return np.array([scores[metric].variance for scores in self.scores])
 
-    errors = pooled(lambda own: _line(own, known.RMSE) ** 2)
-    values = pooled(lambda own: _line(own, known.RMSE.guessing) ** 2 + off(own, known.MEAN_VALUE) ** 2)
-    spread = pooled(lambda own: _line(own, PREDICTION_SD) ** 2 + off(own, known.MEAN_PREDICTION) ** 2)[0]
+    def from_mean(self, metric: Metric) -> np.ndarray:
+        """How far each site's value lies from the mean by rows."""
+        return np.asarray(self.values(metric) - self.shares @ self.values(metric))
+
+
+def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
+    """The pooled rows' RMSE, SD and R², from the sites' sums of squares. Variances: the delta method."""
+    sites, guess = _SiteColumns(sent), known.RMSE.guessing
+    site_rmse, site_sd = sites.values(known.RMSE), sites.values(guess)
+    rmse = np.sqrt(sites.shares @ site_rmse**2)
+    sd = np.sqrt(sites.shares @ (site_sd**2 + sites.from_mean(known.MEAN_VALUE) ** 2))
+
+    # A site states the variances of its RMSE, of its SD and of their difference, its lead over guessing.
+    of_rmse = sites.variances(known.RMSE)
+    of_lead = np.array([(scores[known.RMSE] - scores[guess]).variance for scores in sites.scores])
+    most = np.sqrt(of_rmse * of_lead)  # Folds can add more to a difference's variance than to its parts'.
+    covariance = np.clip((of_rmse + of_lead - sites.variances(guess)) / 2, -most, most)
+
+    def variance(by_rmse: float, by_sd: float) -> float:
+        """The variance of a function of the pooled RMSE and SD that has these derivatives."""
+        lead_slope = -by_sd * site_sd / sd
+        rmse_slope = by_rmse * site_rmse / rmse - lead_slope
+        terms = rmse_slope**2 * of_rmse + lead_slope**2 * of_lead + 2 * rmse_slope * lead_slope * covariance
+        return _variance_of_mean(sites.shares, np.maximum(terms, 0))
+
     with np.errstate(invalid="ignore", divide="ignore"):
-        lines = {
-            known.RMSE: np.sqrt(errors),
-            known.RMSE.guessing: np.sqrt(values),
-            known.VALUE_SD: np.sqrt(values),
-            known.R2: 1 - errors / values,
-            known.VALUE_SLOPE: pooled(covariance) / spread,
+        of_r2 = variance(-2 * rmse / sd**2, 2 * rmse**2 / sd**3)
+        return {
+            known.RMSE: _restated(means[known.RMSE], rmse, variance(1, 0), variance(1, -1)),
+            guess: replace(_restated(means[guess], sd, variance(0, 1)), predictor=GUESS),
+            known.VALUE_SD: _restated(means[known.VALUE_SD], sd, variance(0, 1)),
+            known.R2: _restated(means[known.R2], 1 - (rmse / sd) ** 2, of_r2, of_r2),
         }
-    return {
-        metric: replace(means[metric], lines={ALL_FOLDS: line} if np.isfinite(line[0]) else {})
-        for metric, line in lines.items()
-    }
+
+
+def _pooled_slope(sent: Sent, means: Scores) -> Score:
+    """The pooled rows' slope of observed on predicted values, from the parts within and between sites."""
+    sites = _SiteColumns(sent)
+    within, between = sites.values(PREDICTION_SD) ** 2, sites.from_mean(known.MEAN_PREDICTION)
+    spread = sites.shares @ (within + between**2)
+    observed_between = between - sites.from_mean(known.BIAS)
+    covariance = sites.shares @ (sites.values(known.VALUE_SLOPE) * within + between * observed_between)
+    # A site's slope and its bias are taken as independent, as a regression's slope and mean are.
+    variances = within**2 * sites.variances(known.VALUE_SLOPE) + between**2 * sites.variances(known.BIAS)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        variance = _variance_of_mean(sites.shares, variances) / spread**2
+        return _restated(means[known.VALUE_SLOPE], covariance / spread, variance)
+
+
+def _restated(mean: Score, value: float, variance: float, lead_variance: float = math.nan) -> NormalScore:
+    """Put a pooled value in the place of the sites' mean. `lead_variance` is that of it less guessing."""
+    return NormalScore(
+        float(value) if math.isfinite(value) else math.nan,
+        float(variance),
+        FEDERATED.label,
+        {GUESS: lead_variance},
+        metric=mean.metric,
+        units=mean.units,
+        events=mean.events,
+    )

@@ -1,7 +1,7 @@
-"""A real site's scores as they leave it, and as the report reads them back.
+"""A real site's scores as they leave it, and as they are read back.
 
-The lines of a bootstrap would let a hub solve for single rows. So a site sends only each score's value and
-variance, and the variance of its paired differences. The report draws normal lines that have just those.
+Bootstrap replicates would let a hub solve for single rows. So a site sends only each score's value and
+variance, the variances of its paired differences, and counts in bins of risk.
 """
 
 import math
@@ -11,24 +11,26 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, ndtri
+from scipy.special import expit
 
 from fedsim.analyses.scores.bootstrap import (
     CALIBRATION,
     VALUE_CALIBRATION,
     ByTraining,
-    Scores,
     as_two_classes,
+    guessing_metrics,
     model_scores,
 )
-from fedsim.runtime.seeds import generator
-from fedsim.stats.resampling import RESAMPLES, Predictions, Score
+from fedsim.analyses.scores.score import NormalScore, Scores
+from fedsim.stats.resampling import Predictions
 from fedsim.tasks import outcome_scores
-from fedsim.tasks.metrics import METRICS, VALUE_SD, Metric
+from fedsim.tasks.metrics import METRICS, VALUE_SD
 from fedsim.types import FEDERATED, LOCAL_ONLY, ModelId
 
 ALL_FOLDS = (0, 0)
-"""The one key of a site's lines: its folds leave as one."""
+"""The one training of rows that come from bins: a site's folds leave it as one."""
+ALONE, GUESS = "alone", "guess"
+"""The predictors that the federated model is paired with. Columns of site_scores.csv have these names."""
 PREDICTION_SD = replace(
     VALUE_SD,
     name="predicted_sd",
@@ -44,28 +46,26 @@ _BIN_WIDTH, _BINS_END = 0.25, 8.0
 def summarise_scores(
     federated: ByTraining, alone: ByTraining, least: int
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """A line for each metric, and the federated model's bins of risk, none of under `least` patients."""
-    guesses = [metric.guessing for metric in METRICS.values() if metric.guess]
-    ours = model_scores(federated, [*METRICS.values(), PREDICTION_SD, *guesses], few_rows=True)
-    own = model_scores(alone, METRICS.values(), few_rows=True) if alone else Scores()
+    """Summarise a site's predictions: a record for each metric, and bins of at least `least` patients."""
+    scores = model_scores(federated, [*METRICS.values(), PREDICTION_SD, *guessing_metrics()], few_rows=True)
+    alone_scores = model_scores(alone, METRICS.values(), few_rows=True) if alone else Scores()
     task = next(iter(federated.values())).task
     bins = [] if task == "regression" else _risk_bins(as_two_classes(federated), least)
     # By the horizon there may have been only an event or two.
-    hidden = [*guesses, *CALIBRATION] if task == "survival" and not bins else guesses
-    lines = []
-    for metric in (each for each in ours if each not in hidden):
-        score = ours[metric]
-        line: dict[str, Any] = {"metric": metric.name, "units": score.units, "events": score.events}
-        line |= {"rows": float(score.rows or math.nan), "value": score.value, "variance": score.variance}
-        for name, other in (
-            ("alone", own[metric]),
-            ("guess", ours[metric.guessing] if metric.guess else None),
-        ):
-            other = other or Scores()[metric]
-            gap = (score - other).variance
-            line |= {name: other.value, f"{name}_variance": other.variance, f"{name}_gap_variance": gap}
-        lines.append(line)
-    return lines, bins
+    hidden = [*guessing_metrics(), *CALIBRATION] if task == "survival" and not bins else guessing_metrics()
+    records = []
+    for metric, score in scores.items():
+        if metric in hidden:
+            continue
+        record: dict[str, Any] = {"metric": metric.name, "units": score.units, "events": score.events}
+        record |= {"rows": float(score.rows or math.nan), "value": score.value, "variance": score.variance}
+        guess = scores[metric.guessing] if metric.guess else Scores()[metric]
+        for name, other in ((ALONE, alone_scores[metric]), (GUESS, guess)):
+            record[name] = other.value
+            record[f"{name}_variance"] = other.variance
+            record[f"{name}_gap_variance"] = (score - other).variance
+        records.append(record)
+    return records, bins
 
 
 def _risk_bins(two_classes: ByTraining, least: int) -> list[dict[str, Any]]:
@@ -106,13 +106,13 @@ def _without_small_bins(bins: np.ndarray, units: np.ndarray, least: int) -> np.n
     return moved
 
 
-def stand_in_rows(bins: pd.DataFrame) -> Predictions:
-    """For each bin, as many rows at its middle. If patients have several, neighbours share a unit."""
+def rows_of_bins(bins: pd.DataFrame) -> Predictions:
+    """Expand counts in bins of risk to rows at the bins' middles. Neighbours may share a patient."""
     place = np.repeat(np.arange(len(bins)), bins["rows"])
     rows = bins.iloc[place].reset_index(drop=True)
-    alike = rows.groupby(["client", "outcome"])
-    within = alike.cumcount() * rows["units"] // alike["rows"].transform("size")
-    units = alike.ngroup() * len(rows) + within
+    same_outcome = rows.groupby(["client", "outcome"])
+    within = same_outcome.cumcount() * rows["units"] // same_outcome["rows"].transform("size")
+    units = same_outcome.ngroup() * len(rows) + within
     flagged = rows.groupby(place).cumcount() < rows["flagged"]
     odds, labels = (rows["low"] + rows["high"]).to_numpy(float) / 2, rows["outcome"].to_numpy(np.int64)
     likelihoods = -np.logaddexp(0, np.where(labels == 1, -odds, odds))
@@ -122,44 +122,34 @@ def stand_in_rows(bins: pd.DataFrame) -> Predictions:
     )
 
 
-def restored_scores(table: pd.DataFrame, task: str, client: int) -> dict[ModelId, Scores]:
-    """From one site's lines."""
-    known = {each.name: each for each in METRICS.values()}
+def restored_scores(table: pd.DataFrame, task: str) -> dict[ModelId, Scores]:
+    """Read one site's records of site_scores.csv back as each model's scores."""
+    metrics = dict(METRICS)
     if task == "regression":
-        known |= {each.name: each for each in (*VALUE_CALIBRATION, VALUE_SD, PREDICTION_SD)}
-    first, second = _normal_lines(client)
-    found = {FEDERATED: Scores(), LOCAL_ONLY: Scores()}
-    for line in table.to_dict("records"):
-        metric = known[line["metric"]]
-        found[FEDERATED][metric] = _score(metric, line, line["value"], math.sqrt(line["variance"]) * first)
-        found[LOCAL_ONLY][metric] = _score(metric, line, line["alone"], _paired(line, "alone", first, second))
+        metrics |= {metric.name: metric for metric in (*VALUE_CALIBRATION, VALUE_SD, PREDICTION_SD)}
+    federated, alone = Scores(), Scores()
+    for record in table.to_dict("records"):
+        metric = metrics[record["metric"]]
+        federated[metric] = score = NormalScore(
+            record["value"],
+            record["variance"],
+            FEDERATED.label,
+            {name: record[f"{name}_gap_variance"] for name in (ALONE, GUESS)},
+            metric=metric,
+            units=record["units"],
+            events=record["events"],
+            rows=record["rows"] if math.isfinite(record["rows"]) else None,
+        )
+        alone[metric] = _other_predictor(score, record, ALONE)
         if metric.guess:
-            guess = _score(metric, line, line["guess"], _paired(line, "guess", first, second))
-            found[FEDERATED][metric.guessing] = replace(guess, rows=None)
-    if table["alone"].isna().all():
-        del found[LOCAL_ONLY]
-    return found
+            federated[metric.guessing] = replace(_other_predictor(score, record, GUESS), rows=None)
+    if table[ALONE].isna().all():
+        return {FEDERATED: federated}
+    return {FEDERATED: federated, LOCAL_ONLY: alone}
 
 
-def _normal_lines(client: int) -> np.ndarray:
-    """Two with a mean of 0, a variance of 1 and no correlation. Each site has its own."""
-    scores = ndtri((np.arange(RESAMPLES) + 0.5) / RESAMPLES)
-    first, second = (generator(0, "site's lines", client, each).permutation(scores) for each in (0, 1))
-    second = second - first * (first @ second) / (first @ first)
-    return np.array([first / first.std(), second / second.std()])
-
-
-def _paired(line: Mapping[Any, Any], name: str, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """The shifts of another score, whose difference from the federated model's has the stated variance."""
-    own, other, gap = line["variance"], line[f"{name}_variance"], line[f"{name}_gap_variance"]
-    # Folds can add more to a difference's variance than to its parts'. Verdicts go by the difference.
-    ahead = (
-        np.clip((own + gap - other) / (2 * math.sqrt(own)), -math.sqrt(gap), math.sqrt(gap)) if own else 0.0
+def _other_predictor(federated: NormalScore, record: Mapping[Any, Any], name: str) -> NormalScore:
+    variance = record[f"{name}_variance"]
+    return replace(
+        federated, mean=record[name], stated_variance=variance, predictor=name, difference_variances={}
     )
-    return np.asarray((math.sqrt(own) - ahead) * first + np.sqrt(np.maximum(gap - ahead**2, 0)) * second)
-
-
-def _score(metric: Metric, line: Mapping[Any, Any], value: float, shifts: np.ndarray) -> Score:
-    lines = {ALL_FOLDS: value + np.append(0, shifts)} if math.isfinite(value) else {}
-    rows = line["rows"] if math.isfinite(line["rows"]) else None
-    return Score(lines, line["units"], line["events"], metric.range, metric.coarse, rows, metric.in_units)

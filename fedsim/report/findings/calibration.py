@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fedsim.analyses.scores.bootstrap import CALIBRATION, VALUE_CALIBRATION, Scores
+from fedsim.analyses.scores.bootstrap import CALIBRATION, VALUE_CALIBRATION
 from fedsim.analyses.scores.parts import FEWEST_EVENTS
+from fedsim.analyses.scores.score import Scores
 from fedsim.report.findings.finding import Answer, Conclusion, remedy
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, Scored
@@ -109,6 +110,8 @@ def weights_note(group: Group) -> str:
 
 def calibration(board: Scoreboard) -> Iterator[Conclusion]:
     for group, scored in board.items():
+        if not scored.has(FEDERATED):
+            continue
         found = overall(scored)
         evidence = f"{found.level_text}, and {in_sentence(SLOPE, found.slope)}, where 1 is ideal"
         if math.isnan(found.observed):

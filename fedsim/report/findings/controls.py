@@ -99,7 +99,7 @@ def main_shares(setting: Explained, subject: str, found: Effect) -> pd.Series:
 
 def explanations(board: Scoreboard) -> Iterator[Conclusion]:
     for group in board:
-        if group.summary.get("explanations"):
+        if group.has_explained_rows:
             yield from conclusions(Explained(group))
 
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from fedsim.report.findings.finding import Answer, Finding, compare
+from fedsim.report.findings.comparison import judge_difference
+from fedsim.report.findings.finding import Answer, Finding
 from fedsim.report.runs.explanations import Explained, where
 from fedsim.report.runs.matching import matched_sets
 from fedsim.stats.comparisons import CENTRAL_GAP
@@ -62,7 +63,11 @@ def gap_features(setting: Explained, gap: str) -> pd.Series:
 
 
 def _change(change: Estimate, higher_is_better: bool) -> Finding:
-    return compare(change, higher_is_better) if change.has_interval else Finding(Answer.UNMEASURED, change)
+    return (
+        judge_difference(change, higher_is_better)
+        if change.has_interval
+        else Finding(Answer.UNMEASURED, change)
+    )
 
 
 def narrowings(settings: Sequence[Explained]) -> list[Narrowing]:

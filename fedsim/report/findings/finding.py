@@ -46,15 +46,6 @@ class Conclusion(Finding):
     brief: str = ""
 
 
-def compare(difference: Estimate, higher_is_better: bool | None, margin: float | None = None) -> Finding:
-    """The same where the whole interval lies within `margin` of zero; else better or worse if on one side."""
-    if margin is not None and difference.inside(-margin, margin):
-        return Finding(Answer.SAME, difference)
-    if higher_is_better is None or not difference.excludes(0):
-        return Finding(Answer.UNDECIDED, difference)
-    return Finding(Answer.BETTER if (difference.low > 0) == higher_is_better else Answer.WORSE, difference)
-
-
 def remedy(group: Group, estimate: Estimate, room: float) -> str:
     """What would settle a finding whose interval must shrink to `room` on each side of its estimate."""
     times = ((estimate.high - estimate.low) / 2 / room) ** 2 if room > 0 else math.nan

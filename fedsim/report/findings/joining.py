@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fedsim.analyses.scores.parts import FEWEST_EVENTS, INFORMATIVE, Site
+from fedsim.analyses.scores.score import Scores
 from fedsim.report.findings.calibration import calibration_of, risks
-from fedsim.report.findings.finding import Answer, Conclusion, Finding, compare
-from fedsim.report.findings.scores import gap_remedy, verdict_clause
+from fedsim.report.findings.comparison import Comparison, compare
+from fedsim.report.findings.finding import Answer, Conclusion
+from fedsim.report.findings.scores import comparison_remedy, evidence_text, verdict_clause
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, Scored
 from fedsim.report.runs.series import epsilon_series
-from fedsim.report.words import change, level
+from fedsim.report.words import change
 from fedsim.stats.budgets import break_even
 from fedsim.stats.intervals import Estimate
 from fedsim.types import FEDERATED, LOCAL_ONLY
@@ -28,22 +31,23 @@ def sweeps(board: Scoreboard) -> list[tuple[str, list[Group]]]:
 
 
 class Gains:
-    """Each client's gain in one setting. Its intervals hold together over the clients and the settings."""
+    """Each client's gain from joining. The intervals hold together over the clients and the settings."""
 
     def __init__(self, scored: Scored) -> None:
         self.scored, self.metric = scored, scored.main_metric
         self.tests = scored.settings * max(1, sum(not site.obstacle for site in scored.sites))
         self.of = {site.name: self._gain(site) for site in scored.sites}
 
-    def _gain(self, site: Site) -> Finding:
+    def _gain(self, site: Site) -> Comparison:
+        scores = site.scores if site.has(self.metric) else {FEDERATED: Scores(), LOCAL_ONLY: Scores()}
+        federated, alone = scores[FEDERATED][self.metric], scores[LOCAL_ONLY][self.metric]
+        gain = compare(federated, alone, self.scored.margin(self.metric), self.tests)
         if site.obstacle:  # So few events give no interval that could be trusted.
-            mean = site.gain(self.metric).value if site.has(self.metric) else math.nan
-            return Finding(Answer.UNDECIDED, Estimate(mean))
-        gain = site.gain(self.metric).estimate(self.tests)
-        return compare(gain, self.metric.higher_is_better, self.scored.margin(self.metric))
+            return replace(gain, verdict=Answer.UNDECIDED, estimate=Estimate(gain.estimate.mean))
+        return gain
 
     def faults(self, site: Site) -> str:
-        """How the federated model's risks are off at this site; empty if they are not shown to be."""
+        """Say how the federated model's risks are off at this site; empty if they are not shown to be."""
         return calibration_of(site.scores[FEDERATED], self.tests).faults if site.scores else ""
 
 
@@ -52,41 +56,39 @@ def gains(board: Scoreboard) -> dict[Group, Gains]:
 
 
 def joining(board: Scoreboard) -> Iterator[Conclusion]:
-    for group, each in gains(board).items():
-        for site in each.scored.sites:
-            found, faults = each.of[site.name], each.faults(site)
-            text = _sentence(
-                each, site
-            ) + f" The federated model's {risks(group)} there are {faults}." * bool(faults)
+    """Answer for each client whether the federated model beats the one that it trains alone."""
+    for group, setting in gains(board).items():
+        for site in setting.scored.sites:
+            gain, text, brief = setting.of[site.name], _sentence(setting, site), ""
+            if faults := setting.faults(site):
+                text += f" The federated model's {risks(group)} there are {faults}."
+            if gain.verdict != Answer.UNDECIDED:
+                brief = f"{setting.metric.label} {change(setting.metric, Estimate(gain.estimate.mean))}"
             yield Conclusion(
-                found.verdict,
-                found.estimate,
+                gain.verdict,
+                gain.estimate,
                 group=group,
                 subject=site.name,
-                metric=each.metric.name,
+                metric=setting.metric.name,
                 text=text,
                 name=site.who,
-                brief=""
-                if found.verdict == Answer.UNDECIDED
-                else f"{each.metric.label} {change(each.metric, Estimate(found.estimate.mean))}",
+                brief=brief,
             )
 
 
-def _sentence(each: Gains, site: Site) -> str:
-    found, metric, margin = each.of[site.name], each.metric, each.scored.margin(each.metric)
-    if site.obstacle or math.isnan(found.estimate.mean):
+def _sentence(setting: Gains, site: Site) -> str:
+    gain = setting.of[site.name]
+    if site.obstacle or math.isnan(gain.estimate.mean):
         lacks_model = site.scores and LOCAL_ONLY not in site.scores
         need = "Rows to train on" if lacks_model else f"{FEWEST_EVENTS} or more {INFORMATIVE[site.task]}"
-        why = site.obstacle or f"no fold in which {metric.label} is defined"
+        why = site.obstacle or f"no fold in which {setting.metric.label} is defined"
         return f"Whether {site.who} gains cannot be told: it has {why}. {need} would be needed to settle it."
-    ours, alone = (level(metric, site.scores[model][metric].value) for model in (FEDERATED, LOCAL_ONLY))
-    settle = f" {gap_remedy(each.scored.group, found.estimate, margin)}" * (found.verdict == Answer.UNDECIDED)
-    if found.verdict == Answer.BETTER and calibration_of(site.scores[LOCAL_ONLY], each.tests).overfits:
-        settle = " Its own model overfits, so a simpler one might come nearer."
-    return (
-        f"For {site.who}, joining {verdict_clause(found.verdict, 'training alone', metric, margin)}: "
-        f"{metric.label} {ours} against {alone}, a difference of {change(metric, found.estimate)}.{settle}"
-    )
+    text = f"For {site.who}, joining {verdict_clause(gain, 'training alone')}: {evidence_text(gain)}."
+    if gain.verdict == Answer.UNDECIDED:
+        text += f" {comparison_remedy(setting.scored.group, gain)}"
+    if gain.verdict == Answer.BETTER and calibration_of(site.scores[LOCAL_ONLY], setting.tests).overfits:
+        text += " Its own model overfits, so a simpler one might come nearer."
+    return text
 
 
 def joining_from(series: Sequence[Gains], site: Site) -> tuple[float, float]:

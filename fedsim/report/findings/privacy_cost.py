@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.calibration import overall, risks
 from fedsim.report.findings.finding import Answer, Conclusion, Finding
-from fedsim.report.findings.scores import Comparison, against, worse_risks
+from fedsim.report.findings.scores import Judgement, judge_models, worse_risks
 from fedsim.report.runs.groups import BUDGET, Group, value_text
 from fedsim.report.runs.matching import differences
 from fedsim.report.runs.scores import Scoreboard, Scored
@@ -72,14 +72,15 @@ def recommended_epsilon(series: EpsilonSeries, board: Scoreboard) -> Advice:
 
 
 def privacy_cost(board: Scoreboard) -> Iterator[Conclusion]:
-    for series in epsilon_series(list(board)):
+    # At real sites each further ε would spend the budgets again, so there is never a reference.
+    for series in epsilon_series([group for group in board if not group.at_sites]):
         for group in series.groups:
             opening = f"At ε = {epsilon_text(group.epsilon)} the model"
             found = _cost(board[group], board[series.reference] if series.reference else None)
             yield found.conclusion(group, opening, group.epsilon)
 
 
-def _cost(scored: Scored, reference: Scored | None) -> Comparison:
+def _cost(scored: Scored, reference: Scored | None) -> Judgement:
     group, metric, own = scored.group, scored.main_metric, overall(scored)
     off = f" Its {risks(group)} are {own.faults}." * (own.verdict == Answer.OFF)
     settle = f" A sweep would settle it: -m privacy.epsilon={epsilon_text(group.epsilon)},inf."
@@ -88,10 +89,10 @@ def _cost(scored: Scored, reference: Scored | None) -> Comparison:
             f"reaches {in_sentence(metric, scored.estimate(metric))}, but no run here differs from it in "
             "privacy alone"
         )
-        return Comparison(Answer.UNDECIDED, Estimate(math.nan), metric, clause, off + settle)
+        return Judgement(Answer.UNDECIDED, Estimate(math.nan), metric, clause, off + settle)
     plain = reference.group.mechanism == "none"
     name = "the one without privacy" if plain else "the one without clipping and noise"
-    found = against(scored, reference, name)
+    found = judge_models(scored, reference, name)
     notes = found.notes + off * (not group.by_risks)
     if others := listed(confounders([group], reference.group)):
         if plain:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fedsim.report.findings.calibration import overall, risks
-from fedsim.report.findings.finding import Answer, Conclusion, Finding, compare, margin_text, remedy
+from fedsim.report.findings.comparison import Comparison, compare, compare_groups
+from fedsim.report.findings.finding import Answer, Conclusion, Finding, margin_text, remedy
 from fedsim.report.runs.groups import Group, seed_of
 from fedsim.report.runs.scores import LOSS_MARGIN, Scoreboard, Scored, risk_metric
 from fedsim.report.words import change, in_sentence, level, number, percent
@@ -25,10 +26,15 @@ _CLAUSES = {
 
 def useful(board: Scoreboard) -> Iterator[Conclusion]:
     for group, scored in board.items():
+        if not scored.has(FEDERATED):
+            continue
         metric, scores = scored.main_metric, scored.scores()
         guess = scored.guess(metric)
         # Each fold tests on the others' training rows, so with nothing to learn their luck is shared.
-        gap = (scores[metric] - scores[metric.guessing]).estimate(scored.settings, min(group.folds, 2))
+        inflation = min(group.folds, 2)
+        gap = compare(
+            scores[metric], scores[metric.guessing], tests=scored.settings, inflation=inflation
+        ).estimate
         gain, little = gap.times(metric.sign), USELESS_SHARE * abs(bool(metric.higher_is_better) - guess)
         estimate, ending = gap.shifted(guess).within(*metric.range), ""
         if gain.low > 0:
@@ -70,8 +76,8 @@ def _in_plain_terms(scored: Scored) -> str:
 
 
 @dataclass(frozen=True)
-class Comparison(Finding):
-    """The federated model against another. `clause` words the verdict, and `notes` are whole sentences."""
+class Judgement(Finding):
+    """A verdict on two models, from one or two comparisons. `clause` words it, and `notes` are sentences."""
 
     metric: Metric
     clause: str
@@ -89,53 +95,65 @@ class Comparison(Finding):
         )
 
 
-def verdict_clause(verdict: Answer, other: str, metric: Metric, margin: float) -> str:
-    return _CLAUSES[verdict].format(other=other, margin=margin_text(metric, margin))
+def verdict_clause(comparison: Comparison, other: str) -> str:
+    """Word a verdict, as in "is better than the central one"."""
+    margin = margin_text(comparison.metric, comparison.margin)
+    return _CLAUSES[comparison.verdict].format(other=other, margin=margin)
 
 
-def gap_remedy(group: Group, gap: Estimate, margin: float) -> str:
-    return remedy(group, gap, max(abs(gap.mean), margin - abs(gap.mean)))
-
-
-def _tests(scored: Scored) -> int:
-    return scored.settings * (1 + scored.group.by_risks)
-
-
-def against(scored: Scored, other: Scored, name: str, model: ModelId = FEDERATED) -> Comparison:
-    """The federated model against a model of `other`, which a sentence calls `name`."""
-    metric, group = scored.main_metric, scored.group
-    paired, margin = scored.minus(other, metric, model), scored.margin(metric)
-    gap = paired.estimate(_tests(scored))
-    if math.isnan(gap.mean):
-        why = f"they share no seed and fold in which {metric.label} is defined"
-        notes = " The same seeds and folds, each with rows of every kind, would settle it."
-        return Comparison(Answer.UNMEASURED, gap, metric, f"cannot be compared with {name}: {why}", notes)
-    verdict = compare(gap, metric.higher_is_better, margin).verdict
-    ours = sum(scored.scores()[metric].lines[key][0] for key in paired.lines) / len(paired.lines)
-    evidence = (
-        f"{metric.label} {level(metric, ours)} against {level(metric, ours - gap.mean)}, a difference of "
-        f"{change(metric, gap)}"
+def evidence_text(comparison: Comparison) -> str:
+    """Give both scores and their difference, as in "AUROC 0.810 against 0.790, a difference of ..."."""
+    metric = comparison.metric
+    return (
+        f"{metric.label} {level(metric, comparison.first)} against {level(metric, comparison.second)}, a "
+        f"difference of {change(metric, comparison.estimate)}"
     )
-    clause = f"{verdict_clause(verdict, name, metric, margin)}: {evidence}"
-    notes = f" {gap_remedy(group, gap, margin)}" * (verdict == Answer.UNDECIDED)
-    found = Comparison(verdict, gap, metric, clause, notes)
-    return _with_risks(found, evidence, scored, other, name, model) if group.by_risks else found
+
+
+def comparison_remedy(group: Group, comparison: Comparison) -> str:
+    """Say what would settle an undecided comparison."""
+    size = abs(comparison.estimate.mean)
+    return remedy(group, comparison.estimate, max(size, comparison.margin - size))
+
+
+def _compare_for_verdict(scored: Scored, other: Scored, metric: Metric, model: ModelId) -> Comparison:
+    """Compare two models, allowing for the number of settings and of metrics that verdicts go by."""
+    metrics = 2 if scored.group.by_risks else 1
+    return compare_groups(scored, other, metric, model, scored.settings * metrics)
+
+
+def judge_models(scored: Scored, other: Scored, name: str, model: ModelId = FEDERATED) -> Judgement:
+    """Judge the federated model against a model of `other`, which the sentence calls `name`."""
+    metric, group = scored.main_metric, scored.group
+    comparison = _compare_for_verdict(scored, other, metric, model)
+    if math.isnan(comparison.estimate.mean):
+        clause = (
+            f"cannot be compared with {name}: they share no seed and fold in which {metric.label} is defined"
+        )
+        notes = " The same seeds and folds, each with rows of every kind, would settle it."
+        return Judgement(Answer.UNMEASURED, comparison.estimate, metric, clause, notes)
+    evidence = evidence_text(comparison)
+    clause = f"{verdict_clause(comparison, name)}: {evidence}"
+    notes = f" {comparison_remedy(group, comparison)}" if comparison.verdict == Answer.UNDECIDED else ""
+    ranking = Judgement(comparison.verdict, comparison.estimate, metric, clause, notes)
+    return _with_risks(ranking, evidence, scored, other, name, model) if group.by_risks else ranking
 
 
 def worse_risks(scored: Scored, other: Scored, model: ModelId) -> bool:
     """Whether its Brier score is clearly worse: by more than the margin, or with only its own risks off."""
-    brier = risk_metric(scored.group)
-    gap = scored.minus(other, brier, model).estimate(_tests(scored))
+    brier = _compare_for_verdict(scored, other, risk_metric(scored.group), model)
+    gap = brier.estimate
     ours, theirs = overall(scored), overall(other, model)
-    return gap.low > 0 and (gap.mean > scored.margin(brier) or ours.verdict == Answer.OFF != theirs.verdict)
+    return gap.low > 0 and (gap.mean > brier.margin or ours.verdict == Answer.OFF != theirs.verdict)
 
 
 def _with_risks(
-    ranking: Comparison, evidence: str, scored: Scored, other: Scored, name: str, model: ModelId
-) -> Comparison:
+    ranking: Judgement, evidence: str, scored: Scored, other: Scored, name: str, model: ModelId
+) -> Judgement:
     """Calibration can make the verdict on discrimination worse, or unsettle it, but never better."""
     metric = risk_metric(scored.group)
-    gap, margin = scored.minus(other, metric, model).estimate(_tests(scored)), scored.margin(metric)
+    comparison = _compare_for_verdict(scored, other, metric, model)
+    gap = comparison.estimate
     ours, theirs = overall(scored), overall(other, model)
     brier = f"the {metric.label} differs by {change(metric, gap)}, where less is better"
     own = f" Its {risks(scored.group)} are {ours.faults}." * (ours.verdict == Answer.OFF)
@@ -143,16 +161,16 @@ def _with_risks(
         if ranking.verdict == Answer.BETTER:
             clause = f"ranks rows better than {name} ({evidence}), but gives worse risks: {brier}"
             notes = f"{own} metric={ranking.metric.name} or metric={metric.name} would settle it."
-            return Comparison(Answer.UNDECIDED, ranking.estimate, ranking.metric, clause, notes)
-        return Comparison(
+            return Judgement(Answer.UNDECIDED, ranking.estimate, ranking.metric, clause, notes)
+        return Judgement(
             Answer.WORSE, gap, metric, f"gives worse risks than {name}: {brier}", f"{own} It has {evidence}."
         )
-    if ranking.verdict == Answer.SAME and not gap.high <= margin:
+    if ranking.verdict == Answer.SAME and not gap.high <= comparison.margin:
         clause = f"ranks rows as well as {name} ({evidence}), but may give worse risks: {brier}"
-        notes = f"{own} {gap_remedy(scored.group, gap, margin)}"
-        return Comparison(Answer.UNDECIDED, gap, metric, clause, notes)
+        notes = f"{own} {comparison_remedy(scored.group, comparison)}"
+        return Judgement(Answer.UNDECIDED, gap, metric, clause, notes)
     others = f" The risks of {name} are {theirs.faults}." * (theirs.verdict == Answer.OFF)
-    return Comparison(
+    return Judgement(
         ranking.verdict, ranking.estimate, ranking.metric, ranking.clause, own + others + ranking.notes
     )
 
@@ -162,13 +180,13 @@ def federated_vs_central(board: Scoreboard) -> Iterator[Conclusion]:
         if scored.has(CENTRAL):
             private = group.mechanism != "none"
             name = "the central one" + " without privacy" * private
-            found = against(scored, scored, name, CENTRAL)
+            found = judge_models(scored, scored, name, CENTRAL)
             if found.verdict != Answer.WORSE:
                 found = replace(found, notes=found.notes + _overfitting(scored))
             yield _of_two_models(found, group).conclusion(group, f"The {'private ' * private}federated model")
 
 
-def _of_two_models(found: Comparison, group: Group) -> Comparison:
+def _of_two_models(found: Judgement, group: Group) -> Judgement:
     """Privacy can bring another model, and a lead may then be that model's, and not the federation's."""
     ours = group.settings["model"]
     if (theirs := group.settings["central_model.name"]) == ours:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from fedsim.analyses.scores.score import Score
 from fedsim.privacy.statement import epsilon_text
+from fedsim.report.findings.comparison import Comparison
 from fedsim.report.render.blocks import TableBlock
 from fedsim.report.words import amount, entry, interval
 from fedsim.stats.intervals import Estimate
-from fedsim.stats.resampling import Score
 
 MEAN_AND_SD = "Mean ± SD over folds and seeds."
 
@@ -24,17 +25,18 @@ class Shown(NamedTuple):
     sd: float = math.nan
 
 
-def signed(difference: Estimate | Score, in_units: bool = False) -> Shown:
+def signed(difference: Estimate | Comparison, in_units: bool = False) -> Shown:
+    """Show a difference with its sign and its interval."""
     if isinstance(difference, Estimate):
         return Shown(difference, interval(difference, True, in_units))
-    return signed(difference.estimate(), difference.in_units)._replace(sd=difference.sd)
+    return signed(difference.estimate, difference.metric.in_units)._replace(sd=difference.sd)
 
 
 def measured(score: Score, with_sd: bool = False) -> Shown:
     """The page shows its interval and, `with_sd`, its SD too."""
     estimate = score.estimate()
-    mean, bracket, bounds = interval(estimate, in_units=score.in_units).partition(" [")
-    sd = (f" ± {amount(score.sd)}" if score.in_units else f" ± {score.sd:.3f}") * (
+    mean, bracket, bounds = interval(estimate, in_units=score.metric.in_units).partition(" [")
+    sd = (f" ± {amount(score.sd)}" if score.metric.in_units else f" ± {score.sd:.3f}") * (
         with_sd and math.isfinite(score.sd)
     )
     return Shown(estimate, mean + sd + bracket + bounds, score.sd)

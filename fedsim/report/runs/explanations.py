@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.report.runs.groups import Group, seed_of
-from fedsim.report.runs.scores import Scored
+from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.stats.comparisons import FEDERATED_FLOOR, FEDERATED_POOLED, FLOOR_OF, SCENARIOS, SEED_FLOOR
 from fedsim.stats.intervals import Estimate, mean_interval
 
@@ -19,7 +19,7 @@ class Explained:
     """A group of runs that hold explanations. Each table is read when first needed."""
 
     def __init__(self, group: Group) -> None:
-        self.group, self.label, self.scored = group, group.label, Scored(group)
+        self.group, self.label, self.scored = group, group.label, ScoredFromRows(group)
         self.facts: dict[str, Any] = group.summary["explanations"]
         self.features: list[str] = group.summary["features"]
         self.classes: list[str] = group.classes or [group.summary["target"]]

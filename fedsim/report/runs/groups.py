@@ -46,6 +46,21 @@ class Group:
         return self.runs[0].summary
 
     @property
+    def at_sites(self) -> bool:
+        """Whether it ran at real sites, and so stores what they sent in place of rows."""
+        return "sites" in self.summary
+
+    @property
+    def owner(self) -> int | None:
+        """In a site owner's folder, that site's number."""
+        return self.summary.get("owner")
+
+    @property
+    def has_explained_rows(self) -> bool:
+        """Whether it stores single rows' explanations, and the distances between them."""
+        return bool(self.summary.get("explanations")) and not self.at_sites
+
+    @property
     def folds(self) -> int:
         return int(self.settings["folds"])
 

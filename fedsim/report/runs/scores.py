@@ -1,6 +1,7 @@
-"""A group's scores and their differences, resampled from its stored predictions."""
+"""A group's scores, from stored predictions or from what real sites sent, and the metrics to show."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,17 +12,20 @@ import pandas as pd
 from fedsim.analyses.scores.bootstrap import (
     CALIBRATION,
     VALUE_CALIBRATION,
-    Scores,
+    guessing_metrics,
     model_scores,
     task_metrics,
 )
 from fedsim.analyses.scores.parts import Site, score_sites
+from fedsim.analyses.scores.pooling import RealSite, overall_scores, read_sites
+from fedsim.analyses.scores.score import BootstrapScore, Scores
+from fedsim.analyses.scores.summaries import ALL_FOLDS, rows_of_bins
 from fedsim.report.runs.groups import Group, group_runs
-from fedsim.report.runs.predictions import TestedRows, first_fold
+from fedsim.report.runs.predictions import TestedRows
 from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.stats.intervals import Estimate
-from fedsim.stats.resampling import Predictions, Score, Training
+from fedsim.stats.resampling import Predictions, Training
 from fedsim.tasks.metrics import (
     ACCURACY,
     AUROC,
@@ -43,8 +47,8 @@ LOSS_MARGIN = 0.02
 _LOPSIDED = 2 / 3
 
 
-class Scored:
-    """One group's scores. They come from its predictions, so a run of any release has every metric.
+class Scored(ABC):
+    """The scores of one group, whatever they come from. Findings and sections read only this.
 
     `settings` counts the groups that are judged with it, such as the values of ε in a sweep.
     """
@@ -53,47 +57,111 @@ class Scored:
         self.group, self.settings = group, settings
         self._scores: dict[ModelId, Scores] = {}
 
+    @abstractmethod
+    def has(self, model: ModelId) -> bool:
+        """Whether there are scores of this model."""
+
+    @abstractmethod
+    def _score(self, model: ModelId) -> Scores:
+        """Compute a model's scores over all test rows."""
+
+    @abstractmethod
+    def predictions(self, model: ModelId = FEDERATED) -> dict[Training, Predictions]:
+        """The predictions that curves are drawn from, where it `has_predictions`."""
+
+    def has_predictions(self, model: ModelId) -> bool:
+        """Whether curves of this model's predictions can be drawn."""
+        return self.has(model)
+
+    @cached_property
+    @abstractmethod
+    def sites(self) -> list[Site]:
+        """Each client's scores, the largest client first."""
+
+    @cached_property
+    def subgroups(self) -> dict[str, list[Site]]:
+        """Each subgroup's scores, by the column that defines it."""
+        return {}
+
+    @cached_property
+    def periods(self) -> list[Site]:
+        """Each fold's scores, for a split by time."""
+        return []
+
+    @property
+    def has_learning_curves(self) -> bool:
+        """Whether the federated model was scored during training."""
+        return False
+
+    def scores(self, model: ModelId = FEDERATED) -> Scores:
+        """A model's scores over all test rows."""
+        if model not in self._scores:
+            self._scores[model] = self._score(model)
+        return self._scores[model]
+
+    def estimate(self, metric: Metric, model: ModelId = FEDERATED) -> Estimate:
+        return self.scores(model)[metric].estimate()
+
+    def guess(self, metric: Metric) -> float:
+        """The best score that can be had from the targets alone."""
+        return self.scores()[metric.guessing].value
+
+    def guessed_for(self, metric: Metric) -> str:
+        """The rows that share one guess."""
+        return "all rows"
+
+    def margin(self, metric: Metric) -> float:
+        """The least difference that matters."""
+        if metric.higher_is_better is None:
+            return 0.0
+        return MARGIN if metric.higher_is_better else LOSS_MARGIN / (1 + metric.in_units) * self.guess(metric)
+
+    @cached_property
+    def main_metric(self) -> Metric:
+        """What findings go by. Accuracy says little where one class holds most rows."""
+        if self.group.metric != "auto":
+            return METRICS[self.group.metric]
+        if not self.group.classes:
+            return plain_metric(self.group)
+        return AUROC if self.group.by_risks else MACRO_F1 if self.guess(ACCURACY) > _LOPSIDED else ACCURACY
+
+
+class ScoredFromRows(Scored):
+    """A simulation's scores, from its stored predictions. So a run of any release has every metric."""
+
     def has(self, model: ModelId) -> bool:
         if model == PERSONAL:
             return bool(self.group.settings["personal"] != "none")
-        return (
-            bool(self.group.settings["alone"]) if model == LOCAL_ONLY else not self.group.scores(model).empty
-        )
+        if model == LOCAL_ONLY:
+            return bool(self.group.settings["alone"])
+        return not self.group.scores(model).empty
+
+    @property
+    def has_learning_curves(self) -> bool:
+        return True
 
     @cached_property
     def _tested(self) -> list[TestedRows]:
         return [TestedRows(run) for run in self.group.runs]
 
     def predictions(self, model: ModelId = FEDERATED) -> dict[Training, Predictions]:
-        return {key: rows for each in self._tested for key, (rows, _) in each.predictions(model).items()}
+        return {key: rows for tested in self._tested for key, (rows, _) in tested.predictions(model).items()}
 
-    def scores(self, model: ModelId = FEDERATED) -> Scores:
-        if model not in self._scores:
-            guesses = [metric.guessing for metric in METRICS.values() if metric.guess and model == FEDERATED]
-            scores = self._scores[model] = model_scores(
-                self.predictions(model), [*METRICS.values(), *guesses]
-            )
-            if LOSS not in scores:
-                return scores
+    def _score(self, model: ModelId) -> Scores:
+        guesses = guessing_metrics() if model == FEDERATED else ()
+        scores = model_scores(self.predictions(model), [*METRICS.values(), *guesses])
+        if isinstance(loss := scores.get(LOSS), BootstrapScore):
             # Stored probabilities underflow where a model is sure and wrong; the stored loss does not.
-            stored, loss = self.group.scores(model)[LOSS.name], scores[LOSS].lines
-            lines = {
-                key: loss[key] - loss[key][0] + each for key, each in stored.items() if math.isfinite(each)
+            replicates = {
+                key: loss.replicates[key] - loss.replicates[key][0] + stored
+                for key, stored in self.group.scores(model)[LOSS.name].items()
+                if math.isfinite(stored)
             }
-            scores[LOSS] = replace(scores[LOSS], lines=lines)
-        return self._scores[model]
-
-    def estimate(self, metric: Metric, model: ModelId = FEDERATED) -> Estimate:
-        return self.scores(model)[metric].estimate()
-
-    def minus(self, other: "Scored", metric: Metric, other_model: ModelId = FEDERATED) -> Score:
-        """The federated model's score less another model's, paired on the seeds and folds of both."""
-        gap = self.scores()[metric] - other.scores(other_model)[metric]
-        return gap if self.group.folds == other.group.folds else replace(gap, lines={})
+            scores[LOSS] = replace(loss, replicates=replicates)
+        return scores
 
     @cached_property
     def sites(self) -> list[Site]:
-        """The largest first."""
         return sorted(self._parts(self.group.summary["client_names"]), key=lambda site: -site.rows)
 
     @cached_property
@@ -105,7 +173,6 @@ class Scored:
 
     @cached_property
     def periods(self) -> list[Site]:
-        """Each fold's test rows."""
         predictions = {
             model: {
                 key: (rows, np.full(len(rows.labels), key[1]))
@@ -125,39 +192,63 @@ class Scored:
         }
         return score_sites(names, self.group.task, len(self.group.classes), predictions)
 
-    @cached_property
-    def counts(self) -> pd.DataFrame:
-        """Rows by split, client and label, in the first fold of the first seed."""
-        return first_fold(self.group.runs[0])
 
-    def guess(self, metric: Metric) -> float:
-        """The best score that can be had from the targets alone."""
-        return self.scores()[metric.guessing].value
+class ScoredAtSites(Scored):
+    """The scores that real sites sent, or that a site keeps for its owner. There is no central model."""
+
+    def __init__(self, group: Group, settings: int = 1) -> None:
+        super().__init__(group, settings)
+        self._binary, self._bins = len(group.classes) == 2, _risk_bins(group.runs[0])
+
+    def has(self, model: ModelId) -> bool:
+        trained = model == FEDERATED or (model == LOCAL_ONLY and bool(self.group.settings["alone"]))
+        return trained and any(site.scores for site in self.sites)
+
+    @cached_property
+    def _real_sites(self) -> list[RealSite]:
+        summary, records = self.group.summary, _by_site(self.group.runs[0], "site_scores")
+        numbered = {summary["client_names"].index(site["name"]): site for site in summary["sites"]}
+        sites = read_sites(numbered, self.group.task, self._binary, records, self._bins)
+        return sorted(sites, key=lambda site: -site.rows)
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        return list(self._real_sites)
+
+    def _score(self, model: ModelId) -> Scores:
+        return overall_scores(self._real_sites, self._binary, self._bins) if model == FEDERATED else Scores()
+
+    def predictions(self, model: ModelId = FEDERATED) -> dict[Training, Predictions]:
+        return {ALL_FOLDS: rows_of_bins(self._bins)}
+
+    def has_predictions(self, model: ModelId) -> bool:
+        return model == FEDERATED and self._binary and not self._bins.empty
 
     def guessed_for(self, metric: Metric) -> str:
-        """The rows that share one guess."""
-        return "all rows"
+        return "all rows" if self._binary or metric is RMSE else "each site"
 
-    def margin(self, metric: Metric) -> float:
-        """The least difference that matters."""
-        return MARGIN if metric.higher_is_better else LOSS_MARGIN / (1 + metric.in_units) * self.guess(metric)
 
-    @cached_property
-    def main_metric(self) -> Metric:
-        """What findings go by. Accuracy says little where one class holds most rows."""
-        if self.group.metric != "auto":
-            return METRICS[self.group.metric]
-        if not self.group.classes:
-            return plain_metric(self.group)
-        return AUROC if self.group.by_risks else MACRO_F1 if self.guess(ACCURACY) > _LOPSIDED else ACCURACY
+def _risk_bins(run: Run) -> pd.DataFrame:
+    if (groups := run.table("risk_groups")) is not None:  # An earlier release stored means, in place of bins.
+        flagged = np.rint(groups["flagged"] * groups["rows"])
+        return groups.assign(low=groups["log_odds"], high=groups["log_odds"], flagged=flagged)
+    return _by_site(run, "risk_bins")
+
+
+def _by_site(run: Run, name: str) -> pd.DataFrame:
+    """Read a table of what the sites sent; an empty one if none sent any."""
+    return pd.DataFrame({"client": []}) if (table := run.table(name)) is None else table
 
 
 Scoreboard = dict[Group, Scored]
 
 
 def scoreboard(runs: Sequence[Run]) -> Scoreboard:
+    """Group the runs, and give each group its scores."""
     groups = group_runs(runs)
-    return {group: Scored(group, len(groups)) for group in groups}
+    return {
+        group: (ScoredAtSites if group.at_sites else ScoredFromRows)(group, len(groups)) for group in groups
+    }
 
 
 def compared_metrics(groups: Iterable[Group]) -> list[Metric]:

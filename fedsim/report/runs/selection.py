@@ -12,6 +12,7 @@ from fedsim.store.folder import SUMMARY, was_edited, with_checksum
 from fedsim.wording import counted, listed
 
 LeftOut = Sequence[tuple[str, str]]
+_OWN_REPORT = "It ran at real sites, stores no rows to compare on, and has a report of its own."
 _EXPLAINED = {"shap.parquet", "row_agreement.parquet"}
 _SPARE = {*_EXPLAINED, "feature_values.parquet"}
 
@@ -107,6 +108,10 @@ def caveats(runs: Sequence[Run]) -> list[str]:
 
 def comparable(runs: Sequence[Run]) -> tuple[list[Run], LeftOut]:
     """Each setting and seed once, by the newest code of each plug-in; and the rest, each with its reason."""
+    at_sites = [run for run in runs if "sites" in run.summary]
+    if len(at_sites) == len(runs):
+        return list(runs), []
+    runs = [run for run in runs if run not in at_sites]
     newest_first = sorted(dict.fromkeys(runs), key=lambda run: run.summary["created"], reverse=True)
     plugins: dict[tuple[str, str, bool], str] = {}
     seen, reasons = set(), {}
@@ -125,4 +130,5 @@ def comparable(runs: Sequence[Run]) -> tuple[list[Run], LeftOut]:
             plugins.update(own)
             seen.add(identity)
     kept = [run for run in dict.fromkeys(runs) if run not in reasons]
+    reasons |= dict.fromkeys(at_sites, _OWN_REPORT)
     return kept, [(run.folder.resolve().name, reason) for run, reason in reasons.items()]

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from fedsim.report.findings.comparison import compare_groups
 from fedsim.report.findings.finding import Answer
 from fedsim.report.findings.models import Pair, agreement
-from fedsim.report.findings.scores import against
+from fedsim.report.findings.scores import judge_models
 from fedsim.report.render.blocks import Block, Section, TableBlock
 from fedsim.report.render.tabulate import Shown, measured, signed, tabulate
 from fedsim.report.runs.groups import Group, labels
@@ -78,14 +79,14 @@ def _against_honest(grid: Grid, entry: Callable[[Group, Group], Any]) -> list[di
 
 
 def _harm(board: Scoreboard, group: Group, honest: Group) -> Shown:
-    return signed(board[group].minus(board[honest], board[group].main_metric))
+    return signed(compare_groups(board[group], board[honest], board[group].main_metric))
 
 
 def _findings(grid: Grid, board: Scoreboard) -> list[str]:
     found = []
     for attack in dict.fromkeys(name for row in grid.values() for name in row if name != _HONEST):
         gaps = {
-            defence: against(board[row[attack]], board[row[_HONEST]], _HONEST)
+            defence: judge_models(board[row[attack]], board[row[_HONEST]], _HONEST)
             for defence, row in grid.items()
             if attack in row
         }

@@ -8,6 +8,8 @@ from fedsim.report.runs.groups import Group
 
 def score_intervals(groups: Sequence[Group]) -> str:
     """For captions: what the intervals of these groups cover."""
+    if groups[0].at_sites:
+        return "Intervals are 95%, and leave out the randomness of training."
     kinds = {
         "folds": any(group.folds > 1 for group in groups),
         "seeds": any(len(group.runs) > 1 for group in groups),

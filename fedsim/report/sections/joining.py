@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Site
+from fedsim.analyses.scores.score import Score
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.calibration import risks
+from fedsim.report.findings.comparison import compare
 from fedsim.report.findings.joining import Gains, gains, joining_from, sweeps
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
@@ -16,9 +18,8 @@ from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
 from fedsim.report.sections import joining_figures
 from fedsim.report.words import MODELS, about, interval
-from fedsim.stats.resampling import Score
 from fedsim.tasks.metrics import OBSERVED
-from fedsim.types import FEDERATED
+from fedsim.types import FEDERATED, LOCAL_ONLY
 from fedsim.wording import counted, file_name, listed
 
 _TITLE = "Each client"
@@ -91,9 +92,10 @@ def _gains(settings: Sequence[Gains]) -> TableBlock:
                 f"gain in {each.metric.label}": signed(found.estimate, each.metric.in_units),
             }
             for metric in others:
-                row[f"gain in {metric.label}"] = (
-                    signed(site.gain(metric).estimate(), metric.in_units) if site.has(metric) else math.nan
-                )
+                row[f"gain in {metric.label}"] = math.nan
+                if site.has(metric):
+                    gain = compare(site.scores[FEDERATED][metric], site.scores[LOCAL_ONLY][metric])
+                    row[f"gain in {metric.label}"] = signed(gain.estimate, metric.in_units)
             rows.append(
                 {
                     **row,
@@ -139,7 +141,7 @@ def client_scores(group: Group, sites: Sequence[Site], collapsed: bool) -> Table
 
 def _shown(score: Score) -> Shown:
     estimate = score.estimate()
-    return Shown(estimate, interval(estimate, in_units=score.in_units))
+    return Shown(estimate, interval(estimate, in_units=score.metric.in_units))
 
 
 def _epsilon(value: float) -> str:

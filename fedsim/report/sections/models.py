@@ -6,8 +6,9 @@ from functools import partial
 
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.report.findings.comparison import compare_groups
 from fedsim.report.findings.models import TOP, ModelAgreement, Pair, agreement, pairs
-from fedsim.report.findings.scores import against
+from fedsim.report.findings.scores import judge_models
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock
 from fedsim.report.render.tabulate import measured, signed, tabulate
@@ -49,7 +50,7 @@ def _sentences(
     compared: Sequence[Pair], agreements: Mapping[Pair, ModelAgreement], board: Scoreboard
 ) -> Iterator[str]:
     for pair in compared:
-        gap = against(board[pair.group], board[pair.other], pair.other_name)
+        gap = judge_models(board[pair.group], board[pair.other], pair.other_name)
         yield f"the model {pair.name} {gap.clause}.{gap.notes}"
     if not agreements:
         return
@@ -88,10 +89,10 @@ def _differences(
     for pair in compared:
         ours, theirs = board[pair.group], board[pair.other]
         gaps = {
-            f"difference in {metric.label}": signed(ours.minus(theirs, metric))
+            f"difference in {metric.label}": signed(compare_groups(ours, theirs, metric))
             for metric in compared_metrics([pair.group])
         }
-        verdict = against(ours, theirs, pair.other_name).verdict.value
+        verdict = judge_models(ours, theirs, pair.other_name).verdict.value
         rows.append({"model": pair.name, "against": pair.other_name, **gaps, "verdict": verdict})
     caption += " A verdict allows for the number of comparisons, and so needs a wider interval than these."
     return tabulate(file_name("model_differences", label), about(label, caption), rows, intervals=intervals)
@@ -129,7 +130,7 @@ def _draw(canvas: Canvas, compared: Sequence[Pair], board: Scoreboard) -> None:
     metrics = compared_metrics(pair.group for pair in compared)
     layout = style.panels(canvas, len(metrics), sharey=True)
     for axes, metric in zip(layout, metrics, strict=True):
-        gaps = [board[pair.group].minus(board[pair.other], metric).estimate() for pair in compared]
+        gaps = [compare_groups(board[pair.group], board[pair.other], metric).estimate for pair in compared]
         axes.axvline(0, color=style.GREY, linewidth=1)
         style.with_bars(
             axes, range(len(gaps)), gaps, across=True, color=style.BLACK, marker="o", linestyle=""

@@ -13,9 +13,9 @@ from matplotlib.ticker import MaxNLocator
 from fedsim.report.render.blocks import Block, Figure, Section, Text
 from fedsim.report.render.style import GREY, categorical_colour, legend_below, panels, safe_text
 from fedsim.report.render.tabulate import tabulate
-from fedsim.report.runs.groups import seed_of
+from fedsim.report.runs.groups import Group, seed_of
 from fedsim.report.runs.matching import apart_by
-from fedsim.report.runs.scores import Scoreboard, Scored
+from fedsim.report.runs.predictions import first_fold
 from fedsim.report.words import about
 from fedsim.wording import counted, file_name
 
@@ -29,11 +29,13 @@ _KINDS = {
 }
 
 
-def section(board: Scoreboard) -> Section:
-    partitions = apart_by(list(board), ["dataset", "partition", "clients"])
+def section(groups: Sequence[Group]) -> Section:
+    partitions = apart_by(
+        [group for group in groups if not group.at_sites], ["dataset", "partition", "clients"]
+    )
     blocks: list[Block] = []
-    for label, groups in partitions[:_MOST_PICTURES]:
-        blocks += _blocks(label, board[groups[0]])
+    for label, (first, *_) in partitions[:_MOST_PICTURES]:
+        blocks += _blocks(label, first)
     if rest := partitions[_MOST_PICTURES:]:
         blocks.append(
             Text(f"The pictures of {counted(len(rest), 'more partition')} are in their runs' own reports.")
@@ -41,15 +43,15 @@ def section(board: Scoreboard) -> Section:
     return Section("The clients' rows", [], blocks)
 
 
-def _blocks(label: str, scored: Scored) -> list[Block]:
-    summary = scored.group.summary
-    kind, classes = _KINDS.get(scored.group.task) or ("class", summary["classes"])
+def _blocks(label: str, group: Group) -> list[Block]:
+    summary, counts = group.summary, first_fold(group.runs[0])
+    kind, classes = _KINDS.get(group.task) or ("class", summary["classes"])
     clients, named = (
         summary["client_names"],
         [f"class {each}" if kind == "class" else each for each in classes],
     )
     train, validation, test = (
-        _matrix(scored.counts, split, len(clients), len(classes)) for split in ("train", "validation", "test")
+        _matrix(counts, split, len(clients), len(classes)) for split in ("train", "validation", "test")
     )
     order = np.argsort(-(train + validation + test).sum(axis=1), kind="stable")
     clients, train, validation, test = (
@@ -58,7 +60,7 @@ def _blocks(label: str, scored: Scored) -> list[Block]:
         validation[order],
         test[order],
     )
-    where = f"fold 0 of seed {seed_of(scored.group.runs[0])}, from the largest client down"
+    where = f"fold 0 of seed {seed_of(group.runs[0])}, from the largest client down"
     if len(clients) <= _MOST_BARS and len(classes) <= _MOST_COLOURED:
         caption = f"each client's training and test rows by {kind}, in {where}."
         draw = partial(_draw_bars, train=train, test=test, clients=clients, classes=named)

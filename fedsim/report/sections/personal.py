@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedsim.analyses.scores.parts import FEWEST_SHOWN
-from fedsim.report.findings.finding import Answer, compare
+from fedsim.report.findings.comparison import compare
+from fedsim.report.findings.finding import Answer
 from fedsim.report.render.blocks import Block, Section, TableBlock
 from fedsim.report.render.tabulate import measured, signed, tabulate
 from fedsim.report.runs.explanations import Explained, matrix
@@ -34,7 +35,7 @@ def section(board: Scoreboard) -> Section:
             continue
         findings.append(about(group.label, _finding(scored)))
         blocks.append(_scores(scored))
-        if group.summary.get("explanations") and (explained := Explained(group)).has(PERSONAL_GAP):
+        if group.has_explained_rows and (explained := Explained(group)).has(PERSONAL_GAP):
             floor = explained.distance(ESTIMATOR_FLOOR).mean
             findings.append(
                 about(
@@ -55,15 +56,10 @@ def _finding(scored: Scored) -> str:
     margin, sites = scored.margin(metric), [site for site in scored.sites if not site.too_few]
     if not sites:
         return "no client has enough test rows to judge its personal model."
-    gaps = {site.who: site.scores[PERSONAL][metric] - site.scores[FEDERATED][metric] for site in sites}
-    widened = {who: gap.estimate(scored.settings * len(sites)) for who, gap in gaps.items()}
-    items = [
-        (
-            compare(gap, metric.higher_is_better, margin).verdict,
-            f"{who} ({change(metric, Estimate(gap.mean))})",
-        )
-        for who, gap in widened.items()
-    ]
+    items, tests = [], scored.settings * len(sites)
+    for site in sites:
+        gain = compare(site.scores[PERSONAL][metric], site.scores[FEDERATED][metric], margin, tests)
+        items.append((gain.verdict, f"{site.who} ({change(metric, Estimate(gain.estimate.mean))})"))
     method = scored.group.settings["personal"]
     return (
         f"each client's personal model ({method}) against the federated one, in {metric.label} on its own "
@@ -81,7 +77,7 @@ def _scores(scored: Scored) -> TableBlock:
                 name: site.scores[model][metric] for model, name in _OTHERS.items() if model in site.scores
             }
             row |= {name: measured(score) for name, score in ({"personal": own} | others).items()}
-            row |= {f"personal less {name}": signed(own - score) for name, score in others.items()}
+            row |= {f"personal less {name}": signed(compare(own, score)) for name, score in others.items()}
         rows.append(row | {"caution": site.too_few})
     caption = f"{metric.label} on each client's own test rows. Differences are paired on those rows."
     return tabulate(

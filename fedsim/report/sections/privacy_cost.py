@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.privacy.statement import epsilon_text
+from fedsim.report.findings.comparison import compare_groups
 from fedsim.report.findings.finding import Answer
 from fedsim.report.findings.privacy_cost import Advice, confounders, recommended_epsilon
 from fedsim.report.render import style
@@ -162,7 +163,9 @@ def _cost_table(panels: Sequence[Panel], board: Scoreboard) -> TableBlock | Text
     for group, reference in pairs:
         if reference:
             metrics = [each for each in tabled_metrics([group]) if each.guess or each.name == SLOPE.name]
-            costs = {each.label: signed(board[group].minus(board[reference], each)) for each in metrics}
+            costs = {
+                each.label: signed(compare_groups(board[group], board[reference], each)) for each in metrics
+            }
             rows.append({"setting": group.label, "reference": reference.label, **costs})
     if not rows:
         return Text(

@@ -6,6 +6,7 @@ from functools import partial
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.report.findings.calibration import risks
+from fedsim.report.findings.comparison import compare_groups
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.tabulate import MEAN_AND_SD, Shown, measured, signed, tabulate
@@ -13,6 +14,7 @@ from fedsim.report.runs.groups import Group, labels
 from fedsim.report.runs.matching import by_data
 from fedsim.report.runs.scores import Scoreboard, Scored, compared_metrics, tabled_metrics
 from fedsim.report.sections.captions import score_intervals
+from fedsim.report.sections.joining import client_scores
 from fedsim.report.sections.learning_curves import Curve, curves_figure, rounds_table
 from fedsim.report.sections.risk_curves import risk_figures
 from fedsim.report.words import MODELS, about
@@ -49,38 +51,82 @@ _CALIBRATION = (
     "Calibration. The mean prediction should match what was observed. The slope is one fit on all test rows: "
     "below 1 the predictions are too extreme, and above 1 too cautious."
 )
+_SCORES_STAY = (
+    "This page has no scores and no explanations. They would have no noise, so under an ε they stay at the "
+    "sites: each owner has a report of how well the model does on their own patients, and whether joining "
+    "paid. To see scores over all rows, simulate the study, or run it without noise."
+)
+_OVERALL = {
+    "two classes": (
+        "AUROC, AUPRC, the slope and the curves come from the sites' counts by outcome and predicted risk, "
+        "and so lie a little off those of the rows themselves. The other scores are exact."
+    ),
+    "classification": (
+        "Macro-F1 is the mean of the sites' own, by rows, and guessing means each site's own best guess."
+    ),
+    "regression": "They are those of all these rows together, from each site's sums.",
+    "survival": (
+        "The C-index compares rows within a site only, and is the sites' mean by events; the integrated "
+        "Brier score is their mean by rows."
+    ),
+}
 
 
 def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
     """`shown_elsewhere` holds the groups whose curves another section draws."""
-    groups = list(board)
-    metrics = tabled_metrics(groups)
+    groups, first = list(board), next(iter(board.values()))
+    if not first.has(FEDERATED):
+        return Section("Scores", [_SCORES_STAY] if first.group.noisy else [], upfront=True)
+    metrics, leading = tabled_metrics(groups), compared_metrics(groups)
     # What findings go by comes first.
-    ranked = sorted(
-        (each for each in metrics if each.guess), key=lambda each: each not in compared_metrics(groups)
-    )
+    ranked = sorted((metric for metric in metrics if metric.guess), key=lambda metric: metric not in leading)
     blocks: list[Block] = [
-        Text(_OPENING + meanings(metrics)),
+        Text(_opening(first) + meanings(metrics)),
         _scores_table("scores", _scores_caption(groups), board, ranked),
     ]
-    if of_risks := [each for each in metrics if not each.guess]:
-        by = dict.fromkeys(risks(group) for group in groups if group.task == "survival")
-        caption = _CALIBRATION + f" Survival is judged on the {listed(list(by))}." * bool(by)
+    if of_risks := [metric for metric in metrics if not metric.guess]:
+        caption = _CALIBRATION
+        if horizons := dict.fromkeys(risks(group) for group in groups if group.task == "survival"):
+            caption += f" Survival is judged on the {listed(list(horizons))}."
         blocks.append(_scores_table("calibration", caption, board, of_risks))
     if compared := [scored for scored in board.values() if scored.has(CENTRAL)]:
-        blocks.append(_gap_table(compared, ranked + [each for each in of_risks if each.name == SLOPE.name]))
+        blocks.append(
+            _gap_table(compared, ranked + [slope for slope in of_risks if slope.name == SLOPE.name])
+        )
     if len(groups) <= _FEW_GROUPS:
         for scored in board.values():
-            blocks += risk_figures("risk_curves", scored.group.label, _model_curves(scored, MODELS), board)
+            if models := [model for model in MODELS if scored.has_predictions(model)]:
+                blocks += risk_figures(
+                    "risk_curves", scored.group.label, _model_curves(scored, models), board
+                )
     elif len(groups) <= _MOST_COMPARED:
         caption = f"Test scores of every setting. {score_intervals(groups)}"
         size = (7.0, 1.2 + 0.24 * len(groups))
         blocks.append(Figure("scores", caption, partial(_draw_scores, board=board), size))
-    if rest := [group for group in groups if group not in shown_elsewhere]:
+    if rest := [
+        group for group in groups if board[group].has_learning_curves and group not in shown_elsewhere
+    ]:
         blocks += _learning_curves(rest, board)
         named = [(group.label, group) for group in rest]
         blocks.append(rounds_table("scores_over_rounds", "The federated model over rounds.", named, board))
+    if first.group.at_sites and not first.has(LOCAL_ONLY):  # Or else the section on joining has them.
+        blocks.append(client_scores(first.group, first.sites, collapsed=False))
     return Section("Scores", [], blocks, questions=("useful", "calibration", "federated_vs_central"))
+
+
+def _opening(scored: Scored) -> str:
+    """Say which models were scored, and on whose rows."""
+    group = scored.group
+    if not group.at_sites:
+        return _OPENING
+    sites = [site for site in scored.sites if site.scores]
+    rows = f"{sum(site.rows for site in sites):,} test rows of {listed([site.who for site in sites], 12)}"
+    if group.owner is not None:
+        return f"The federated model on the {rows}, which it did not train on."
+    return (
+        "Each site scored the federated model on test rows that it did not train on. The overall scores "
+        f"are over the {rows}. {_OVERALL['two classes' if len(group.classes) == 2 else group.task]}"
+    )
 
 
 def meanings(metrics: Sequence[Metric]) -> str:
@@ -88,6 +134,8 @@ def meanings(metrics: Sequence[Metric]) -> str:
 
 
 def _scores_caption(groups: Sequence[Group]) -> str:
+    if groups[0].at_sites:
+        return "The federated model's test scores."
     caption = "Test scores of the central and federated models."
     if any(group.settings["patience"] and group.settings["stop_on"] == "test" for group in groups):
         caption += " Training was stopped on the test rows (stop_on=test), which flatters these scores."
@@ -116,15 +164,17 @@ def _scores_table(name: str, caption: str, board: Scoreboard, metrics: Sequence[
             rows.append(
                 {"data set": data, "model": Shown(model.label + which, MODELS[model] + which), **scores}
             )
-    several = any(group.folds * len(group.runs) > 1 for group in board)
-    return tabulate(name, caption, rows, intervals=f"{MEAN_AND_SD} " * several + score_intervals(list(board)))
+    intervals = score_intervals(list(board))
+    if any(group.folds * len(group.runs) > 1 and not group.at_sites for group in board):
+        intervals = f"{MEAN_AND_SD} {intervals}"
+    return tabulate(name, caption, rows, intervals=intervals)
 
 
 def _gap_table(compared: Sequence[Scored], metrics: Sequence[Metric]) -> TableBlock:
     rows = []
     for scored in compared:
         gaps = {
-            metric.label: signed(scored.minus(scored, metric, CENTRAL))
+            metric.label: signed(compare_groups(scored, scored, metric, CENTRAL))
             for metric in metrics
             if metric in scored.scores()
         }

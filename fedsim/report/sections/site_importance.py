@@ -31,7 +31,7 @@ def section(group: Group) -> Section:
     if table is None:
         return Section(_TITLE)
     names, words = group.summary["client_names"], group.summary["explanations"]
-    owner = group.summary.get("owner")
+    owner = group.owner
     told = dict(enumerate(names)) if owner is None else {owner: names[owner]}
     federated = table[table["model"] == FEDERATED.label]
     overall = _overall(federated)

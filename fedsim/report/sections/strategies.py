@@ -7,8 +7,9 @@ from typing import Any
 
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.report.findings.comparison import compare_groups
 from fedsim.report.findings.finding import Answer
-from fedsim.report.findings.scores import against
+from fedsim.report.findings.scores import judge_models
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock
 from fedsim.report.render.tabulate import measured, signed, tabulate
@@ -65,7 +66,7 @@ def _finding(named: Named, board: Scoreboard) -> str:
     (baseline, first), *others = named
     items = []
     for name, group in others:
-        gap = against(board[group], board[first], baseline)
+        gap = judge_models(board[group], board[first], baseline)
         evidence = f" {change(gap.metric, gap.estimate)} in {gap.metric.label}"
         items.append(
             (
@@ -86,7 +87,7 @@ def _differences(label: str, caption: str, named: Named, board: Scoreboard) -> T
         for metric in compared_metrics(group for _, group in named):
             row[metric.label] = measured(scored.scores()[metric])
             row[f"difference in {metric.label}"] = (
-                math.nan if scored is baseline else signed(scored.minus(baseline, metric))
+                math.nan if scored is baseline else signed(compare_groups(scored, baseline, metric))
             )
         pairs = group.scores().index.intersection(baseline.group.scores().index)
         rows.append({**row, "pairs": len(pairs)})
@@ -104,7 +105,7 @@ def _draw(canvas: Canvas, named: Named, colours: Sequence[str], board: Scoreboar
     for axes, metric in zip(layout, metrics, strict=True):
         axes.axvline(0, color=style.GREY, linewidth=1)
         for place, (_, group) in enumerate(named[1:]):
-            gap = board[group].minus(board[named[0][1]], metric).estimate()
+            gap = compare_groups(board[group], board[named[0][1]], metric).estimate
             style.with_bars(axes, [place], [gap], across=True, color=colours[place + 1], marker="o")
         axes.set_xlabel(style.safe_text(f"{metric.label} less {named[0][0]}'s"))
         axes.locator_params(axis="x", nbins=5)

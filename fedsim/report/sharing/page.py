@@ -13,12 +13,13 @@ from fedsim.report.runs.scores import plain_metric
 from fedsim.report.sections import coefficients, site_importance
 from fedsim.report.sections.explanations.importance import importance_blocks, leading_sentence
 from fedsim.report.sections.learning_curves import Curve, curves_figure
+from fedsim.report.sections.opening import copys_lead
 from fedsim.report.sharing.contents import Contents
 from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.runtime.threads import usable_cores
 from fedsim.types import CENTRAL, FEDERATED
-from fedsim.wording import counted, listed
+from fedsim.wording import listed
 
 _MOST_FEATURES = 40
 
@@ -45,24 +46,7 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
         for each in contents.answered
     ]
     title, warnings = "Federated learning: a copy for sharing", copy.summary["warnings"]
-    write_page(folder, title, _lead(group), answered, sections, warnings, (), usable_cores())
-
-
-def _lead(group: Group) -> str:
-    summary, kind = group.summary, "A simulation"
-    if "sites" in summary:
-        kind = "A rehearsal on one machine" if summary.get("rehearsal") else "A study at real sites"
-    data = [f"{summary['data']['rows']:,} rows"] if "rows" in summary["data"] else []
-    data.append(group.outcome)
-    if len(group.classes) == 2:
-        data[-1] = f"the risk of “{group.classes[1]}” against “{group.classes[0]}”"
-        if target := group.settings.get("dataset.target"):
-            data[-1] += f" in the column “{target}”"
-    tested = "one train/test split" if group.folds == 1 else counted(group.folds, "fold")
-    return (
-        f"{kind}, in which {counted(len(summary['client_names']), 'client')} trained one model "
-        f"({group.settings['model']}) together without sharing their rows ({', '.join(data)}), with {tested}."
-    )
+    write_page(folder, title, copys_lead(group), answered, sections, warnings, (), usable_cores())
 
 
 def _learning_curves(group: Group) -> Section:

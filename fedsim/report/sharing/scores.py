@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from fedsim.analyses.scores.bootstrap import Scores, model_scores
+from fedsim.analyses.scores.bootstrap import guessing_metrics, model_scores
 from fedsim.analyses.scores.parts import Site
+from fedsim.analyses.scores.score import Scores
 from fedsim.report.findings.questions import QUESTIONS, answers
 from fedsim.report.render.blocks import Block, Section, TableBlock, Text
 from fedsim.report.render.tabulate import measured, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.predictions import TestedRows
-from fedsim.report.runs.real_sites import ScoredAtSites
-from fedsim.report.runs.scores import Scored, tabled_metrics
+from fedsim.report.runs.scores import Scored, ScoredAtSites, ScoredFromRows, tabled_metrics
 from fedsim.report.sections import validation
 from fedsim.report.sections.scores import meanings
 from fedsim.report.sharing.contents import Contents, only_columns
@@ -38,7 +38,7 @@ _NO_SCORES = (
 )
 
 
-class _SimulationScores(Scored):
+class _SimulationScores(ScoredFromRows):
     """A simulation's scores from the `original` rows, under the names that `group` has for the copy."""
 
     def __init__(self, group: Group, original: Run, by_fold: bool) -> None:
@@ -49,12 +49,11 @@ class _SimulationScores(Scored):
     def _tested(self) -> list[TestedRows]:
         return [TestedRows(self._original)]
 
-    def scores(self, model: ModelId = FEDERATED) -> Scores:
-        if not self._by_fold and model not in self._scores:
-            # A mean over folds of unequal size, less the pooled mean, would isolate the small folds.
-            guesses = [metric.guessing for metric in METRICS.values() if metric.guess]
-            self._scores[model] = model_scores(self.predictions(model), [*METRICS.values(), *guesses], True)
-        return super().scores(model)
+    def _score(self, model: ModelId) -> Scores:
+        if self._by_fold:
+            return super()._score(model)
+        # A mean over folds of unequal size, less the pooled mean, would isolate the small folds.
+        return model_scores(self.predictions(model), [*METRICS.values(), *guessing_metrics()], few_rows=True)
 
 
 def add_simulation_scores(found: Contents, run: Run, group: Group, patients: Patients) -> dict[int, int]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedsim.report.findings.questions import QUESTIONS, answers
 from fedsim.report.runs.groups import Group, group_runs
-from fedsim.report.runs.scores import Scored
+from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.report.sharing.coefficients import common_coefficients, number_columns
 from fedsim.report.sharing.contents import Contents, only_columns
 from fedsim.report.sharing.counts import FEWEST, Patients
@@ -163,7 +163,9 @@ def _add_explanations(found: Contents, run: Run, group: Group, patients: Patient
             found.tables[f"{name}.csv"] = only_columns(table, columns.split())
     if (directions := run.table("directions")) is not None:
         found.tables["directions.csv"] = _common_directions(run, directions, patients)
-    found.answered += answers({group: Scored(group)}, [q for q in QUESTIONS if q.name == "explanations"])
+    found.answered += answers(
+        {group: ScoredFromRows(group)}, [q for q in QUESTIONS if q.name == "explanations"]
+    )
 
 
 def _common_directions(run: Run, table: pd.DataFrame, patients: Patients) -> pd.DataFrame:

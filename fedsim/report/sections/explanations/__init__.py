@@ -37,7 +37,7 @@ _COMPACT = Text(
 
 
 def sections(groups: Sequence[Group]) -> list[Section]:
-    explained = {group: Explained(group) for group in groups if group.summary.get("explanations")}
+    explained = {group: Explained(group) for group in groups if group.has_explained_rows}
     if not explained:
         return []
     settings = list(explained.values())

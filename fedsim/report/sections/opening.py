@@ -1,0 +1,139 @@
+"""What a page opens with: its title, the lead paragraph and the warnings."""
+
+from collections.abc import Sequence
+
+from fedsim.report.guarantee import is_seeded
+from fedsim.report.runs.groups import Group, seed_of
+from fedsim.report.runs.matching import by_data
+from fedsim.report.runs.selection import LeftOut, caveats
+from fedsim.report.runs.series import find_panels
+from fedsim.report.sections.audit import broken_guarantees
+from fedsim.report.sections.privacy_cost import reference_notes
+from fedsim.report.sections.released import counted_records
+from fedsim.report.words import notes_once
+from fedsim.wording import counted, listed
+
+_TESTED_ON = {"site": "tests at sites that took no part", "time": "tests on later rows"}
+_SENT_UNCOVERED = (
+    "The sites sent scores and risk groups without noise, from which the test patients' outcomes can be "
+    "worked out. No ε covers them. Treat risk_groups.csv, and this run's folder, as patients' rows."
+)
+_EPSILON = " ε is the privacy budget: a smaller ε means more noise and more privacy"
+
+
+def title(groups: Sequence[Group]) -> str:
+    """The page's title."""
+    first = groups[0]
+    if first.owner is not None:
+        return f"The federated model at {first.summary['sites'][0]['name']}"
+    if first.at_sites:
+        return f"Federated learning at {counted(len(first.summary['sites']), 'site')}"
+    return f"Federated learning on {listed(list(dict.fromkeys(group.data_name for group in groups)))}"
+
+
+def lead(groups: Sequence[Group]) -> str:
+    """The paragraph that says who trained what on which rows, and how to read the page."""
+    first = groups[0]
+    if first.owner is not None:
+        return _owners_lead(first)
+    return _hubs_lead(first) if first.at_sites else _simulations_lead(groups)
+
+
+def copys_lead(group: Group) -> str:
+    """The lead of a copy for sharing, from only what the copy holds."""
+    summary, outcome = group.summary, group.outcome
+    if len(group.classes) == 2:
+        outcome = f"the risk of “{group.classes[1]}” against “{group.classes[0]}”"
+        if target := group.settings.get("dataset.target"):
+            outcome += f" in the column “{target}”"
+    data = f"{summary['data']['rows']:,} rows, {outcome}" if "rows" in summary["data"] else outcome
+    return (
+        f"{_kind(group)}, in which {counted(len(summary['client_names']), 'client')} trained one model "
+        f"({group.settings['model']}) together without sharing their rows ({data}), with {_folds([group])}."
+    )
+
+
+def warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
+    """What a reader must know before trusting the page, the gravest first."""
+    runs, notes = [run for group in groups for run in group.runs], broken_guarantees(groups)
+    if any("risk_groups.csv" in run.summary["tables"] for run in runs):
+        notes.append(_SENT_UNCOVERED)
+    if left_out:
+        notes.append(
+            f"This report leaves out {counted(len(left_out), 'run')}; its last section says which and why."
+        )
+    stored = [
+        (warning, group.label)
+        for group in groups
+        for run in group.runs
+        for warning in run.summary["warnings"]
+    ]
+    return [*notes, *caveats(runs), *notes_once(stored, len(groups)), *reference_notes(find_panels(groups))]
+
+
+def _kind(group: Group) -> str:
+    if not group.at_sites:
+        return "A simulation"
+    return "A rehearsal on one machine" if group.summary.get("rehearsal") else "A study at real sites"
+
+
+def _count_range(counts: set[int], noun: str) -> str:
+    """Word one count, or several as in "2 to 5 folds"."""
+    most = counted(max(counts), noun)
+    return f"{min(counts):,} to {most}" if len(counts) > 1 else most
+
+
+def _folds(groups: Sequence[Group]) -> str:
+    folds = {group.folds for group in groups}
+    return "one train/test split" if folds == {1} else _count_range(folds, "fold")
+
+
+def _simulations_lead(groups: Sequence[Group]) -> str:
+    data = "; ".join(
+        f"{first.data_name}: {first.summary['data']['rows']:,} rows, {first.outcome}"
+        for _, (first, *_) in by_data(groups)
+    )
+    clients = _count_range({len(group.summary["client_names"]) for group in groups}, "client")
+    design = [counted(len(groups), "setting")] if len(groups) > 1 else []
+    design.append(_folds(groups))
+    splits = {group.settings["split"] for group in groups}
+    design += [words for split, words in _TESTED_ON.items() if splits == {split}]
+    design.append(counted(len({seed_of(run) for group in groups for run in group.runs}), "seed"))
+    text = (
+        f"A simulation in which {clients} train one model together without sharing their rows ({data}), with "
+        f"{listed(design)}. Brackets hold 95% intervals; a verdict on one of many clients or settings allows "
+        "for their number."
+    )
+    if any(group.mechanism != "none" for group in groups):
+        text += f"{_EPSILON}, and ∞ means none."
+    if any(is_seeded(group) for group in groups if group.noisy):
+        text += (
+            " Noise that comes from the seed, as here, protects nothing: it shows what privacy would cost."
+        )
+    return text
+
+
+def _hubs_lead(group: Group) -> str:
+    sites = group.summary["sites"]
+    text = (
+        f"{_kind(group)}, in which {listed([site['name'] for site in sites], 12)} trained one model "
+        f"({group.settings['model']}) together, each with its file in a process of its own "
+        f"({sum(site['rows'] for site in sites):,} {counted_records(group)}, {group.outcome}), with "
+        f"{_folds([group])}. This page is made from what the sites sent."
+    )
+    if any(not site["withheld"] for site in sites):
+        text += " Brackets hold 95% intervals; a verdict on one of many sites allows for their number."
+    if group.noisy:
+        text += f"{_EPSILON}."
+    return text
+
+
+def _owners_lead(group: Group) -> str:
+    [site], names = group.summary["sites"], group.summary["client_names"]
+    return (
+        f"For the owner of {site['name']} alone. In study {group.summary['study']}, {listed(names, 12)} "
+        f"trained one model ({group.settings['model']}) together, with {_folds([group])}. This page shows "
+        f"how it does on this site's own test rows ({site['rows']:,} rows in all, {group.outcome}). None of "
+        "its figures has left the site. They have no noise, and no ε covers them: keep this folder as you "
+        "keep the table. Brackets hold 95% intervals."
+    )
