@@ -28,7 +28,8 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
     """Write report.html, with its findings, figures and tables, into the copy's folder."""
     copy = Run(folder)
     # The sections pass over a table that a run lacks, but a withheld one would be an error.
-    copy.summary = copy.summary | {"withheld": []}
+    # Which settings the user chose matters only between several runs, and a copy does not store it.
+    copy.summary = copy.summary | {"withheld": [], "chosen": []}
     [group] = group_runs([copy])
     withheld: list[Block] = [Text("Withheld from this copy:", tuple(contents.notes))]
     sections = [
