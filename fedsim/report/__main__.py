@@ -10,6 +10,7 @@ from fedsim.runtime.progress import notice, print_result
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Build or share a report as the command line asks, and return the exit status."""
     parser = argparse.ArgumentParser(
         "python -m fedsim.report", description="Build one report from stored runs."
     )

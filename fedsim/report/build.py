@@ -116,7 +116,7 @@ def build_report(
 
 
 def closing_summary(folder: Path) -> str:
-    """What the first screen of the report in this folder says."""
+    """Read the first screen of the report in this folder, as text."""
     return (folder / SUMMARY).read_text("utf-8").rstrip()
 
 
@@ -149,7 +149,7 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
     """Build all sections, in the page's order. One whose estimates the runs lack is empty, and not shown."""
     groups = list(board)
     panels, by_strategy = find_panels(groups), strategy_sets(groups)
-    all_series = [series for panel in panels for series in panel.lines]
+    all_series = [series for panel in panels for series in panel.series]
     drawn = {group for series in all_series for group in (*series.groups, series.reference) if group}
     drawn |= {group for _, named in by_strategy for _, group in named}
     return [

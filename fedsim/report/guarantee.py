@@ -26,11 +26,13 @@ _WEAK_ABOVE = 10  # There one row may already change the odds of an outcome 22,0
 
 
 def _span(epsilons: Iterable[float]) -> str:
+    """Word the range of some values of ε."""
     ordered = sorted(map(float, epsilons))
     return " to ".join(dict.fromkeys(map(epsilon_text, (ordered[0], ordered[-1]))))
 
 
 def _protected(privacy: Mapping[str, Any]) -> str:
+    """Name what a guarantee protects: a row, a group or a client."""
     return _PROTECTED["client" if privacy["unit"] == "client" else privacy.get("record", "row")]
 
 
@@ -45,7 +47,7 @@ def guarantee(noisy: Sequence[Group]) -> str:
     """State the guarantee of these settings. Of each, the seed that spent most speaks."""
     records = [max(group.runs, key=spent_by).privacy for group in noisy]
     seeded = [group for group in noisy if is_seeded(group)]
-    spent = [float(each["epsilon_spent"]) for each in records]
+    spent = [float(record["epsilon_spent"]) for record in records]
     sentences = [_limit(records, hypothetical=len(seeded) == len(noisy))]
     if len(seeded) == len(noisy):
         sentences.insert(0, SEEDED if len(noisy) == 1 else _ALL_SEEDED)
@@ -54,8 +56,11 @@ def guarantee(noisy: Sequence[Group]) -> str:
         sentences.insert(0, f"The noise of {names} comes from the seed, and protects nothing.")
     # In a run that has no `record`, the noise was sized for a row even where rows were grouped.
     by_row = [run.privacy for group in noisy for run in group.runs if "record" not in run.privacy]
-    if largest := [each["group"] for each in by_row if each.get("group")]:
-        rows, worst = max(each["rows"] for each in largest), max(float(each["epsilon"]) for each in largest)
+    if largest := [record["group"] for record in by_row if record.get("group")]:
+        rows, worst = (
+            max(group["rows"] for group in largest),
+            max(float(group["epsilon"]) for group in largest),
+        )
         sentences.append(
             f"For all the rows of one person (a group has up to {rows:,}), ε is at most "
             f"{epsilon_text(worst)}."
@@ -71,21 +76,25 @@ def guarantee(noisy: Sequence[Group]) -> str:
 
 
 def _limit(records: Sequence[Mapping[str, Any]], hypothetical: bool) -> str:
-    """Who can learn how much of what."""
-    spent = _span(each["epsilon_spent"] for each in records)
-    kinds = {(_protected(each), each["trust"], each["delta"], each["neighbouring"]) for each in records}
+    """Say who can learn how much about whom."""
+    spent = _span(record["epsilon_spent"] for record in records)
+    kinds = {
+        (_protected(record), record["trust"], record["delta"], record["neighbouring"]) for record in records
+    }
     if len(kinds) > 1:
         return f"The private models spent ε = {spent}, under guarantees of different kinds."
     ((protected, trust, delta, neighbouring),) = kinds
     observer = _OBSERVERS[trust]
     # An earlier run's shares of noise were not sized against a client, unless some were said to collude.
-    if trust == "secagg" and not all("epsilon_zero_out" in each or each["colluding"] for each in records):
+    if trust == "secagg" and not all(
+        "epsilon_zero_out" in record or record["colluding"] for record in records
+    ):
         observer = "the server or an outsider who sees the model (a client can learn more)"
     opening = "Secret noise of this size would limit" if hypothetical else "Noise in training limits"
     text = f"{opening} what {observer} can learn about {protected}: ε = {spent} was spent, with δ = {delta:g}"
     key, name = ("epsilon_replace_one", "the stricter replace-one")
     if neighbouring == "replace-one":
         key, name = ("epsilon_zero_out", "most papers' zero-out")
-    if all(key in each for each in records):
-        return f"{text} ({_span(each[key] for each in records)} by {name} definition)."
+    if all(key in record for record in records):
+        return f"{text} ({_span(record[key] for record in records)} by {name} definition)."
     return f"{text}."

@@ -9,7 +9,8 @@ _ASKED = ("useful", "calibration", "federated_vs_central")
 
 
 def headline(run: Run) -> str:
+    """Word a run's main findings and its guarantee as one paragraph."""
     board = scoreboard([run])
-    answered = answers(board, [each for each in QUESTIONS if each.name in _ASKED])
-    texts = [found.text for each in answered for found in each.conclusions]
+    answered = answers(board, [question for question in QUESTIONS if question.name in _ASKED])
+    texts = [conclusion.text for answer in answered for conclusion in answer.conclusions]
     return " ".join([*texts, *(guarantee([group]) for group in board if group.noisy)])

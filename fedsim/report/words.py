@@ -16,7 +16,7 @@ MODELS = {LOCAL_ONLY: "alone", FEDERATED: "federated", CENTRAL: "central"}
 
 
 def number(value: float, signed: bool = False) -> str:
-    """Three decimals, or three significant digits for what is very small or very large."""
+    """Format a number with three decimals, or three significant digits if it is very small or large."""
     if math.isnan(value):
         return DASH
     if math.isinf(value):
@@ -28,18 +28,19 @@ def number(value: float, signed: bool = False) -> str:
 
 
 def entry(value: Any) -> str:
+    """Format any value for a table's cell."""
     if isinstance(value, float):
         return number(value)
     return DASH if value is None or value is pd.NA else str(value)
 
 
 def amount(value: float, signed: bool = False) -> str:
-    """A number in the target's units, which may all be small."""
-    return f"{value:{'+' * signed}.3g}" if 0 < abs(value) < 0.01 else number(value, signed)
+    """Format a number in the target's units, which may all be small."""
+    return format(value, "+.3g" if signed else ".3g") if 0 < abs(value) < 0.01 else number(value, signed)
 
 
 def _clear_of_zero(texts: list[str], values: Iterable[float]) -> list[str]:
-    """An interval that leaves out 0 must not seem to reach it: its ends get a digit that is not 0."""
+    """Add digits to an interval that leaves out 0, so that it does not seem to reach it."""
     _, low, high = values
     if low > 0 or high < 0:
         for place, end in ((1, low), (2, high)):
@@ -49,63 +50,70 @@ def _clear_of_zero(texts: list[str], values: Iterable[float]) -> list[str]:
 
 
 def _texts(estimate: Estimate, signed: bool, in_units: bool) -> list[str]:
-    texts = [amount(each, signed) if in_units else number(round(each, 3) + 0.0, signed) for each in estimate]
+    """Format an estimate's value and both ends."""
+    texts = [
+        amount(value, signed) if in_units else number(round(value, 3) + 0.0, signed) for value in estimate
+    ]
     return _clear_of_zero(texts, estimate) if signed else texts
 
 
 def interval(estimate: Estimate, signed: bool = False, in_units: bool = False) -> str:
-    """For tables: 0.912 [0.901, 0.923]."""
+    """Format an estimate for a table: 0.912 [0.901, 0.923]."""
     mean, low, high = _texts(estimate, signed, in_units)
     return f"{mean} [{low}, {high}]" if estimate.has_interval else mean
 
 
 def in_brackets(estimate: Estimate) -> str:
-    """For sentences, after a name: (0.52, from 0.48 to 0.56)."""
+    """Format an estimate to follow a name: (0.52, from 0.48 to 0.56)."""
     mean, low, high = map(amount, estimate)
     return f"({mean}, from {low} to {high})"
 
 
 def percent(estimate: Estimate) -> str:
-    """For sentences: 91.2% (90.1 to 92.3)."""
+    """Format a share for a sentence: 91.2% (90.1 to 92.3)."""
     spread = f" ({100 * estimate.low:.1f} to {100 * estimate.high:.1f})" if estimate.has_interval else ""
     return f"{100 * estimate.mean:.1f}%{spread}"
 
 
 def points(difference: Estimate) -> str:
-    """For sentences: +1.2 points (-0.3 to +2.7)."""
+    """Format a difference of shares for a sentence: +1.2 points (-0.3 to +2.7)."""
     values = [100 * value for value in difference]
     mean, low, high = _clear_of_zero([f"{round(value, 1) + 0.0:+.1f}" for value in values], values)
     return f"{mean} points" + (f" ({low} to {high})" if difference.has_interval else "")
 
 
 def change(metric: Metric, difference: Estimate) -> str:
-    """For sentences: +0.012 (-0.003 to +0.027), or points for a metric that is given in per cent."""
+    """Format a difference in a metric for a sentence: +0.012 (-0.003 to +0.027), or in points."""
     if metric.percent:
         return points(difference)
     digits = 4 if metric in (BRIER, INTEGRATED_BRIER) else 3  # A rare outcome's differ by very little.
-    texts = [DASH if math.isnan(each) else f"{round(each, digits) + 0.0:+.{digits}f}" for each in difference]
+    texts = [
+        DASH if math.isnan(value) else f"{round(value, digits) + 0.0:+.{digits}f}" for value in difference
+    ]
     mean, low, high = _texts(difference, True, True) if metric.in_units else _clear_of_zero(texts, difference)
     return f"{mean} ({low} to {high})" if difference.has_interval else mean
 
 
 def level(metric: Metric, value: float) -> str:
+    """Format one value of a metric."""
     return f"{value:.1%}" if metric.percent else amount(value) if metric.in_units else number(value)
 
 
 def in_sentence(metric: Metric, estimate: Estimate) -> str:
-    """ "accuracy 91.2% (90.1 to 92.3)", or "macro-F1 0.771 (0.750 to 0.792)"."""
+    """Format a metric with its estimate: accuracy 91.2% (90.1 to 92.3)."""
     if metric.percent:
         return f"{metric.label} {percent(estimate)}"
     mean, low, high = _texts(estimate, False, metric.in_units)
-    return f"{metric.label} {mean}" + f" ({low} to {high})" * estimate.has_interval
+    return f"{metric.label} {mean} ({low} to {high})" if estimate.has_interval else f"{metric.label} {mean}"
 
 
 def joined(*labels: str) -> str:
+    """Join the labels that are not empty, with commas."""
     return ", ".join(filter(None, labels))
 
 
 def about(label: str, sentence: str) -> str:
-    """A sentence, led by the label of what it speaks of if there is one."""
+    """Start a sentence with the label of its setting, if there is one."""
     return f"{label}: {sentence}" if label else capitalised(sentence)
 
 
@@ -114,16 +122,20 @@ def capitalised(text: str) -> str:
 
 
 def by_verdict(leads: Mapping[Any, str], items: Sequence[tuple[Any, str]], most: int, mark: str = "") -> str:
-    """A sentence for each verdict that some items have, in the order of `leads`."""
-    having = {lead: [item for found, item in items if found == verdict] for verdict, lead in leads.items()}
+    """Write a sentence for each verdict that some items have, in the order of `leads`."""
+    having = {
+        lead: [item for item_verdict, item in items if item_verdict == verdict]
+        for verdict, lead in leads.items()
+    }
     return " ".join(f"{lead}{mark} {listed(names, most)}." for lead, names in having.items() if names)
 
 
 def notes_once(pairs: Iterable[tuple[str, str]], labels: int) -> list[str]:
-    """Each of these (note, label) pairs' notes once. One that not all `labels` have names those that do."""
+    """List the notes of (note, label) pairs once each, naming the labels of one that not all have."""
     places: dict[str, dict[str, None]] = {}
     for note, label in pairs:
         places.setdefault(note, {})[f"“{label}”"] = None
     return [
-        note if len(own) == labels else f"{note} (In {listed(list(own), 3)}.)" for note, own in places.items()
+        note if len(having) == labels else f"{note} (In {listed(list(having), 3)}.)"
+        for note, having in places.items()
     ]

@@ -45,7 +45,7 @@ def resampled_scores(
 
 
 def as_two_classes(predictions: ByTraining) -> ByTraining:
-    """What the calibration of risks is judged on.
+    """Recast predictions as risks of a yes-or-no outcome, on which calibration is judged.
 
     Of many classes: was the likeliest right, and how sure was the model? Of survival: had the event happened
     by the horizon? Rows that were censored before it are left out, and the others weighted to stand for them.
@@ -62,27 +62,31 @@ def as_two_classes(predictions: ByTraining) -> ByTraining:
 
 
 def _yes_or_no(units: np.ndarray, happened: np.ndarray, risks: np.ndarray) -> Predictions:
+    """Make two-class predictions from outcomes and their predicted risks."""
     risks = np.clip(risks, 1e-7, 1 - 1e-7)
     return Predictions.of(units, happened.astype(np.int64), np.log(np.stack([1 - risks, risks], axis=1)))
 
 
 def _at_horizon(predictions: ByTraining) -> ByTraining:
-    """A seed's folds become one, so that censoring is estimated from all their rows.
+    """Recast survival as the event by the horizon, with weights for censoring.
+
+    A seed's folds become one, so that censoring is estimated from all their rows.
 
     No row is kept where censoring left only a few to stand for all.
     """
-    found = {}
+    two_classes = {}
     for key, rows in _pooled(predictions).items():
-        happened, weights = (each[:, 0] for each in rows.outcomes_by(np.array([rows.horizon])))
+        happened, weights = (by_time[:, 0] for by_time in rows.outcomes_by(np.array([rows.horizon])))
         if not (weights > 0).all() and np.sum(~happened & (weights > 0)) < _FEWEST_FOLLOWED:
             weights = np.zeros(len(weights))
-        found[key] = replace(_yes_or_no(rows.units, happened, rows.predicted), weights=weights).take(
+        two_classes[key] = replace(_yes_or_no(rows.units, happened, rows.predicted), weights=weights).take(
             weights > 0
         )
-    return found
+    return two_classes
 
 
 def _pooled(predictions: ByTraining) -> dict[Training, Predictions]:
+    """Join each seed's folds into one set of rows."""
     return {
         (seed, _ALL_FOLDS): Predictions.joined([rows for key, rows in predictions.items() if key[0] == seed])
         for seed in dict.fromkeys(seed for seed, _ in predictions)
@@ -111,9 +115,9 @@ def _risk_by_horizon(predictions: ByTraining, observed: BootstrapScore) -> dict[
 
 
 def task_metrics(task: str, two_classes: bool) -> list[Metric]:
-    """The columns of scores.csv."""
-    stored = (each for each in METRICS.values() if each.stored and each.task == task)
-    return [each for each in stored if two_classes or not each.two_classes]
+    """List the metrics that scores.csv has for a task."""
+    stored = (metric for metric in METRICS.values() if metric.stored and metric.task == task)
+    return [metric for metric in stored if two_classes or not metric.two_classes]
 
 
 def guessing_metrics() -> list[Metric]:

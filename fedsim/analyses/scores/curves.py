@@ -16,9 +16,11 @@ Bins = list[tuple[float, Estimate]]
 
 
 def _rates(rows: Predictions, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The false and the true positives at each threshold, as shares of all rows."""
+    """Count the false and the true positives at each threshold, as shares of all rows."""
     risks = (np.sort(np.asarray(rows.positive)[rows.labels == label]) for label in (0, 1))
-    false, true = ((len(each) - np.searchsorted(each, thresholds)) / len(rows.labels) for each in risks)
+    false, true = (
+        (len(ordered) - np.searchsorted(ordered, thresholds)) / len(rows.labels) for ordered in risks
+    )
     return false, true
 
 
@@ -32,7 +34,7 @@ def roc(trainings: Sequence[Predictions], false_rates: np.ndarray) -> np.ndarray
 
 
 def net_benefit(rows: Predictions, thresholds: np.ndarray) -> np.ndarray:
-    """Vickers and Elkin's: true positives, less false ones at the odds of the threshold, for each row."""
+    """Compute Vickers and Elkin's net benefit at each threshold of risk."""
     false, true = _rates(rows, thresholds)
     return np.asarray(true - false * thresholds / (1 - thresholds))
 
@@ -47,7 +49,7 @@ def calibration_bins(rows: Predictions, seeds: int) -> Bins:
     place = np.searchsorted(np.quantile(rows.positive, np.arange(1, bins) / bins), rows.positive)
     weights = np.ones(len(place)) if rows.weights is None else rows.weights
     total, predicted, observed, squares = (
-        np.bincount(place, weights * each, bins) for each in (1, rows.positive, rows.labels, weights)
+        np.bincount(place, weights * values, bins) for values in (1, rows.positive, rows.labels, weights)
     )
     counts = total**2 / np.where(squares > 0, squares, 1)  # Kish's effective number of rows.
     return [

@@ -1,4 +1,4 @@
-"""Each client's scores under the local-only, federated and central models, from the stored predictions."""
+"""Each model's scores on a part of the test rows: a client's, a subgroup's or a period's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ INFORMATIVE = {
 
 
 @dataclass(frozen=True, eq=False)
-class Site:
-    """One client's test rows, or a subgroup's. It has no `scores` where so few rows would show through them.
+class Part:
+    """The scores on one part of the test rows. It has none where so few rows would show through them.
 
     Of survival, `class_counts` are the censored rows and the events; of numbers, all rows.
     """
@@ -39,6 +39,7 @@ class Site:
 
     @property
     def who(self) -> str:
+        """The name as a sentence uses it."""
         return f"client {self.name}" if self.name.isdecimal() else self.name
 
     @property
@@ -51,7 +52,7 @@ class Site:
 
     @property
     def informative(self) -> int:
-        """How many of its rows are `INFORMATIVE`."""
+        """Count the rows that are `INFORMATIVE`."""
         usual = (
             self.class_counts.max() if self.task == "classification" else self.rows - self.class_counts[-1]
         )
@@ -59,54 +60,59 @@ class Site:
 
     @property
     def obstacle(self) -> str:
-        """Why its rows cannot tell two models apart; empty if they can."""
+        """Say why its rows cannot tell the federated model from its own; empty if they can."""
         return "no model of its own" if self.scores and LOCAL_ONLY not in self.scores else self.too_few
 
     @property
     def too_few(self) -> str:
-        """Why its rows cannot judge a model; empty if they can."""
+        """Say why its rows cannot judge a model; empty if they can."""
         if not self.scores:
             return f"under {FEWEST_SHOWN} test rows"
         if self.task != "classification":
-            count = self.informative
-            few = f"only {counted(count, INFORMATIVE[self.task][:-1])}" if count else "no events"
-            return few * (count < FEWEST_EVENTS)
+            if (count := self.informative) >= FEWEST_EVENTS:
+                return ""
+            return f"only {counted(count, INFORMATIVE[self.task][:-1])}" if count else "no events"
         if self.one_class:
             return "one class only"
-        events = self.informative
-        return f"only {counted(events, 'test row')} outside its commonest class" * (events < FEWEST_EVENTS)
+        if self.informative >= FEWEST_EVENTS:
+            return ""
+        return f"only {counted(self.informative, 'test row')} outside its commonest class"
 
     def has(self, metric: Metric) -> bool:
+        """Whether it has a model of its own to compare by this metric."""
         return LOCAL_ONLY in self.scores and not (self.one_class and metric is MACRO_F1)
 
 
-def score_sites(
+def score_parts(
     names: Sequence[str],
     task: str,
     classes: int,
     predictions: Mapping[ModelId, Mapping[Training, tuple[Predictions, np.ndarray]]],
-) -> list[Site]:
-    """`predictions` come with each row's client."""
-    own: list[dict[ModelId, dict[Training, Predictions]]] = [{} for _ in names]
+) -> list[Part]:
+    """Score each named part of the test rows. `predictions` come with each row's part."""
+    by_part: list[dict[ModelId, dict[Training, Predictions]]] = [{} for _ in names]
     for model, trainings in predictions.items():
-        for training, (rows, clients) in trainings.items():
-            for client, positions in pd.Series(clients).groupby(clients).indices.items():
-                own[client].setdefault(model, {})[training] = rows.take(positions)
+        for training, (rows, parts) in trainings.items():
+            for part, positions in pd.Series(parts).groupby(parts).indices.items():
+                by_part[part].setdefault(model, {})[training] = rows.take(positions)
     classes = classes or 1 + (task == "survival")
-    return [_site(name, task, classes, each) for name, each in zip(names, own, strict=True)]
+    return [_score_part(name, task, classes, by_model) for name, by_model in zip(names, by_part, strict=True)]
 
 
-def _site(name: str, task: str, classes: int, own: Mapping[ModelId, ByTraining]) -> Site:
+def _score_part(name: str, task: str, classes: int, by_model: Mapping[ModelId, ByTraining]) -> Part:
+    """Score one part's rows under each model."""
     by_seed: dict[int, np.ndarray] = {}
-    for (seed, _), rows in own.get(FEDERATED, {}).items():
+    for (seed, _), rows in by_model.get(FEDERATED, {}).items():
         by_seed[seed] = by_seed.get(seed, 0) + np.bincount(rows.kinds, minlength=classes)
     counts = min(by_seed.values(), key=sum, default=np.zeros(classes, int))
     if counts.sum() < FEWEST_SHOWN:
-        return Site(name, counts, {}, {}, task)
-    scores = {model: model_scores(own[model], METRICS.values(), few_rows=True) for model in own}
-    judged = {model: as_two_classes(own[model]) for model in own if classes == 2 and model != PERSONAL}
-    bins = {
-        model: calibration_bins(Predictions.joined(list(each.values())), len(by_seed))
-        for model, each in judged.items()
+        return Part(name, counts, {}, {}, task)
+    scores = {model: model_scores(by_model[model], METRICS.values(), few_rows=True) for model in by_model}
+    judged = {
+        model: as_two_classes(by_model[model]) for model in by_model if classes == 2 and model != PERSONAL
     }
-    return Site(name, counts, scores, bins, task)
+    bins = {
+        model: calibration_bins(Predictions.joined(list(by_training.values())), len(by_seed))
+        for model, by_training in judged.items()
+    }
+    return Part(name, counts, scores, bins, task)

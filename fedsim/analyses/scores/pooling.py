@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from fedsim.analyses.scores.bootstrap import guessing_metrics, resampled_scores
 from fedsim.analyses.scores.curves import calibration_bins
-from fedsim.analyses.scores.parts import Site
+from fedsim.analyses.scores.parts import Part
 from fedsim.analyses.scores.score import NormalScore, Score, Scores
 from fedsim.analyses.scores.summaries import ALL_FOLDS, GUESS, PREDICTION_SD, restored_scores, rows_of_bins
 from fedsim.tasks import metrics as known
@@ -30,8 +30,11 @@ _OF_RANKS = (known.AUROC, known.AUPRC)
 
 
 @dataclass(frozen=True, eq=False)
-class RealSite(Site):
-    """Its `class_counts` are its other test rows and its informative ones. `sent` has the guesses too."""
+class RealSite(Part):
+    """A real site's scores, as it sent them.
+
+    Its `class_counts` are its other test rows and its informative ones. `sent` has the guesses too.
+    """
 
     client: int = 0
     withheld: str = ""
@@ -101,12 +104,12 @@ def overall_scores(sites: Sequence[RealSite], binary: bool, bins: pd.DataFrame) 
 
 
 def _lost_to_ties(sites: Sequence[RealSite], bins: pd.DataFrame, metric: Metric) -> float:
-    """How far the sites' exact scores lie above those of their bins, in which rows tie: the mean by rows."""
+    """Estimate what a ranking score loses because rows tie within a bin: the sites' mean, by rows."""
     gaps, sizes = [], []
     for site in sites:
-        own = bins[bins["client"] == site.client]
-        if site.sent and len(own):
-            binned = resampled_scores({ALL_FOLDS: rows_of_bins(own)}, [metric])[metric]
+        site_bins = bins[bins["client"] == site.client]
+        if site.sent and len(site_bins):
+            binned = resampled_scores({ALL_FOLDS: rows_of_bins(site_bins)}, [metric])[metric]
             if math.isfinite(gap := site.sent[metric].value - binned.value):
                 gaps.append(gap)
                 sizes.append(site.rows)

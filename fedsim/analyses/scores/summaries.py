@@ -70,25 +70,27 @@ def summarise_scores(
 
 def _risk_bins(two_classes: ByTraining, least: int) -> list[dict[str, Any]]:
     """Count each outcome's rows in the public bins. Empty if either outcome has under `least` patients."""
-    rows, found = Predictions.joined(list(two_classes.values())), list[dict[str, Any]]()
+    rows, records = Predictions.joined(list(two_classes.values())), list[dict[str, Any]]()
     weights = np.ones(len(rows.labels)) if rows.weights is None else rows.weights
     log_odds = np.nan_to_num(np.asarray(rows.log_odds)).clip(-_BINS_END, _BINS_END - _BIN_WIDTH / 2)
     for outcome in (0, 1):
-        own = rows.labels == outcome
-        units = len(np.unique(rows.units[own]))
+        has_outcome = rows.labels == outcome
+        units = len(np.unique(rows.units[has_outcome]))
         if units < least:
             return []
-        bins = _without_small_bins(np.floor(log_odds[own] / _BIN_WIDTH), rows.units[own], least)
+        bins = _without_small_bins(
+            np.floor(log_odds[has_outcome] / _BIN_WIDTH), rows.units[has_outcome], least
+        )
         numbers, counts = np.unique(bins, return_counts=True)
         # Only their total leaves: the flagged rows are taken to fill the bins from the top.
-        flagged = np.clip(rows.predicted[own].sum() - (counts.sum() - counts.cumsum()), 0, counts)
+        flagged = np.clip(rows.predicted[has_outcome].sum() - (counts.sum() - counts.cumsum()), 0, counts)
         for number, count, positive in zip(numbers.tolist(), counts.tolist(), flagged.tolist(), strict=True):
-            weight = float(f"{weights[own][bins == number].mean():.2g}")
-            found.append(
+            weight = float(f"{weights[has_outcome][bins == number].mean():.2g}")
+            records.append(
                 {"outcome": outcome, "low": number * _BIN_WIDTH, "high": (number + 1) * _BIN_WIDTH}
                 | {"rows": count, "units": units, "weight": weight, "flagged": int(positive)}
             )
-    return found
+    return records
 
 
 def _without_small_bins(bins: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
@@ -149,6 +151,7 @@ def restored_scores(table: pd.DataFrame, task: str) -> dict[ModelId, Scores]:
 
 
 def _other_predictor(federated: NormalScore, record: Mapping[Any, Any], name: str) -> NormalScore:
+    """Read the score of the site's own model, or of guessing, on the same rows."""
     variance = record[f"{name}_variance"]
     return replace(
         federated, mean=record[name], stated_variance=variance, predictor=name, difference_variances={}

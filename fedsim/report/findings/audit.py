@@ -27,7 +27,10 @@ _PRECEDENCE = (Answer.REFUTED, Answer.CONSISTENT, Answer.UNDECIDED)
 
 @dataclass(frozen=True)
 class Audit(Finding):
-    """The estimate is the fit's. Without one, its ends are the lower bound from guesses and the stated ε."""
+    """One run's privacy audit, and its verdict.
+
+    The estimate is the fit's. Without one, its ends are the lower bound from guesses and the stated ε.
+    """
 
     label: str
     group: Group
@@ -45,10 +48,13 @@ def _fit(run: Run) -> dict[str, Any]:
 
 
 def audits(groups: Sequence[Group]) -> list[Audit]:
-    """Only an audit that would have objected to half the noise can be consistent."""
-    found = []
+    """Judge every audited run against the ε that it states.
+
+    Only an audit that would have objected to half the noise can be consistent.
+    """
+    results = []
     for group in groups:
-        for run in (each for each in group.runs if each.privacy.get("epsilon_lower_bound") is not None):
+        for run in (run for run in group.runs if run.privacy.get("epsilon_lower_bound") is not None):
             privacy, fit, stated = run.privacy, _fit(run), spent_by(run)
             estimate, verdict = Estimate(math.nan, shown_epsilon(privacy), stated), Answer.UNDECIDED
             if fit:
@@ -59,15 +65,17 @@ def audits(groups: Sequence[Group]) -> list[Audit]:
             elif fit and float(fit["epsilon_low_at_half_the_noise"]) > stated:
                 verdict = Answer.CONSISTENT
             label = joined(group.label, f"seed {seed_of(run)}" if len(group.runs) > 1 else "")
-            found.append(Audit(verdict, estimate, label, group, run))
-    return found
+            results.append(Audit(verdict, estimate, label, group, run))
+    return results
 
 
 def audit(board: Scoreboard) -> Iterator[Conclusion]:
-    """For each setting, a refutation if any seed has one, and else its sharpest audit."""
+    """Answer for each setting: by a refutation if any seed has one, and else by its sharpest audit."""
     for group in board:
         if audited := audits([group]):
-            chosen = min(audited, key=lambda each: (_PRECEDENCE.index(each.verdict), -each.estimate.low))
+            chosen = min(
+                audited, key=lambda result: (_PRECEDENCE.index(result.verdict), -result.estimate.low)
+            )
             brief = f"ε about {chosen.estimate.mean:.3g}" if chosen.fit else ""
             yield Conclusion(
                 chosen.verdict,
@@ -79,22 +87,23 @@ def audit(board: Scoreboard) -> Iterator[Conclusion]:
             )
 
 
-def _text(found: Audit) -> str:
-    privacy, fit, stated = found.run.privacy, found.fit, epsilon_text(spent_by(found.run))
-    if math.isinf(spent_by(found.run)):
+def _text(result: Audit) -> str:
+    """Word an audit's verdict and its evidence."""
+    privacy, fit, stated = result.run.privacy, result.fit, epsilon_text(spent_by(result.run))
+    if math.isinf(spent_by(result.run)):
         return "No ε is stated, so an audit has nothing to object to."
     least = epsilon_text(shown_epsilon(privacy), ROUND_FLOOR)
     text = f"Guessing canaries shows only that ε is at least {least}. "
     if fit:
-        estimate, low, high = (f"{each:.3g}".replace("inf", "∞") for each in found.estimate)
+        estimate, low, high = (f"{value:.3g}".replace("inf", "∞") for value in result.estimate)
         text = (
             f"Canaries sent through the code that trained the model ({PATHS.get(fit['path'], fit['path'])}) "
             f"met {fit['noise_ratio']:.2f} times the noise stated. A parametric fit puts ε at {estimate} "
             f"({low} to {high}), and {stated} is stated. "
         )
-    if found.verdict == Answer.REFUTED:
+    if result.verdict == Answer.REFUTED:
         return f"{text if fit else ''}An audit shows that ε is at least {least}, which contradicts {stated}."
-    if found.verdict == Answer.CONSISTENT:
+    if result.verdict == Answer.CONSISTENT:
         return text + "The audit would have objected to half the noise. It cannot prove the guarantee."
     if fit:
         remedy = "It needs more rounds or weights, or a model with no randomness of its own."

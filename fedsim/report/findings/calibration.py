@@ -55,7 +55,7 @@ class Calibration(NamedTuple):
 
     @property
     def faults(self) -> str:
-        """What is off, as in "too high (...) and too extreme (...)"."""
+        """Say what is off, as in "too high (...) and too extreme (...)"."""
         level = f"too {'high' if self.excess.mean > 0 else 'low'} ({self.level_text})"
         slope = self.slope.mean
         spread = (
@@ -67,15 +67,19 @@ class Calibration(NamedTuple):
 
 
 def _judged(estimate: Estimate, widened: Estimate, ideal: float, least: float, most: float) -> Answer:
+    """Judge one part of calibration: `ok` inside its limits, `off` if clearly not ideal and outside."""
     if estimate.inside(least, most):
         return Answer.OK
     return Answer.OFF if widened.excludes(ideal) and not least <= estimate.mean <= most else Answer.UNDECIDED
 
 
 def calibration_of(scores: Scores, tests: int = 1) -> Calibration:
-    """`tests` counts the models or sites that are judged together. Each can be off in two ways."""
+    """Judge the level and the slope of a model's predictions.
+
+    `tests` counts the models or sites that are judged together. Each can be off in two ways.
+    """
     in_units = BIAS in scores
-    slope, _, mean, excess = (scores[each] for each in (VALUE_CALIBRATION if in_units else CALIBRATION))
+    slope, _, mean, excess = (scores[metric] for metric in (VALUE_CALIBRATION if in_units else CALIBRATION))
     observed, gap = mean.value, excess.estimate()
     margin = BIAS_MARGIN * scores[VALUE_SD].value if in_units else LEVEL_MARGIN * observed * (1 - observed)
     if excess.events < FEWEST_EVENTS and in_units:
@@ -90,10 +94,12 @@ def calibration_of(scores: Scores, tests: int = 1) -> Calibration:
 
 
 def overall(scored: Scored, model: ModelId = FEDERATED) -> Calibration:
+    """Judge a model's calibration on all test rows."""
     return calibration_of(scored.scores(model), scored.settings)
 
 
 def risks(group: Group) -> str:
+    """Name what this group's calibration is about, for a sentence."""
     if group.task == "survival":
         return f"risks by {group.summary['target']} = {group.summary['horizon']:g}"
     if group.task == "regression":
@@ -102,50 +108,57 @@ def risks(group: Group) -> str:
 
 
 def weights_note(group: Group) -> str:
-    """Under privacy only the built-in data sets have class weights, which are public constants."""
+    """Say that class weights shift the risks, where the training had them.
+
+    Under privacy only the built-in data sets have class weights, which are public constants.
+    """
     public = group.mechanism == "none" or group.settings["dataset"] in ("ehms", "breast_cancer")
     note = " Class weights shift them on purpose; balance_classes=false gives unshifted ones."
-    return note * (group.settings["balance_classes"] and public)
+    return note if group.settings["balance_classes"] and public else ""
 
 
 def calibration(board: Scoreboard) -> Iterator[Conclusion]:
+    """Answer for each setting whether the federated model's risks match what happened."""
     for group, scored in board.items():
         if not scored.has(FEDERATED):
             continue
-        found = overall(scored)
-        evidence = f"{found.level_text}, and {in_sentence(SLOPE, found.slope)}, where 1 is ideal"
-        if math.isnan(found.observed):
+        checked = overall(scored)
+        evidence = f"{checked.level_text}, and {in_sentence(SLOPE, checked.slope)}, where 1 is ideal"
+        if math.isnan(checked.observed):
             text = (
                 "cannot be checked: too few test rows were followed so long. An earlier dataset.horizon "
                 "would settle it."
             )
-        elif found.verdict == Answer.OFF:
-            meaning = _SLOPE_MEANS.format("predictions" if found.in_units else "risks")
-            text = f"are {found.faults}." + meaning * (found.on_slope == Answer.OFF)
-        elif found.verdict == Answer.OK:
+        elif checked.verdict == Answer.OFF:
+            meaning = _SLOPE_MEANS.format("predictions" if checked.in_units else "risks")
+            text = f"are {checked.faults}."
+            if checked.on_slope == Answer.OFF:
+                text += meaning
+        elif checked.verdict == Answer.OK:
             text = f"match what happened: {evidence}, and {SLOPES[0]} to {SLOPES[1]} is accepted."
-        elif found.slope.has_interval:
-            text = f"are neither shown right nor wrong: {evidence}. {_remedy(group, found)}"
+        elif checked.slope.has_interval:
+            text = f"may or may not match what happened: {evidence}. {_remedy(group, checked)}"
         else:
             text = (
-                f"have no calibration slope, as they hardly vary or are never wrong: {found.level_text}. "
+                f"have no calibration slope, as they hardly vary or are never wrong: {checked.level_text}. "
                 "More test rows, or a model that learns more, would settle it."
             )
-        by_level = found.on_level == Answer.OFF != found.on_slope
-        level = found.excess.shifted(found.observed)
+        by_level = checked.on_level == Answer.OFF != checked.on_slope
+        level = checked.excess.shifted(checked.observed)
         yield Conclusion(
-            found.verdict,
-            (level if found.in_units else level.within(0, 1)) if by_level else found.slope,
+            checked.verdict,
+            (level if checked.in_units else level.within(0, 1)) if by_level else checked.slope,
             group=group,
             metric=(MEAN_RISK if by_level else SLOPE).name,
             text=capitalised(f"the federated model's {risks(group)} {text}{weights_note(group)}"),
-            brief=found.level_text if by_level else f"slope {number(found.slope.mean)}",
+            brief=checked.level_text if by_level else f"slope {number(checked.slope.mean)}",
         )
 
 
-def _remedy(group: Group, found: Calibration) -> str:
-    if found.on_slope == Answer.OK:
-        margin, miss = found.margin, abs(found.excess.mean)
-        return remedy(group, found.excess, margin - miss if miss < margin else miss)
-    room = min(found.slope.mean - SLOPES[0], SLOPES[1] - found.slope.mean)
-    return remedy(group, found.slope, room if room > 0 else abs(found.slope.mean - 1))
+def _remedy(group: Group, checked: Calibration) -> str:
+    """Say what would settle an undecided calibration."""
+    if checked.on_slope == Answer.OK:
+        margin, miss = checked.margin, abs(checked.excess.mean)
+        return remedy(group, checked.excess, margin - miss if miss < margin else miss)
+    room = min(checked.slope.mean - SLOPES[0], SLOPES[1] - checked.slope.mean)
+    return remedy(group, checked.slope, room if room > 0 else abs(checked.slope.mean - 1))

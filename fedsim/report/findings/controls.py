@@ -52,18 +52,19 @@ _UNDER_PRIVACY = ("clipping", "noise")
 
 
 def effects(setting: Explained) -> dict[str, Effect]:
-    """For each subject that applies. The folds of a setting's runs all count together."""
-    group, found = setting.group, {}
+    """Measure each cause that applies, over all folds of the setting's runs."""
+    group, by_cause = setting.group, {}
     if len(setting.table("control_pairs")):
-        for subject in filter(lambda each: each != "local", CAUSES):
+        for subject in filter(lambda cause: cause != "local", CAUSES):
             if len(pairs := setting.table("control_pairs", subject=subject)):
-                found[subject] = energy_verdict(subject, pairs)
+                by_cause[subject] = energy_verdict(subject, pairs)
             elif _applies(subject, group):
-                found[subject] = Effect()
-    return (found or {"federation": Effect()}) | {"local": _local_effect(setting)}
+                by_cause[subject] = Effect()
+    return (by_cause or {"federation": Effect()}) | {"local": _local_effect(setting)}
 
 
 def _applies(subject: str, group: Group) -> bool:
+    """Whether a group's training has this cause at all."""
     if subject in WITHOUT:
         return subject in group.faults
     return (
@@ -74,7 +75,10 @@ def _applies(subject: str, group: Group) -> bool:
 
 
 def _local_effect(setting: Explained) -> Effect:
-    """Each run has a verdict of its own, on its own clients. Several must agree, and span their intervals."""
+    """Combine the runs' verdicts on a client's own background.
+
+    Each run has a verdict of its own, on its own clients. Several must agree, and span their intervals.
+    """
     stored = setting.table("verdicts", comparison=LOCAL_GAP)
     if stored.empty or stored["distance"].isna().all():
         return Effect()
@@ -86,9 +90,9 @@ def _local_effect(setting: Explained) -> Effect:
     return Effect(verdict, distance, floor, effect, low, high, margin, seeds)
 
 
-def main_shares(setting: Explained, subject: str, found: Effect) -> pd.Series:
+def main_shares(setting: Explained, subject: str, effect: Effect) -> pd.Series:
     """The main features' shares of an effect that is beyond its floor."""
-    if found.verdict != Answer.BEYOND:
+    if effect.verdict != Answer.BEYOND:
         return pd.Series(dtype=float)
     if subject == "local":
         return gap_features(setting, LOCAL_GAP)
@@ -98,24 +102,26 @@ def main_shares(setting: Explained, subject: str, found: Effect) -> pd.Series:
 
 
 def explanations(board: Scoreboard) -> Iterator[Conclusion]:
+    """Answer for each setting what changes its explanations."""
     for group in board:
         if group.has_explained_rows:
             yield from conclusions(Explained(group))
 
 
 def conclusions(setting: Explained) -> Iterator[Conclusion]:
-    for subject, found in effects(setting).items():
-        shares = main_shares(setting, subject, found)
+    """Conclude on each cause that applies to a setting."""
+    for subject, effect in effects(setting).items():
+        shares = main_shares(setting, subject, effect)
         yield Conclusion(
-            Answer(found.verdict),
-            Estimate(found.effect, found.low, found.high),
+            Answer(effect.verdict),
+            Estimate(effect.effect, effect.low, effect.high),
             group=setting.group,
             subject=subject,
             metric="excess_cosine_distance",
-            text=_text(setting, subject, found, shares),
+            text=_text(setting, subject, effect, shares),
             features=tuple(shares.index),
             name=CAUSES[subject].name,
-            brief="" if math.isnan(found.effect) else _signed(found.effect),
+            brief="" if math.isnan(effect.effect) else _signed(effect.effect),
         )
 
 
@@ -123,31 +129,33 @@ def _signed(value: float) -> str:
     return number(round(value, 3) + 0.0, signed=True)
 
 
-def _text(setting: Explained, subject: str, found: Effect, shares: pd.Series) -> str:
+def _text(setting: Explained, subject: str, effect: Effect, shares: pd.Series) -> str:
+    """Word a cause's verdict and its evidence."""
     name, measured = CAUSES[subject]
     unknown = f"Whether {name} changes the explanations cannot be told"
-    if math.isnan(found.effect):
+    if math.isnan(effect.effect):
         return f"{unknown}: {_obstacle(setting, subject)}."
     if setting.group.noisy and subject not in (*_UNDER_PRIVACY, *WITHOUT, "local"):
         measured += ", with no clipping and no noise"
     if setting.group.faults and subject not in (*WITHOUT, "local"):
         measured += f", without the {listed(setting.group.faults)}"
-    spread = f" ({LEVEL:.0%} interval {_signed(found.low)} to {_signed(found.high)})"
+    spread = f" ({LEVEL:.0%} interval {_signed(effect.low)} to {_signed(effect.high)})"
     evidence = (
-        f"{capitalised(measured)}: a distance of {number(found.distance)} where chance gives "
-        f"{number(found.floor)}, an excess of {_signed(found.effect)}{spread * math.isfinite(found.low)}."
+        f"{capitalised(measured)}: a distance of {number(effect.distance)} where chance gives "
+        f"{number(effect.floor)}, an excess of {_signed(effect.effect)}{spread * math.isfinite(effect.low)}."
     )
-    if found.verdict == Answer.WITHIN:
-        bound = f"adds less than {number(found.margin)} to the distance between explanations, if anything"
+    if effect.verdict == Answer.WITHIN:
+        bound = f"adds less than {number(effect.margin)} to the distance between explanations, if anything"
         return f"{capitalised(name)} {bound}. {evidence}"
-    if found.verdict == Answer.BEYOND:
+    if effect.verdict == Answer.BEYOND:
         named = len(shares) and not setting.image_shape
         source = f" {shares.sum():.0%} of it is in {listed(list(shares.index))}." if named else ""
         return f"{capitalised(name)} changes the explanations beyond chance. {evidence}{source}"
-    return f"{unknown}. {evidence} {_remedy(subject, found)}"
+    return f"{unknown}. {evidence} {_remedy(subject, effect)}"
 
 
 def _obstacle(setting: Explained, subject: str) -> str:
+    """Say why a cause could not be measured."""
     if len(setting.features) == 1:
         return "with one feature, explanations can differ only in sign"
     if not setting.group.settings["explain.floors"]:
@@ -162,12 +170,13 @@ def _obstacle(setting: Explained, subject: str) -> str:
     return apart + capitalised(lacking) if math.isfinite(gap) else lacking
 
 
-def _remedy(subject: str, found: Effect) -> str:
-    if found.verdict == Answer.MIXED:
+def _remedy(subject: str, effect: Effect) -> str:
+    """Say what would settle an undecided cause."""
+    if effect.verdict == Answer.MIXED:
         return "The seeds' runs disagree, and each has clients of its own: read their verdicts one by one."
-    if math.isnan(found.low):
-        return f"A verdict needs explain.seeds={found.seeds_needed} or more."
-    if found.seeds_needed:
-        return f"If the estimate holds, explain.seeds={found.seeds_needed} would settle it."
+    if math.isnan(effect.low):
+        return f"A verdict needs explain.seeds={effect.seeds_needed} or more."
+    if effect.seeds_needed:
+        return f"If the estimate holds, explain.seeds={effect.seeds_needed} would settle it."
     other = "a larger explain.background, or more folds" if subject == "local" else "more folds"
     return f"{MOST_SEEDS} seeds would not settle it; {other} might."

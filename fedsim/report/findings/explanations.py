@@ -18,7 +18,9 @@ from fedsim.stats.wording import main_features
 
 @dataclass(frozen=True)
 class Gap(Finding):
-    """The estimate is the distance that was judged, and `floor` what chance gives. `by_seed` counts verdicts.
+    """A verdict on the distance between two sets of explanations.
+
+    The estimate is the distance that was judged, and `floor` what chance gives. `by_seed` counts verdicts.
 
     `seeds_needed` is the `explain.seeds` that should settle an undecided one.
     """
@@ -37,7 +39,7 @@ class Narrowing(Finding):
 
 
 def gap_finding(setting: Explained, gap: str) -> Gap:
-    """The verdict that all of a setting's seeds share, or why there is none."""
+    """Combine the seeds' verdicts on a distance, or say why there is none."""
     stored, distance = setting.table("verdicts", comparison=gap), setting.distance(gap)
     if stored.empty:
         return Gap(Answer.UNMEASURED if setting.has(gap) else Answer.UNDEFINED, distance)
@@ -63,6 +65,7 @@ def gap_features(setting: Explained, gap: str) -> pd.Series:
 
 
 def _change(change: Estimate, higher_is_better: bool) -> Finding:
+    """Judge a paired change, which is unmeasured if it has no interval."""
     return (
         judge_difference(change, higher_is_better)
         if change.has_interval
@@ -71,18 +74,19 @@ def _change(change: Estimate, higher_is_better: bool) -> Finding:
 
 
 def narrowings(settings: Sequence[Explained]) -> list[Narrowing]:
-    """Each strategy and number of local epochs against FedAvg with the most local epochs."""
-    by_group = {each.group: each for each in settings if each.has(CENTRAL_GAP)}
+    """Compare each strategy and number of local epochs with FedAvg at the most local epochs."""
+    by_group = {setting.group: setting for setting in settings if setting.has(CENTRAL_GAP)}
     changes = []
     for _, matched in matched_sets(list(by_group), ["strategy", "local_epochs"]):
         first = min(
-            matched, key=lambda each: (each.settings["strategy"] != "FedAvg", -each.settings["local_epochs"])
+            matched,
+            key=lambda group: (group.settings["strategy"] != "FedAvg", -group.settings["local_epochs"]),
         )
         baseline = by_group[first]
-        for each in (by_group[group] for group in matched if group is not first):
-            paired = each.medians(CENTRAL_GAP) - baseline.medians(CENTRAL_GAP)
-            found = _change(each.estimate(paired), False)
-            changes.append(Narrowing(found.verdict, found.estimate, each, baseline))
+        for setting in (by_group[group] for group in matched if group is not first):
+            paired = setting.medians(CENTRAL_GAP) - baseline.medians(CENTRAL_GAP)
+            change = _change(setting.estimate(paired), False)
+            changes.append(Narrowing(change.verdict, change.estimate, setting, baseline))
     return changes
 
 
@@ -91,15 +95,15 @@ def gap_closed(setting: Explained, table: pd.DataFrame, background: str, combine
 
     It is the paired fall in distance over the mean gap, since a mean of shares would follow the least gap.
     """
-    own, rows = where(table, background="own"), where(table, background=background)
+    own_rows, rows = where(table, background="own"), where(table, background=background)
     before, after, share = (
         ("client_importance_distance", "importance_distance", "importance_closed")
         if combined
         else ("median", "median", "closed")
     )
-    if rows[share].isna().all() or len(rows) != len(own):
+    if rows[share].isna().all() or len(rows) != len(own_rows):
         return Finding(Answer.UNDEFINED, Estimate(math.nan))
-    gap = own[before].to_numpy()
+    gap = own_rows[before].to_numpy()
     return _change(setting.estimate((gap - rows[after]) / np.nanmean(gap)).within(-math.inf, 1), True)
 
 

@@ -23,7 +23,7 @@ class Answer(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """The answer to one question. A question that needs more to be worded has a subclass."""
+    """A verdict, and the estimate that it rests on."""
 
     verdict: Answer
     estimate: Estimate
@@ -47,7 +47,7 @@ class Conclusion(Finding):
 
 
 def remedy(group: Group, estimate: Estimate, room: float) -> str:
-    """What would settle a finding whose interval must shrink to `room` on each side of its estimate."""
+    """Say how many test rows would shrink an interval to `room` on each side of its estimate."""
     times = ((estimate.high - estimate.low) / 2 / room) ** 2 if room > 0 else math.nan
     amount = f"About {max(2, math.ceil(times))} times as many" if times <= 100 else "Many more"
     hint = " (folds=5 tests every row)" if group.folds == 1 else ""
@@ -56,6 +56,7 @@ def remedy(group: Group, estimate: Estimate, room: float) -> str:
 
 
 def margin_text(metric: Metric, margin: float) -> str:
+    """Format the margin within which two models count as the same."""
     if metric.in_units:
         return f"{float(f'{margin:.2g}'):g}"
     return f"{100 * margin:g} point" if metric.percent else number(margin).rstrip("0")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from fedsim.analyses.scores.parts import FEWEST_EVENTS, INFORMATIVE, Site
+from fedsim.analyses.scores.parts import FEWEST_EVENTS, INFORMATIVE, Part
 from fedsim.analyses.scores.score import Scores
 from fedsim.report.findings.calibration import calibration_of, risks
 from fedsim.report.findings.comparison import Comparison, compare
@@ -20,13 +20,16 @@ from fedsim.types import FEDERATED, LOCAL_ONLY
 
 
 def sweeps(board: Scoreboard) -> list[tuple[str, list[Group]]]:
-    """The series over ε that have the same clients throughout, each ending in its reference."""
+    """Find the series over ε that have the same clients throughout, each ending in its reference."""
     groups = [group for group, scored in board.items() if scored.has(LOCAL_ONLY)]
-    found = [(each.label, [*each.groups, *filter(None, [each.reference])]) for each in epsilon_series(groups)]
+    candidates = [
+        (series.label, [*series.groups, *filter(None, [series.reference])])
+        for series in epsilon_series(groups)
+    ]
     return [
-        (label, own)
-        for label, own in found
-        if len(own) > 1 and len({tuple(group.summary["client_names"]) for group in own}) == 1
+        (label, members)
+        for label, members in candidates
+        if len(members) > 1 and len({tuple(group.summary["client_names"]) for group in members}) == 1
     ]
 
 
@@ -38,7 +41,7 @@ class Gains:
         self.tests = scored.settings * max(1, sum(not site.obstacle for site in scored.sites))
         self.of = {site.name: self._gain(site) for site in scored.sites}
 
-    def _gain(self, site: Site) -> Comparison:
+    def _gain(self, site: Part) -> Comparison:
         scores = site.scores if site.has(self.metric) else {FEDERATED: Scores(), LOCAL_ONLY: Scores()}
         federated, alone = scores[FEDERATED][self.metric], scores[LOCAL_ONLY][self.metric]
         gain = compare(federated, alone, self.scored.margin(self.metric), self.tests)
@@ -46,12 +49,13 @@ class Gains:
             return replace(gain, verdict=Answer.UNDECIDED, estimate=Estimate(gain.estimate.mean))
         return gain
 
-    def faults(self, site: Site) -> str:
+    def faults(self, site: Part) -> str:
         """Say how the federated model's risks are off at this site; empty if they are not shown to be."""
         return calibration_of(site.scores[FEDERATED], self.tests).faults if site.scores else ""
 
 
 def gains(board: Scoreboard) -> dict[Group, Gains]:
+    """Compute the gains of each setting in which clients also trained alone."""
     return {group: Gains(scored) for group, scored in board.items() if scored.has(LOCAL_ONLY)}
 
 
@@ -76,7 +80,8 @@ def joining(board: Scoreboard) -> Iterator[Conclusion]:
             )
 
 
-def _sentence(setting: Gains, site: Site) -> str:
+def _sentence(setting: Gains, site: Part) -> str:
+    """Word one client's verdict on joining."""
     gain = setting.of[site.name]
     if site.obstacle or math.isnan(gain.estimate.mean):
         lacks_model = site.scores and LOCAL_ONLY not in site.scores
@@ -91,7 +96,7 @@ def _sentence(setting: Gains, site: Site) -> str:
     return text
 
 
-def joining_from(series: Sequence[Gains], site: Site) -> tuple[float, float]:
-    """From which ε on a client is ahead on average, and clearly. NaN stands for none."""
-    gains = [each.of[site.name].estimate.times(each.metric.sign) for each in series]
-    return break_even([each.scored.group.epsilon for each in series], gains)
+def joining_from(series: Sequence[Gains], site: Part) -> tuple[float, float]:
+    """Find the ε from which a client is ahead on average, and clearly. NaN stands for none."""
+    gains = [setting.of[site.name].estimate.times(setting.metric.sign) for setting in series]
+    return break_even([setting.scored.group.epsilon for setting in series], gains)

@@ -18,7 +18,9 @@ _MOST_FOR_ALL_PAIRS = 3
 
 @dataclass(frozen=True)
 class ModelAgreement:
-    """Over seeds and folds: the rows' median cosine distance, and their mean top features in common.
+    """How far two models' SHAP values agree.
+
+    Over seeds and folds: the rows' median cosine distance, and their mean top features in common.
 
     `same_sign` is the share of those that push the same way. `rank_correlation` is Spearman's, of the
     features' mean |SHAP|. `floors` are each model's distance from itself under another seed.
@@ -34,6 +36,8 @@ class ModelAgreement:
 
 @dataclass(frozen=True)
 class Pair:
+    """Two named groups to compare: the first against the other."""
+
     name: str
     group: Group
     other_name: str
@@ -45,28 +49,28 @@ class Pair:
 
 
 def pairs(named: Named) -> list[Pair]:
-    """All pairs of a few models, or else each against the first. Verdicts allow for one a model."""
+    """Pair all of a few models, or else each with the first."""
     every = [Pair(*later, *earlier) for earlier, later in combinations(named, 2)]
     return every if len(named) <= _MOST_FOR_ALL_PAIRS else every[: len(named) - 1]
 
 
 def agreement(pair: Pair) -> ModelAgreement | None:
-    """Of the two federated models against the pooled background. None if they explain no row in common."""
-    if not all(each.summary["explanations"] for each in (pair.group, pair.other)):
+    """Measure how far two federated models' SHAP values agree; None if they explain no row in common."""
+    if not all(group.summary["explanations"] for group in (pair.group, pair.other)):
         return None
     first, second = Explained(pair.group), Explained(pair.other)
-    ours, theirs = (federated_rows(each).set_index([*REPEAT, "row_id"]) for each in (first, second))
-    lines, rows = [], 0
-    for _, own in ours[ours.index.isin(theirs.index)].groupby(REPEAT):
-        a, b = matrix(own), matrix(theirs.loc[own.index])
+    ours, theirs = (federated_rows(setting).set_index([*REPEAT, "row_id"]) for setting in (first, second))
+    by_repeat, rows = [], 0
+    for _, fold_rows in ours[ours.index.isin(theirs.index)].groupby(REPEAT):
+        a, b = matrix(fold_rows), matrix(theirs.loc[fold_rows.index])
         measures = row_measures(a, b).dropna(subset="cosine")
         sizes = pd.DataFrame({"a": abs(a).mean(axis=0), "b": abs(b).mean(axis=0)})
         means = measures[[f"overlap@{TOP}", f"sign_fraction@{TOP}"]].mean()
-        lines.append([measures["cosine"].median(), *means, sizes.corr("spearman").loc["a", "b"]])
+        by_repeat.append([measures["cosine"].median(), *means, sizes.corr("spearman").loc["a", "b"]])
         rows += len(measures)
     if not rows:
         return None
-    distance, shared, same_sign, correlation = map(first.estimate, zip(*lines, strict=True))
+    distance, shared, same_sign, correlation = map(first.estimate, zip(*by_repeat, strict=True))
     return ModelAgreement(
         rows,
         distance.within(0, 2),

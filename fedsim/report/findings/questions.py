@@ -23,7 +23,10 @@ _MOST_NAMED = 5
 
 @dataclass(frozen=True)
 class ReportQuestion:
-    """Any verdict but these becomes undecided. More than `spelt_out` answers are tallied by verdict."""
+    """A question that reports ask, and the function that answers it.
+
+    Any verdict but these becomes undecided. More than `spelt_out` answers are tallied by verdict.
+    """
 
     name: str
     title: str
@@ -54,6 +57,8 @@ QUESTIONS = (
 
 
 class Line(NamedTuple):
+    """A verdict with its text, as the page lists it."""
+
     verdict: Answer
     text: str
 
@@ -67,62 +72,76 @@ class Answered:
 
     @property
     def in_full(self) -> list[Line]:
-        return [Line(each.verdict, about(each.group.label, each.text)) for each in self.conclusions]
+        """Every conclusion with its whole text."""
+        return [
+            Line(conclusion.verdict, about(conclusion.group.label, conclusion.text))
+            for conclusion in self.conclusions
+        ]
 
     @property
     def tallied(self) -> bool:
+        """Whether there are too many conclusions to spell out on the first screen."""
         return len(self.conclusions) > self.question.spelt_out
 
     @property
     def in_short(self) -> list[Line]:
+        """The conclusions for the first screen: in full, or else their subjects by verdict."""
         if not self.tallied:
             return self.in_full
         names: dict[Answer, list[str]] = {
             verdict: [] for verdict in (*self.question.verdicts, Answer.UNDECIDED)
         }
-        for each in self.conclusions:
-            subject = each.name or (each.subject if isinstance(each.subject, str) else "")
-            name, *more = [*filter(None, [subject, each.group.label, each.brief])] or [""]
-            names[each.verdict].append(name + f" ({': '.join(more)})" * bool(more))
-        return [Line(verdict, f"{listed(own, _MOST_NAMED)}.") for verdict, own in names.items() if own]
+        for conclusion in self.conclusions:
+            subject = conclusion.name or (conclusion.subject if isinstance(conclusion.subject, str) else "")
+            name, *more = [*filter(None, [subject, conclusion.group.label, conclusion.brief])] or [""]
+            names[conclusion.verdict].append(f"{name} ({': '.join(more)})" if more else name)
+        return [
+            Line(verdict, f"{listed(subjects, _MOST_NAMED)}.")
+            for verdict, subjects in names.items()
+            if subjects
+        ]
 
 
 def answers(board: Scoreboard, questions: Sequence[ReportQuestion] = QUESTIONS) -> list[Answered]:
-    """Those of the questions that apply to these runs."""
-    found = []
+    """Answer the questions that apply to these runs."""
+    answered = []
     for question in questions:
         conclusions = [
-            each if each.verdict in question.verdicts else replace(each, verdict=Answer.UNDECIDED)
-            for each in question.answer(board)
+            conclusion
+            if conclusion.verdict in question.verdicts
+            else replace(conclusion, verdict=Answer.UNDECIDED)
+            for conclusion in question.answer(board)
         ]
-        found += [Answered(question, conclusions)] * bool(conclusions)
-    return found
+        if conclusions:
+            answered.append(Answered(question, conclusions))
+    return answered
 
 
 def as_json(answered: Sequence[Answered]) -> list[dict[str, Any]]:
+    """Convert the answers to the entries of findings.json."""
     return [
         {
-            "question": each.question.name,
-            "subject": found.subject,
-            "verdict": found.verdict.value,
-            "metric": found.metric,
-            "estimate": found.estimate.mean,
-            "low": found.estimate.low,
-            "high": found.estimate.high,
-            "text": found.text,
-            "features": found.features,
-            "setting": found.group.label,
-            "runs": [run.folder.resolve().name for run in found.group.runs],
+            "question": answer.question.name,
+            "subject": conclusion.subject,
+            "verdict": conclusion.verdict.value,
+            "metric": conclusion.metric,
+            "estimate": conclusion.estimate.mean,
+            "low": conclusion.estimate.low,
+            "high": conclusion.estimate.high,
+            "text": conclusion.text,
+            "features": conclusion.features,
+            "setting": conclusion.group.label,
+            "runs": [run.folder.resolve().name for run in conclusion.group.runs],
         }
-        for each in answered
-        for found in each.conclusions
+        for answer in answered
+        for conclusion in answer.conclusions
     ]
 
 
 def as_lines(answered: Sequence[Answered]) -> list[str]:
-    """For the terminal."""
+    """Format the answers as lines for the terminal."""
     return [
         line
-        for each in answered
-        for line in (each.question.title, *(f"  [{verdict}] {text}" for verdict, text in each.in_short))
+        for answer in answered
+        for line in (answer.question.title, *(f"  [{verdict}] {text}" for verdict, text in answer.in_short))
     ]

@@ -25,6 +25,7 @@ _CLAUSES = {
 
 
 def useful(board: Scoreboard) -> Iterator[Conclusion]:
+    """Answer for each setting whether the federated model beats guessing."""
     for group, scored in board.items():
         if not scored.has(FEDERATED):
             continue
@@ -53,20 +54,21 @@ def useful(board: Scoreboard) -> Iterator[Conclusion]:
 
 
 def _in_plain_terms(scored: Scored) -> str:
+    """Add a score that a reader knows, such as accuracy, beside that of guessing."""
     if scored.group.task == "survival":
         brier = risk_metric(scored.group)
-        ours, guess = (level(brier, each) for each in (scored.estimate(brier).mean, scored.guess(brier)))
+        ours, guess = (level(brier, value) for value in (scored.estimate(brier).mean, scored.guess(brier)))
         whom = scored.guessed_for(brier)
-        told = f" Its {brier.label} is {ours}, and that of one Kaplan-Meier curve for {whom} {guess}."
-        return told * (scored.main_metric is not brier)
+        sentence = f" Its {brier.label} is {ours}, and that of one Kaplan-Meier curve for {whom} {guess}."
+        return sentence if scored.main_metric is not brier else ""
     if scored.group.task == "regression":
         error = RMSE if scored.main_metric is MAE else MAE
-        ours, guess = (level(error, each) for each in (scored.estimate(error).mean, scored.guess(error)))
+        ours, guess = (level(error, value) for value in (scored.estimate(error).mean, scored.guess(error)))
         return f" Its {error.label} is {ours}, and that of one value for {scored.guessed_for(error)} {guess}."
     if scored.main_metric is ACCURACY:
         return ""
-    threshold = f" at a threshold of {scored.group.settings['threshold']:g}" * (
-        len(scored.group.classes) == 2
+    threshold = (
+        f" at a threshold of {scored.group.settings['threshold']:g}" if len(scored.group.classes) == 2 else ""
     )
     whose = "the" if (whom := scored.guessed_for(ACCURACY)) == "all rows" else f"{whom}'s"
     return (
@@ -84,6 +86,7 @@ class Judgement(Finding):
     notes: str
 
     def conclusion(self, group: Group, opening: str, subject: float | None = None) -> Conclusion:
+        """Make the entry of findings.json, whose text starts with `opening`."""
         return Conclusion(
             self.verdict,
             self.estimate,
@@ -150,59 +153,65 @@ def worse_risks(scored: Scored, other: Scored, model: ModelId) -> bool:
 def _with_risks(
     ranking: Judgement, evidence: str, scored: Scored, other: Scored, name: str, model: ModelId
 ) -> Judgement:
-    """Calibration can make the verdict on discrimination worse, or unsettle it, but never better."""
+    """Let calibration worsen or unsettle the verdict on discrimination. It never improves it."""
     metric = risk_metric(scored.group)
     comparison = _compare_for_verdict(scored, other, metric, model)
     gap = comparison.estimate
     ours, theirs = overall(scored), overall(other, model)
     brier = f"the {metric.label} differs by {change(metric, gap)}, where less is better"
-    own = f" Its {risks(scored.group)} are {ours.faults}." * (ours.verdict == Answer.OFF)
+    our_faults = f" Its {risks(scored.group)} are {ours.faults}." if ours.verdict == Answer.OFF else ""
     if ranking.verdict != Answer.WORSE and worse_risks(scored, other, model):
         if ranking.verdict == Answer.BETTER:
             clause = f"ranks rows better than {name} ({evidence}), but gives worse risks: {brier}"
-            notes = f"{own} metric={ranking.metric.name} or metric={metric.name} would settle it."
+            notes = f"{our_faults} metric={ranking.metric.name} or metric={metric.name} would settle it."
             return Judgement(Answer.UNDECIDED, ranking.estimate, ranking.metric, clause, notes)
         return Judgement(
-            Answer.WORSE, gap, metric, f"gives worse risks than {name}: {brier}", f"{own} It has {evidence}."
+            Answer.WORSE,
+            gap,
+            metric,
+            f"gives worse risks than {name}: {brier}",
+            f"{our_faults} It has {evidence}.",
         )
     if ranking.verdict == Answer.SAME and not gap.high <= comparison.margin:
         clause = f"ranks rows as well as {name} ({evidence}), but may give worse risks: {brier}"
-        notes = f"{own} {comparison_remedy(scored.group, comparison)}"
+        notes = f"{our_faults} {comparison_remedy(scored.group, comparison)}"
         return Judgement(Answer.UNDECIDED, gap, metric, clause, notes)
-    others = f" The risks of {name} are {theirs.faults}." * (theirs.verdict == Answer.OFF)
+    others = f" The risks of {name} are {theirs.faults}." if theirs.verdict == Answer.OFF else ""
     return Judgement(
-        ranking.verdict, ranking.estimate, ranking.metric, ranking.clause, own + others + ranking.notes
+        ranking.verdict, ranking.estimate, ranking.metric, ranking.clause, our_faults + others + ranking.notes
     )
 
 
 def federated_vs_central(board: Scoreboard) -> Iterator[Conclusion]:
+    """Answer for each setting how the federated model compares with the central one."""
     for group, scored in board.items():
         if scored.has(CENTRAL):
             private = group.mechanism != "none"
-            name = "the central one" + " without privacy" * private
-            found = judge_models(scored, scored, name, CENTRAL)
-            if found.verdict != Answer.WORSE:
-                found = replace(found, notes=found.notes + _overfitting(scored))
-            yield _of_two_models(found, group).conclusion(group, f"The {'private ' * private}federated model")
+            name = "the central one without privacy" if private else "the central one"
+            judgement = judge_models(scored, scored, name, CENTRAL)
+            if judgement.verdict != Answer.WORSE:
+                judgement = replace(judgement, notes=judgement.notes + _overfitting(scored))
+            opening = "The private federated model" if private else "The federated model"
+            yield _of_two_models(judgement, group).conclusion(group, opening)
 
 
-def _of_two_models(found: Judgement, group: Group) -> Judgement:
-    """Privacy can bring another model, and a lead may then be that model's, and not the federation's."""
+def _of_two_models(judgement: Judgement, group: Group) -> Judgement:
+    """Qualify a verdict where the central model is of another kind, which may itself be the cause."""
     ours = group.settings["model"]
     if (theirs := group.settings["central_model.name"]) == ours:
-        return found
-    notes = f"{found.notes} The federated model is {ours}, and the central one {theirs}."
-    if found.verdict != Answer.BETTER:
-        return replace(found, notes=notes)
+        return judgement
+    notes = f"{judgement.notes} The federated model is {ours}, and the central one {theirs}."
+    if judgement.verdict != Answer.BETTER:
+        return replace(judgement, notes=notes)
     notes += (
         f" The lead may be that of the model alone: model={ours} gives it to both, which would settle it."
     )
-    clause = found.clause.replace("is better than", "scores above")
-    return replace(found, verdict=Answer.UNDECIDED, clause=clause, notes=notes)
+    clause = judgement.clause.replace("is better than", "scores above")
+    return replace(judgement, verdict=Answer.UNDECIDED, clause=clause, notes=notes)
 
 
 def _overfitting(scored: Scored) -> str:
-    """A baseline that was trained past its best flatters what it is compared with."""
+    """Warn if the central model was trained past its best, which flatters federation."""
     best = scored.group.history(CENTRAL).groupby(["seed", "fold"])[LOSS.name].min().mean()
     if scored.group.classes:
         kept, margin = scored.scores(CENTRAL)[LOSS].value, scored.margin(LOSS)
@@ -212,14 +221,15 @@ def _overfitting(scored: Scored) -> str:
         f" The central model overfits, which flatters federation: its test loss rose from {number(best)} to "
         f"{number(kept)}. Lower central_epochs, or set patience."
     )
-    return note * bool(kept - best > 2 * margin)
+    return note if kept - best > 2 * margin else ""
 
 
 def _kept_loss(group: Group) -> float:
+    """The central model's mean test loss, in the rounds that were kept."""
     losses = group.history(CENTRAL).set_index(["seed", "fold", "round"])[LOSS.name]
     kept = [
-        (seed_of(run), *each)
+        (seed_of(run), *fold_and_round)
         for run in group.runs
-        for each in enumerate(run.summary["kept_rounds"][CENTRAL.name])
+        for fold_and_round in enumerate(run.summary["kept_rounds"][CENTRAL.name])
     ]
     return float(losses.reindex(kept).mean())

@@ -48,6 +48,7 @@ class DistanceSeries:
 
 
 def _series(label: str, reference: Explained, members: Sequence[tuple[float, Explained]]) -> DistanceSeries:
+    """Measure how far each member's explanations lie from the reference's, over the seed floor."""
     keys = [*REPEAT, "row_id", "explained_class"]
     theirs = federated_rows(reference).set_index(keys)
     floors = reference.medians(reference.seed_floor)
@@ -74,17 +75,20 @@ def _series(label: str, reference: Explained, members: Sequence[tuple[float, Exp
 
 
 def privacy_series(settings: Sequence[Explained]) -> list[DistanceSeries]:
-    by_group = {each.group: each for each in settings}
+    """Compare each series over ε with its reference without noise."""
+    by_group = {setting.group: setting for setting in settings}
     return [
-        _series(each.label, by_group[each.reference], [(one.epsilon, by_group[one]) for one in each.groups])
-        for each in epsilon_series(list(by_group))
-        if each.reference
+        _series(
+            series.label, by_group[series.reference], [(one.epsilon, by_group[one]) for one in series.groups]
+        )
+        for series in epsilon_series(list(by_group))
+        if series.reference
     ]
 
 
 def heterogeneity_series(settings: Sequence[Explained]) -> list[DistanceSeries]:
-    """The reference is the most even class mix that was run: the largest alpha."""
-    by_group = {each.group: each for each in settings if ALPHA in each.group.settings}
+    """Compare each series over α with its most even class mix, the largest α."""
+    by_group = {setting.group: setting for setting in settings if ALPHA in setting.group.settings}
     all_series = []
     for label, matched in matched_sets(list(by_group), [ALPHA]):
         members = [(float(group.settings[ALPHA]), by_group[group]) for group in matched]

@@ -17,7 +17,9 @@ class Text:
 
 @dataclass(frozen=True, eq=False)
 class TableBlock:
-    """`frame` is shown without its index. Floats are rounded for the eye, and a missing value is a dash.
+    """A table of the report.
+
+    `frame` is shown without its index. Floats are rounded for the eye, and a missing value is a dash.
 
     `numbers`, if given, goes to the CSV file in its place: unrounded, one value an entry.
     A `collapsed` table stays closed on the page until the reader opens it. `for_paper`, if given, goes to
@@ -34,7 +36,10 @@ class TableBlock:
 
 @dataclass(frozen=True, eq=False)
 class Figure:
-    """`draw` fills an empty matplotlib figure of `size` inches, which has the constrained layout."""
+    """A figure of the report.
+
+    `draw` fills an empty matplotlib figure of `size` inches, which has the constrained layout.
+    """
 
     name: str
     caption: str
@@ -47,7 +52,9 @@ Block = Text | TableBlock | Figure
 
 @dataclass(frozen=True)
 class Section:
-    """`findings` are sentences that open the section, and its `blocks` follow.
+    """A titled part of the page.
+
+    `findings` are sentences that open the section, and its `blocks` follow.
 
     The findings of an `upfront` section also stand on the page's first screen and in the closing summary,
     after the answers to the questions. `questions` names those of which it gives the detail.

@@ -18,12 +18,15 @@ DPI = 200
 
 
 class Drawn(NamedTuple):
+    """A figure's two files, and whether the font lacked some of its characters."""
+
     png: bytes
     pdf: bytes
     lacks_glyphs: bool
 
 
 def draw(figure: Figure, workers: int) -> Drawn:
+    """Draw a figure as PNG and PDF, leaving the caller's matplotlib settings alone."""
     png, pdf = io.BytesIO(), io.BytesIO()
     with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
@@ -38,7 +41,7 @@ def draw(figure: Figure, workers: int) -> Drawn:
             partial(canvas.savefig, pdf, format="pdf", metadata={"CreationDate": None}),
         ]
         spread(lambda save: save(), savers, min(workers, len(savers)))
-    others = [each for each in caught if not str(each.message).startswith("Glyph")]
-    for each in others:
-        warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    others = [warning for warning in caught if not str(warning.message).startswith("Glyph")]
+    for warning in others:
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return Drawn(png.getvalue(), pdf.getvalue(), len(others) < len(caught))

@@ -37,18 +37,21 @@ _ESCAPES = {
 
 
 def escape(text: str) -> str:
+    """Escape plain text for LaTeX."""
     line = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
     line = re.sub(r"(?<![^\s\[(])-(?=\d)", "−", line)  # A minus sign, not a hyphen.
     return re.sub("-(?=-)", "-\0", line).translate(str.maketrans({**_ESCAPES, "\0": "{}"}))
 
 
 def _alignment(texts: Sequence[str]) -> str:
+    """Choose a column's type: wrapped if wide, right for numbers, and else left."""
     if max(map(len, texts), default=0) > _WRAPPED_WIDTH:
         return r"p{0.35\linewidth}"
     return "r" if all(_NUMERIC.fullmatch(text) for text in texts) else "l"
 
 
 def latex_table(name: str, caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Write a table as LaTeX: a float, or a longtable if it is longer than a page."""
     columns = "".join(_alignment([row[at] for row in rows]) for at in range(len(header)))
     head, *body = (" & ".join(map(escape, row)) + r" \\" for row in (header, *rows))
     title, top = rf"\caption{{{escape(caption)}}}\label{{tab:{name}}}", [r"\toprule", head, r"\midrule"]

@@ -41,6 +41,7 @@ def write_page(
     failed: Sequence[tuple[str, str]],
     workers: int,
 ) -> Path:
+    """Write the page and all its files into `out`, and return the page's path."""
     sections = [section for section in sections if section.findings or section.blocks]
     names = _names([block for section in sections for block in section.blocks])
     files = [file.format(name) for block, name in names.items() for file in _FILES[type(block)]]
@@ -80,6 +81,7 @@ def write_page(
 
 
 def _seal(out: Path, files: list[str]) -> None:
+    """Record the report's files with their checksums."""
     write_json(out / REPORT_FILES, {"files": files, "checksums": checksums(out, [*files, *_ALWAYS])})
 
 
@@ -111,6 +113,7 @@ def _replace_manifest(out: Path, files: list[str]) -> None:
 
 
 def _figure(figure: Figure, workers: int, png: Path, pdf: Path) -> dict[str, Any]:
+    """Write a figure's files, and return what the template shows of it."""
     drawn = draw(figure, workers)
     write_bytes(png, drawn.png)
     write_bytes(pdf, drawn.pdf)
@@ -123,6 +126,7 @@ def _figure(figure: Figure, workers: int, png: Path, pdf: Path) -> dict[str, Any
 
 
 def _table(table: TableBlock, csv: Path, tex: Path) -> dict[str, Any]:
+    """Write a table's files, and return what the template shows of it."""
     header, rows = _texts(table)
     paper = table.for_paper or table
     write_table(csv, table.frame if table.numbers is None else table.numbers)
@@ -137,5 +141,6 @@ def _table(table: TableBlock, csv: Path, tex: Path) -> dict[str, Any]:
 
 
 def _texts(table: TableBlock) -> tuple[list[str], list[list[str]]]:
+    """Format a table's header and cells."""
     rows = [[entry(value) for value in row] for row in table.frame.itertuples(index=False, name=None)]
     return [str(column) for column in table.frame.columns], rows

@@ -62,12 +62,12 @@ def categorical_colour(index: int) -> str:
 
 
 def ordered_colours(count: int) -> list[str]:
-    """Dark to light, for lines that have an order."""
+    """Choose colours from dark to light, for curves that have an order."""
     return [to_hex(colormaps["viridis"](0.88 * index / max(count - 1, 1))) for index in range(count)]
 
 
 def safe_text(text: object, width: int = 48) -> str:
-    """A user's text for a figure: one short line, never mathematics, and never dropped from a legend."""
+    """Make a user's text fit for a figure: one short line, never mathematics, never hidden in a legend."""
     line = re.sub(r"[\s\x00-\x1f\x7f]+", " ", str(text))
     if len(line) > width:
         line = f"{line[: width // 2]}…{line[-((width - 1) // 2) :]}"
@@ -91,6 +91,7 @@ def panels_size(count: int, columns: int = 3, height: float = 2.5) -> tuple[floa
 
 
 def panels(figure: Figure, count: int, columns: int = 3, *, sharey: bool = False) -> list[Axes]:
+    """Add `count` panels to a figure, in rows of `columns`."""
     columns = min(columns, count)
     layout = figure.add_gridspec(math.ceil(count / columns), columns)
     first = figure.add_subplot(layout[0])
@@ -108,7 +109,7 @@ def name_rows(layout: Iterable[Axes], names: Sequence[str], margin: float = 0.5)
 
 
 def legend_below(figure: Figure) -> None:
-    """One legend for all panels, with each label once, in as many columns as fit."""
+    """Add one legend below all panels, with each label once."""
     entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
@@ -122,14 +123,14 @@ def legend_below(figure: Figure) -> None:
 def with_bars(
     axes: Axes, places: Any, estimates: Sequence[Estimate], across: bool = False, **style: Any
 ) -> None:
-    """Points with their intervals; `across` puts the values on the horizontal axis."""
+    """Plot estimates as points with their intervals. `across` puts the values on the horizontal axis."""
     means, lows, highs = zip(*estimates, strict=True)
     (axes.hlines if across else axes.vlines)(places, lows, highs, color=style["color"], linewidth=1)
     axes.plot(*((means, places) if across else (places, means)), **style)
 
 
 def risk_axes(axes: Axes, most: float, rare: bool) -> None:
-    """Predicted against observed risk, up to `most`. A `rare` outcome gets square-root scales."""
+    """Set up axes of observed against predicted risk. A `rare` outcome gets square-root scales."""
     most = min(1.0, max(1.08 * most, 1e-3))
     axes.plot([0, most], [0, most], color=GREY, linestyle=":", linewidth=1)
     for axis, scale in ((axes.xaxis, axes.set_xscale), (axes.yaxis, axes.set_yscale)):
@@ -143,5 +144,6 @@ def risk_axes(axes: Axes, most: float, rare: bool) -> None:
 
 
 def model_style(model: ModelId) -> dict[str, Any]:
+    """The colour, marker and label that a model has in every figure."""
     marker = {FEDERATED: "o", CENTRAL: "s", LOCAL_ONLY: "^"}[model]
     return {"color": COLOURS[model], "marker": marker, "label": MODELS[model]}

@@ -33,19 +33,21 @@ def signed(difference: Estimate | Comparison, in_units: bool = False) -> Shown:
 
 
 def measured(score: Score, with_sd: bool = False) -> Shown:
-    """The page shows its interval and, `with_sd`, its SD too."""
+    """Show a score with its interval and, `with_sd`, its SD too."""
     estimate = score.estimate()
     mean, bracket, bounds = interval(estimate, in_units=score.metric.in_units).partition(" [")
-    sd = (f" ± {amount(score.sd)}" if score.metric.in_units else f" ± {score.sd:.3f}") * (
-        with_sd and math.isfinite(score.sd)
-    )
+    sd = ""
+    if with_sd and math.isfinite(score.sd):
+        sd = f" ± {amount(score.sd)}" if score.metric.in_units else f" ± {score.sd:.3f}"
     return Shown(estimate, mean + sd + bracket + bounds, score.sd)
 
 
 def tabulate(
     name: str, caption: str, rows: Sequence[Mapping[str, Any]], collapsed: bool = False, intervals: str = ""
 ) -> TableBlock:
-    """An Estimate takes one entry on the page and three in the CSV file. Empty columns are dropped.
+    """Build a table from rows, as text for the page and as numbers for the CSV file.
+
+    An Estimate takes one entry on the page and three in the CSV file. Empty columns are dropped.
 
     `intervals` is the caption's sentence on them. Where entries have an SD, LaTeX gives it in their place.
     """
@@ -56,7 +58,7 @@ def tabulate(
         return pd.DataFrame([[wording(row.get(key)) for key in order] for row in rows], columns=order)
 
     numbers = pd.DataFrame(
-        [dict(each for key in order for each in _numbers(key, row.get(key))) for row in rows]
+        [dict(column for key in order for column in _numbers(key, row.get(key))) for row in rows]
     )
     paper = None
     if any(_has_sd(value) for row in rows for value in row.values()):
@@ -69,17 +71,20 @@ def _has_sd(value: Any) -> bool:
 
 
 def _mean_and_sd(value: Any) -> str:
+    """Format a cell for LaTeX, with its SD in place of its interval."""
     mean = _words(value).split()[0] if isinstance(getattr(value, "value", value), Estimate) else _words(value)
     return f"{mean} ± {value.sd:.3f}" if _has_sd(value) else mean
 
 
 def _words(value: Any) -> str:
+    """Format a cell for the page."""
     if isinstance(value, Shown):
         return value.text
     return interval(value) if isinstance(value, Estimate) else entry(value)
 
 
 def _numbers(key: str, value: Any) -> list[tuple[str, Any]]:
+    """Split a cell into its columns of the CSV file."""
     sd = [(f"SD of {key}", value.sd)] if _has_sd(value) else []
     value = value.value if isinstance(value, Shown) else value
     if isinstance(value, Estimate):
@@ -88,4 +93,5 @@ def _numbers(key: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def bound(value: Any, rounding: str = ROUND_CEILING) -> Shown:
+    """Show a privacy parameter, rounded in the safe direction."""
     return Shown(float(value), epsilon_text(float(value), rounding))

@@ -38,15 +38,15 @@ class Explained:
 
     def first_seed_rows(self) -> dict[str, pd.DataFrame]:
         """The first seed's explanations, by scenario."""
-        found = {name: self.table("shap", seed=self.first_seed, scenario=name) for name in SCENARIOS}
-        return {name: rows for name, rows in found.items() if len(rows)}
+        by_scenario = {name: self.table("shap", seed=self.first_seed, scenario=name) for name in SCENARIOS}
+        return {name: rows for name, rows in by_scenario.items() if len(rows)}
 
     def importance(self, source: str) -> pd.DataFrame:
         """Mean |SHAP|, a row for each seed and fold and a column for each feature; no rows if not stored."""
         return self._by_feature(self.table("importance", source=source), REPEAT)
 
     def by_training(self, source: str) -> pd.DataFrame:
-        """The same on the floors' rows, with a row for every model that the floors trained."""
+        """Mean |SHAP| on the floors' rows, for every model that the floors trained."""
         return self._by_feature(self.table("seed_importance", source=source), [*REPEAT, "replicate"])
 
     def _by_feature(self, stored: pd.DataFrame, index: list[str]) -> pd.DataFrame:
@@ -72,12 +72,14 @@ class Explained:
         return self._medians[comparison] if self.has(comparison) else pd.Series(dtype=float)
 
     def estimate(self, by_repeat: Any) -> Estimate:
+        """Average one value for each seed and fold, with its interval."""
         return mean_interval(by_repeat, self.group.folds)
 
     def mean_distance(self, by_repeat: Any) -> Estimate:
         return self.estimate(by_repeat).within(0, 2)
 
     def distance(self, comparison: str) -> Estimate:
+        """The mean of a comparison's median cosine distances, with its interval."""
         return self.mean_distance(self.medians(comparison))
 
     @property
@@ -98,18 +100,20 @@ def where(table: pd.DataFrame | None, **values: object) -> pd.DataFrame:
 
 
 def federated_rows(setting: Explained) -> pd.DataFrame:
-    """Read afresh and not kept: a sweep's explanations together can outgrow the memory."""
+    """Read the federated model's SHAP values. They are not kept: a sweep's can outgrow the memory."""
     return where(setting.group.table("shap"), scenario=FEDERATED_POOLED)
 
 
 def matrix(rows: pd.DataFrame) -> np.ndarray:
+    """Stack the rows' values as (rows, features)."""
     return np.stack(list(rows["values"]))
 
 
 def gaps_in(settings: Sequence[Explained]) -> list[str]:
-    return [gap for gap in FLOOR_OF if any(each.has(gap) for each in settings)]
+    """List the distances that any of these settings has measured."""
+    return [gap for gap in FLOOR_OF if any(setting.has(gap) for setting in settings)]
 
 
 def seed_entry(setting: Explained, seed: int) -> int | None:
-    """A table names the seed only where there are several."""
+    """The seed for a table's cell; None where the setting has only one."""
     return seed if len(setting.group.runs) > 1 else None

@@ -70,7 +70,7 @@ class Group:
 
     @property
     def faults(self) -> list[str]:
-        """Which of compression, stragglers and attack it has."""
+        """List which of compression, stragglers and attack it has."""
         return [key for key in WITHOUT if self.settings[key] not in (0, "none")]
 
     @property
@@ -88,7 +88,7 @@ class Group:
 
     @property
     def outcome(self) -> str:
-        """What is predicted."""
+        """Word what is predicted."""
         if self.task == "survival":
             return f"the time to “{self.summary['event']}”"
         return (
@@ -106,7 +106,7 @@ class Group:
 
     @property
     def data_name(self) -> str:
-        """A user's table goes by its file's name."""
+        """The data set's name, or for a user's table its file's."""
         path = str(self.settings.get("dataset.path") or "<none>")
         named = self.settings["dataset"] == "table" and not path.startswith("<")
         return PureWindowsPath(path).name if named else str(self.summary["data"]["name"])
@@ -130,8 +130,8 @@ class Group:
 
     def table(self, name: str) -> pd.DataFrame | None:
         """The runs' tables of this name as one, with a `seed` column; None if no run has it."""
-        found = [(run.table(name), seed_of(run)) for run in self.runs]
-        tables = [table.assign(seed=seed) for table, seed in found if table is not None]
+        stored = [(run.table(name), seed_of(run)) for run in self.runs]
+        tables = [table.assign(seed=seed) for table, seed in stored if table is not None]
         return pd.concat(tables, ignore_index=True) if tables else None
 
     @cached_property
@@ -155,6 +155,7 @@ def seed_of(run: Run) -> int:
 
 
 def spent_by(run: Run) -> float:
+    """The ε that a run spent."""
     return float(run.privacy["epsilon_spent"])
 
 
@@ -180,23 +181,25 @@ def flat_settings(run: Run) -> dict[str, Any]:
 
 
 def settings_key(value: Any) -> str:
-    """Equal for equal settings, or equal values."""
+    """Serialise settings, or one value, so that equal ones give equal text."""
     return json.dumps(value, sort_keys=True, ensure_ascii=False)
 
 
 def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """The keys whose values are not the same throughout, the most telling first."""
-    keys = dict.fromkeys([*_FIRST, *(key for each in settings for key in each)])
-    return [key for key in keys if len({settings_key(each.get(key)) for each in settings}) > 1]
+    keys = dict.fromkeys([*_FIRST, *(key for flat in settings for key in flat)])
+    return [key for key in keys if len({settings_key(flat.get(key)) for flat in settings}) > 1]
 
 
 def value_text(value: Any) -> str:
+    """Format a setting's value as on the command line."""
     if isinstance(value, float):
         return "inf" if value == math.inf else f"{value:.10g}"
     return value if isinstance(value, str) else settings_key(value)
 
 
 def _phrase(key: str, settings: Mapping[str, Any]) -> str:
+    """Word one setting for a label; empty if it needs no mention."""
     if key not in settings or (key in BUDGET and settings[key] is None):
         return ""
     value = settings[key]
@@ -226,13 +229,14 @@ def labels(groups: Sequence[Group], without: Iterable[str] = ()) -> list[str]:
 
 
 def _place(value: Any) -> tuple[int, float, str]:
-    """Baselines sort first, then other words, then numbers."""
+    """The sort key of a setting's value: baselines, then other words, then numbers."""
     if isinstance(value, int | float):
         return (2, value, "")
     return (0 if value in (None, "none", "uni", "FedAvg") else 1, 0, settings_key(value))
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Group the runs that differ only by seed, and sort and label the groups."""
     repeats: dict[str, list[Run]] = {}
     for run in sorted(runs, key=seed_of):
         repeats.setdefault(settings_key(flat_settings(run)), []).append(run)

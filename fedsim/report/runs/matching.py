@@ -21,6 +21,7 @@ def alike(first: Group, second: Group, but: Sequence[str]) -> bool:
 
 
 def _under(key: str, parents: Sequence[str]) -> bool:
+    """Whether a dotted key is one of `parents`, or lies below one."""
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
@@ -29,28 +30,31 @@ def matched_sets(groups: Sequence[Group], over: Sequence[str]) -> list[tuple[str
 
     The label is empty when there is only one set.
     """
-    found: list[list[Group]] = []
+    sets: list[list[Group]] = []
     for group in groups:
-        home = next((each for each in found if all(alike(group, other, over) for other in each)), None)
+        home = next(
+            (matched for matched in sets if all(alike(group, other, over) for other in matched)), None
+        )
         if home is None:
-            found.append([group])
+            sets.append([group])
         else:
             home.append(group)
     hidden = {key for group in groups for key in group.settings if _under(key, over)}
-    return list(zip(labels([matched[0] for matched in found], hidden), found, strict=True))
+    return list(zip(labels([matched[0] for matched in sets], hidden), sets, strict=True))
 
 
 def apart_by(groups: Sequence[Group], keys: Sequence[str]) -> list[tuple[str, list[Group]]]:
-    """Labelled sets of groups that agree on these keys and those below them."""
-    found: dict[str, list[Group]] = {}
+    """Split groups into labelled sets that share the values of these keys and those below them."""
+    sets: dict[str, list[Group]] = {}
     for group in groups:
         shared = {key: value for key, value in group.settings.items() if _under(key, keys)}
-        found.setdefault(settings_key(shared), []).append(group)
+        sets.setdefault(settings_key(shared), []).append(group)
     hidden = {key for group in groups for key in group.settings if not _under(key, keys)}
-    return list(zip(labels([same[0] for same in found.values()], hidden), found.values(), strict=True))
+    return list(zip(labels([same[0] for same in sets.values()], hidden), sets.values(), strict=True))
 
 
 def by_data(groups: Sequence[Group]) -> list[tuple[str, list[Group]]]:
+    """Split groups into labelled sets by their data."""
     return apart_by(groups, ["dataset"])
 
 

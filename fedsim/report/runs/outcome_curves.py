@@ -15,7 +15,10 @@ _FEWEST_IN_GROUP = 10
 
 
 class ValueBin(NamedTuple):
-    """The mean prediction; the mean observed; and the range of the middle 80% of the observed values."""
+    """One bin of predicted values.
+
+    The mean prediction; the mean observed; and the range of the middle 80% of the observed values.
+    """
 
     predicted: float
     observed: Estimate
@@ -24,24 +27,26 @@ class ValueBin(NamedTuple):
 
 
 def _cut(values: np.ndarray, parts: int) -> np.ndarray:
-    """By value, which keeps tied rows together."""
+    """Number each value's quantile bin, keeping ties together."""
     return np.asarray(np.searchsorted(np.quantile(values, np.arange(1, parts) / parts), values))
 
 
 def value_bins(rows: Predictions, seeds: int) -> list[ValueBin]:
-    """Bins of equal size, by prediction. Seeds repeat the same rows."""
+    """Bin rows by their predicted value, in bins of equal size. Seeds repeat the same rows."""
     place = _cut(rows.predicted, int(np.clip(len(rows.labels) // seeds // _ROWS_A_BIN, 1, _BINS)))
-    found = []
-    for own in (rows.take(place == at) for at in np.unique(place)):
-        units = len(np.unique(own.units))
-        if len(own.labels) >= _FEWEST_IN_GROUP * seeds and units > 1:
-            mean, half = own.labels.mean(), half_width(own.labels) * np.sqrt(len(own.labels) / units)
+    bins = []
+    for in_bin in (rows.take(place == at) for at in np.unique(place)):
+        units = len(np.unique(in_bin.units))
+        if len(in_bin.labels) >= _FEWEST_IN_GROUP * seeds and units > 1:
+            mean, half = in_bin.labels.mean(), half_width(in_bin.labels) * np.sqrt(len(in_bin.labels) / units)
             observed = Estimate(mean, mean - half, mean + half)
-            found.append(ValueBin(own.predicted.mean(), observed, *np.quantile(own.labels, (0.1, 0.9))))
-    return found
+            bins.append(ValueBin(in_bin.predicted.mean(), observed, *np.quantile(in_bin.labels, (0.1, 0.9))))
+    return bins
 
 
 class RiskGroup(NamedTuple):
+    """The rows in one third by predicted risk."""
+
     name: str
     rows: Predictions
 
@@ -61,12 +66,13 @@ class RiskGroup(NamedTuple):
         return np.where((self.at_risk(times) > 0) | (share == 0), [share, low, high], np.nan)
 
     def at_risk(self, times: np.ndarray) -> np.ndarray:
+        """Count the rows still followed at each time."""
         return np.asarray((self.rows.labels[:, None] >= times).sum(axis=0))
 
 
 def risk_groups(folds: Sequence[Predictions]) -> list[RiskGroup]:
     """Thirds of each fold's rows by predicted risk: every fold has a model of its own."""
-    rows, place = Predictions.joined(folds), np.concatenate([_cut(each.predicted, 3) for each in folds])
+    rows, place = Predictions.joined(folds), np.concatenate([_cut(fold.predicted, 3) for fold in folds])
     kept = np.flatnonzero(np.bincount(place) >= _FEWEST_IN_GROUP)
     names = _GROUP_NAMES.get(len(kept), ())
     return [RiskGroup(name, rows.take(place == at)) for name, at in zip(names, kept, strict=True)]

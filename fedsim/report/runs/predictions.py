@@ -18,6 +18,7 @@ from fedsim.types import SUBGROUP, ModelId
 
 
 def _read(run: Run, name: str, **equal: Any) -> pa.Table:
+    """Read the rows of a run's Parquet table that have these values."""
     path = checked_file(run.folder, run.summary, f"{name}.parquet")
     try:
         return pq.read_table(path, filters=[(column, "==", value) for column, value in equal.items()])

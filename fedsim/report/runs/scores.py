@@ -16,7 +16,7 @@ from fedsim.analyses.scores.bootstrap import (
     model_scores,
     task_metrics,
 )
-from fedsim.analyses.scores.parts import Site, score_sites
+from fedsim.analyses.scores.parts import Part, score_parts
 from fedsim.analyses.scores.pooling import RealSite, overall_scores, read_sites
 from fedsim.analyses.scores.score import BootstrapScore, Scores
 from fedsim.analyses.scores.summaries import ALL_FOLDS, rows_of_bins
@@ -75,16 +75,16 @@ class Scored(ABC):
 
     @cached_property
     @abstractmethod
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[Part]:
         """Each client's scores, the largest client first."""
 
     @cached_property
-    def subgroups(self) -> dict[str, list[Site]]:
+    def subgroups(self) -> dict[str, list[Part]]:
         """Each subgroup's scores, by the column that defines it."""
         return {}
 
     @cached_property
-    def periods(self) -> list[Site]:
+    def periods(self) -> list[Part]:
         """Each fold's scores, for a split by time."""
         return []
 
@@ -107,7 +107,7 @@ class Scored(ABC):
         return self.scores()[metric.guessing].value
 
     def guessed_for(self, metric: Metric) -> str:
-        """The rows that share one guess."""
+        """Name the rows that share one guess."""
         return "all rows"
 
     def margin(self, metric: Metric) -> float:
@@ -118,7 +118,7 @@ class Scored(ABC):
 
     @cached_property
     def main_metric(self) -> Metric:
-        """What findings go by. Accuracy says little where one class holds most rows."""
+        """The metric that findings go by. Accuracy says little where one class holds most rows."""
         if self.group.metric != "auto":
             return METRICS[self.group.metric]
         if not self.group.classes:
@@ -161,18 +161,18 @@ class ScoredFromRows(Scored):
         return scores
 
     @cached_property
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[Part]:
         return sorted(self._parts(self.group.summary["client_names"]), key=lambda site: -site.rows)
 
     @cached_property
-    def subgroups(self) -> dict[str, list[Site]]:
+    def subgroups(self) -> dict[str, list[Part]]:
         return {
             column: self._parts(list(values.categories), column)
             for column, values in self._tested[0].subgroups.items()
         }
 
     @cached_property
-    def periods(self) -> list[Site]:
+    def periods(self) -> list[Part]:
         predictions = {
             model: {
                 key: (rows, np.full(len(rows.labels), key[1]))
@@ -181,16 +181,18 @@ class ScoredFromRows(Scored):
             for model in filter(self.has, (FEDERATED, CENTRAL))
         }
         names = [f"period {fold + 1}" for fold in range(self.group.folds)]
-        return score_sites(names, self.group.task, len(self.group.classes), predictions)
+        return score_parts(names, self.group.task, len(self.group.classes), predictions)
 
-    def _parts(self, names: Sequence[str], column: str | None = None) -> list[Site]:
+    def _parts(self, names: Sequence[str], column: str | None = None) -> list[Part]:
         predictions = {
             model: {
-                key: both for each in self._tested for key, both in each.predictions(model, column).items()
+                key: both
+                for tested in self._tested
+                for key, both in tested.predictions(model, column).items()
             }
             for model in filter(self.has, (*MODELS, PERSONAL) if column is None else (FEDERATED, CENTRAL))
         }
-        return score_sites(names, self.group.task, len(self.group.classes), predictions)
+        return score_parts(names, self.group.task, len(self.group.classes), predictions)
 
 
 class ScoredAtSites(Scored):
@@ -212,7 +214,7 @@ class ScoredAtSites(Scored):
         return sorted(sites, key=lambda site: -site.rows)
 
     @cached_property
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[Part]:
         return list(self._real_sites)
 
     def _score(self, model: ModelId) -> Scores:
@@ -229,6 +231,7 @@ class ScoredAtSites(Scored):
 
 
 def _risk_bins(run: Run) -> pd.DataFrame:
+    """Read the sites' counts in bins of risk."""
     if (groups := run.table("risk_groups")) is not None:  # An earlier release stored means, in place of bins.
         flagged = np.rint(groups["flagged"] * groups["rows"])
         return groups.assign(low=groups["log_odds"], high=groups["log_odds"], flagged=flagged)
@@ -258,7 +261,7 @@ def compared_metrics(groups: Iterable[Group]) -> list[Metric]:
         return [AUROC, BRIER]
     named = {AUROC.name if group.by_risks else group.metric for group in groups}
     usual = (ACCURACY, MACRO_F1, R2, RMSE, C_INDEX, INTEGRATED_BRIER)
-    return [each for each in tabled_metrics(groups) if each.name in named or each in usual]
+    return [metric for metric in tabled_metrics(groups) if metric.name in named or metric in usual]
 
 
 def plain_metric(group: Group) -> Metric:
@@ -267,16 +270,23 @@ def plain_metric(group: Group) -> Metric:
 
 
 def risk_metric(group: Group) -> Metric:
-    """What judges the risks themselves, where the main metric judges their order."""
+    """The metric that judges the risks themselves, where the main one judges their order."""
     return INTEGRATED_BRIER if group.task == "survival" else BRIER
 
 
 def tabled_metrics(groups: Iterable[Group]) -> list[Metric]:
-    """The columns of scores.csv that fit all these groups of their task, and those of calibration."""
+    """List the metrics for a table of these groups: those of scores.csv, and those of calibration."""
     tasks: dict[str, bool] = {}
     for group in groups:
         tasks[group.task] = tasks.get(group.task, True) and group.has_risks
-    own = [each for each in METRICS.values() if each in task_metrics(each.task, tasks.get(each.task, False))]
-    own = [each for each in own if each.task in tasks]
-    own += CALIBRATION[:3] * ("survival" in tasks) + VALUE_CALIBRATION[:3] * ("regression" in tasks)
-    return list(dict.fromkeys(own))
+    metrics = [
+        metric
+        for metric in METRICS.values()
+        if metric in task_metrics(metric.task, tasks.get(metric.task, False))
+    ]
+    metrics = [metric for metric in metrics if metric.task in tasks]
+    if "survival" in tasks:
+        metrics += CALIBRATION[:3]
+    if "regression" in tasks:
+        metrics += VALUE_CALIBRATION[:3]
+    return list(dict.fromkeys(metrics))

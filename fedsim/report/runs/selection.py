@@ -18,15 +18,15 @@ _SPARE = {*_EXPLAINED, "feature_values.parquet"}
 
 
 def open_runs(given: Sequence[Run | str | os.PathLike[str]]) -> tuple[list[Run], LeftOut]:
-    """These runs, and those in these folders or directly below them; and those below that cannot be read."""
+    """Open these runs and the runs in these folders. Also returns those that cannot be read."""
     runs, unreadable = [], []
-    for each in given:
-        if isinstance(each, Run):
-            runs.append(each)
+    for source in given:
+        if isinstance(source, Run):
+            runs.append(source)
             continue
-        if not isinstance(each, str | os.PathLike):
-            raise SettingsError(f"A report takes runs or their folders, and got a {type(each).__name__}.")
-        for folder in _run_folders(named := Path(each).expanduser()):
+        if not isinstance(source, str | os.PathLike):
+            raise SettingsError(f"A report takes runs or their folders, and got a {type(source).__name__}.")
+        for folder in _run_folders(named := Path(source).expanduser()):
             try:
                 runs.append(Run(folder))
             except StoreError as error:
@@ -41,6 +41,7 @@ def open_runs(given: Sequence[Run | str | os.PathLike[str]]) -> tuple[list[Run],
 
 
 def _run_folders(folder: Path) -> list[Path]:
+    """List the run in a folder, or the runs directly below it."""
     if not folder.is_dir():
         raise StoreError(f"{folder} is not a folder. Name a run's folder, or a folder that holds runs.")
     if _is_run(folder):
@@ -54,7 +55,7 @@ def _run_folders(folder: Path) -> list[Path]:
 
 
 def _is_run(folder: Path) -> bool:
-    """Also one that has lost its summary, which must not drop out of a report in silence."""
+    """Whether a folder holds a run, even one that has lost its summary."""
     return any(folder.glob(SUMMARY)) or any(folder.glob("models/fold0-*.json"))
 
 
@@ -63,7 +64,7 @@ def without_tables(run: Run, files: Collection[str]) -> Run:
     if not set(files) & set(run.summary["tables"]):
         return run
     seen = Run(run.folder)
-    seen.summary = {**run.summary, "tables": [each for each in run.summary["tables"] if each not in files]}
+    seen.summary = {**run.summary, "tables": [file for file in run.summary["tables"] if file not in files]}
     if set(files) & _EXPLAINED:
         seen.summary["explanations"] = None
     if not was_edited(run.summary):
@@ -72,7 +73,7 @@ def without_tables(run: Run, files: Collection[str]) -> Run:
 
 
 def without_deleted(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
-    """A report can do without the rows' explanations, which people delete before they share a folder."""
+    """Hide the optional tables that were deleted from runs. Also returns a warning for each such run."""
     gone = {
         run: [file for file in run.summary["tables"] if file in _SPARE and not (run.folder / file).exists()]
         for run in runs
@@ -87,8 +88,8 @@ def without_deleted(runs: Sequence[Run]) -> tuple[list[Run], list[str]]:
 
 
 def caveats(runs: Sequence[Run]) -> list[str]:
-    """What a reader must know of the runs' folders."""
-    found = [
+    """Warn of edited summaries, and of runs from several versions of fedsim."""
+    notes = [
         f"The {SUMMARY} of {run.folder.resolve().name} was changed after it was written."
         for run in runs
         if was_edited(run.summary)
@@ -97,17 +98,17 @@ def caveats(runs: Sequence[Run]) -> list[str]:
     for run in sorted(runs, key=lambda run: run.summary["created"]):
         by_code.setdefault(run.summary["code"], []).append(run)
     if len(by_code) > 1:
-        versions = [f"{code[:8]} ({counted(len(own), 'run')})" for code, own in by_code.items()]
-        found.append(
+        versions = [f"{code[:8]} ({counted(len(made), 'run')})" for code, made in by_code.items()]
+        notes.append(
             f"These runs were made by {len(by_code)} versions of fedsim: {listed(versions)}, oldest first. "
             "A difference between them may come from the code, and not from the settings. The last section "
             "gives each run's version; run the older ones again to rule that out."
         )
-    return found
+    return notes
 
 
 def comparable(runs: Sequence[Run]) -> tuple[list[Run], LeftOut]:
-    """Each setting and seed once, by the newest code of each plug-in; and the rest, each with its reason."""
+    """Keep the newest run of each setting and seed. Also returns the others, each with its reason."""
     at_sites = [run for run in runs if "sites" in run.summary]
     if len(at_sites) == len(runs):
         return list(runs), []
@@ -119,15 +120,17 @@ def comparable(runs: Sequence[Run]) -> tuple[list[Run], LeftOut]:
         settings = flat_settings(run)
         scheme = bool(run.summary["decided_by"])  # A run without it has digests of another kind.
         codes = run.summary["plugin_code"].items()
-        own = {(part, str(settings.get(part, "")), scheme): code for part, code in codes}
-        changed = [" ".join(key[:2]).strip() for key, code in own.items() if plugins.get(key, code) != code]
+        digests = {(part, str(settings.get(part, "")), scheme): code for part, code in codes}
+        changed = [
+            " ".join(key[:2]).strip() for key, code in digests.items() if plugins.get(key, code) != code
+        ]
         identity = (settings_key(settings), seed_of(run))
         if changed:
             reasons[run] = f"It was made by other code of the {changed[0]} than a newer run."
         elif identity in seen:
             reasons[run] = "A newer run has the same settings and seed."
         else:
-            plugins.update(own)
+            plugins.update(digests)
             seen.add(identity)
     kept = [run for run in dict.fromkeys(runs) if run not in reasons]
     reasons |= dict.fromkeys(at_sites, _OWN_REPORT)

@@ -23,43 +23,46 @@ class EpsilonSeries:
 
 @dataclass(frozen=True)
 class Panel:
-    """The series of one data set and partition, as `lines`, and the groups without noise beside them."""
+    """The series of one data set and partition, and the groups without noise beside them."""
 
     label: str
-    lines: list[EpsilonSeries]
+    series: list[EpsilonSeries]
     plain: list[Group]
 
     @property
     def groups(self) -> list[Group]:
-        return [*self.plain, *(group for line in self.lines for group in line.groups)]
+        return [*self.plain, *(group for series in self.series for group in series.groups)]
 
 
 def epsilon_series(groups: Sequence[Group]) -> list[EpsilonSeries]:
-    found = []
+    """Find the sets of noisy groups that differ only in ε."""
+    all_series = []
     for label, matched in matched_sets([group for group in groups if group.noisy], BUDGET[1:]):
         matched.sort(key=lambda group: group.epsilon)
-        found.append(EpsilonSeries(label, matched, reference_for(matched[-1], groups)))
-    return found
+        all_series.append(EpsilonSeries(label, matched, reference_for(matched[-1], groups)))
+    return all_series
 
 
 def find_panels(groups: Sequence[Group]) -> list[Panel]:
-    """Only series with something to compare: another ε, another mechanism, or a reference."""
+    """Arrange the series over ε by data set and partition, keeping those with something to compare."""
     panels = []
     for label, same in apart_by(groups, ["dataset", "partition"]):
         several = len({group.mechanism for group in same if group.noisy}) > 1
-        lines = [
-            each if several else replace(each, label=joined(MECHANISMS[each.groups[0].mechanism], each.label))
-            for each in epsilon_series(same)
-            if each.reference or len(each.groups) > 1 or several
+        compared = [
+            series
+            if several
+            else replace(series, label=joined(MECHANISMS[series.groups[0].mechanism], series.label))
+            for series in epsilon_series(same)
+            if series.reference or len(series.groups) > 1 or several
         ]
-        if lines:
-            panels.append(Panel(label, lines, [group for group in same if not group.noisy]))
+        if compared:
+            panels.append(Panel(label, compared, [group for group in same if not group.noisy]))
     return panels
 
 
 def strategy_sets(groups: Sequence[Group]) -> list[tuple[str, Named]]:
     """Labelled sets of groups that differ only by strategy. FedAvg, where it ran, comes first in each."""
-    found = []
+    sets = []
     for label, matched in matched_sets(groups, ["strategy"]):
         if len(matched) > 1:
             matched.sort(key=lambda group: group.settings["strategy"] != "FedAvg")
@@ -67,8 +70,8 @@ def strategy_sets(groups: Sequence[Group]) -> list[tuple[str, Named]]:
                 name if name.startswith(strategy := group.settings["strategy"]) else f"{strategy}, {name}"
                 for name, group in zip(labels(matched), matched, strict=True)
             ]
-            found.append((label, list(zip(names, matched, strict=True))))
-    return found
+            sets.append((label, list(zip(names, matched, strict=True))))
+    return sets
 
 
 def model_sets(groups: Sequence[Group]) -> list[tuple[str, Named]]:
@@ -78,13 +81,14 @@ def model_sets(groups: Sequence[Group]) -> list[tuple[str, Named]]:
         return [
             (label, list(zip(_model_names(matched), matched, strict=True)))
             for label, matched in matched_sets(groups, over)
-            if any(key.partition(".")[0] == "model" for key in varying([each.settings for each in matched]))
+            if any(key.partition(".")[0] == "model" for key in varying([group.settings for group in matched]))
         ]
 
     return sets(_OF_MODEL) or sets([*_OF_MODEL, *_OF_TRAINING])
 
 
 def _model_names(groups: Sequence[Group]) -> list[str]:
+    """Name groups by their models, adding other settings where that is not enough."""
     models = [str(group.settings["model"]) for group in groups]
     if len(set(models)) == len(models):
         return models

@@ -30,6 +30,7 @@ _HONEST = "no attack"
 
 
 def section(board: Scoreboard) -> Section:
+    """Build the section on attacks and defences."""
     findings: list[str] = []
     blocks: list[Block] = []
     for label, groups in by_data(list(board)):
@@ -39,7 +40,7 @@ def section(board: Scoreboard) -> Section:
         intervals = score_intervals(groups)
         scores = [
             {"defence": defence}
-            | {name: measured(board[each].scores()[metric]) for name, each in row.items()}
+            | {name: measured(board[group].scores()[metric]) for name, group in row.items()}
             for defence, row in grid.items()
         ]
         caption = about(label, f"the federated model's {metric.label}, by defence and attack.")
@@ -48,7 +49,7 @@ def section(board: Scoreboard) -> Section:
         if not paired:
             findings.append(about(label, "no run with attack=none shows what the attacks cost."))
             continue
-        findings += [about(label, each) for each in _findings(paired, board)]
+        findings += [about(label, sentence) for sentence in _findings(paired, board)]
         harm = _against_honest(paired, partial(_harm, board))
         caption = about(
             label, f"{metric.label} under each attack less that without, on the same seeds and rows."
@@ -59,6 +60,7 @@ def section(board: Scoreboard) -> Section:
 
 
 def _grid(groups: Sequence[Group]) -> Grid:
+    """Arrange groups by defence and by attack."""
     others = {key for group in groups for key in group.settings if key.partition(".")[0] != "attack"}
     attacks = {
         group: _HONEST if group.settings["attack"] == "none" else name or group.settings["attack"]
@@ -71,19 +73,22 @@ def _grid(groups: Sequence[Group]) -> Grid:
 
 
 def _against_honest(grid: Grid, entry: Callable[[Group, Group], Any]) -> list[dict[str, Any]]:
+    """Make a row for each defence, with `entry` of each attacked group and its honest one."""
     return [
         {"defence": defence}
-        | {name: entry(each, row[_HONEST]) for name, each in row.items() if name != _HONEST}
+        | {name: entry(group, row[_HONEST]) for name, group in row.items() if name != _HONEST}
         for defence, row in grid.items()
     ]
 
 
 def _harm(board: Scoreboard, group: Group, honest: Group) -> Shown:
+    """Show the score under an attack less that without."""
     return signed(compare_groups(board[group], board[honest], board[group].main_metric))
 
 
 def _findings(grid: Grid, board: Scoreboard) -> list[str]:
-    found = []
+    """Word, for each attack, which defences it harms."""
+    sentences = []
     for attack in dict.fromkeys(name for row in grid.values() for name in row if name != _HONEST):
         gaps = {
             defence: judge_models(board[row[attack]], board[row[_HONEST]], _HONEST)
@@ -97,19 +102,22 @@ def _findings(grid: Grid, board: Scoreboard) -> list[str]:
             )
             for defence, gap in gaps.items()
         ]
-        found.append(
+        sentences.append(
             f"under {attack}, each against itself with no attack. {by_verdict(_LEADS, items, 4, ':')}"
         )
-    return found
+    return sentences
 
 
 def _explanations(label: str, grid: Grid) -> list[TableBlock]:
+    """Tabulate how far each attack moves the SHAP values."""
     rows = []
     for row in _against_honest(grid, lambda group, honest: agreement(Pair("", group, "", honest))):
-        defence, found = row.pop("defence"), {name: each for name, each in row.items() if each}
-        if found:
-            floor = next(iter(found.values())).floors[1]
-            distances = {name: Shown(each.distance, interval(each.distance)) for name, each in found.items()}
+        defence, agreements = row.pop("defence"), {name: agreed for name, agreed in row.items() if agreed}
+        if agreements:
+            floor = next(iter(agreements.values())).floors[1]
+            distances = {
+                name: Shown(agreed.distance, interval(agreed.distance)) for name, agreed in agreements.items()
+            }
             rows.append({"defence": defence, "another seed": floor if floor.mean >= 0 else None, **distances})
     caption = (
         "how far each attack moves the federated model's SHAP values: the median cosine distance from the "

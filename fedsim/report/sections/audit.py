@@ -23,63 +23,66 @@ _MOST_PANELS = 9
 
 
 def broken_guarantees(groups: Sequence[Group]) -> list[str]:
+    """Warn of each run whose audit refutes its ε."""
     warning = "the audit's lower bound on ε exceeds the ε stated. Do not rely on this guarantee."
-    return [about(each.label, warning) for each in audits(groups) if each.verdict == Answer.REFUTED]
+    return [about(result.label, warning) for result in audits(groups) if result.verdict == Answer.REFUTED]
 
 
 def _attacks(run: Run) -> list[dict[str, Any]]:
-    return [each for each in run.privacy["audit"].get("membership", []) if each["auroc"] is not None]
+    """List a run's membership attacks that have an AUROC."""
+    return [attack for attack in run.privacy["audit"].get("membership", []) if attack["auroc"] is not None]
 
 
-def _attack_sentence(found: Audit) -> str:
+def _attack_sentence(result: Audit) -> str:
     scores = [
-        f"{in_sentence(AUROC, auroc_interval(each['auroc'], each['members'], each['non_members']))} "
-        f"against the {each['model']} model"
-        for each in _attacks(found.run)
+        f"{in_sentence(AUROC, auroc_interval(attack['auroc'], attack['members'], attack['non_members']))} "
+        f"against the {attack['model']} model"
+        for attack in _attacks(result.run)
     ]
     sentence = f"guessing which rows were trained on reaches {' and '.join(scores)}; 0.5 is chance."
-    return about(found.label, sentence)
+    return about(result.label, sentence)
 
 
 def membership_findings(audited: Sequence[Audit]) -> list[str]:
-    """The attack on the run with the weakest guarantee."""
-    attacked = [each for each in audited if _attacks(each.run)]
-    return [_attack_sentence(max(attacked, key=lambda each: spent_by(each.run)))] if attacked else []
+    """Word the membership attack on the run with the weakest guarantee."""
+    attacked = [result for result in audited if _attacks(result.run)]
+    return [_attack_sentence(max(attacked, key=lambda result: spent_by(result.run)))] if attacked else []
 
 
 def audit_blocks(audited: Sequence[Audit]) -> list[Block]:
+    """Build the text, tables and figure of the audits and the membership attacks."""
     bounds, attacks = [], []
-    for found in audited:
-        label, audit, fit = found.label, found.run.privacy["audit"], found.fit
+    for result in audited:
+        label, audit, fit = result.label, result.run.privacy["audit"], result.fit
         bounds.append(
             {
                 "setting": label,
-                "verdict": found.verdict.value,
-                "ε at most": bound(spent_by(found.run)),
-                "ε estimated (parametric)": found.estimate if fit else None,
+                "verdict": result.verdict.value,
+                "ε at most": bound(spent_by(result.run)),
+                "ε estimated (parametric)": result.estimate if fit else None,
                 "noise found / stated": fit.get("noise_ratio"),
                 "path": fit.get("path"),
-                "ε at least": bound(found.run.privacy["epsilon_lower_bound"], ROUND_FLOOR),
+                "ε at least": bound(result.run.privacy["epsilon_lower_bound"], ROUND_FLOOR),
                 **{key: audit[key] for key in ("confidence", "canaries", "guesses", "correct")},
             }
         )
         attacks += [
             {
                 "setting": label,
-                "model": each["model"],
-                "members": each["members"],
-                "others": each["non_members"],
-                AUROC.label: auroc_interval(each["auroc"], each["members"], each["non_members"]),
+                "model": attack["model"],
+                "members": attack["members"],
+                "others": attack["non_members"],
+                AUROC.label: auroc_interval(attack["auroc"], attack["members"], attack["non_members"]),
                 **{
-                    f"TPR at FPR {float(rate):.1%}": proportion(found, each["members"])
-                    if found is not None and float(rate) * each["non_members"] >= 1
+                    f"TPR at FPR {float(rate):.1%}": proportion(share, attack["members"])
+                    if share is not None and float(rate) * attack["non_members"] >= 1
                     else math.nan
-                    for rate, found in each["tpr_at"].items()
+                    for rate, share in attack["tpr_at"].items()
                 },
             }
-            for each in _attacks(found.run)
+            for attack in _attacks(result.run)
         ]
-    adversaries = tuple(dict.fromkeys(each.run.privacy["audit"]["adversary"] for each in audited))
+    adversaries = tuple(dict.fromkeys(result.run.privacy["audit"]["adversary"] for result in audited))
     blocks: list[Block] = [
         Text(
             "The estimate comes from a few rounds that are played twice through the code that trained the "
@@ -95,7 +98,7 @@ def audit_blocks(audited: Sequence[Audit]) -> list[Block]:
         ),
         tabulate("privacy_audit", "The accountant's upper bound on ε, beside what the audit found.", bounds),
     ]
-    if not any(each.fit for each in audited):
+    if not any(result.fit for result in audited):
         del blocks[0]
     if attacks:
         caption = (
@@ -104,7 +107,7 @@ def audit_blocks(audited: Sequence[Audit]) -> list[Block]:
             "threshold. A dash means too few rows to measure that FPR."
         )
         blocks.append(tabulate("membership", caption, attacks))
-        shown = [each for each in audited if each.run is each.group.runs[0] and _attacks(each.run)]
+        shown = [result for result in audited if result.run is result.group.runs[0] and _attacks(result.run)]
         del shown[_MOST_PANELS:]
         caption = (
             "The membership attack's ROC curve, on log axes. An attack on the dotted diagonal learns nothing."
@@ -115,9 +118,11 @@ def audit_blocks(audited: Sequence[Audit]) -> list[Block]:
 
 
 def _draw_roc(canvas: Canvas, audited: Sequence[Audit]) -> None:
-    for axes, found in zip(style.panels(canvas, len(audited)), audited, strict=True):
-        label, group, run = found.label, found.group, found.run
-        decades = min(4, max(1, math.ceil(math.log10(min(each["non_members"] for each in _attacks(run))))))
+    for axes, result in zip(style.panels(canvas, len(audited)), audited, strict=True):
+        label, group, run = result.label, result.group, result.run
+        decades = min(
+            4, max(1, math.ceil(math.log10(min(attack["non_members"] for attack in _attacks(run)))))
+        )
         ticks = [10.0**-power for power in range(decades + 1)]
         axes.set(xscale="log", yscale="log", xlim=(ticks[-1], 1), ylim=(ticks[-1], 1))
         axes.plot(ticks, ticks, color=style.GREY, linestyle=":", label="chance")

@@ -7,7 +7,7 @@ from fedsim.report.runs.groups import Group
 
 
 def score_intervals(groups: Sequence[Group]) -> str:
-    """For captions: what the intervals of these groups cover."""
+    """Say what the intervals of these groups' scores cover."""
     if groups[0].at_sites:
         return "Intervals are 95%, and leave out the randomness of training."
     kinds = {
@@ -24,15 +24,15 @@ def score_intervals(groups: Sequence[Group]) -> str:
 
 
 def interval_note(settings: Sequence[Explained], whom: str = "") -> str:
-    """What the intervals in a figure or table are, as a sentence for its caption."""
-    over = ["folds"] if any(each.group.folds > 1 for each in settings) else []
-    over += ["seeds"] if any(len(each.group.runs) > 1 for each in settings) else []
+    """Say what the intervals of these settings' explanations cover."""
+    over = ["folds"] if any(setting.group.folds > 1 for setting in settings) else []
+    over += ["seeds"] if any(len(setting.group.runs) > 1 for setting in settings) else []
     if not over:
         return f"One fold and one seed give {whom}no interval."
     return f"Intervals are 95%, over {' and '.join(over)}."
 
 
 def series_intervals(settings: Sequence[Explained]) -> str:
-    """For distances beside scores."""
+    """Say what the intervals cover where distances stand beside scores."""
     scores = "A score's interval is from the sampling of its test rows."
     return f"{interval_note(settings, 'the distances ')} {scores}"

@@ -21,7 +21,7 @@ from fedsim.stats.intervals import Estimate
 from fedsim.types import CENTRAL, FEDERATED, LOCAL_ONLY
 from fedsim.wording import file_name, listed
 
-_MOST_GROUPS, _MOST_LINES, _MOST_PANELS, _MOST_SITES = 6, 40, 12, 12
+_MOST_GROUPS, _MOST_TERMS, _MOST_PANELS, _MOST_SITES = 6, 40, 12, 12
 _MEASURES = {
     "classification": ("odds ratio", "multiplies the odds of '{last}'"),
     "multinomial": ("odds ratio", "multiplies the odds of a class against '{first}'"),
@@ -64,22 +64,24 @@ class _Fit:
     @cached_property
     def leading(self) -> pd.DataFrame:
         """The federation's terms, the clearest first."""
-        own = self.federated
-        size = own["estimate"] / own["standard_error"] if self.facts["errors"] else own["standardised"]
-        return own.loc[size.abs().sort_values(ascending=False, kind="stable").index]
+        terms = self.federated
+        size = terms["estimate"] / terms["standard_error"] if self.facts["errors"] else terms["standardised"]
+        return terms.loc[size.abs().sort_values(ascending=False, kind="stable").index]
 
     @cached_property
     def alone(self) -> dict[Any, pd.DataFrame]:
-        """By term's label, the sites' own lines."""
+        """By term's label, the sites' own estimates."""
         return dict(list(self.table[self.table["model"] == LOCAL_ONLY.label].groupby("label")))
 
-    def shown(self, line: Any) -> Estimate:
+    def shown(self, term: Any) -> Estimate:
+        """A term's estimate as the reader sees it: a ratio, or an effect."""
         with np.errstate(over="ignore"):
-            values = np.array([line.estimate, line.low, line.high])
+            values = np.array([term.estimate, term.low, term.high])
             return Estimate(*(np.exp(values) if self.is_ratio else values).tolist())
 
 
 def section(groups: Sequence[Group]) -> Section:
+    """Build the section on coefficients, for the settings that have some."""
     fits = [_fit(group) for group in groups if "coefficients" in group.summary]
     blocks: list[Block] = []
     for fit in fits[:_MOST_GROUPS]:
@@ -89,10 +91,13 @@ def section(groups: Sequence[Group]) -> Section:
         blocks += [Text(about(fit.group.label, _opening(fit))), _table(fit), _forest(fit)]
     if len(fits) > _MOST_GROUPS:
         blocks.append(Text("The other settings' coefficients are in their runs' coefficients.csv."))
-    return Section("Coefficients", [each for fit in fits[:_MOST_GROUPS] for each in _findings(fit)], blocks)
+    return Section(
+        "Coefficients", [sentence for fit in fits[:_MOST_GROUPS] for sentence in _findings(fit)], blocks
+    )
 
 
 def _fit(group: Group) -> _Fit:
+    """Read a setting's coefficients."""
     table = group.runs[0].table("coefficients")
     assert table is not None
     table = table[table["standardised"].notna()].fillna({"reference": ""})
@@ -101,6 +106,7 @@ def _fit(group: Group) -> _Fit:
 
 
 def _opening(fit: _Fit) -> str:
+    """Say what the coefficients mean, and which fit they come from."""
     facts, classes = fit.facts, fit.group.classes or [""]
     does = _MEASURES[fit.kind][1].format(
         first=classes[0], last=classes[-1], target=fit.group.summary.get("target")
@@ -113,9 +119,8 @@ def _opening(fit: _Fit) -> str:
         )
     elif facts["errors"]:
         source = f"They come from one more fit, to all rows, with {facts['errors']} 95% intervals."
-        source += " These take the rows as independent, whatever their site." * (
-            facts["errors"] == "model-based"
-        )
+        if facts["errors"] == "model-based":
+            source += " These take the rows as independent, whatever their site."
     else:
         source = (
             f"They come from one more fit, to all rows. Its penalty (model.l2={facts['l2']:g}) draws them "
@@ -128,43 +133,42 @@ def _opening(fit: _Fit) -> str:
 
 
 def _text(estimate: Estimate) -> str:
-    """With enough digits to tell a ratio from 1: a column's unit may be small."""
-    near = min(
-        (abs(each - 1) for each in estimate[1:] if math.isfinite(each)), default=abs(estimate.mean - 1)
-    )
+    """Format an estimate with enough digits to tell a ratio from 1: a column's unit may be small."""
+    near = min((abs(end - 1) for end in estimate[1:] if math.isfinite(end)), default=abs(estimate.mean - 1))
     width = estimate.high - estimate.low if estimate.has_interval else near
     digits = (
         3 if not 0 < width < 0.1 or abs(estimate.mean - 1) > 0.1 else min(9, 2 - int(math.log10(width) // 1))
     )
-    mean, low, high = (f"{each:#.{digits}g}".rstrip(".") for each in estimate)
+    mean, low, high = (f"{value:#.{digits}g}".rstrip(".") for value in estimate)
     return f"{mean} [{low}, {high}]" if math.isfinite(estimate.low) else mean
 
 
 def _differences(fit: _Fit, label: str) -> tuple[float, float]:
     """I² and Cochran's p for the sites' own estimates."""
-    own = fit.alone.get(label, fit.table[:0]).dropna(subset="standard_error")
-    spread = between_sites(own["estimate"], own["standard_error"])
+    at_sites = fit.alone.get(label, fit.table[:0]).dropna(subset="standard_error")
+    spread = between_sites(at_sites["estimate"], at_sites["standard_error"])
     return (spread.share, spread.p_value) if spread else (math.nan, math.nan)
 
 
 def _table(fit: _Fit) -> TableBlock:
-    lines = fit.leading[:_MOST_LINES].sort_index()
+    """Tabulate the clearest terms of the federated model."""
+    terms = fit.leading[:_MOST_TERMS].sort_index()
     rows = []
-    for line in lines.itertuples():
-        share, p = _differences(fit, str(line.label))[0], line.p_value
+    for term in terms.itertuples():
+        share, p = _differences(fit, str(term.label))[0], term.p_value
         rows.append(
             {
-                "term": line.label,
-                "against": line.reference,
-                fit.measure: Shown(fit.shown(line), _text(fit.shown(line))),
+                "term": term.label,
+                "against": term.reference,
+                fit.measure: Shown(fit.shown(term), _text(fit.shown(term))),
                 "p": None if math.isnan(p) else Shown(p, "< 0.001" if p < 0.001 else f"{p:.3f}"),
                 "I² between sites": None if math.isnan(share) else Shown(share, f"{share:.0%}"),
             }
         )
     caption = f"the federated model's {fit.measure}s."
-    if len(lines) < len(fit.federated):
+    if len(terms) < len(fit.federated):
         caption += (
-            f" These are the {len(lines)} clearest of {len(fit.federated):,}; coefficients.csv has all."
+            f" These are the {len(terms)} clearest of {len(fit.federated):,}; coefficients.csv has all."
         )
     if fit.facts["errors"]:
         caption += " Neither intervals nor p-values allow for the number of terms."
@@ -177,73 +181,78 @@ def _table(fit: _Fit) -> TableBlock:
 
 
 def _findings(fit: _Fit) -> list[str]:
+    """Word which terms are clearly tied to the outcome, and which differ between sites."""
     if not fit.facts["errors"] or fit.federated.empty:
         return []
     count = len(fit.federated)
     clear = fit.leading[fit.leading["p_value"] < 0.05 / count]
-    named = [f"{line.label} {_text(fit.shown(line))}" for line in clear.itertuples()]
-    found = [
+    named = [f"{term.label} {_text(fit.shown(term))}" for term in clear.itertuples()]
+    sentences = [
         f"allowing for their number, {len(clear)} of {count:,} terms are clearly tied to the outcome. The "
         f"{fit.measure}s of the clearest: {listed(named, 4)}."
         if named
         else f"allowing for their number, none of the {count:,} terms is clearly tied to the outcome."
     ]
     if varying := [label for label in fit.leading["label"] if _differences(fit, label)[1] < 0.05 / count]:
-        found.append(
+        sentences.append(
             f"the sites' own estimates differ beyond chance for {listed(varying)}: the federation's one "
             "value need not hold at each site."
         )
-    return [about(fit.group.label, each) for each in found]
+    return [about(fit.group.label, sentence) for sentence in sentences]
 
 
 def _forest(fit: _Fit) -> Figure:
+    """Build the forest plot of the clearest terms, with each site's own estimate."""
     names = fit.group.summary["client_names"]
     # The sites that can estimate the most, and do so best.
     alone = fit.table[fit.table["model"] == LOCAL_ONLY.label].groupby("client")
     ranked = alone.agg(terms=("label", "size"), error=("standard_error", "median"))
     ranked = ranked.sort_values(["error", "terms"], ascending=[True, False], kind="stable")
-    clients = sorted(int(each) for each in ranked.index[:_MOST_SITES])
-    rows = [f"client {names[each]}" if names[each].isdecimal() else names[each] for each in clients]
-    lines = fit.leading[:_MOST_PANELS]
-    caption = f"{fit.measure}s of the {len(lines)} clearest terms" + ", on a log scale" * fit.is_ratio
+    clients = sorted(int(client) for client in ranked.index[:_MOST_SITES])
+    rows = [f"client {names[client]}" if names[client].isdecimal() else names[client] for client in clients]
+    terms = fit.leading[:_MOST_PANELS]
+    caption = f"{fit.measure}s of the {len(terms)} clearest terms"
+    if fit.is_ratio:
+        caption += ", on a log scale"
     if clients:
         caption += (
             ": each site fitted alone, beside the federation. A site has no mark where its rows cannot "
             "estimate the term, and an arrowhead where its estimate lies off the scale"
         )
     caption += f". {len(clients)} of {len(ranked):,} sites are shown." if len(clients) < len(ranked) else "."
-    height = math.ceil(len(lines) / 4) * (0.75 + 0.16 * (len(rows) + 2)) + 0.4
-    draw = partial(_draw_forest, fit=fit, lines=lines, clients=clients, names=rows)
+    height = math.ceil(len(terms) / 4) * (0.75 + 0.16 * (len(rows) + 2)) + 0.4
+    draw = partial(_draw_forest, fit=fit, terms=terms, clients=clients, names=rows)
     return Figure(file_name("forest", fit.group.label), about(fit.group.label, caption), draw, (7.0, height))
 
 
 def _draw_forest(
-    canvas: Canvas, fit: _Fit, lines: pd.DataFrame, clients: Sequence[int], names: Sequence[str]
+    canvas: Canvas, fit: _Fit, terms: pd.DataFrame, clients: Sequence[int], names: Sequence[str]
 ) -> None:
     # Without privacy the central fit is the federation's, to rounding.
     central = fit.table[(fit.table["model"] == CENTRAL.label) & (fit.facts["fit"] != "all rows")]
-    rows = [*names, "federated", *["central"] * (not central.empty)]
-    layout = style.panels(canvas, len(lines), 4, sharey=True)
-    for axes, line in zip(layout, lines.itertuples(), strict=True):
-        own = fit.alone.get(line.label, fit.table[:0])
+    rows = [*names, "federated"] if central.empty else [*names, "federated", "central"]
+    layout = style.panels(canvas, len(terms), 4, sharey=True)
+    for axes, term in zip(layout, terms.itertuples(), strict=True):
+        at_sites = fit.alone.get(term.label, fit.table[:0])
         marks = [
-            (clients.index(each.client), LOCAL_ONLY, each)
-            for each in own.itertuples()
-            if each.client in clients
+            (clients.index(site_term.client), LOCAL_ONLY, site_term)
+            for site_term in at_sites.itertuples()
+            if site_term.client in clients
         ]
-        marks.append((len(names), FEDERATED, line))
+        marks.append((len(names), FEDERATED, term))
         marks += [
-            (len(names) + 1, CENTRAL, each) for each in central[central["label"] == line.label].itertuples()
+            (len(names) + 1, CENTRAL, central_term)
+            for central_term in central[central["label"] == term.label].itertuples()
         ]
-        _draw_term(axes, marks, line, fit.is_ratio)
-        axes.set_title(style.safe_text(line.label, 26), fontsize=8.5)
+        _draw_term(axes, marks, term, fit.is_ratio)
+        axes.set_title(style.safe_text(term.label, 26), fontsize=8.5)
     for first in range(0, len(layout), 4):
-        style.name_rows(layout[first : first + 4], [style.safe_text(each, 20) for each in rows], 0.6)
+        style.name_rows(layout[first : first + 4], [style.safe_text(name, 20) for name in rows], 0.6)
     canvas.supxlabel(fit.measure, fontsize=9.5)
 
 
 def _draw_term(axes: Axes, marks: Sequence[tuple[int, Any, Any]], federated: Any, is_ratio: bool) -> None:
-    """On the scale of the estimates. One small site's wide interval must not flatten all others."""
+    """Draw one term's panel, so that a small site's wide interval does not flatten the others."""
     centre = federated.estimate
     reaches = [np.nanmax(np.abs(np.array([m.low, m.estimate, m.high]) - centre)) for _, _, m in marks]
     reach = 1.1 * min(max(reaches), 2 * float(np.median(reaches))) or abs(centre) or 1.0
@@ -263,12 +272,12 @@ def _draw_term(axes: Axes, marks: Sequence[tuple[int, Any, Any]], federated: Any
         ratios = [
             1.0,
             *(
-                _round_ratio(each)
-                for each in (0.8 * far, 0.8 * (low + high - far))
-                if abs(each) > 0.2 * (high - low)
+                _round_ratio(log_ratio)
+                for log_ratio in (0.8 * far, 0.8 * (low + high - far))
+                if abs(log_ratio) > 0.2 * (high - low)
             ),
         ]
-        axes.set_xticks(np.log(ratios), [f"{each:.9g}" for each in ratios])
+        axes.set_xticks(np.log(ratios), [f"{ratio:.9g}" for ratio in ratios])
     else:
         axes.locator_params("x", nbins=3)
 

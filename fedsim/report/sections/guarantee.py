@@ -18,6 +18,7 @@ _KIND = ("mechanism", "unit", "trust", "neighbouring")
 
 
 def section(groups: Sequence[Group]) -> Section:
+    """Build the section on the privacy guarantee and its audit."""
     noisy, audited = [group for group in groups if group.noisy], audits(groups)
     findings, blocks = [], list[Block]()
     if noisy:
@@ -32,6 +33,7 @@ def section(groups: Sequence[Group]) -> Section:
 
 
 def _statements(noisy: Sequence[Group]) -> list[Block]:
+    """Quote the guarantee of each kind, and what it does not cover."""
     kinds: dict[tuple[str, ...], Group] = {}
     for group in noisy:
         kinds.setdefault(tuple(group.runs[0].privacy[key] for key in _KIND), group)
@@ -53,6 +55,7 @@ def _other(privacy: dict[str, Any], key: str) -> Shown | None:
 
 
 def _spending(noisy: Sequence[Group]) -> TableBlock:
+    """Tabulate what each setting spent."""
     rows = []
     for group in noisy:
         privacy = max(group.runs, key=spent_by).privacy
@@ -86,6 +89,7 @@ def _spending(noisy: Sequence[Group]) -> TableBlock:
 
 
 def _ledger(noisy: Sequence[Group]) -> TableBlock:
+    """Tabulate what each client spent."""
     rows = []
     for group in noisy:
         ledger = pd.DataFrame([entry for run in group.runs for entry in run.privacy["ledger"]])

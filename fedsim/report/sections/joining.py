@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Site
+from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Part
 from fedsim.analyses.scores.score import Score
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.calibration import risks
@@ -33,12 +33,13 @@ _TOGETHER = (
 
 
 def section(board: Scoreboard) -> Section:
-    found, series = gains(board), sweeps(board)
-    if not found:
+    """Build the section that sets each client's own model beside the federated one."""
+    by_group, series = gains(board), sweeps(board)
+    if not by_group:
         return Section(_TITLE)
     # In a sweep, the least noisy run shows what joining can give.
     swept = {group for _, groups in series for group in groups[:-1]}
-    detailed = [group for group in found if group not in swept][:_MOST_DETAILED]
+    detailed = [group for group in by_group if group not in swept][:_MOST_DETAILED]
     blocks: list[Block] = [
         Text(
             "Each client also trained by itself, without noise. All models are scored on the client's own "
@@ -47,49 +48,57 @@ def section(board: Scoreboard) -> Section:
             "in all no scores."
         )
     ]
-    findings = [about(group.label, each) for group in detailed for each in _remarks(found[group])]
+    findings = [about(group.label, remark) for group in detailed for remark in _remarks(by_group[group])]
     for group in detailed:
-        blocks += _figures(found[group])
-    blocks.append(_gains(list(found.values())))
+        blocks += _figures(by_group[group])
+    blocks.append(_gains(list(by_group.values())))
     for label, groups in series:
-        blocks += _sweep_blocks(label, [found[group] for group in groups])
+        blocks += _sweep_blocks(label, [by_group[group] for group in groups])
     for label, groups in series[:_MOST_DETAILED]:
-        findings.append(about(label, _sweep_finding([found[group] for group in groups])))
+        findings.append(about(label, _sweep_finding([by_group[group] for group in groups])))
     blocks += [
-        client_scores(group, each.scored.sites, group not in detailed) for group, each in found.items()
+        client_scores(group, setting.scored.sites, group not in detailed)
+        for group, setting in by_group.items()
     ]
     return Section(_TITLE, findings, blocks, upfront=True, questions=("joining",))
 
 
-def _remarks(each: Gains) -> list[str]:
-    faults = {site.who: fault for site in each.scored.sites if (fault := each.faults(site))}
+def _remarks(setting: Gains) -> list[str]:
+    """Word what the verdicts leave out: risks that are off, and how many clients are ahead."""
+    faults = {site.who: fault for site in setting.scored.sites if (fault := setting.faults(site))}
     where = listed([f"{fault} at {who}" for who, fault in faults.items()])
     if len(faults) > _MOST_DETAILED:
         where = f"off at {listed(list(faults), 5)}; the table of gains says how"
-    remarks = [f"the federated model's {risks(each.scored.group)} are {where}."] * bool(faults)
+    remarks = [f"the federated model's {risks(setting.scored.group)} are {where}."] if faults else []
     means = [
-        each.metric.sign * mean for found in each.of.values() if not math.isnan(mean := found.estimate.mean)
+        setting.metric.sign * mean
+        for gain in setting.of.values()
+        if not math.isnan(mean := gain.estimate.mean)
     ]
     if len(means) > _MOST_PANELS:  # Many small clients can all be undecided, and yet nearly all ahead.
         ahead = sum(mean > 0 for mean in means)
         remarks.insert(
             0,
-            f"clearly or not, joining is ahead at {ahead:,} of the {len(means):,} clients that have a score.",
+            f"joining gives the better score at {ahead:,} of the {len(means):,} clients that have one, "
+            "counting leads that may be chance.",
         )
     return remarks
 
 
 def _gains(settings: Sequence[Gains]) -> TableBlock:
+    """Tabulate every client's gain from joining."""
     rows = []
-    for each in settings:
-        group = each.scored.group
-        others = [metric for metric in tabled_metrics([group]) if metric.guess and metric is not each.metric]
-        for site in each.scored.sites:
-            found = each.of[site.name]
+    for setting in settings:
+        group = setting.scored.group
+        others = [
+            metric for metric in tabled_metrics([group]) if metric.guess and metric is not setting.metric
+        ]
+        for site in setting.scored.sites:
+            main_gain = setting.of[site.name]
             row: dict[str, Any] = {"setting": group.label, "client": site.name, "test rows": site.rows}
             row |= {
-                "verdict": found.verdict.value,
-                f"gain in {each.metric.label}": signed(found.estimate, each.metric.in_units),
+                "verdict": main_gain.verdict.value,
+                f"gain in {setting.metric.label}": signed(main_gain.estimate, setting.metric.in_units),
             }
             for metric in others:
                 row[f"gain in {metric.label}"] = math.nan
@@ -100,7 +109,7 @@ def _gains(settings: Sequence[Gains]) -> TableBlock:
                 {
                     **row,
                     "caution": site.obstacle,
-                    f"federated {'predictions' if group.task == 'regression' else 'risks'}": each.faults(
+                    f"federated {'predictions' if group.task == 'regression' else 'risks'}": setting.faults(
                         site
                     ),
                 }
@@ -113,7 +122,8 @@ def _gains(settings: Sequence[Gains]) -> TableBlock:
     return tabulate("joining_gain", caption, rows)
 
 
-def client_scores(group: Group, sites: Sequence[Site], collapsed: bool) -> TableBlock:
+def client_scores(group: Group, sites: Sequence[Part], collapsed: bool) -> TableBlock:
+    """Tabulate every client's scores under each model."""
     two = len(group.classes) == 2
     rows = [
         {
@@ -140,27 +150,31 @@ def client_scores(group: Group, sites: Sequence[Site], collapsed: bool) -> Table
 
 
 def _shown(score: Score) -> Shown:
+    """Show a score with its interval, and no SD."""
     estimate = score.estimate()
     return Shown(estimate, interval(estimate, in_units=score.metric.in_units))
 
 
 def _epsilon(value: float) -> str:
+    """Format an ε; NaN is "none"."""
     return "none" if math.isnan(value) else epsilon_text(value)
 
 
 def _sweep_finding(series: Sequence[Gains]) -> str:
-    found: dict[str, list[str]] = {}
+    """Word from which ε on each client clearly gains."""
+    by_start: dict[str, list[str]] = {}
     for site in series[-1].scored.sites:
         start = _epsilon(joining_from(series, site)[1])
-        found.setdefault(start, []).append(site.who)
+        by_start.setdefault(start, []).append(site.who)
     words = {"none": "at no ε tried", "∞": "only without noise"}
     parts = [
-        f"{words.get(start, f'from ε = {start}')} for {listed(names, 4)}" for start, names in found.items()
+        f"{words.get(start, f'from ε = {start}')} for {listed(names, 4)}" for start, names in by_start.items()
     ]
     return f"joining is shown to beat training alone {'; '.join(parts)}."
 
 
 def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
+    """Build the table and the figure of the gains over ε."""
     sites, rows = series[-1].scored.sites, []
     for site in sites:
         ahead, sure = map(_epsilon, joining_from(series, site))
@@ -172,8 +186,9 @@ def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
                 "caution": site.obstacle,
             }
         )
+    tried = listed([epsilon_text(setting.scored.group.epsilon) for setting in series], 20)
     caption = (
-        f"the smallest ε, of {listed([epsilon_text(each.scored.group.epsilon) for each in series], 20)}, at "
+        f"the smallest ε, of {tried}, at "
         f"which joining beats training alone in {series[-1].metric.label}. “On average”: it is ahead there "
         "and at every larger ε. “Clearly”: its whole interval is too."
     )
@@ -189,33 +204,34 @@ def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
     return blocks
 
 
-def _part(shown: Sequence[Site], sites: Sequence[Site]) -> str:
+def _part(shown: Sequence[Part], sites: Sequence[Part]) -> str:
+    """Tell a caption that only the largest clients are drawn; empty if all are."""
     part = (
         f", for the {len(shown)} largest with enough rows, of {counted(len(sites), 'client')} (the tables "
         "have all)"
     )
-    return part * (len(shown) < len(sites))
+    return part if len(shown) < len(sites) else ""
 
 
-def _figures(each: Gains) -> list[Figure]:
-    label, sites = each.scored.group.label, each.scored.sites
+def _figures(setting: Gains) -> list[Figure]:
+    """Build the figures of the clients' scores and of their calibration."""
+    label, sites = setting.scored.group.label, setting.scored.sites
     if len(sites) <= _MOST_NAMED:
         draw, size = joining_figures.draw_named, (7.0, 1.2 + (0.36 if len(sites) < 12 else 0.2) * len(sites))
         caption = "every client, with its number of test rows."
     else:
         draw, size = joining_figures.draw_many, (7.0, 3.2)
         caption = f"a point for each of {counted(len(sites), 'client')}."
-    caption += f" A client with too little for a verdict has no interval. {_TOGETHER}" * (
-        len(sites) <= _MOST_NAMED
-    )
-    if missing := sum(math.isnan(found.estimate.mean) for found in each.of.values()):
+    if len(sites) <= _MOST_NAMED:
+        caption += f" A client with too little for a verdict has no interval. {_TOGETHER}"
+    if missing := sum(math.isnan(gain.estimate.mean) for gain in setting.of.values()):
         caption += f" The gain is undefined for {missing:,} of them, which the table of gains names."
     figures = [
-        Figure(file_name("client_scores", label), about(label, caption), partial(draw, gains=each), size)
+        Figure(file_name("client_scores", label), about(label, caption), partial(draw, gains=setting), size)
     ]
     if shown := [site for site in sites if site.calibration.get(FEDERATED)][:_MOST_PANELS]:
         caption = (
-            f"calibration{_part(shown, sites)}: observed against predicted {risks(each.scored.group)}, in "
+            f"calibration{_part(shown, sites)}: observed against predicted {risks(setting.scored.group)}, in "
             "bins of equal size, with 95% intervals for the federated model. A calibrated model follows the "
             "diagonal."
         )

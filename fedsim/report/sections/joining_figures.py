@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
-from fedsim.analyses.scores.parts import Site
+from fedsim.analyses.scores.parts import Part
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.finding import Answer
 from fedsim.report.findings.joining import Gains
@@ -36,6 +36,7 @@ def _gain_label(gains: Gains) -> str:
 
 
 def draw_named(canvas: Canvas, gains: Gains) -> None:
+    """Draw each client's scores, gain and mean risk on a row with its name."""
     sites, metric = gains.scored.sites, gains.metric
     layout = style.panels(canvas, 2 + gains.scored.group.has_risks, sharey=True)
     for model in filter(gains.scored.has, MODELS):
@@ -46,14 +47,14 @@ def draw_named(canvas: Canvas, gains: Gains) -> None:
     layout[0].set_xlabel(metric.label)
     layout[1].axvline(0, color=style.GREY, linewidth=1)
     for verdict in _VERDICTS:
-        found = {
+        estimates = {
             at: gains.of[site.name].estimate
             for at, site in enumerate(sites)
             if gains.of[site.name].verdict == verdict
         }
-        if found:
+        if estimates:
             style.with_bars(
-                layout[1], list(found), list(found.values()), across=True, **_verdict_style(verdict)
+                layout[1], list(estimates), list(estimates.values()), across=True, **_verdict_style(verdict)
             )
     layout[1].set_xlabel(_gain_label(gains))
     if len(layout) > 2:
@@ -64,9 +65,13 @@ def draw_named(canvas: Canvas, gains: Gains) -> None:
     style.legend_below(canvas)
 
 
-def _draw_levels(axes: Axes, sites: Sequence[Site]) -> None:
+def _draw_levels(axes: Axes, sites: Sequence[Part]) -> None:
+    """Draw each client's mean predicted risk beside its observed share."""
     scores = {at: site.scores[FEDERATED] for at, site in enumerate(sites) if site.scores}
-    observed = [proportion(each[OBSERVED].value, each[OBSERVED].units) for each in scores.values()]
+    observed = [
+        proportion(site_scores[OBSERVED].value, site_scores[OBSERVED].units)
+        for site_scores in scores.values()
+    ]
     if observed:
         style.with_bars(
             axes,
@@ -79,7 +84,7 @@ def _draw_levels(axes: Axes, sites: Sequence[Site]) -> None:
             label="observed",
         )
     axes.plot(
-        [each[MEAN_RISK].value for each in scores.values()],
+        [site_scores[MEAN_RISK].value for site_scores in scores.values()],
         list(scores),
         linestyle="",
         **style.model_style(FEDERATED),
@@ -89,17 +94,18 @@ def _draw_levels(axes: Axes, sites: Sequence[Site]) -> None:
 
 
 def draw_many(canvas: Canvas, gains: Gains) -> None:
+    """Draw many clients as points: gain against size, and observed against predicted risk."""
     sites = [site for site in gains.scored.sites if site.scores]
     by_size, *by_risk = style.panels(canvas, 1 + gains.scored.group.has_risks)
     by_size.axhline(0, color=style.GREY, linewidth=1)
     for verdict in reversed(_VERDICTS):
-        if own := [site for site in sites if gains.of[site.name].verdict == verdict]:
-            means = [gains.of[site.name].estimate.mean for site in own]
-            by_size.plot([site.rows for site in own], means, alpha=0.6, **_verdict_style(verdict))
+        if judged := [site for site in sites if gains.of[site.name].verdict == verdict]:
+            means = [gains.of[site.name].estimate.mean for site in judged]
+            by_size.plot([site.rows for site in judged], means, alpha=0.6, **_verdict_style(verdict))
     by_size.set(xlabel="the client's test rows", ylabel=_gain_label(gains))
     for axes in by_risk:
         predicted, observed = (
-            [site.scores[FEDERATED][each].value for site in sites] for each in (MEAN_RISK, OBSERVED)
+            [site.scores[FEDERATED][metric].value for site in sites] for metric in (MEAN_RISK, OBSERVED)
         )
         axes.plot(predicted, observed, ".", color=style.COLOURS[FEDERATED], alpha=0.5, clip_on=False)
         style.risk_axes(axes, np.nanmax([0, *predicted, *observed]), rare=False)
@@ -107,7 +113,8 @@ def draw_many(canvas: Canvas, gains: Gains) -> None:
     style.legend_below(canvas)
 
 
-def draw_calibration(canvas: Canvas, sites: Sequence[Site]) -> None:
+def draw_calibration(canvas: Canvas, sites: Sequence[Part]) -> None:
+    """Draw a calibration curve for each client."""
     for at, (axes, site) in enumerate(zip(style.panels(canvas, len(sites), 4), sites, strict=True)):
         most = 0.0
         for model, bins in site.calibration.items():
@@ -117,8 +124,8 @@ def draw_calibration(canvas: Canvas, sites: Sequence[Site]) -> None:
                 if model == FEDERATED:
                     style.with_bars(axes, predicted, observed, zorder=3, **look)
                 else:
-                    axes.plot(predicted, [each.mean for each in observed], **look)
-                most = max(most, *predicted, *(each.high for each in observed))
+                    axes.plot(predicted, [share.mean for share in observed], **look)
+                most = max(most, *predicted, *(share.high for share in observed))
         style.risk_axes(axes, most, site.scores[FEDERATED][OBSERVED].value < RARE)
         axes.tick_params(labelsize=7)
         axes.set(
@@ -127,14 +134,17 @@ def draw_calibration(canvas: Canvas, sites: Sequence[Site]) -> None:
     style.legend_below(canvas)
 
 
-def draw_by_epsilon(canvas: Canvas, series: Sequence[Gains], sites: Sequence[Site]) -> None:
+def draw_by_epsilon(canvas: Canvas, series: Sequence[Gains], sites: Sequence[Part]) -> None:
+    """Draw each client's gain against ε."""
     for at, (axes, site) in enumerate(
         zip(style.panels(canvas, len(sites), 4, sharey=True), sites, strict=True)
     ):
         axes.axhline(0, color=style.COLOURS[LOCAL_ONLY], linewidth=1, label=MODELS[LOCAL_ONLY])
-        gains = [each.of[site.name].estimate for each in series]
+        gains = [setting.of[site.name].estimate for setting in series]
         style.with_bars(axes, range(len(series)), gains, **style.model_style(FEDERATED))
-        axes.set_xticks(range(len(series)), [epsilon_text(each.scored.group.epsilon) for each in series])
+        axes.set_xticks(
+            range(len(series)), [epsilon_text(setting.scored.group.epsilon) for setting in series]
+        )
         axes.set(
             title=style.safe_text(site.who, 22),
             xlabel="ε",

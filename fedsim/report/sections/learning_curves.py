@@ -24,6 +24,8 @@ _LOG_ABOVE_RATIO = 50
 
 
 class Curve(NamedTuple):
+    """One model of one group, and how its curve looks."""
+
     label: str
     group: Group
     colour: str
@@ -34,7 +36,7 @@ class Curve(NamedTuple):
 def curves_figure(
     name: str, caption: str, rows: Sequence[tuple[str, Sequence[Curve]]], metric: Metric
 ) -> Figure:
-    """A titled row of panels for each set of curves: the plain score, `metric` if it was kept, and loss."""
+    """Build a figure of learning curves, with a titled row of panels for each set of curves."""
     curves = [curve for _, row in rows for curve in row]
     if any(curve.group.folds * len(curve.group.runs) > 1 for curve in curves):
         caption += (
@@ -45,7 +47,10 @@ def curves_figure(
     if any(curve.group.settings["patience"] for curve in curves):
         caption += " The mean ends where the first training stopped; thin lines follow those that went on."
     kept = all(metric.name in curve.group.history() for curve in curves)
-    metrics = list(dict.fromkeys([*(plain_metric(curve.group) for curve in curves), *[metric] * kept, LOSS]))
+    metrics = [plain_metric(curve.group) for curve in curves]
+    if kept:
+        metrics.append(metric)
+    metrics = list(dict.fromkeys([*metrics, LOSS]))
     size = (7.0, 2.2 * len(rows) + 0.4 + 0.06 * len({curve.label for curve in curves}))
     return Figure(name, caption, partial(_draw, rows=rows, metrics=metrics), size)
 
@@ -66,6 +71,7 @@ def _draw(canvas: Canvas, rows: Sequence[tuple[str, Sequence[Curve]]], metrics: 
 
 
 def _draw_curve(axes: Axes, curve: Curve, metric: Metric) -> np.ndarray:
+    """Draw one learning curve with its band, and return the values drawn."""
     history = curve.group.history(curve.model)
     if metric.name not in history:
         return np.zeros(0)
@@ -100,6 +106,7 @@ def _fit(axes: Axes, values: np.ndarray, metric: Metric) -> None:
 
 
 def rounds_table(name: str, title: str, named: Sequence[tuple[str, Group]], board: Scoreboard) -> TableBlock:
+    """Tabulate the final scores beside their extremes over rounds."""
     rows = []
     for label, group in named:
         trainings = group.history().groupby(["seed", "fold"])

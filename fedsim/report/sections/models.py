@@ -24,11 +24,12 @@ _MOST_SETS_IN_WORDS = 2
 
 
 def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
+    """Build the section that compares models trained on the same folds."""
     findings: list[str] = []
     blocks: list[Block] = []
     for place, (label, named) in enumerate(sets):
         compared, intervals = pairs(named), score_intervals([group for _, group in named])
-        agreements = {pair: found for pair in compared if (found := agreement(pair))}
+        agreements = {pair: agreed for pair in compared if (agreed := agreement(pair))}
         if place < _MOST_SETS_IN_WORDS:
             findings += [about(label, sentence) for sentence in _sentences(compared, agreements, board)]
         caption = "the first model less the second, both federated, paired on the same seeds and test rows."
@@ -49,16 +50,17 @@ def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
 def _sentences(
     compared: Sequence[Pair], agreements: Mapping[Pair, ModelAgreement], board: Scoreboard
 ) -> Iterator[str]:
+    """Word each pair's verdict, and how far their explanations lie apart."""
     for pair in compared:
         gap = judge_models(board[pair.group], board[pair.other], pair.other_name)
         yield f"the model {pair.name} {gap.clause}.{gap.notes}"
     if not agreements:
         return
-    distances = [f"{interval(found.distance)} for {pair.label}" for pair, found in agreements.items()]
+    distances = [f"{interval(agreed.distance)} for {pair.label}" for pair, agreed in agreements.items()]
     floors = {
         name: floor.mean
-        for pair, found in agreements.items()
-        for name, floor in zip((pair.name, pair.other_name), found.floors, strict=True)
+        for pair, agreed in agreements.items()
+        for name, floor in zip((pair.name, pair.other_name), agreed.floors, strict=True)
     }
     moved = [f"{name} by {floor:.3f}" for name, floor in floors.items() if math.isfinite(floor)]
     chance = (
@@ -73,6 +75,7 @@ def _sentences(
 
 
 def _scores(label: str, named: Named, board: Scoreboard, intervals: str) -> TableBlock:
+    """Tabulate each model's scores."""
     metrics = compared_metrics(group for _, group in named)
     rows = [
         {"model": name} | {metric.label: measured(board[group].scores()[metric]) for metric in metrics}
@@ -85,6 +88,7 @@ def _scores(label: str, named: Named, board: Scoreboard, intervals: str) -> Tabl
 def _differences(
     label: str, caption: str, compared: Sequence[Pair], board: Scoreboard, intervals: str
 ) -> TableBlock:
+    """Tabulate each pair's differences and verdict."""
     rows = []
     for pair in compared:
         ours, theirs = board[pair.group], board[pair.other]
@@ -99,6 +103,8 @@ def _differences(
 
 
 def _agreements(label: str, agreements: Mapping[Pair, ModelAgreement]) -> TableBlock:
+    """Tabulate how far each pair's SHAP values agree."""
+
     def known(floor: Estimate) -> float | None:
         return floor.mean if math.isfinite(floor.mean) else None
 
@@ -106,15 +112,15 @@ def _agreements(label: str, agreements: Mapping[Pair, ModelAgreement]) -> TableB
         {
             "model": pair.name,
             "against": pair.other_name,
-            "cosine distance": found.distance,
-            "seed floor": known(found.floors[0]),
-            "other's seed floor": known(found.floors[1]),
-            f"shared of top {TOP}": found.shared if len(pair.group.summary["features"]) > TOP else None,
-            "same sign": found.same_sign,
-            "rank correlation": found.rank_correlation,
-            "rows": found.rows,
+            "cosine distance": agreed.distance,
+            "seed floor": known(agreed.floors[0]),
+            "other's seed floor": known(agreed.floors[1]),
+            f"shared of top {TOP}": agreed.shared if len(pair.group.summary["features"]) > TOP else None,
+            "same sign": agreed.same_sign,
+            "rank correlation": agreed.rank_correlation,
+            "rows": agreed.rows,
         }
-        for pair, found in agreements.items()
+        for pair, agreed in agreements.items()
     ]
     caption = (
         "how far two federated models' SHAP values agree, for the same rows and background. The distance is "
@@ -127,6 +133,7 @@ def _agreements(label: str, agreements: Mapping[Pair, ModelAgreement]) -> TableB
 
 
 def _draw(canvas: Canvas, compared: Sequence[Pair], board: Scoreboard) -> None:
+    """Draw each pair's differences with their intervals."""
     metrics = compared_metrics(pair.group for pair in compared)
     layout = style.panels(canvas, len(metrics), sharey=True)
     for axes, metric in zip(layout, metrics, strict=True):

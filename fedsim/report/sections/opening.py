@@ -72,6 +72,7 @@ def warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
 
 
 def _kind(group: Group) -> str:
+    """Name the kind of study."""
     if not group.at_sites:
         return "A simulation"
     return "A rehearsal on one machine" if group.summary.get("rehearsal") else "A study at real sites"
@@ -84,6 +85,7 @@ def _count_range(counts: set[int], noun: str) -> str:
 
 
 def _folds(groups: Sequence[Group]) -> str:
+    """Word how the rows were split for testing."""
     folds = {group.folds for group in groups}
     return "one train/test split" if folds == {1} else _count_range(folds, "fold")
 

@@ -30,6 +30,7 @@ _AT_RISK = (0.25, 0.5, 0.75, 1)
 def predicted_against_observed(
     name: str, label: str, curves: Sequence[Curve], board: Scoreboard
 ) -> list[Block]:
+    """Build a regression's figure of observed against predicted values."""
     target, panels = curves[0].group.summary["target"], {}
     for curve in curves:
         rows = Predictions.joined(list(board[curve.group].predictions(curve.model).values()))
@@ -46,7 +47,9 @@ def predicted_against_observed(
 
 
 def _draw_values(canvas: Canvas, panels: dict[Curve, list[ValueBin]], target: str) -> None:
-    reached = [end for bins in panels.values() for each in bins for end in (each.predicted, *each[2:])]
+    reached = [
+        end for bins in panels.values() for value_bin in bins for end in (value_bin.predicted, *value_bin[2:])
+    ]
     least, most = min(reached), max(reached)
     room, shown = 0.05 * (most - least) or 1, style.safe_text(target, 24)
     layout = style.panels(canvas, len(panels), sharey=True)
@@ -61,14 +64,16 @@ def _draw_values(canvas: Canvas, panels: dict[Curve, list[ValueBin]], target: st
 
 
 def survival_by_risk(name: str, label: str, curves: Sequence[Curve], board: Scoreboard) -> list[Block]:
+    """Build the Kaplan-Meier figure and table, in thirds by predicted risk."""
     summary, panels = curves[0].group.summary, {}
     for curve in curves:
-        seed, found = seed_of(curve.group.runs[0]), board[curve.group].predictions(curve.model)
-        if groups := risk_groups([rows for key, rows in found.items() if key[0] == seed]):
+        seed, predictions = seed_of(curve.group.runs[0]), board[curve.group].predictions(curve.model)
+        if groups := risk_groups([rows for key, rows in predictions.items() if key[0] == seed]):
             panels[curve] = groups
     if not panels:
         return []
-    horizon, first = summary["horizon"], " of the first seed" * (len(curves[0].group.runs) > 1)
+    horizon = summary["horizon"]
+    first = " of the first seed" if len(curves[0].group.runs) > 1 else ""
     caption = (
         f"the share of test rows{first} still without “{summary['event']}”, in thirds by predicted risk. "
         "Solid lines are Kaplan-Meier estimates, with 95% bands, and dashed ones the mean predictions. A "
@@ -90,6 +95,7 @@ def survival_by_risk(name: str, label: str, curves: Sequence[Curve], board: Scor
 
 
 def _line(curve: Curve, group: RiskGroup, horizon: float) -> dict[str, Any]:
+    """Make the table's row for one risk group."""
     times, (risk, high, low) = horizon * np.array(_AT_RISK), 1 - group.survival(np.array([horizon]))[:, 0]
     return {
         "model": curve.label,
@@ -117,7 +123,7 @@ def _draw_survival(canvas: Canvas, panels: dict[Curve, list[RiskGroup]], board: 
             look: dict[str, Any] = {"color": curve.colour, "linestyle": curve.line, "linewidth": 0.9}
             label = style.safe_text(curve.label)
             style.with_bars(calibration, predicted, observed, marker="o", markersize=2.5, label=label, **look)
-            most = max(most, *predicted, *(each.high for each in observed))
+            most = max(most, *predicted, *(share.high for share in observed))
     lowest = max(0, min(axes.get_ylim()[0] for axes in layout))
     for axes in layout:
         axes.set_ylim(lowest, 1 + 0.02 * (1 - lowest))
@@ -127,6 +133,7 @@ def _draw_survival(canvas: Canvas, panels: dict[Curve, list[RiskGroup]], board: 
 
 
 def _draw_group(axes: Axes, group: RiskGroup) -> None:
+    """Draw one risk group's observed and predicted survival."""
     horizon, colour = group.rows.horizon, _COLOURS[group.name]
     times = np.linspace(0, horizon, _STEPS)
     share, low, high = group.survival(times)

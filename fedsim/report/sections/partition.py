@@ -30,6 +30,7 @@ _KINDS = {
 
 
 def section(groups: Sequence[Group]) -> Section:
+    """Build the section on how a simulation's rows are dealt to clients."""
     partitions = apart_by(
         [group for group in groups if not group.at_sites], ["dataset", "partition", "clients"]
     )
@@ -44,11 +45,12 @@ def section(groups: Sequence[Group]) -> Section:
 
 
 def _blocks(label: str, group: Group) -> list[Block]:
+    """Build the figure and the table of one partition."""
     summary, counts = group.summary, first_fold(group.runs[0])
     kind, classes = _KINDS.get(group.task) or ("class", summary["classes"])
     clients, named = (
         summary["client_names"],
-        [f"class {each}" if kind == "class" else each for each in classes],
+        [f"class {kind_name}" if kind == "class" else kind_name for kind_name in classes],
     )
     train, validation, test = (
         _matrix(counts, split, len(clients), len(classes)) for split in ("train", "validation", "test")
@@ -67,7 +69,8 @@ def _blocks(label: str, group: Group) -> list[Block]:
         size = (7.0, 1.3 + (0.22 if len(clients) <= _MOST_NAMED else 0.15) * len(clients))
     else:
         caption = f"each client's training rows (above) and each {kind}'s share of them (below), in {where}."
-        caption += " All clients are drawn, but only some named." * (len(clients) > _MOST_NAMED)
+        if len(clients) > _MOST_NAMED:
+            caption += " All clients are drawn, but only some named."
         draw = partial(_draw_map, train=train, clients=clients, classes=classes, kind=kind)
         size = (7.0, 3.6 if len(classes) <= _MOST_NAMED else 4.6)
     rows = [
@@ -88,6 +91,7 @@ def _blocks(label: str, group: Group) -> list[Block]:
 
 
 def _mix(kind: str, counts: np.ndarray) -> dict[str, Any]:
+    """Describe the mix of outcomes in a client's training rows."""
     if kind == "outcome":
         return {"events in training": int(counts[1])}
     return {
@@ -97,12 +101,14 @@ def _mix(kind: str, counts: np.ndarray) -> dict[str, Any]:
 
 
 def _matrix(counts: pd.DataFrame, split: str, clients: int, classes: int) -> np.ndarray:
+    """Count one split's rows as (clients, classes)."""
     part, matrix = counts[counts["split"] == split], np.zeros((clients, classes), int)
     matrix[part["client"], part["label"]] = part["rows"]
     return matrix
 
 
 def _name_ticks(axis: Axis, names: Sequence[str], width: int, most: int = _MOST_NAMED) -> None:
+    """Name evenly spaced ticks, at most `most` of them."""
     places = range(0, len(names), -(-len(names) // most))
     axis.set_ticks(places, [safe_text(names[place], width) for place in places])
 
@@ -110,6 +116,7 @@ def _name_ticks(axis: Axis, names: Sequence[str], width: int, most: int = _MOST_
 def _draw_bars(
     canvas: Canvas, train: np.ndarray, test: np.ndarray, clients: Sequence[str], classes: Sequence[str]
 ) -> None:
+    """Draw each client's rows as bars stacked by class."""
     left, right = panels(canvas, 2, sharey=True)
     for axes, rows, title in ((left, train, "training rows"), (right, test, "test rows")):
         starts = rows.cumsum(axis=1) - rows
@@ -127,6 +134,7 @@ def _draw_bars(
 def _draw_map(
     canvas: Canvas, train: np.ndarray, clients: Sequence[str], classes: Sequence[str], kind: str
 ) -> None:
+    """Draw many clients' sizes, above a heat map of their classes."""
     above, below = canvas.subplots(2, sharex=True, height_ratios=(1, 3))
     sizes = train.sum(axis=1)
     above.stairs(sizes, np.arange(len(sizes) + 1) - 0.5, fill=True, color=GREY)

@@ -28,6 +28,7 @@ _TOP = 3
 
 
 def section(board: Scoreboard) -> Section:
+    """Build the section on personal models."""
     findings: list[str] = []
     blocks: list[Block] = []
     for group, scored in board.items():
@@ -37,21 +38,19 @@ def section(board: Scoreboard) -> Section:
         blocks.append(_scores(scored))
         if group.has_explained_rows and (explained := Explained(group)).has(PERSONAL_GAP):
             floor = explained.distance(ESTIMATOR_FLOOR).mean
-            findings.append(
-                about(
-                    group.label,
-                    "against the same backgrounds, the personal models' explanations lie "
-                    f"{interval(explained.distance(PERSONAL_GAP))} from the federated model's in cosine "
-                    "distance"
-                    + f", of which the estimator alone gives {floor:.3f}" * bool(np.isfinite(floor))
-                    + ".",
-                )
+            sentence = (
+                "against the same backgrounds, the personal models' explanations lie "
+                f"{interval(explained.distance(PERSONAL_GAP))} from the federated model's in cosine distance"
             )
+            if np.isfinite(floor):
+                sentence += f", of which the estimator alone gives {floor:.3f}"
+            findings.append(about(group.label, f"{sentence}."))
             blocks.append(_explanations(explained))
     return Section("Personal models", findings, blocks, upfront=True)
 
 
 def _finding(scored: Scored) -> str:
+    """Word at which clients the personal model beats the federated one."""
     metric = scored.main_metric
     margin, sites = scored.margin(metric), [site for site in scored.sites if not site.too_few]
     if not sites:
@@ -68,16 +67,19 @@ def _finding(scored: Scored) -> str:
 
 
 def _scores(scored: Scored) -> TableBlock:
+    """Tabulate each client's personal, federated and own model."""
     metric, rows = scored.main_metric, []
     for site in scored.sites:
         row: dict[str, Any] = {"client": site.name, "test rows": site.rows}
         if PERSONAL in site.scores:
-            own = site.scores[PERSONAL][metric]
+            personal = site.scores[PERSONAL][metric]
             others = {
                 name: site.scores[model][metric] for model, name in _OTHERS.items() if model in site.scores
             }
-            row |= {name: measured(score) for name, score in ({"personal": own} | others).items()}
-            row |= {f"personal less {name}": signed(compare(own, score)) for name, score in others.items()}
+            row |= {name: measured(score) for name, score in ({"personal": personal} | others).items()}
+            row |= {
+                f"personal less {name}": signed(compare(personal, score)) for name, score in others.items()
+            }
         rows.append(row | {"caution": site.too_few})
     caption = f"{metric.label} on each client's own test rows. Differences are paired on those rows."
     return tabulate(
@@ -86,9 +88,11 @@ def _scores(scored: Scored) -> TableBlock:
 
 
 def _explanations(explained: Explained) -> TableBlock:
+    """Tabulate how each client's personal model explains its rows, beside the federated one."""
+
     def leading(scenario: str, client: int) -> str:
-        own = explained.table("shap", scenario=scenario, client=client)
-        order = np.argsort(-np.abs(matrix(own)).mean(axis=0), kind="stable")[:_TOP]
+        client_rows = explained.table("shap", scenario=scenario, client=client)
+        order = np.argsort(-np.abs(matrix(client_rows)).mean(axis=0), kind="stable")[:_TOP]
         return "" if explained.image_shape else listed([explained.features[place] for place in order])
 
     distances = explained.table("row_agreement", comparison=PERSONAL_GAP).groupby("client")["cosine"]

@@ -54,6 +54,7 @@ _NO_RANGE = {
 
 
 def section(panels: Sequence[Panel], board: Scoreboard) -> Section:
+    """Build the section on choosing ε."""
     if not panels:
         return Section(_TITLE)
     groups = [group for panel in panels for group in panel.groups]
@@ -68,14 +69,14 @@ def section(panels: Sequence[Panel], board: Scoreboard) -> Section:
             rounds_table(file_name("privacy_scores", panel.label), title, named, board),
             _panel_curves(panel, board),
         ]
-        for line in panel.lines:
+        for series in panel.series:
             blocks += risk_figures(
-                "privacy_risk_curves", joined(panel.label, line.label), _curves(panel, line), board
+                "privacy_risk_curves", joined(panel.label, series.label), _curves(panel, series), board
             )
     if notes := reference_notes(panels):
         blocks.insert(0, Text("The cost shown here is not that of clipping and noise alone.", tuple(notes)))
     findings = [_finding(panel, board) for panel in panels[:_MOST_FINDINGS]]
-    if any(line.reference for panel in panels for line in panel.lines):
+    if any(series.reference for panel in panels for series in panel.series):
         findings[-1] += f" A recommended ε keeps {KEPT_SHARE:.0%} of the gain over guessing."
     if len(panels) > _MOST_FINDINGS:
         findings.append(
@@ -85,21 +86,21 @@ def section(panels: Sequence[Panel], board: Scoreboard) -> Section:
 
 
 def reference_notes(panels: Sequence[Panel]) -> list[str]:
-    """Where a reference differs from its noisy runs by more than clipping and noise."""
+    """Warn where a reference differs from its noisy runs by more than clipping and noise."""
     notes: dict[str, list[str]] = {}
     for panel in panels:
-        for line in panel.lines:
-            if line.reference and (note := _reference_note(line, line.reference)):
-                notes.setdefault(note, []).append(joined(panel.label, line.label))
-    lines = sum(len(panel.lines) for panel in panels)
+        for series in panel.series:
+            if series.reference and (note := _reference_note(series, series.reference)):
+                notes.setdefault(note, []).append(joined(panel.label, series.label))
+    count = sum(len(panel.series) for panel in panels)
     return [
-        note if len(places) == lines else f"{note} (This holds for: {'; '.join(places)}.)"
+        note if len(places) == count else f"{note} (This holds for: {'; '.join(places)}.)"
         for note, places in notes.items()
     ]
 
 
-def _reference_note(line: EpsilonSeries, reference: Group) -> str:
-    if not (reasons := confounders(line.groups, reference)):
+def _reference_note(series: EpsilonSeries, reference: Group) -> str:
+    if not (reasons := confounders(series.groups, reference)):
         return ""
     remedy = "Set these keys yourself to hold them fixed."
     if reference.mechanism == "none":
@@ -108,43 +109,50 @@ def _reference_note(line: EpsilonSeries, reference: Group) -> str:
 
 
 def _range_text(advice: Advice) -> str:
-    if (found := advice.range) is None:
+    """Word a recommended range of ε, or why there is none."""
+    if (recommended := advice.range) is None:
         return _NO_RANGE[advice.verdict]
-    end = " or more" if found.high is None else f" to {epsilon_text(found.high)}" * (found.high != found.low)
-    return epsilon_text(found.low) + end
+    low = epsilon_text(recommended.low)
+    if recommended.high is None:
+        return f"{low} or more"
+    return low if recommended.high == recommended.low else f"{low} to {epsilon_text(recommended.high)}"
 
 
 def _finding(panel: Panel, board: Scoreboard) -> str:
+    """Word a panel's recommended ε for each series."""
     metric = board[panel.groups[0]].main_metric
-    references = list(dict.fromkeys(line.reference for line in panel.lines if line.reference))
+    references = list(dict.fromkeys(series.reference for series in panel.series if series.reference))
     parts = []
     if len(references) == 1:
         parts.append(
             f"Without noise the model reaches {in_sentence(metric, board[references[0]].estimate(metric))}."
         )
-    for line in panel.lines[:_MOST_FINDINGS]:
-        advice = recommended_epsilon(line, board)
+    for series in panel.series[:_MOST_FINDINGS]:
+        advice = recommended_epsilon(series, board)
         score = f"{in_sentence(advice.metric, advice.estimate)} at ε = {epsilon_text(advice.epsilon)}"
-        parts.append(f"{line.label} noise: {score}; recommended ε: {_range_text(advice)}.")
+        parts.append(f"{series.label} noise: {score}; recommended ε: {_range_text(advice)}.")
         if advice.off:
-            parts.append(f"It spoils the risks at ε = {listed([epsilon_text(each) for each in advice.off])}.")
+            parts.append(
+                f"It spoils the risks at ε = {listed([epsilon_text(epsilon) for epsilon in advice.off])}."
+            )
         if advice.ranking_from and not (advice.range and advice.range.low == advice.ranking_from):
             parts.append(f"To rank rows only, ε = {epsilon_text(advice.ranking_from)} is enough.")
     return about(panel.label, " ".join(parts))
 
 
 def _ranges_table(panels: Sequence[Panel], board: Scoreboard) -> TableBlock:
+    """Tabulate the recommended ε of every series."""
     rows: list[dict[str, Any]] = []
     for panel in panels:
-        for line in panel.lines:
-            first = line.groups[0]
-            advice = recommended_epsilon(line, board)
+        for series in panel.series:
+            first = series.groups[0]
+            advice = recommended_epsilon(series, board)
             sure = advice.range and advice.range.sure
             rows.append(
                 {
                     "data set": panel.label or first.data_name,
-                    "mechanism": line.label,
-                    "ε tried": ", ".join(epsilon_text(group.epsilon) for group in line.groups),
+                    "mechanism": series.label,
+                    "ε tried": ", ".join(epsilon_text(group.epsilon) for group in series.groups),
                     "score": advice.metric.label,
                     "bar": advice.bar,
                     "recommended ε": _range_text(advice),
@@ -158,13 +166,19 @@ def _ranges_table(panels: Sequence[Panel], board: Scoreboard) -> TableBlock:
 
 
 def _cost_table(panels: Sequence[Panel], board: Scoreboard) -> TableBlock | Text:
-    pairs = [(group, line.reference) for panel in panels for line in panel.lines for group in line.groups]
+    """Tabulate each private model's scores less its reference's."""
+    pairs = [
+        (group, series.reference) for panel in panels for series in panel.series for group in series.groups
+    ]
     rows = []
     for group, reference in pairs:
         if reference:
-            metrics = [each for each in tabled_metrics([group]) if each.guess or each.name == SLOPE.name]
+            metrics = [
+                metric for metric in tabled_metrics([group]) if metric.guess or metric.name == SLOPE.name
+            ]
             costs = {
-                each.label: signed(compare_groups(board[group], board[reference], each)) for each in metrics
+                metric.label: signed(compare_groups(board[group], board[reference], metric))
+                for metric in metrics
             }
             rows.append({"setting": group.label, "reference": reference.label, **costs})
     if not rows:
@@ -176,20 +190,25 @@ def _cost_table(panels: Sequence[Panel], board: Scoreboard) -> TableBlock | Text
 
 
 def _plain_name(group: Group) -> str:
+    """Name a group without noise."""
     return "no privacy" if group.mechanism == "none" else "ε = ∞"
 
 
-def _curves(panel: Panel, line: EpsilonSeries) -> list[Curve]:
-    epsilons = sorted({group.epsilon for each in panel.lines for group in each.groups})
+def _curves(panel: Panel, series: EpsilonSeries) -> list[Curve]:
+    """Make a curve for each ε of a series, and for its reference."""
+    epsilons = sorted({group.epsilon for series in panel.series for group in series.groups})
     colours = dict(zip(epsilons, style.ordered_colours(len(epsilons)), strict=True))
-    curves = [Curve(f"ε = {epsilon_text(each.epsilon)}", each, colours[each.epsilon]) for each in line.groups]
-    if reference := line.reference:
+    curves = [
+        Curve(f"ε = {epsilon_text(group.epsilon)}", group, colours[group.epsilon]) for group in series.groups
+    ]
+    if reference := series.reference:
         curves.append(Curve(_plain_name(reference), reference, style.COLOURS["none"], line="--"))
     return curves
 
 
 def _panel_curves(panel: Panel, board: Scoreboard) -> Figure:
-    rows = [(line.label, _curves(panel, line)) for line in panel.lines]
+    """Build a panel's learning curves."""
+    rows = [(series.label, _curves(panel, series)) for series in panel.series]
     caption = about(panel.label, "test scores by round, with a curve for each ε.")
     return curves_figure(
         file_name("privacy_curves", panel.label), caption, rows, board[panel.groups[0]].main_metric
@@ -197,6 +216,7 @@ def _panel_curves(panel: Panel, board: Scoreboard) -> Figure:
 
 
 def _epsilon_figure(panels: Sequence[Panel], board: Scoreboard, metric: Metric) -> Figure:
+    """Build the figure of a metric against ε."""
     caption = f"The federated model's final test {metric.label} against ε; a smaller ε is more private. "
     caption += score_intervals([group for panel in panels for group in panel.groups])
     draw = partial(_draw_by_epsilon, panels=panels, board=board, metric=metric)
@@ -205,22 +225,24 @@ def _epsilon_figure(panels: Sequence[Panel], board: Scoreboard, metric: Metric) 
 
 def _draw_by_epsilon(canvas: Canvas, panels: Sequence[Panel], board: Scoreboard, metric: Metric) -> None:
     kinds = list(
-        dict.fromkeys((line.groups[0].mechanism, line.label) for panel in panels for line in panel.lines)
+        dict.fromkeys(
+            (series.groups[0].mechanism, series.label) for panel in panels for series in panel.series
+        )
     )
     for axes, panel in zip(style.panels(canvas, len(panels), 2), panels, strict=True):
         ticks = [float(epsilon_text(group.epsilon)) for group in panel.groups if group.noisy]
         axes.set(xscale="log", xlim=(min(ticks) / 1.25, max(ticks) * 1.25))
-        for line in panel.lines:
-            kind = (line.groups[0].mechanism, line.label)
-            variant = [each for each in kinds if each[0] == kind[0]].index(kind)
+        for series in panel.series:
+            kind = (series.groups[0].mechanism, series.label)
+            variant = [other for other in kinds if other[0] == kind[0]].index(kind)
             style.with_bars(
                 axes,
-                [group.epsilon for group in line.groups],
-                [board[group].estimate(metric) for group in line.groups],
+                [group.epsilon for group in series.groups],
+                [board[group].estimate(metric) for group in series.groups],
                 color=style.COLOURS[kind[0]],
                 marker=style.MARKERS[kinds.index(kind) % len(style.MARKERS)],
                 linestyle=style.LINES[variant % len(style.LINES)],
-                label=style.safe_text(line.label, 70),
+                label=style.safe_text(series.label, 70),
             )
         _draw_levels(axes, panel, board, metric)
         style.log_axis(axes.xaxis, ticks)
@@ -229,12 +251,14 @@ def _draw_by_epsilon(canvas: Canvas, panels: Sequence[Panel], board: Scoreboard,
 
 
 def _draw_levels(axes: Axes, panel: Panel, board: Scoreboard, metric: Metric) -> None:
+    """Draw the scores without noise, and that of guessing, as horizontal lines."""
     for at, (label, group) in enumerate(zip(labels(panel.plain), panel.plain, strict=True)):
         level = board[group].estimate(metric)
         name = style.safe_text(
             label if _plain_name(group) in label else joined(_plain_name(group), label), 70
         )
-        dashes = (0, (6, 2, *[1, 2] * (at + (group.mechanism == "none" and len(panel.plain) == 1))))
+        dots = 1 if group.mechanism == "none" and len(panel.plain) == 1 else at
+        dashes = (0, (6, 2) + (1, 2) * dots)
         axes.axhline(level.mean, color=style.COLOURS["none"], linestyle=dashes, linewidth=1, label=name)
         if level.has_interval:
             axes.axhspan(level.low, level.high, color=style.COLOURS["none"], alpha=0.07, linewidth=0)

@@ -12,6 +12,7 @@ from fedsim.wording import file_name
 
 
 def section(groups: Sequence[Group], left_out: LeftOut) -> Section:
+    """Build the section on how the runs were made."""
     runs = [run for group in groups for run in group.runs]
     blocks: list[Block] = []
     if left_out:
@@ -34,7 +35,7 @@ def section(groups: Sequence[Group], left_out: LeftOut) -> Section:
     for run in runs:
         for package, version in {**run.summary["versions"], "fedsim's source": run.summary["code"]}.items():
             versions.setdefault(package, {})[str(version)] = None
-    rows = [{"package": package, "version": ", ".join(found)} for package, found in versions.items()]
+    rows = [{"package": package, "version": ", ".join(used)} for package, used in versions.items()]
     if all("timings" in run.summary for run in runs):  # A site's own folder has none.
         blocks.append(_runs(groups))
     blocks += [*_settings(groups), tabulate("versions", "Versions.", rows, collapsed=True)]
@@ -42,6 +43,7 @@ def section(groups: Sequence[Group], left_out: LeftOut) -> Section:
 
 
 def _runs(groups: Sequence[Group]) -> TableBlock:
+    """Tabulate the runs, with their time and training path."""
     mixed = len({run.summary["code"] for group in groups for run in group.runs}) > 1
     rows = [
         {
@@ -62,6 +64,7 @@ def _runs(groups: Sequence[Group]) -> TableBlock:
 
 
 def _settings(groups: Sequence[Group]) -> list[TableBlock]:
+    """Tabulate the settings that differ, and those that all runs share."""
     differing = varying([group.settings for group in groups])
     shared = [
         {"key": key, "value": value_text(value)}

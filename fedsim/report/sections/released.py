@@ -20,6 +20,7 @@ _UNPROTECTED = (
 
 
 def section(groups: Sequence[Group]) -> Section:
+    """Build the section on what left the sites; empty for a simulation."""
     group = groups[0]
     if not group.at_sites:
         return Section(_TITLE)

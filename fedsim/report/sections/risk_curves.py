@@ -26,7 +26,7 @@ _RANGE_OF_THRESHOLDS = 6
 
 
 def risk_figures(name: str, label: str, curves: Sequence[Curve], board: Scoreboard) -> list[Block]:
-    """What shows the task's predictions; nothing for more than two classes."""
+    """Build the figures that show this task's predictions; none for more than two classes."""
     group = curves[0].group
     if not group.classes:
         blocks = survival_by_risk if group.task == "survival" else predicted_against_observed
@@ -34,10 +34,11 @@ def risk_figures(name: str, label: str, curves: Sequence[Curve], board: Scoreboa
     if len(group.classes) != 2:
         return []
     share = board[group].scores()[OBSERVED].value
+    scales = ", on square-root scales" if share < RARE else ""
     caption = (
         f"the predicted risk of “{group.classes[1]}”, which {share:.1%} of the test rows have. ROC curves "
         "are means over folds and seeds. A calibrated model follows the diagonal; its points are bins of "
-        f"equal size, with 95% intervals{', on square-root scales' * (share < RARE)}. Net benefit is true "
+        f"equal size, with 95% intervals{scales}. Net benefit is true "
         "positives less false ones, weighted by the odds of the threshold, for each row: a model helps where "
         "it lies above both acting on all rows and acting on none."
     )
@@ -62,7 +63,7 @@ def _draw(canvas: Canvas, curves: Sequence[Curve], board: Scoreboard, share: flo
             style.with_bars(
                 calibration, predicted, observed, marker="o", markersize=2.5, linewidth=0.9, **look
             )
-            most = max(most, *predicted, *(each.high for each in observed))
+            most = max(most, *predicted, *(estimate.high for estimate in observed))
     ranking.plot([0, 1], [0, 1], color=style.GREY, linestyle=":", linewidth=1)
     ranking.set(
         title="ROC",
@@ -78,6 +79,7 @@ def _draw(canvas: Canvas, curves: Sequence[Curve], board: Scoreboard, share: flo
 
 
 def _decision_axes(axes: Axes, thresholds: np.ndarray, share: float) -> None:
+    """Label a decision curve, and add acting on all rows and on none."""
     everyone = share - (1 - share) * thresholds / (1 - thresholds)
     axes.plot(thresholds, everyone, color=style.GREY, linestyle="-.", linewidth=1, label="act on all")
     axes.axhline(0, color=style.GREY, linewidth=1, label="act on none")

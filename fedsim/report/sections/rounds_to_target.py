@@ -19,7 +19,7 @@ _TARGET_SHARE = 0.95
 
 
 def section(board: Scoreboard) -> Section:
-    """For the settings that have a `target_score`."""
+    """Build the section on rounds to a target, for the settings that have a `target_score`."""
     by_target: dict[tuple[Metric, float], list[tuple[str, Group]]] = {}
     for group in board:
         if given := _given_target(group):
@@ -35,30 +35,34 @@ def section(board: Scoreboard) -> Section:
 
 
 def strategy_costs(label: str, named: Named, board: Scoreboard) -> TableBlock:
+    """Tabulate each strategy's rounds and bytes to the target score."""
     return _table(file_name("strategy_costs", label), label, "strategy", named, board)
 
 
 def set_target(groups: Sequence[Group], target_score: float) -> None:
-    """For this report alone. The stored runs keep their own."""
+    """Set `target_score` for this report alone. The stored runs keep their own."""
     for group in groups:
         metric = target_metric(group.metric, group.history().columns)
         group.settings["target_score"] = checked_target(metric, target_score)
 
 
 def _given_target(group: Group) -> tuple[Metric, float] | None:
+    """The metric and the score that the user set as a target, if any."""
     target = group.settings["target_score"]
     return None if target is None else (target_metric(group.metric, group.history().columns), float(target))
 
 
 def _target(named: Named, board: Scoreboard) -> tuple[Metric, float, str]:
-    """The metric, the score to reach, and a sentence on where that comes from."""
+    """Choose the metric and the score to reach, with a sentence on where that comes from."""
     name, first = named[0]
     if given := _given_target(first):
         return *given, "The target is target_score."
     baseline = board[first]
     kept = all(baseline.main_metric.name in group.history() for _, group in named)
     metric = baseline.main_metric if kept else LOSS
-    reached, guess = (metric.sign * each for each in (baseline.estimate(metric).mean, baseline.guess(metric)))
+    reached, guess = (
+        metric.sign * value for value in (baseline.estimate(metric).mean, baseline.guess(metric))
+    )
     target = min(reached, guess + _TARGET_SHARE * (reached - guess))
     target = target if metric.in_units else np.floor(1000 * target) / 1000
     source = (
@@ -69,10 +73,12 @@ def _target(named: Named, board: Scoreboard) -> tuple[Metric, float, str]:
 
 
 def _size(count: float) -> Shown | float:
+    """Show a number of bytes."""
     return Shown(count, decimal(round(count))) if math.isfinite(count) else math.nan
 
 
 def _table(file: str, label: str, column: str, named: Named, board: Scoreboard) -> TableBlock:
+    """Tabulate the rounds and bytes that these groups take to reach the target."""
     metric, target, source = _target(named, board)
     rows = []
     for name, group in named:

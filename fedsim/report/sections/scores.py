@@ -73,7 +73,7 @@ _OVERALL = {
 
 
 def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
-    """`shown_elsewhere` holds the groups whose curves another section draws."""
+    """Build the section on scores. Another section draws the curves of the groups `shown_elsewhere`."""
     groups, first = list(board), next(iter(board.values()))
     if not first.has(FEDERATED):
         return Section("Scores", [_SCORES_STAY] if first.group.noisy else [], upfront=True)
@@ -130,6 +130,7 @@ def _opening(scored: Scored) -> str:
 
 
 def meanings(metrics: Sequence[Metric]) -> str:
+    """Explain these metrics to a reader."""
     return "".join(text for metric, text in _MEANINGS.items() if metric in metrics)
 
 
@@ -143,6 +144,7 @@ def _scores_caption(groups: Sequence[Group]) -> str:
 
 
 def _scores_table(name: str, caption: str, board: Scoreboard, metrics: Sequence[Metric]) -> TableBlock:
+    """Tabulate these metrics for the central and federated models."""
     rows = []
     for data, groups in by_data(list(board)):
         named = list(zip(labels(groups), (board[group] for group in groups), strict=True))
@@ -153,9 +155,9 @@ def _scores_table(name: str, caption: str, board: Scoreboard, metrics: Sequence[
                 central.setdefault(
                     (*losses.to_numpy().ravel(), scored.group.settings["threshold"]), (label, scored)
                 )
-        shown = [(CENTRAL, label * (len(central) > 1), scored) for label, scored in central.values()]
-        for model, label, scored in [*shown, *((FEDERATED, *each) for each in named)]:
-            which = f" ({label})" * bool(label)
+        shown = [(CENTRAL, (label if len(central) > 1 else ""), scored) for label, scored in central.values()]
+        for model, label, scored in [*shown, *((FEDERATED, *pair) for pair in named)]:
+            which = f" ({label})" if label else ""
             scores = {
                 metric.label: measured(scored.scores(model)[metric], with_sd=True)
                 for metric in metrics
@@ -171,6 +173,7 @@ def _scores_table(name: str, caption: str, board: Scoreboard, metrics: Sequence[
 
 
 def _gap_table(compared: Sequence[Scored], metrics: Sequence[Metric]) -> TableBlock:
+    """Tabulate the federated model's scores less the central one's."""
     rows = []
     for scored in compared:
         gaps = {
@@ -191,7 +194,7 @@ def _gap_table(compared: Sequence[Scored], metrics: Sequence[Metric]) -> TableBl
 def _draw_scores(canvas: Canvas, board: Scoreboard) -> None:
     metrics = compared_metrics(board)
     layout = style.panels(canvas, len(metrics), sharey=True)
-    apart = 0.12 * any(scored.has(CENTRAL) for scored in board.values())
+    apart = 0.12 if any(scored.has(CENTRAL) for scored in board.values()) else 0
     for axes, metric in zip(layout, metrics, strict=True):
         for model, shift in ((FEDERATED, -apart), (CENTRAL, apart)):
             having = [(place, scored) for place, scored in enumerate(board.values()) if scored.has(model)]
@@ -208,6 +211,7 @@ def _draw_scores(canvas: Canvas, board: Scoreboard) -> None:
 
 
 def _learning_curves(groups: Sequence[Group], board: Scoreboard) -> list[Figure]:
+    """Build the learning curves: by model for a few settings, and else by setting."""
     caption = "Test scores during training."
     if len(groups) <= _FEW_GROUPS:
         rows = [(group.label, _model_curves(board[group], (FEDERATED, CENTRAL))) for group in groups]
@@ -228,6 +232,7 @@ def _learning_curves(groups: Sequence[Group], board: Scoreboard) -> list[Figure]
 
 
 def _model_curves(scored: Scored, models: Iterable[ModelId]) -> list[Curve]:
+    """Make a curve for each of these models that the group has."""
     return [
         Curve(MODELS[model], scored.group, style.COLOURS[model], model, _LINES[model])
         for model in filter(scored.has, models)

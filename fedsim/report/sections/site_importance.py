@@ -27,12 +27,13 @@ _DISTANCES = {"background": "shared against own background", "model": "federated
 
 
 def section(group: Group) -> Section:
+    """Build the section on the importances that sites sent."""
     table, distances = (group.runs[0].table(name) for name in ("site_importance", "site_distances"))
     if table is None:
         return Section(_TITLE)
     names, words = group.summary["client_names"], group.summary["explanations"]
     owner = group.owner
-    told = dict(enumerate(names)) if owner is None else {owner: names[owner]}
+    sites = dict(enumerate(names)) if owner is None else {owner: names[owner]}
     federated = table[table["model"] == FEDERATED.label]
     overall = _overall(federated)
     sizes = federated.groupby("client")["rows"].max().sort_values(ascending=False, kind="stable")
@@ -57,7 +58,7 @@ def section(group: Group) -> Section:
     by_site = federated.set_index(["client", "feature"])
     rows = [
         {"column": feature, "all sites": estimate if owner is None else None}
-        | {f"at {name}": _estimate(by_site, (client, feature)) for client, name in told.items()}
+        | {f"at {name}": _estimate(by_site, (client, feature)) for client, name in sites.items()}
         for feature, estimate in overall.items()
     ]
     blocks: list[Block] = [
@@ -66,12 +67,13 @@ def section(group: Group) -> Section:
         tabulate("importance", "The federated model's importance of each column.", rows, collapsed=True),
     ]
     if distances is not None:
-        blocks.append(_distances(distances, told))
+        blocks.append(_distances(distances, sites))
     where = "Over all sites" if owner is None else f"At {names[owner]}"
     return Section(_TITLE, _findings(overall, by_site, names, where), blocks, upfront=True)
 
 
 def _distances(distances: pd.DataFrame, sites: dict[int, str]) -> TableBlock:
+    """Tabulate each site's mean distances between explanations."""
     apart = distances.set_index(["client", "between"])
     rows = [
         {"site": name, **{label: _estimate(apart, (client, key)) for key, label in _DISTANCES.items()}}
@@ -86,36 +88,39 @@ def _distances(distances: pd.DataFrame, sites: dict[int, str]) -> TableBlock:
 
 
 def _interval(mean: float, error: float) -> Estimate:
+    """Make a 95% interval for a mean that cannot be negative."""
     return Estimate(mean, mean - Z95 * error, mean + Z95 * error).within(0, math.inf)
 
 
 def _estimate(table: pd.DataFrame, key: tuple[int, str]) -> Estimate | None:
+    """Look up a site's mean with its interval; None if it sent none."""
     return _interval(*table.loc[key, ["mean", "standard_error"]]) if key in table.index else None
 
 
 def _overall(federated: pd.DataFrame) -> dict[str, Estimate]:
-    """By rows, over the sites that gave a value. The most important comes first."""
-    found = {}
-    for feature, own in federated.groupby("feature", sort=False):
-        shares = own["rows"] / own["rows"].sum()
-        found[str(feature)] = _interval(
-            shares @ own["mean"], float(np.linalg.norm(shares * own["standard_error"]))
+    """Average each feature's importance over the sites by rows, the most important first."""
+    importances = {}
+    for feature, by_site in federated.groupby("feature", sort=False):
+        shares = by_site["rows"] / by_site["rows"].sum()
+        importances[str(feature)] = _interval(
+            shares @ by_site["mean"], float(np.linalg.norm(shares * by_site["standard_error"]))
         )
-    return dict(sorted(found.items(), key=lambda each: -each[1].mean))
+    return dict(sorted(importances.items(), key=lambda item: -item[1].mean))
 
 
 def _findings(overall: dict[str, Estimate], by_site: pd.DataFrame, names: list[str], where: str) -> list[str]:
+    """Word the leading columns, and the sites at which another one clearly leads."""
     first, leads = next(iter(overall)), []
-    for client, own in by_site.groupby("client"):
-        _, feature = own["mean"].idxmax()
+    for client, at_site in by_site.groupby("client"):
+        _, feature = at_site["mean"].idxmax()
         top, usual = _estimate(by_site, (client, feature)), _estimate(by_site, (client, first))
         if top and usual and top.low > usual.high:
             leads.append(f"'{feature}' at {names[client]}")
-    most = listed([f"'{feature}' {in_brackets(each)}" for feature, each in list(overall.items())[:3]])
-    return [
-        f"{where}, the federated model's most important columns are {most}."
-        + f" Clearly ahead of '{first}': {listed(leads)}." * bool(leads)
-    ]
+    most = listed([f"'{feature}' {in_brackets(estimate)}" for feature, estimate in list(overall.items())[:3]])
+    sentence = f"{where}, the federated model's most important columns are {most}."
+    if leads:
+        sentence += f" Clearly ahead of '{first}': {listed(leads)}."
+    return [sentence]
 
 
 def _draw(
@@ -126,17 +131,20 @@ def _draw(
     unit: str,
     bars: str,
 ) -> None:
+    """Draw the overall importances as bars, and each site's as points."""
     models = {FEDERATED.label: "federated model", LOCAL_ONLY.label: "a site's own model"}
     models = {key: title for key, title in models.items() if (table["model"] == key).any()}
     layout, places = style.panels(canvas, len(models), sharey=True), np.arange(len(overall))
-    means = [each.mean for each in overall.values()]
+    means = [estimate.mean for estimate in overall.values()]
     layout[0].barh(places, means, 0.8, color="0.88", label=bars)
     style.with_bars(layout[0], places, list(overall.values()), across=True, color=style.BLACK, linestyle="")
     for axes, (model, title) in zip(layout, models.items(), strict=True):
         for at, (client, name) in enumerate(sites.items()):
-            own = table[(table["model"] == model) & (table["client"] == client)].set_index("feature")["mean"]
+            means_at_site = table[(table["model"] == model) & (table["client"] == client)].set_index(
+                "feature"
+            )["mean"]
             axes.plot(
-                own.reindex(list(overall)),
+                means_at_site.reindex(list(overall)),
                 places + 0.6 * ((at + 0.5) / len(sites) - 0.5),
                 linestyle="",
                 marker=style.MARKERS[at],
@@ -145,5 +153,5 @@ def _draw(
                 label=style.safe_text(name, 24),
             )
         axes.set(title=title, xlabel=f"mean |SHAP| ({unit})", xlim=(0, None))
-    style.name_rows(layout, [style.safe_text(each, 28) for each in overall])
+    style.name_rows(layout, [style.safe_text(feature, 28) for feature in overall])
     style.legend_below(canvas)

@@ -32,6 +32,7 @@ _LEADS = {
 
 
 def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
+    """Build the section that compares strategies with their baseline."""
     order = list(dict.fromkeys(name for _, named in sets for name, _ in named))
     blocks: list[Block] = []
     for label, named in sets:
@@ -63,6 +64,7 @@ def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
 
 
 def _finding(named: Named, board: Scoreboard) -> str:
+    """Word each strategy's verdict against the baseline."""
     (baseline, first), *others = named
     items = []
     for name, group in others:
@@ -74,11 +76,12 @@ def _finding(named: Named, board: Scoreboard) -> str:
                 name + (", which shares no seed with it" if gap.verdict == Answer.UNMEASURED else evidence),
             )
         )
-    allowance = ", allowing for their number" * (len(others) > 1)
+    allowance = ", allowing for their number" if len(others) > 1 else ""
     return f"strategies against {baseline}{allowance}. {by_verdict(_LEADS, items, 4, ':')}"
 
 
 def _differences(label: str, caption: str, named: Named, board: Scoreboard) -> TableBlock:
+    """Tabulate each strategy's scores, and their differences from the baseline's."""
     baseline = board[named[0][1]]
     rows: list[dict[str, Any]] = []
     for name, group in named:

@@ -24,64 +24,83 @@ _MOST_DRAWN = 40
 
 
 def sections(board: Scoreboard) -> list[Section]:
-    found = [list(breakdowns(scored)) for scored in board.values()]
+    """Build the sections on external validation and on subgroups."""
+    by_setting = [list(breakdowns(scored)) for scored in board.values()]
     return [
-        _section(title, [[each for each in own if each.external == external] for own in found])
+        _section(
+            title,
+            [
+                [breakdown for breakdown in of_setting if breakdown.external == external]
+                for of_setting in by_setting
+            ],
+        )
         for title, external in (("External validation", True), ("Subgroups", False))
     ]
 
 
 def _section(title: str, settings: Sequence[Sequence[Breakdown]]) -> Section:
+    """Build one of them, with figures for the first few settings."""
     findings: list[str] = []
     blocks: list[Block] = []
-    for place, own in enumerate(filter(None, settings)):
+    for place, of_setting in enumerate(filter(None, settings)):
         detailed = place < _MOST_DETAILED
-        for each in own:
-            findings += [about(each.group.label, each.sentence)] * detailed
-            blocks += [*(_figure(each) if detailed else ()), _table(each, not detailed)]
+        for breakdown in of_setting:
+            if detailed:
+                findings.append(about(breakdown.group.label, breakdown.sentence))
+            blocks += [*(_figure(breakdown) if detailed else ()), _table(breakdown, not detailed)]
     return Section(title, findings, blocks, upfront=True)
 
 
-def _table(found: Breakdown, collapsed: bool) -> TableBlock:
-    group, metrics = found.group, tabled_metrics([found.group])
+def _table(breakdown: Breakdown, collapsed: bool) -> TableBlock:
+    """Tabulate each part's scores and calibration."""
+    group, metrics = breakdown.group, tabled_metrics([breakdown.group])
     rows = []
-    for part in found.parts:
-        about_part = {found.by: part.name, "test rows": part.rows}
-        rows += [about_part | {"caution": part.too_few}] * (not part.scores)
+    for part in breakdown.parts:
+        about_part = {breakdown.by: part.name, "test rows": part.rows}
+        if not part.scores:
+            rows.append(about_part | {"caution": part.too_few})
         rows += [
             about_part
             | {"model": MODELS[model]}
             | {metric.label: measured(part.scores[model][metric]) for metric in metrics}
-            | {"caution": part.too_few, risks(group).split()[0]: found.faults(part) * (model == FEDERATED)}
+            | {
+                "caution": part.too_few,
+                risks(group).split()[0]: (breakdown.faults(part) if model == FEDERATED else ""),
+            }
             for model in (FEDERATED, CENTRAL)
             if model in part.scores
         ]
     caption = (
-        f"scores and calibration by {found.by}. Intervals are 95%, from resampling the test rows. Under "
+        f"scores and calibration by {breakdown.by}. Intervals are 95%, from resampling the test rows. Under "
         f"{FEWEST_SHOWN} rows get no scores, and under {FEWEST_EVENTS} {INFORMATIVE[group.task]} stay out of "
         "the mean and the spread."
     )
-    return tabulate(file_name(found.stem, group.label), about(group.label, caption), rows, collapsed)
+    return tabulate(file_name(breakdown.stem, group.label), about(group.label, caption), rows, collapsed)
 
 
-def _figure(found: Breakdown) -> Iterator[Figure]:
-    if not (count := min(len(found.judged), _MOST_DRAWN)):
+def _figure(breakdown: Breakdown) -> Iterator[Figure]:
+    """Build the forest plot of the parts that have enough rows."""
+    if not (count := min(len(breakdown.judged), _MOST_DRAWN)):
         return
-    left_out = len(found.parts) - count
-    caption = (
-        f"the federated model by {found.by}, with the number of test rows and 95% intervals."
-        + f" {left_out:,} more, with fewer rows, are in the table." * bool(left_out)
-        + " The mean is by random effects." * bool(found.summary)
+    left_out = len(breakdown.parts) - count
+    caption = f"the federated model by {breakdown.by}, with the number of test rows and 95% intervals."
+    if left_out:
+        caption += f" {left_out:,} more, with fewer rows, are in the table."
+    if breakdown.summary:
+        caption += " The mean is by random effects."
+    name, size = (
+        file_name(breakdown.stem, breakdown.group.label),
+        (7.0, 1.0 + 0.22 * (count + len(breakdown.summary))),
     )
-    name, size = file_name(found.stem, found.group.label), (7.0, 1.0 + 0.22 * (count + len(found.summary)))
-    yield Figure(name, about(found.group.label, caption), partial(_draw, found=found), size)
+    yield Figure(name, about(breakdown.group.label, caption), partial(_draw, found=breakdown), size)
 
 
-def _draw(canvas: Canvas, found: Breakdown) -> None:
-    parts, summary = found.judged[:_MOST_DRAWN], found.summary
-    miss = BIAS if found.group.task == "regression" else EXCESS_RISK
+def _draw(canvas: Canvas, breakdown: Breakdown) -> None:
+    """Draw each part's score, and how far its mean prediction is off."""
+    parts, summary = breakdown.judged[:_MOST_DRAWN], breakdown.summary
+    miss = BIAS if breakdown.group.task == "regression" else EXCESS_RISK
     layout = style.panels(canvas, 2, sharey=True)
-    for axes, metric in zip(layout, (found.metric, miss), strict=True):
+    for axes, metric in zip(layout, (breakdown.metric, miss), strict=True):
         estimates = [part.scores[FEDERATED][metric].estimate() for part in parts]
         style.with_bars(
             axes, range(len(parts)), estimates, True, linestyle="", **style.model_style(FEDERATED)
@@ -89,9 +108,12 @@ def _draw(canvas: Canvas, found: Breakdown) -> None:
         axes.grid()
     if summary:
         places = range(len(parts), len(parts) + len(summary))
-        shown = [each if math.isfinite(each.low) else Estimate(each.mean) for each in summary.values()]
+        shown = [
+            estimate if math.isfinite(estimate.low) else Estimate(estimate.mean)
+            for estimate in summary.values()
+        ]
         style.with_bars(layout[0], places, shown, True, color=style.BLACK, marker="D", linestyle="")
-    layout[0].set_xlabel(found.metric.label)
+    layout[0].set_xlabel(breakdown.metric.label)
     layout[1].axvline(0, color=style.GREY, linewidth=1)
     layout[1].set_xlabel("mean predicted less observed")
     names = [f"{style.safe_text(part.name, 28)} ({part.rows:,})" for part in parts]

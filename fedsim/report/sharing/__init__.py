@@ -59,6 +59,7 @@ def share(run: Run | str | os.PathLike[str], folder: str | os.PathLike[str]) -> 
 
 
 def _check(run: Run, out: Path) -> None:
+    """Refuse a folder that is not empty, and a run that cannot be shared."""
     if out.exists() and not (out.is_dir() and next(out.iterdir(), None) is None):
         raise StoreError(f"{out} is not an empty folder. A copy for sharing needs one of its own.")
     if "withheld" in run.summary:
@@ -74,6 +75,7 @@ def _check(run: Run, out: Path) -> None:
 
 
 def _write(folder: Path, contents: Contents) -> None:
+    """Write a copy's tables, summary and page."""
     for file, table in contents.tables.items():
         write_table(folder / file, table)
     write_json(folder / "privacy.json", contents.privacy)

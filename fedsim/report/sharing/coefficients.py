@@ -29,7 +29,7 @@ def common_coefficients(run: Run, classes: Collection[int], client_rows: Mapping
     table = run.table("coefficients")
     assert table is not None
     terms = table.groupby("client")["term"].nunique()
-    clients = [each for each, rows in client_rows.items() if rows >= _ROWS_A_TERM * terms.get(each, 0)]
+    clients = [client for client, rows in client_rows.items() if rows >= _ROWS_A_TERM * terms.get(client, 0)]
     kept = table["support"] >= FEWEST if "support" in table else _common_without_counts(run, table)
     kept &= table["client"].isna() | table["client"].isin(clients)
     if run.summary.get("task") == "survival":

@@ -59,7 +59,7 @@ class Patients:
 
     def outcomes(self, rows: pd.DataFrame) -> list[np.ndarray]:
         """A mask for each outcome whose count the scores give away."""
-        return [(rows["outcome"] == each).to_numpy() for each in (0, 1)] if self._two_outcomes else []
+        return [(rows["outcome"] == outcome).to_numpy() for outcome in (0, 1)] if self._two_outcomes else []
 
 
 class ScoredParts:

@@ -68,6 +68,7 @@ def is_grouped_at_sites(run: Run) -> bool:
 
 
 def _client_names(run: Run, named: Collection[int]) -> list[str]:
+    """Name the clients, with a number in place of a name that is too rare."""
     names = run.summary["client_names"]
     if run.summary["settings"]["partition"]["name"] != "natural":  # Then they are only numbers.
         return [str(client) for client in range(len(names))]
@@ -75,6 +76,7 @@ def _client_names(run: Run, named: Collection[int]) -> list[str]:
 
 
 def _class_names(classes: list[str], named: Collection[int]) -> list[str]:
+    """Name the classes, with a number in place of a name that is too rare."""
     names = [name if label in named else f"(class {label})" for label, name in enumerate(classes)]
     if len(names) == 2:
         # One of two classes can be a list of the target's values, and no run stores how common each is.
@@ -84,6 +86,7 @@ def _class_names(classes: list[str], named: Collection[int]) -> list[str]:
 
 
 def _settings(original: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the settings that cannot quote a cell."""
     settings = {group: _part(group, original[group]) for group in _ARGUMENTS if group in original}
     groups = {
         group: original[group] and pick(original[group], keys)

@@ -43,14 +43,17 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
     # findings.json names the folders of a conclusion's runs, and a folder's name holds the run's id.
     nameless = replace(group, runs=())
     answered = [
-        replace(each, conclusions=[replace(conclusion, group=nameless) for conclusion in each.conclusions])
-        for each in contents.answered
+        replace(
+            answer, conclusions=[replace(conclusion, group=nameless) for conclusion in answer.conclusions]
+        )
+        for answer in contents.answered
     ]
     title, warnings = "Federated learning: a copy for sharing", copy.summary["warnings"]
     write_page(folder, title, copys_lead(group), answered, sections, warnings, (), usable_cores())
 
 
 def _learning_curves(group: Group) -> Section:
+    """Build the section on training, if the copy holds scores by round."""
     if "history.csv" not in group.summary["tables"] or plain_metric(group).name not in group.history():
         return Section("Training")
     curves = [
@@ -65,6 +68,7 @@ def _learning_curves(group: Group) -> Section:
 
 
 def _importance(group: Group) -> Section:
+    """Build the section on importance, from whichever table of it the copy holds."""
     title, tables = "What the models lean on", group.summary["tables"]
     if "site_importance.csv" in tables:
         return site_importance.section(group)
@@ -77,6 +81,7 @@ def _importance(group: Group) -> Section:
 
 
 def _noised_importance(copy: Run) -> Section:
+    """Build the section on the importances that were released with noise."""
     table = copy.table("importance")
     assert table is not None
     leading = table.sort_values("importance", ascending=False, kind="stable").head(_MOST_FEATURES)
@@ -92,6 +97,7 @@ def _noised_importance(copy: Run) -> Section:
 
 
 def _settings(group: Group) -> Section:
+    """Build the section on the copy's layout, settings and versions."""
     summary = group.summary
     layout = [f"Clients: {listed(summary['client_names'], 40)}."]
     if group.classes:

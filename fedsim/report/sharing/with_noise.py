@@ -80,15 +80,15 @@ def contents(run: Run) -> Contents:
         "which are taken as public, and what ε covers: any coefficients or noised importances of one private "
         "model. It has no scores, since those have no noise and would tell of the test rows."
     )
-    found = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
-    _add_estimates(found, run, classes)
+    held = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
+    _add_estimates(held, run, classes)
     gaps = Text("What ε does not cover:", tuple(privacy["not_covered"]))
-    found.sections.append(Section("The privacy guarantee", privacy["statement"], [gaps], upfront=True))
-    return found
+    held.sections.append(Section("The privacy guarantee", privacy["statement"], [gaps], upfront=True))
+    return held
 
 
 def _named(run: Run) -> tuple[set[int], set[int]]:
-    """The classes and the clients that keep their names."""
+    """Choose the classes and the clients that keep their names."""
     if "sites" not in run.summary:
         patients = Patients(run)
         return patients.common("label"), patients.common("client")
@@ -100,12 +100,12 @@ def _named(run: Run) -> tuple[set[int], set[int]]:
 
 
 def _noise_source(run: Run) -> str:
-    """Earlier releases stored none: only their real sites had a secret."""
+    """Whether the noise came from a secret or the seed. Earlier releases had a secret only at sites."""
     return str(run.privacy.get("noise_source", "secret" if "sites" in run.summary else "seed"))
 
 
 def _obstacles(run: Run) -> Iterator[str]:
-    """Why ε does not cover the model."""
+    """List the reasons why ε does not cover the model."""
     settings = run.summary["settings"]
     if _noise_source(run) != "secret":
         yield (
@@ -146,6 +146,7 @@ def _statement(privacy: dict[str, Any]) -> list[str]:
 
 
 def _not_covered(run: Run) -> Iterator[str]:
+    """List what the copy's ε does not cover."""
     privacy, settings = run.privacy, run.summary["settings"]
     yield (
         "The table's layout is taken as public: the names and kinds of its columns, the size of "
@@ -174,19 +175,20 @@ def _estimate_files(run: Run) -> list[str]:
     return files
 
 
-def _add_estimates(found: Contents, run: Run, classes: set[int]) -> None:
+def _add_estimates(held: Contents, run: Run, classes: set[int]) -> None:
+    """Add the first private model's coefficients and noised importances."""
     if "coefficients" in run.summary:
         table, unlisted = private_coefficients(run, classes)
         if len(table):
-            found.tables["coefficients.csv"] = table
-            found.summary["coefficients"] = {"fit": "fold 0", "errors": None, "l2": 0.0}
+            held.tables["coefficients.csv"] = table
+            held.summary["coefficients"] = {"fit": "fold 0", "errors": None, "l2": 0.0}
         if unlisted:
-            found.notes.append(
-                f"The coefficients of {listed([repr(each) for each in unlisted])}, and the intercept: a "
+            held.notes.append(
+                f"The coefficients of {listed([repr(column) for column in unlisted])}, and the intercept: a "
                 "category's name is public only if dataset.bounds lists it."
             )
     explain = run.summary["settings"]["explain"]
     if explain and explain["private_importance"] and (stored := run.table("importance")) is not None:
         noised = stored[(stored["source"] == "private") & (stored["fold"] == 0)]
         columns = ["fold", "source", "feature", "importance", "noise_sd"]
-        found.tables["importance.csv"] = only_columns(noised, columns)
+        held.tables["importance.csv"] = only_columns(noised, columns)

@@ -60,28 +60,30 @@ def contents(run: Run) -> Contents:
 
 
 def _of_simulation(run: Run) -> Contents:
+    """Choose what a simulation's copy holds."""
     patients = Patients(run)
     classes = patients.common("label")
-    found, group = _begin(run, classes, patients.common("client"))
-    client_rows = add_simulation_scores(found, run, group, patients)
+    held, group = _begin(run, classes, patients.common("client"))
+    client_rows = add_simulation_scores(held, run, group, patients)
     if run.summary["classes"]:  # A client's own coefficients for a class of one row would describe that row.
         unfit = patients.clients_with_a_rare_class()
         client_rows = {client: rows for client, rows in client_rows.items() if client not in unfit}
-    _add_coefficients(found, run, classes, client_rows)
+    _add_coefficients(held, run, classes, client_rows)
     if run.summary.get("explanations"):
-        _add_explanations(found, run, group, patients)
-    return found
+        _add_explanations(held, run, group, patients)
+    return held
 
 
 def _of_real_sites(run: Run) -> Contents:
+    """Choose what the copy of a study at sites holds."""
     counts, grouped = site_counts(run), is_grouped_at_sites(run)
     sizes = counts["units"] if grouped else pd.Series([site["rows"] for site in run.summary["sites"]])
     # Sites tell no class's count. Of two classes, each has at least the sum of the sites' rarer outcomes.
     classes = {0, 1} if len(run.summary["classes"]) == 2 and counts["events"].sum() >= FEWEST else set()
-    found, group = _begin(run, classes, set(sizes.index[sizes >= FEWEST]))
-    shown = add_site_scores(found, run, group)
-    _add_coefficients(found, run, classes, {})
-    found.notes.append("The sites' risk groups or bins: treat those as patients' rows.")
+    held, group = _begin(run, classes, set(sizes.index[sizes >= FEWEST]))
+    shown = add_site_scores(held, run, group)
+    _add_coefficients(held, run, classes, {})
+    held.notes.append("The sites' risk groups or bins: treat those as patients' rows.")
     tables = {}
     for name, columns in _SITE_EXPLANATIONS.items():
         # A line counts its rows, which may all be one patient's where rows are grouped.
@@ -89,9 +91,9 @@ def _of_real_sites(run: Run) -> Contents:
             kept = table[table["client"].isin(shown) & (table["rows"] >= FEWEST)]
             tables[f"{name}.csv"] = only_columns(kept, columns.split())
     if len(tables) == len(_SITE_EXPLANATIONS) and all(len(table) for table in tables.values()):
-        found.tables |= tables
-        found.summary["explanations"] = stored_task(found.summary).explained_words()
-    return found
+        held.tables |= tables
+        held.summary["explanations"] = stored_task(held.summary).explained_words()
+    return held
 
 
 def _begin(run: Run, classes: set[int], clients: set[int]) -> tuple[Contents, Group]:
@@ -112,17 +114,18 @@ def _begin(run: Run, classes: set[int], clients: set[int]) -> tuple[Contents, Gr
     if summary["classes"] != run.summary["classes"] or summary["client_names"] != run.summary["client_names"]:
         notes.append(f"The names of classes and sites that cannot be shown to have {FEWEST} rows, or groups.")
     tables = [file for file in run.summary["tables"] if file.rpartition(".")[0] in _KNOWN_TABLES.split()]
-    found = Contents(summary, _privacy(run), tables, _HEADLINE, notes)
+    held = Contents(summary, _privacy(run), tables, _HEADLINE, notes)
 
     renamed = copy.copy(run)
     renamed.summary = run.summary | pick(summary, "classes client_names horizon")
     if "sites" in run.summary:
         sites = zip(run.summary["sites"], summary["client_names"], strict=True)
         renamed.summary["sites"] = [site | {"name": name} for site, name in sites]
-    return found, group_runs([renamed])[0]
+    return held, group_runs([renamed])[0]
 
 
 def _privacy(run: Run) -> dict[str, Any]:
+    """Make the copy's privacy.json, which says that there is no guarantee."""
     figures = """
         mechanism unit trust neighbouring delta epsilon_requested epsilon_spent epsilon_replace_one
         epsilon_zero_out noise_multiplier clip accounting
@@ -135,35 +138,37 @@ def _privacy(run: Run) -> dict[str, Any]:
     }
 
 
-def _add_coefficients(found: Contents, run: Run, classes: set[int], client_rows: dict[int, int]) -> None:
+def _add_coefficients(held: Contents, run: Run, classes: set[int], client_rows: dict[int, int]) -> None:
+    """Add the coefficients that rest on enough patients."""
     if "coefficients" not in run.summary:
         return
     table = common_coefficients(run, classes, client_rows)
     if len(table):
-        found.tables["coefficients.csv"] = table
-        found.summary["coefficients"] = pick(run.summary["coefficients"], "fit errors l2")
-    found.notes.append(
+        held.tables["coefficients.csv"] = table
+        held.summary["coefficients"] = pick(run.summary["coefficients"], "fit errors l2")
+    held.notes.append(
         f"The coefficient of any category, answer or missing value that cannot be shown to have {FEWEST} "
         "rows, or groups. The other coefficients are still adjusted for such terms."
     )
 
 
-def _add_explanations(found: Contents, run: Run, group: Group, patients: Patients) -> None:
+def _add_explanations(held: Contents, run: Run, group: Group, patients: Patients) -> None:
+    """Add the tables of explanations that rest on enough patients."""
     agreement = run.agreement
     explained = agreement.loc[agreement["metric"] == "cosine"]
     if explained["fold"].nunique() < group.folds or explained["rows"].min() <= patients.rows_of_too_few:
-        found.notes.append(f"The explanations: a fold's may rest on fewer than {FEWEST} rows, or groups.")
+        held.notes.append(f"The explanations: a fold's may rest on fewer than {FEWEST} rows, or groups.")
         return
     facts = pick(run.summary["explanations"], "method samples background rows_explained rows_total")
-    found.summary["explanations"] = stored_task(found.summary).explained_words() | facts
+    held.summary["explanations"] = stored_task(held.summary).explained_words() | facts
     for name, columns in _EXPLANATIONS.items():
         if (table := run.table(name)) is not None:
             if "rows" in table:
                 table = table[table["rows"] > patients.rows_of_too_few]
-            found.tables[f"{name}.csv"] = only_columns(table, columns.split())
+            held.tables[f"{name}.csv"] = only_columns(table, columns.split())
     if (directions := run.table("directions")) is not None:
-        found.tables["directions.csv"] = _common_directions(run, directions, patients)
-    found.answered += answers(
+        held.tables["directions.csv"] = _common_directions(run, directions, patients)
+    held.answered += answers(
         {group: ScoredFromRows(group)}, [q for q in QUESTIONS if q.name == "explanations"]
     )
 

@@ -37,6 +37,7 @@ _COMPACT = Text(
 
 
 def sections(groups: Sequence[Group]) -> list[Section]:
+    """Build all sections on single rows' explanations."""
     explained = {group: Explained(group) for group in groups if group.has_explained_rows}
     if not explained:
         return []
@@ -57,13 +58,14 @@ def sections(groups: Sequence[Group]) -> list[Section]:
 def _differences(
     settings: Sequence[Explained], by_source: Sequence[tuple[str, list[Explained]]], detailed: bool
 ) -> Section:
+    """Build the section on whether the explanations differ."""
     blocks = [*method_texts(settings), *cause_blocks(settings), *overview_figure(settings)]
     blocks += verdict_blocks(settings, detailed)
     if detailed:
         blocks += [figure for _, same in by_source for figure in distribution_figures(same)]
         blocks += [*client_table(settings), *class_table(settings)]
     else:
-        blocks += client_table([each for each in settings if not each.group.noisy][:_SIDE_BY_SIDE])
+        blocks += client_table([setting for setting in settings if not setting.group.noisy][:_SIDE_BY_SIDE])
         blocks.append(_COMPACT)
     return Section(
         "Do the explanations differ?", verdict_findings(settings), blocks, questions=("explanations",)
@@ -71,18 +73,19 @@ def _differences(
 
 
 def _reasons(by_source: Sequence[tuple[str, list[Explained]]], detailed: bool) -> Section:
+    """Build the section on which features the models lean on."""
     findings: list[str] = []
     blocks: list[Block] = []
     for label, same in by_source:
         if same[0].image_shape:
             shown = same[:_SIDE_BY_SIDE]
-            for each in shown:
-                blocks += attribution_maps(each, each.first_seed_rows(), each.label)
+            for setting in shown:
+                blocks += attribution_maps(setting, setting.first_seed_rows(), setting.label)
             blocks.append(importance_maps(shown))
         else:
             findings += [about(label, sentence) for sentence in leading_sentence(same)]
             blocks += importance_blocks(same) if detailed else importance_across(label, same)
             blocks += rank_blocks(same) if detailed else []
-            blocks += [figure for each in same if detailed for figure in shap_figures(each)]
+            blocks += [figure for setting in same if detailed for figure in shap_figures(setting)]
         blocks += base_value_tables(same) if detailed else []
     return Section("What the models lean on", findings if len(by_source) == 1 else [], blocks, upfront=True)

@@ -14,38 +14,41 @@ from fedsim.wording import file_name
 
 
 def base_value_tables(settings: Sequence[Explained]) -> list[TableBlock]:
+    """Tabulate the base values by fold, for the pooled background and for each client's."""
     unit = f"in {settings[0].facts['unit']}"
     if len(settings[0].classes) > 2:
         unit += ", as a mean over the rows, since each class has its own"
     pooled = [
-        {"Scenario": scenario, "Setting": each.label, **row}
+        {"Scenario": scenario, "Setting": setting.label, **row}
         for scenario in (CENTRAL_POOLED, FEDERATED_POOLED)
-        for each in settings
-        for row in _by_fold(each, each.table("shap", scenario=scenario))
+        for setting in settings
+        for row in _by_fold(setting, setting.table("shap", scenario=scenario))
     ]
     caption = f"Base values (the mean output over the background) by fold, {unit}."
     tables = [tabulate("base_values", caption, _without_repeated_central(pooled))]
-    for each in settings:
-        local = dict(list(each.table("shap", scenario=FEDERATED_LOCAL).groupby("client")))
+    for setting in settings:
+        local = dict(list(setting.table("shap", scenario=FEDERATED_LOCAL).groupby("client")))
         rows = [
             {"Client": name, **row}
-            for client, name in each.clients.items()
-            for row in (_by_fold(each, local[client]) if client in local else [{}])
+            for client, name in setting.clients.items()
+            for row in (_by_fold(setting, local[client]) if client in local else [{}])
         ]
         caption = (
             f"base values by fold and client, each from the client's own background, {unit}. The largest "
             "client comes first, and a dash stands where none of a client's rows was explained."
         )
-        name = file_name("base_values_by_client", each.label)
-        tables.append(tabulate(name, about(each.label, caption), rows))
+        name = file_name("base_values_by_client", setting.label)
+        tables.append(tabulate(name, about(setting.label, caption), rows))
     return tables
 
 
 def _by_fold(setting: Explained, rows: pd.DataFrame) -> list[dict[str, Any]]:
-    """A line for each seed: another seed cuts other folds, so their values cannot share a column."""
+    """Make a row of base values for each seed, since another seed cuts other folds."""
     lines = []
-    for seed, own in rows.groupby("seed"):
-        values = own.groupby("fold")["base_value"].mean().astype(float).reindex(range(setting.group.folds))
+    for seed, seed_rows in rows.groupby("seed"):
+        values = (
+            seed_rows.groupby("fold")["base_value"].mean().astype(float).reindex(range(setting.group.folds))
+        )
         folds = {f"Fold {fold}": value for fold, value in values.items()}
         summary = {"Mean": values.mean(), "SD": values.std()} if len(values) > 1 else {}
         lines.append({"Seed": seed_entry(setting, seed), **folds, **summary})

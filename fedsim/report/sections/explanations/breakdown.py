@@ -18,6 +18,7 @@ _FEWEST_ROWS = 5
 
 
 def _distances(setting: Explained, rows: pd.DataFrame, gaps: Sequence[str]) -> dict[str, Any]:
+    """Make the cells for these rows' median distances and their floors."""
     medians = rows.groupby(["comparison", *REPEAT], observed=True)["cosine"].median().dropna()
     stored = set(medians.index.get_level_values("comparison"))
     entries: dict[str, Any] = {}
@@ -30,17 +31,18 @@ def _distances(setting: Explained, rows: pd.DataFrame, gaps: Sequence[str]) -> d
 
 
 def client_table(settings: Sequence[Explained]) -> list[TableBlock]:
+    """Tabulate how far each client's explanations lie from the global ones."""
     rows = []
-    for each in (each for each in settings if each.has(LOCAL_GAP)):
-        measures = dict(list(each.table("row_agreement").groupby("client")))
-        local = dict(list(each.table("shap", scenario=FEDERATED_LOCAL).groupby("client")))
-        for client, name in each.clients.items():
-            row = {"Setting": each.label, "Client": name, "Rows explained": 0}
+    for setting in (setting for setting in settings if setting.has(LOCAL_GAP)):
+        measures = dict(list(setting.table("row_agreement").groupby("client")))
+        local = dict(list(setting.table("shap", scenario=FEDERATED_LOCAL).groupby("client")))
+        for client, name in setting.clients.items():
+            row = {"Setting": setting.label, "Client": name, "Rows explained": 0}
             if client in local:
-                count = math.ceil(len(local[client]) / len(each.group.runs))
-                row |= {"Rows explained": count, **_distances(each, measures[client], [LOCAL_GAP])}
-                if count >= _FEWEST_ROWS and not each.image_shape:
-                    importance = pd.Series(np.abs(matrix(local[client])).mean(axis=0), each.features)
+                count = math.ceil(len(local[client]) / len(setting.group.runs))
+                row |= {"Rows explained": count, **_distances(setting, measures[client], [LOCAL_GAP])}
+                if count >= _FEWEST_ROWS and not setting.image_shape:
+                    importance = pd.Series(np.abs(matrix(local[client])).mean(axis=0), setting.features)
                     row["Its top features"] = ", ".join(importance[importance > 0].nlargest(3).index)
             rows.append(row)
     caption = (
@@ -53,11 +55,12 @@ def client_table(settings: Sequence[Explained]) -> list[TableBlock]:
 
 
 def class_table(settings: Sequence[Explained]) -> list[TableBlock]:
+    """Tabulate the distances by the class that is explained."""
     rows = []
-    for each in (each for each in settings if len(each.classes) > 2 and each.has(LOCAL_GAP)):
-        classes = each.table("shap", scenario=FEDERATED_POOLED)[[*REPEAT, "row_id", "explained_class"]]
-        for code, own in each.table("row_agreement").merge(classes).groupby("explained_class"):
-            place = {"Setting": each.label, "Class": each.classes[code]}
-            rows.append(place | _distances(each, own, list(FLOOR_OF)))
+    for setting in (setting for setting in settings if len(setting.classes) > 2 and setting.has(LOCAL_GAP)):
+        classes = setting.table("shap", scenario=FEDERATED_POOLED)[[*REPEAT, "row_id", "explained_class"]]
+        for code, class_rows in setting.table("row_agreement").merge(classes).groupby("explained_class"):
+            place = {"Setting": setting.label, "Class": setting.classes[code]}
+            rows.append(place | _distances(setting, class_rows, list(FLOOR_OF)))
     caption = f"The median cosine distance by the class that is explained. {interval_note(settings)}"
     return [tabulate("distance_by_class", caption, rows, collapsed=True)] if rows else []

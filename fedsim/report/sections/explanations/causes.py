@@ -31,58 +31,64 @@ _METHOD = (
 
 
 def cause_blocks(settings: Sequence[Explained]) -> list[Block]:
-    found = {
-        each: {subject: own for subject, own in effects(each).items() if math.isfinite(own.effect)}
-        for each in settings
-        if len(each.table("control_pairs"))
+    """Build the text, figure and table of what each cause adds to the distance."""
+    measured = {
+        setting: {
+            subject: effect for subject, effect in effects(setting).items() if math.isfinite(effect.effect)
+        }
+        for setting in settings
+        if len(setting.table("control_pairs"))
     }
-    if not (found := {each: own for each, own in found.items() if own}):
+    if not (measured := {setting: by_subject for setting, by_subject in measured.items() if by_subject}):
         return []
-    subjects = [subject for subject in CAUSES if any(subject in own for own in found.values())]
-    points = tuple(f"{capitalised(CAUSES[each].name)}: {CAUSES[each].measured}." for each in subjects)
+    subjects = [
+        subject for subject in CAUSES if any(subject in by_subject for by_subject in measured.values())
+    ]
+    points = tuple(f"{capitalised(CAUSES[cause].name)}: {CAUSES[cause].measured}." for cause in subjects)
     rows = [
         {
-            "Setting": each.label,
+            "Setting": setting.label,
             "Cause": subject,
-            "Distance": own.distance,
-            "By chance": own.floor,
-            "Excess": signed(Estimate(own.effect, own.low, own.high)),
-            "Margin": own.margin,
-            "Verdict": _word(own),
-            "Seeds needed": own.seeds_needed,
+            "Distance": effect.distance,
+            "By chance": effect.floor,
+            "Excess": signed(Estimate(effect.effect, effect.low, effect.high)),
+            "Margin": effect.margin,
+            "Verdict": _word(effect),
+            "Seeds needed": effect.seeds_needed,
             "Features behind it": ", ".join(
-                f"{name} {share:.0%}" for name, share in main_shares(each, subject, own).items()
+                f"{name} {share:.0%}" for name, share in main_shares(setting, subject, effect).items()
             ),
         }
-        for each, by_subject in found.items()
-        for subject, own in by_subject.items()
+        for setting, by_subject in measured.items()
+        for subject, effect in by_subject.items()
     ]
     caption = (
         f"What each cause adds to the median cosine distance, with its {LEVEL:.0%} interval. The features "
         "are the fewest that make up half of an excess, with their shares of it."
     )
-    figure = [_figure(found, subjects)] if len(found) <= _MOST_PANELS else []
+    figure = [_figure(measured, subjects)] if len(measured) <= _MOST_PANELS else []
     return [Text(_METHOD, points), *figure, tabulate("causes", caption, rows)]
 
 
-def _word(found: Effect) -> str:
-    return "seeds disagree" if found.verdict == Answer.MIXED else found.verdict
+def _word(effect: Effect) -> str:
+    """Word a cause's verdict."""
+    return "seeds disagree" if effect.verdict == Answer.MIXED else effect.verdict
 
 
-def _figure(found: dict[Explained, dict[str, Effect]], subjects: Sequence[str]) -> Figure:
-    columns = min(2, len(found))
+def _figure(measured: dict[Explained, dict[str, Effect]], subjects: Sequence[str]) -> Figure:
+    columns = min(2, len(measured))
 
     def draw(canvas: Canvas) -> None:
-        layout = style.panels(canvas, len(found), columns, sharey=True)
-        for axes, (each, own) in zip(layout, found.items(), strict=True):
-            for subject, effect in own.items():
+        layout = style.panels(canvas, len(measured), columns, sharey=True)
+        for axes, (setting, by_subject) in zip(layout, measured.items(), strict=True):
+            for subject, effect in by_subject.items():
                 _mark(axes, subjects.index(subject), effect)
             axes.axvline(0, color="black", linewidth=0.8)
             axes.use_sticky_edges = False
             axes.set_xlabel("Cosine distance beyond chance")
             axes.tick_params("y", length=0)
             axes.grid(axis="x")
-            title(axes, each.label)
+            title(axes, setting.label)
         ends = [end for axes in layout for end in axes.get_xlim()]
         for axes in layout:
             axes.set_xlim(min(ends), max(ends))
@@ -95,13 +101,14 @@ def _figure(found: dict[Explained, dict[str, Effect]], subjects: Sequence[str]) 
         f"What each cause adds to the distance between explanations, with its {LEVEL:.0%} interval and its "
         "verdict. A band reaches from 0 to the margin."
     )
-    height = 0.4 + math.ceil(len(found) / columns) * (0.8 + 0.26 * len(subjects))
+    height = 0.4 + math.ceil(len(measured) / columns) * (0.8 + 0.26 * len(subjects))
     return Figure("causes", caption, draw, (7.0, height))
 
 
-def _mark(axes: Axes, at: int, found: Effect) -> None:
-    axes.barh(at, found.margin, 0.7, color=(style.GREY, 0.3), label="margin for “within”")
-    colour = _COLOURS.get(found.verdict, style.BLACK)
-    style.with_bars(axes, [at], [Estimate(found.effect, found.low, found.high)], True, **dots(colour))
+def _mark(axes: Axes, at: int, effect: Effect) -> None:
+    """Draw one cause's excess, margin and verdict."""
+    axes.barh(at, effect.margin, 0.7, color=(style.GREY, 0.3), label="margin for “within”")
+    colour = _COLOURS.get(effect.verdict, style.BLACK)
+    style.with_bars(axes, [at], [Estimate(effect.effect, effect.low, effect.high)], True, **dots(colour))
     place = axes.get_yaxis_transform()
-    axes.text(1.03, at, _word(found), transform=place, va="center", fontsize="small", color=colour)
+    axes.text(1.03, at, _word(effect), transform=place, va="center", fontsize="small", color=colour)

@@ -34,13 +34,14 @@ _PMFS = {
 
 
 def distribution_figures(settings: Sequence[Explained]) -> list[Figure]:
+    """Build the figures of how distance and agreement are distributed over the rows."""
     gaps = gaps_in(settings)
     if not gaps:
         return []
     features = len(settings[0].features)
     # Once the top ℓ are all the features, a larger ℓ shows nothing new.
     tops = [top for at, top in enumerate(TOPS) if at == 0 or TOPS[at - 1] < features]
-    floors = any(each.has(ESTIMATOR_FLOOR) for each in settings)
+    floors = any(setting.has(ESTIMATOR_FLOOR) for setting in settings)
     notes = interval_note(settings) + (f" {BAND_NOTE}" if floors else "")
     if tops[-1] >= features:
         notes += f" With {features} features in all, the top {tops[-1]} are all that have a value."
@@ -49,7 +50,7 @@ def distribution_figures(settings: Sequence[Explained]) -> list[Figure]:
 
 
 def _grid(canvas: Canvas, settings: Sequence[Explained], columns: Sequence, label: str, sharex: Any) -> list:
-    """A line of panels for each setting, as (axes, setting, column)."""
+    """Add a row of panels for each setting, and return them as (axes, setting, column)."""
     layout = canvas.subplots(len(settings), len(columns), sharex=sharex, sharey=True, squeeze=False)
     for axes in layout[:, 0]:
         axes.set_ylabel("Share of rows")
@@ -59,16 +60,19 @@ def _grid(canvas: Canvas, settings: Sequence[Explained], columns: Sequence, labe
 
 
 def _by_repeat(setting: Explained, comparison: str, metric: str) -> dict[tuple[int, int], np.ndarray]:
+    """Collect the rows' values of one measure, by seed and fold."""
     values = setting.table("row_agreement")[metric].to_numpy(dtype=float)
-    found = {key[1:]: values[places] for key, places in setting.row_places.items() if key[0] == comparison}
-    return {key: rows[~np.isnan(rows)] for key, rows in found.items() if not np.isnan(rows).all()}
+    by_repeat = {
+        key[1:]: values[places] for key, places in setting.row_places.items() if key[0] == comparison
+    }
+    return {key: rows[~np.isnan(rows)] for key, rows in by_repeat.items() if not np.isnan(rows).all()}
 
 
 def _ecdf_figure(settings: Sequence[Explained], gaps: Sequence[str], floors: bool) -> Figure:
     def draw(canvas: Canvas) -> None:
-        for axes, each, gap in _grid(canvas, settings, gaps, "Cosine distance", True):
-            _ecdf(axes, each, gap)
-            title(axes, each.label, NAMES[gap], width=44)
+        for axes, setting, gap in _grid(canvas, settings, gaps, "Cosine distance", True):
+            _ecdf(axes, setting, gap)
+            title(axes, setting.label, NAMES[gap], width=44)
         canvas.axes[0].set_ylim(0, 1.01)
         legend_below(canvas)
 
@@ -82,17 +86,21 @@ def _ecdf_figure(settings: Sequence[Explained], gaps: Sequence[str], floors: boo
 
 
 def _ecdf(axes: Axes, setting: Explained, gap: str) -> None:
+    """Draw each fold's cumulative distribution of the distance, with the floors' bands."""
+
     def curves(comparison: str) -> dict[tuple[int, int], np.ndarray]:
-        found = _by_repeat(setting, comparison, "cosine")
-        return {key: np.quantile(rows, _LEVELS, method="inverted_cdf") for key, rows in found.items()}
+        by_repeat = _by_repeat(setting, comparison, "cosine")
+        return {key: np.quantile(rows, _LEVELS, method="inverted_cdf") for key, rows in by_repeat.items()}
 
     for (_, fold), curve in curves(gap).items():
         named = setting.group.folds <= _FOLDS_NAMED
         style = nth_line(fold) | {"label": f"Fold {fold}"} if named else {"color": COLOURS[gap]}
         axes.step(curve, _LEVELS, where="pre", linewidth=1, **style)
     for floor in (FLOOR_OF[gap], ESTIMATOR_FLOOR):
-        if found := list(curves(floor).values()):
-            axes.fill_betweenx(_LEVELS, np.min(found, axis=0), np.max(found, axis=0), **floor_style(floor))
+        if floor_curves := list(curves(floor).values()):
+            axes.fill_betweenx(
+                _LEVELS, np.min(floor_curves, axis=0), np.max(floor_curves, axis=0), **floor_style(floor)
+            )
     axes.grid()
 
 
@@ -112,10 +120,10 @@ def _pmf_figure(settings: Sequence[Explained], measure: str, tops: Sequence[int]
     label, caption = _PMFS[measure]
 
     def draw(canvas: Canvas) -> None:
-        for axes, each, top in _grid(canvas, settings, tops, label, "col"):
+        for axes, setting, top in _grid(canvas, settings, tops, label, "col"):
             for side, gap in zip((-1, 1), FLOOR_OF, strict=True):
-                _pmf(axes, each, gap, measure, top, side)
-            title(axes, joined(each.label, f"ℓ = {top}"), width=32)
+                _pmf(axes, setting, gap, measure, top, side)
+            title(axes, joined(setting.label, f"ℓ = {top}"), width=32)
             axes.grid(axis="y")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=measure != "sign_fraction"))
         legend_below(canvas)
@@ -125,6 +133,7 @@ def _pmf_figure(settings: Sequence[Explained], measure: str, tops: Sequence[int]
 
 
 def _pmf(axes: Axes, setting: Explained, gap: str, measure: str, top: int, side: int) -> None:
+    """Draw the share of rows at each value of a measure, with its floor's band."""
     shares = pmfs(setting, gap, measure, top)
     if shares.empty:
         return

@@ -33,25 +33,30 @@ Curves = dict[str, pd.DataFrame]
 
 
 def drift_section(settings: Sequence[Explained], detailed: bool) -> list[Section]:
-    curves = {each: _curves(each) for each in settings if len(each.table("drift", metric="cosine"))}
+    """Build the section on how explanations move during training."""
+    curves = {
+        setting: _curves(setting) for setting in settings if len(setting.table("drift", metric="cosine"))
+    }
     if not curves:
         return []
     watched = list(curves)
     step = 1 if detailed else _CURVES
     blocks: list[Block] = []
     for start in range(0, len(watched), step):
-        blocks.append(_distance_figure({each: curves[each] for each in watched[start : start + step]}))
+        blocks.append(
+            _distance_figure({setting: curves[setting] for setting in watched[start : start + step]})
+        )
         blocks += _rank_figure(watched[start]) if detailed else []
     rows = [
         {
-            "Setting": each.label,
+            "Setting": setting.label,
             "Comparison": comparison,
             "Round": number,
             "Distance": Estimate(mean, low, high),
             "Folds": folds,
         }
-        for each, own in curves.items()
-        for comparison, curve in own.items()
+        for setting, by_comparison in curves.items()
+        for comparison, curve in by_comparison.items()
         for number, mean, low, high, folds in curve.itertuples()
     ]
     caption = f"The median cosine distance by round, and the folds that reached it. {interval_note(watched)}"
@@ -61,39 +66,49 @@ def drift_section(settings: Sequence[Explained], detailed: bool) -> list[Section
 
 
 def _curves(setting: Explained) -> Curves:
-    """For each comparison, by round: the mean and interval over the folds that had not yet stopped."""
+    """Average each comparison's distance by round, over the folds that had not yet stopped."""
     curves, drift = {}, setting.table("drift", metric="cosine")
     for comparison in _TITLES:
         by_round = {
-            number: {**setting.mean_distance(own["median"])._asdict(), "folds": len(own)}
-            for number, own in where(drift, comparison=comparison).groupby("round")
+            number: {**setting.mean_distance(at_round["median"])._asdict(), "folds": len(at_round)}
+            for number, at_round in where(drift, comparison=comparison).groupby("round")
         }
         if by_round:
             curves[comparison] = pd.DataFrame.from_dict(by_round, orient="index").rename_axis("round")
     return curves
 
 
-def _settling(found: Finding) -> list[str]:
+def _settling(settling_round: Finding) -> list[str]:
+    """Word from which round on the explanations stay near the final ones."""
     near = "as near the final model's as another training seed would leave them"
-    if found.verdict == Answer.NO:
+    if settling_round.verdict == Answer.NO:
         return [f"Only at the end of training, if at all, do the explanations come {near}."]
-    settled = found.verdict == Answer.YES
-    return [f"From round {found.estimate.mean} on the explanations stay {near}."] if settled else []
+    settled = settling_round.verdict == Answer.YES
+    return [f"From round {settling_round.estimate.mean} on the explanations stay {near}."] if settled else []
 
 
 def _distance_figure(curves: dict[Explained, Curves]) -> Figure:
-    comparisons = [name for name in _TITLES if any(name in own for own in curves.values())]
+    """Build the figure of the distances by round."""
+    comparisons = [
+        name for name in _TITLES if any(name in by_comparison for by_comparison in curves.values())
+    ]
     first, single = next(iter(curves)), len(curves) == 1
 
     def draw(canvas: Canvas) -> None:
         line = canvas.subplots(1, len(comparisons), sharey=True, squeeze=False)[0]
         for axes, comparison in zip(line, comparisons, strict=True):
             own_colour = style.COLOURS.get(comparison, style.PURPLE)
-            for at, (each, own) in enumerate(curves.items()):
-                if comparison in own:
+            for at, (setting, by_comparison) in enumerate(curves.items()):
+                if comparison in by_comparison:
                     colour = own_colour if single else style.categorical_colour(at)
-                    _curve(axes, own[comparison], colour, at, None if single else style.safe_text(each.label))
-                floor_band(axes, each, FLOOR_OF.get(comparison) or each.seed_floor)
+                    _curve(
+                        axes,
+                        by_comparison[comparison],
+                        colour,
+                        at,
+                        None if single else style.safe_text(setting.label),
+                    )
+                floor_band(axes, setting, FLOOR_OF.get(comparison) or setting.seed_floor)
             title(axes, _TITLES[comparison])
             _round_axis(axes)
         line[0].set(ylabel=DISTANCE, ylim=(0, None))
@@ -109,6 +124,7 @@ def _distance_figure(curves: dict[Explained, Curves]) -> Figure:
 
 
 def _curve(axes: Axes, curve: pd.DataFrame, colour: str, at: int, label: str | None) -> None:
+    """Draw one distance by round, hollow where some folds had stopped."""
     marker, partial = style.MARKERS[at % len(style.MARKERS)], curve["folds"] < curve["folds"].max()
     axes.plot(curve["mean"], color=colour, marker=marker, markersize=3, label=label)
     axes.plot(curve["mean"][partial], color=colour, marker=marker, markersize=3, ls="", mfc="white")
@@ -123,6 +139,7 @@ def _round_axis(axes: Axes) -> None:
 
 
 def _rank_figure(setting: Explained) -> list[Figure]:
+    """Build the figure of the top features' ranks by round."""
     top = leading([setting], _RANKED)
     if len(top) < 2:
         return []

@@ -35,20 +35,24 @@ def shares(importance: pd.DataFrame) -> pd.DataFrame:
 
 def leading(settings: Sequence[Explained], count: int) -> list[str]:
     """The features that the federated models of all seeds lean on most, without those that none uses."""
-    tables = [(each.by_training(FEDERATED_POOLED), each.importance(FEDERATED_POOLED)) for each in settings]
+    tables = [
+        (setting.by_training(FEDERATED_POOLED), setting.importance(FEDERATED_POOLED)) for setting in settings
+    ]
     mean = pd.DataFrame([(by_seed if len(by_seed) else reported).mean() for by_seed, reported in tables])
     ranked = shares(mean).mean().sort_values(ascending=False, kind="stable")
     return list(ranked[ranked > 0].index[:count])
 
 
 def leading_sentence(settings: Sequence[Explained]) -> list[str]:
+    """Word the three leading features, with their directions."""
     top = leading(settings, 3)
     if not top or len(settings[0].features) == 1:
         return []
     subject = "The federated model leans" if len(settings) == 1 else "On average the federated models lean"
-    ways = [{direction(each, feature).words for each in settings} for feature in top]
+    ways = [{direction(setting, feature).words for setting in settings} for feature in top]
     named = [
-        name + f" ({min(way)})" * (len(way) == 1 and any(way)) for name, way in zip(top, ways, strict=True)
+        f"{name} ({min(way)})" if len(way) == 1 and any(way) else name
+        for name, way in zip(top, ways, strict=True)
     ]
     return [f"{subject} most on {listed(named)}, by mean |SHAP| in {settings[0].facts['unit']}."]
 
@@ -61,6 +65,7 @@ class Direction(NamedTuple):
 
 
 def direction(setting: Explained, feature: str) -> Direction:
+    """Tell which way a feature moves the federated model's output."""
     stored = setting.table("directions", feature=feature)
     if stored.empty or stored[["correlation", "highest"]].isna().all(axis=None):
         return Direction()
@@ -75,16 +80,19 @@ def direction(setting: Explained, feature: str) -> Direction:
 
 
 def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
+    """Build the figure and the table of the top features' mean |SHAP|."""
     top = leading(settings, TOP)
     if not top:
         return []
-    estimates = {each: _estimates(each, top) for each in settings}
-    largest = max(each.importance(name).mean().max() for each in settings for name in estimates[each])
+    estimates = {setting: _estimates(setting, top) for setting in settings}
+    largest = max(
+        setting.importance(name).mean().max() for setting in settings for name in estimates[setting]
+    )
 
     def draw(canvas: Canvas) -> None:
         all_axes = panels(canvas, len(settings), sharey=True)
-        for axes, each in zip(all_axes, settings, strict=True):
-            stored = estimates[each]
+        for axes, setting in zip(all_axes, settings, strict=True):
+            stored = estimates[setting]
             height = 0.8 / len(stored)
             for at, (name, by_feature) in enumerate(stored.items()):
                 mean, low, high = zip(*by_feature.values(), strict=True)
@@ -92,11 +100,11 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
                 axes.barh(places, mean, height, color=COLOURS[name], label=SCENARIOS[name])
                 axes.hlines(places, low, high, color="black", linewidth=0.6)
             for at, feature in enumerate(top):
-                mark = safe_text(direction(each, feature).mark, 14)
+                mark = safe_text(direction(setting, feature).mark, 14)
                 axes.text(1.02, at, mark, transform=axes.get_yaxis_transform(), va="center")
             axes.set_xlabel("Mean |SHAP|")
             axes.grid(axis="x")
-            title(axes, each.label)
+            title(axes, setting.label)
         # An interval over two folds is many times its mean, and would squeeze every bar.
         widest = min(max(axes.get_xlim()[1] for axes in all_axes), 2 * largest)
         for axes in all_axes:
@@ -107,13 +115,17 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
     caption = (
         f"The top {counted(len(top), 'feature')} by mean |SHAP|, in {settings[0].facts['unit']}, in the "
         f"federated models' order. Local combines the clients' importances by size. {interval_note(settings)}"
-        + _MARKS
-        * any(len(each.table("directions")) for each in settings)
     )
+    if any(len(setting.table("directions")) for setting in settings):
+        caption += _MARKS
     rows = [
-        {"Setting": each.label, "Feature": feature, **{name: own[feature] for name, own in stored.items()}}
-        | {"Direction": direction(each, feature).words}
-        for each, stored in estimates.items()
+        {
+            "Setting": setting.label,
+            "Feature": feature,
+            **{name: by_feature[feature] for name, by_feature in stored.items()},
+        }
+        | {"Direction": direction(setting, feature).words}
+        for setting, stored in estimates.items()
         for feature in top
     ]
     table = tabulate("importance", f"Mean |SHAP| of the top features. {interval_note(settings)}", rows, True)
@@ -121,7 +133,7 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
 
 
 def _estimates(setting: Explained, top: Sequence[str]) -> dict[str, dict[str, Estimate]]:
-    """By scenario and feature."""
+    """Average the top features' importances, by scenario and feature."""
     return {
         name: {feature: setting.estimate(table[feature]).within(0, np.inf) for feature in top}
         for name in SCENARIOS
@@ -130,18 +142,18 @@ def _estimates(setting: Explained, top: Sequence[str]) -> dict[str, dict[str, Es
 
 
 def importance_across(label: str, settings: Sequence[Explained]) -> list[Block]:
-    """One line of shaded entries for each setting, which stays readable with dozens of them."""
+    """Build a heat map of importance by setting, which stays readable with dozens of settings."""
     top = leading(settings, TOP)
     if not top:
         return []
-    table = pd.DataFrame([shares(each.importance(FEDERATED_POOLED)).mean()[top] for each in settings])
+    table = pd.DataFrame([shares(setting.importance(FEDERATED_POOLED)).mean()[top] for setting in settings])
 
     def draw(canvas: Canvas) -> None:
         axes = canvas.add_subplot()
         entries = axes.pcolormesh(100 * table.to_numpy(), cmap="Blues", vmin=0, edgecolors="white")
         names = [safe_text(name, 24) for name in top]
         axes.set_xticks(np.arange(len(top)) + 0.5, names, rotation=45, ha="right", rotation_mode="anchor")
-        axes.set_yticks(np.arange(len(settings)) + 0.5, [safe_text(each.label) for each in settings])
+        axes.set_yticks(np.arange(len(settings)) + 0.5, [safe_text(setting.label) for setting in settings])
         axes.invert_yaxis()
         axes.tick_params(length=0)
         axes.spines[:].set_visible(False)
@@ -152,7 +164,7 @@ def importance_across(label: str, settings: Sequence[Explained]) -> list[Block]:
         "Lines that look alike lean on the same features."
     )
     name, caption = file_name("importance_by_setting", label), about(label, caption)
-    labelled = table.set_axis(pd.Index([each.label for each in settings], name="Setting"))
+    labelled = table.set_axis(pd.Index([setting.label for setting in settings], name="Setting"))
     return [
         Figure(name, caption, draw, (7.0, 1.6 + 0.2 * len(settings))),
         TableBlock(name, caption, labelled.reset_index(allow_duplicates=True), collapsed=True),

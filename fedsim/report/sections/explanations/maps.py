@@ -17,7 +17,7 @@ _CLASSES_SHOWN = 10
 
 
 def attribution_maps(setting: Explained, lines: Mapping[str, pd.DataFrame], label: str) -> list[Figure]:
-    """A column for each class and a line for each set of explanations of `setting`'s first seed.
+    """Build a figure of attribution maps, with a column for each class and a row for each scenario.
 
     A column shows one image where single rows may be shown, and the mean of its class otherwise.
     """
@@ -30,10 +30,13 @@ def attribution_maps(setting: Explained, lines: Mapping[str, pd.DataFrame], labe
         return []
     inputs = setting.group.runs[0].table("feature_values")
     if inputs is not None:
-        ids = ids.map(lambda own: own[:1])
+        ids = ids.map(lambda class_ids: class_ids[:1])
 
     def strip(rows: pd.DataFrame) -> list[np.ndarray]:
-        return [matrix(rows[rows["row_id"].isin(own)]).mean(axis=0).reshape(height, width) for own in ids]
+        return [
+            matrix(rows[rows["row_id"].isin(class_ids)]).mean(axis=0).reshape(height, width)
+            for class_ids in ids
+        ]
 
     shown = {} if inputs is None else {"Image": strip(inputs)}
     shown |= {name: [_scaled(image) for image in strip(rows)] for name, rows in lines.items()}
@@ -66,20 +69,25 @@ def attribution_maps(setting: Explained, lines: Mapping[str, pd.DataFrame], labe
 
 
 def _scaled(image: np.ndarray) -> np.ndarray:
+    """Scale a map to its own largest absolute value."""
     return np.asarray(image / (np.abs(image).max() or 1))
 
 
 def importance_maps(settings: Sequence[Explained]) -> Figure:
+    """Build a figure of each pixel's mean |SHAP|."""
+
     def draw(canvas: Canvas) -> None:
         layout = canvas.subplots(len(settings), len(SCENARIOS), squeeze=False)
-        for line, each in zip(layout, settings, strict=True):
-            means = [each.importance(name).mean().to_numpy() for name in SCENARIOS]
+        for line, setting in zip(layout, settings, strict=True):
+            means = [setting.importance(name).mean().to_numpy() for name in SCENARIOS]
             largest = np.nanmax(means) or 1
             for axes, name, mean in zip(line, SCENARIOS, means, strict=True):
-                image = axes.imshow(mean.reshape(each.image_shape or ()), vmin=0, vmax=largest, cmap="Blues")
+                image = axes.imshow(
+                    mean.reshape(setting.image_shape or ()), vmin=0, vmax=largest, cmap="Blues"
+                )
                 axes.set(xticks=[], yticks=[], title=SCENARIOS[name], visible=not np.isnan(mean).all())
                 axes.spines[:].set_visible(True)
-            canvas.colorbar(image, ax=line, label=safe_text(each.label or "Mean |SHAP|", 24))
+            canvas.colorbar(image, ax=line, label=safe_text(setting.label or "Mean |SHAP|", 24))
 
     caption = f"Each pixel's mean |SHAP|, in {settings[0].facts['unit']}, over folds and seeds."
     return Figure("importance_maps", caption, draw, (5.5, 1.8 * len(settings)))

@@ -37,12 +37,16 @@ _NO_CENTRAL = "With central_epochs=0 there is no central model, so nothing is co
 
 
 def method_texts(settings: Sequence[Explained]) -> list[Text]:
-    points = notes_once([(fact, each.label) for each in settings for fact in _facts(each)], len(settings))
-    floors = any(each.has(ESTIMATOR_FLOOR) for each in settings)
+    """Explain SHAP, the floors, and how these settings were explained."""
+    points = notes_once(
+        [(fact, setting.label) for setting in settings for fact in _facts(setting)], len(settings)
+    )
+    floors = any(setting.has(ESTIMATOR_FLOOR) for setting in settings)
     return [_SCENARIOS, _FLOORS if floors else _NO_FLOORS, Text("In this report:", tuple(points))]
 
 
 def _facts(setting: Explained) -> list[str]:
+    """List the facts of one setting's explanations: unit, rows, method and error."""
     facts = setting.facts
     explained, total = facts["rows_explained"], facts["rows_total"]
     rows = f"All {total:,}" if explained == total else f"A random sample of {explained:,} of the {total:,}"
@@ -61,6 +65,6 @@ def _facts(setting: Explained) -> list[str]:
 
 
 def _residual(share: float) -> str:
-    """In coarse steps, so that the settings of a sweep can share the sentence."""
+    """Word the estimator's error in coarse steps, so that a sweep's settings can share the sentence."""
     bound = next((f"under {limit:.0%}" for limit in (0.01, 0.05) if share < limit), f"{share:.0%}")
     return f"Base value plus SHAP values misses the output by a median of {bound} of the outputs' SD."

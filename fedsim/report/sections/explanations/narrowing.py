@@ -20,40 +20,47 @@ _OUTCOMES = {
 
 
 def narrowing_section(settings: Sequence[Explained]) -> list[Section]:
+    """Build the section on what brings the explanations nearer the central model's."""
     changes = narrowings(settings)
     if not changes:
         return []
     rows = [
         {
-            "Setting": each.setting.label,
-            "Baseline": each.baseline.label,
-            "Distance": each.setting.distance(CENTRAL_GAP).mean,
-            "Baseline's distance": each.baseline.distance(CENTRAL_GAP).mean,
-            "Seed floor": each.setting.distance(SEED_FLOOR).mean if each.setting.has(SEED_FLOOR) else None,
-            "Change": signed(each.estimate),
-            "The gap": _OUTCOMES[each.verdict][0],
+            "Setting": change.setting.label,
+            "Baseline": change.baseline.label,
+            "Distance": change.setting.distance(CENTRAL_GAP).mean,
+            "Baseline's distance": change.baseline.distance(CENTRAL_GAP).mean,
+            "Seed floor": change.setting.distance(SEED_FLOOR).mean
+            if change.setting.has(SEED_FLOOR)
+            else None,
+            "Change": signed(change.estimate),
+            "The gap": _OUTCOMES[change.verdict][0],
         }
-        for each in changes
+        for change in changes
     ]
     caption = (
         "The median cosine distance between federated and central explanations, and its change from the "
         "baseline's, paired by seed and fold. The gap narrows or widens where the interval leaves out 0; no "
         "allowance is made for the number of comparisons. Local epochs change the schedule too. "
-        + interval_note([each for each in settings if each.has(CENTRAL_GAP)])
+        + interval_note([setting for setting in settings if setting.has(CENTRAL_GAP)])
     )
     table = tabulate("gap_by_strategy", caption, rows)
     return [Section("What narrows the gap to the central model", [_finding(changes)], [table], upfront=True)]
 
 
 def _finding(changes: Sequence[Narrowing]) -> str:
-    baselines = list(dict.fromkeys(each.baseline.label for each in changes))
+    baselines = list(dict.fromkeys(narrowing.baseline.label for narrowing in changes))
     question = (
         "Does another strategy, or fewer local epochs, bring the explanations nearer the central model's "
         f"than {baselines[0] if len(baselines) == 1 else 'the baseline'} does?"
     )
     items = []
-    for each in changes:
-        change = "" if each.verdict == Answer.UNMEASURED else f" ({number(each.estimate.mean, signed=True)})"
-        items.append((each.verdict, each.setting.label + change))
+    for narrowing in changes:
+        change = (
+            ""
+            if narrowing.verdict == Answer.UNMEASURED
+            else f" ({number(narrowing.estimate.mean, signed=True)})"
+        )
+        items.append((narrowing.verdict, narrowing.setting.label + change))
     leads = {verdict: lead for verdict, (_, lead) in _OUTCOMES.items()}
     return f"{question} {by_verdict(leads, items, 3, ':')}"

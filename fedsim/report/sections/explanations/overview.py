@@ -21,6 +21,7 @@ _BAND_HEIGHT = 0.7
 
 
 def overview_figure(settings: Sequence[Explained]) -> list[Figure]:
+    """Build the figure of every distance beside its floors, with its verdict."""
     gaps = gaps_in(settings)
     if not gaps:
         return []
@@ -28,9 +29,9 @@ def overview_figure(settings: Sequence[Explained]) -> list[Figure]:
     def draw(canvas: Canvas) -> None:
         line = canvas.subplots(1, len(gaps), sharey=True, squeeze=False)[0]
         for axes, gap in zip(line, gaps, strict=True):
-            for at, each in enumerate(settings):
-                _marks(axes, each, gap, at)
-                verdict = gap_finding(each, gap).verdict
+            for at, setting in enumerate(settings):
+                _marks(axes, setting, gap, at)
+                verdict = gap_finding(setting, gap).verdict
                 place = {"transform": axes.get_yaxis_transform(), "va": "center", "fontsize": "small"}
                 axes.text(1.03, at, _SHORT.get(verdict, verdict), **place)
             axes.use_sticky_edges = False
@@ -38,10 +39,10 @@ def overview_figure(settings: Sequence[Explained]) -> list[Figure]:
             axes.tick_params("y", length=0)
             axes.grid(axis="x")
             title(axes, NAMES[gap])
-        name_rows(line, [safe_text(each.label, 36) for each in settings], 0.6)
+        name_rows(line, [safe_text(setting.label, 36) for setting in settings], 0.6)
         legend_below(canvas)
 
-    if any(len(each.table("verdicts")) for each in settings):
+    if any(len(setting.table("verdicts")) for setting in settings):
         caption = (
             "The reported models' distances beside their floors; a mark for each seed. Its line is the "
             f"verdict's interval, to be held against the black tick at the floor's mean. {BAND_NOTE}"
@@ -52,6 +53,7 @@ def overview_figure(settings: Sequence[Explained]) -> list[Figure]:
 
 
 def _marks(axes: Axes, setting: Explained, gap: str, at: int) -> None:
+    """Draw one setting's distance and floors."""
     for floor in filter(setting.has, (FLOOR_OF[gap], ESTIMATOR_FLOOR)):
         low, high = setting.medians(floor).agg(["min", "max"])
         axes.barh(at, high - low, _BAND_HEIGHT, low, **floor_style(floor))

@@ -18,46 +18,49 @@ from fedsim.stats.ranks import rank_intervals
 
 
 def rank_blocks(settings: Sequence[Explained]) -> list[Block]:
+    """Build the figure and the table of the top features' ranks, with intervals."""
     top = leading(settings, TOP)
     stored = {
-        each: {
-            name: table for name in (CENTRAL_POOLED, FEDERATED_POOLED) if len(table := each.by_training(name))
+        setting: {
+            name: table
+            for name in (CENTRAL_POOLED, FEDERATED_POOLED)
+            if len(table := setting.by_training(name))
         }
-        for each in settings
+        for setting in settings
     }
     ranked = {
-        each: {name: rank_intervals(table, top) for name, table in own.items()}
-        for each, own in stored.items()
-        if own
+        setting: {name: rank_intervals(table, top) for name, table in by_model.items()}
+        for setting, by_model in stored.items()
+        if by_model
     }
     if len(top) < 2 or not ranked:
         return []
 
     def draw(canvas: Canvas) -> None:
         layout = style.panels(canvas, len(ranked), sharey=True)
-        for axes, (each, own) in zip(layout, ranked.items(), strict=True):
-            for at, (name, table) in enumerate(own.items()):
-                places = np.arange(len(top)) + 0.3 * (at - (len(own) - 1) / 2)
+        for axes, (setting, by_model) in zip(layout, ranked.items(), strict=True):
+            for at, (name, table) in enumerate(by_model.items()):
+                places = np.arange(len(top)) + 0.3 * (at - (len(by_model) - 1) / 2)
                 ranks = [Estimate(*row) for row in table[["rank", "best", "worst"]].to_numpy()]
                 style.with_bars(axes, places, ranks, True, **dots(style.COLOURS[name], SCENARIOS[name]))
             axes.set(xlabel="Rank (1 is the most important)", xlim=(0.5, None))
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             axes.grid(axis="x")
-            title(axes, each.label)
+            title(axes, setting.label)
         style.name_rows(layout, [style.safe_text(name, 30) for name in top])
         style.legend_below(canvas)
 
     rows = [
         {
-            "Setting": each.label,
+            "Setting": setting.label,
             "Model": SCENARIOS[name],
-            "Trainings": len(stored[each][name]),
+            "Trainings": len(stored[setting][name]),
             "Feature": feature,
             "Mean |SHAP|": importance,
             "Rank": Shown(Estimate(rank, best, worst), f"{rank} [{best}, {worst}]"),
         }
-        for each, own in ranked.items()
-        for name, table in own.items()
+        for setting, by_model in ranked.items()
+        for name, table in by_model.items()
         for feature, best, worst, importance, rank in table.itertuples()
     ]
     caption = (

@@ -21,7 +21,7 @@ _FEATURES_SHOWN = 10
 
 
 def shap_figures(setting: Explained) -> list[Figure]:
-    """Of the first seed. Without stored feature values, single rows are not to be shown."""
+    """Build the first seed's beeswarm and waterfall, where single rows may be shown."""
     top, inputs = leading([setting], _FEATURES_SHOWN), setting.group.runs[0].table("feature_values")
     if not top or inputs is None:
         return []
@@ -104,8 +104,8 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
     def draw(canvas: Canvas) -> None:
         line = canvas.subplots(1, len(scenarios), sharex=True, sharey=True, squeeze=False)[0]
         for axes, (name, rows) in zip(line, scenarios.items(), strict=True):
-            own = np.asarray(rows.loc[row_id, "values"], dtype=float)
-            parts = np.append(own[named], own[rest].sum())[: len(names)]
+            shap_values = np.asarray(rows.loc[row_id, "values"], dtype=float)
+            parts = np.append(shap_values[named], shap_values[rest].sum())[: len(names)]
             _draw_steps(axes, float(rows.loc[row_id, "base_value"]), parts)
             axes.set_title(SCENARIOS[name])
         name_rows(line, names)
@@ -121,7 +121,7 @@ def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: p
 
 
 def _draw_steps(axes: Axes, base: float, parts: np.ndarray) -> None:
-    """From the bottom up, each bar starts where the last one ended. shap's own waterfall needs pyplot."""
+    """Draw a waterfall from the bottom up. shap's own needs pyplot."""
     ends, places = base + parts[::-1].cumsum()[::-1], np.arange(len(parts))
     axes.barh(places, parts, 0.7, ends - parts, color=np.where(parts > 0, VERMILION, BLUE))
     axes.vlines(ends[1:], places[:-1], places[1:], color=GREY, linewidth=0.6, zorder=0)

@@ -27,72 +27,84 @@ _TOP_COMPARED = 5
 
 
 def shared_background_section(settings: Sequence[Explained], detailed: bool) -> list[Section]:
-    shared = {each: table for each in settings if len(table := each.table("mending"))}
-    released = [each for each in settings if len(each.importance("private"))]
+    """Build the section on shared backgrounds and the private release of importance."""
+    shared = {setting: table for setting in settings if len(table := setting.table("mending"))}
+    released = [setting for setting in settings if len(setting.importance("private"))]
     blocks: list[Block] = []
     if shared:
         blocks += [_disclosures(shared), *([_figure(shared)] if detailed else []), *_tables(shared)]
     if released:
-        blocks += [figure for each in released if detailed for figure in _release_figure(each)]
+        blocks += [figure for setting in released if detailed for figure in _release_figure(setting)]
         blocks.append(_release_table(released))
     return [Section("Shared backgrounds", _findings(shared), blocks, upfront=True)] if blocks else []
 
 
-def _percent(found: Finding) -> Shown:
-    share = found.estimate
+def _percent(closed: Finding) -> Shown:
+    """Show the share of a gap that is closed."""
+    share = closed.estimate
     spread = f" [{share.low:.0%}, {share.high:.0%}]" if share.has_interval else ""
     return Shown(share, DASH if math.isnan(share.mean) else f"{share.mean:.0%}{spread}")
 
 
-def _effect(found: Finding) -> str:
-    share = found.estimate.mean
+def _effect(closed: Finding) -> str:
+    """Word how much a shared background closes or widens the gap."""
+    share = closed.estimate.mean
     doubt = {Answer.UNMEASURED: " (in one split)", Answer.UNDECIDED: " (which may be chance)"}
-    return f"{'closes' if share >= 0 else 'widens'} the gap by {abs(share):.0%}{doubt.get(found.verdict, '')}"
+    return (
+        f"{'closes' if share >= 0 else 'widens'} the gap by {abs(share):.0%}{doubt.get(closed.verdict, '')}"
+    )
 
 
 def _findings(shared: dict[Explained, pd.DataFrame]) -> list[str]:
+    """Word whether shared backgrounds bring the clients' explanations into line."""
     if not shared or len(shared) > _SPELT_OUT:
         return []
     answers = []
-    for each, table in shared.items():
-        closed = {name: gap_closed(each, table, name) for name in list(_BACKGROUNDS)[1:]}
+    for setting, table in shared.items():
+        closed = {name: gap_closed(setting, table, name) for name in list(_BACKGROUNDS)[1:]}
         parts = [
-            f"one from {_BACKGROUNDS[name]} {_effect(found)}"
-            for name, found in closed.items()
-            if found.verdict != Answer.UNDEFINED
+            f"one from {_BACKGROUNDS[name]} {_effect(finding)}"
+            for name, finding in closed.items()
+            if finding.verdict != Answer.UNDEFINED
         ]
-        within = gap_finding(each, LOCAL_GAP).verdict == Answer.WITHIN
+        within = gap_finding(setting, LOCAL_GAP).verdict == Answer.WITHIN
         answer = listed(parts) + (", though that gap is within chance" if within else "")
-        answers.append(about(each.label, f"{answer}." if parts else "there is no gap to close."))
+        answers.append(about(setting.label, f"{answer}." if parts else "there is no gap to close."))
     question = "Does a shared background, built without moving rows, bring the clients' reasons into line?"
     return [" ".join([question, *answers])]
 
 
 def _disclosures(shared: dict[Explained, pd.DataFrame]) -> Text:
-    told = pd.concat(shared.values())[["background", "discloses"]].drop_duplicates()
+    """Say what building each shared background discloses."""
+    disclosed = pd.concat(shared.values())[["background", "discloses"]].drop_duplicates()
     return Text(
         "A client's explanations differ from the global ones because its background does. A background that "
         f"all clients share can close that gap. A client with fewer than {FEWEST_ROWS} test rows uses it, "
         "but adds nothing to it. Its price is what building it discloses:",
-        tuple(about(_BACKGROUNDS[name].capitalize(), words) for name, words in told.itertuples(index=False)),
+        tuple(
+            about(_BACKGROUNDS[name].capitalize(), words) for name, words in disclosed.itertuples(index=False)
+        ),
     )
 
 
 def _tables(shared: dict[Explained, pd.DataFrame]) -> list[Block]:
+    """Tabulate the distances by background: of rows, and of importances."""
     by_row: list[dict[str, object]] = []
     overall: list[dict[str, object]] = []
-    for each, table in shared.items():
+    for setting, table in shared.items():
         for name, rows in table.groupby("background", sort=False):
-            place = {"Setting": each.label, "Background": _BACKGROUNDS[name]}
-            closed, combined = (_percent(gap_closed(each, table, str(name), flag)) for flag in (False, True))
+            place = {"Setting": setting.label, "Background": _BACKGROUNDS[name]}
+            closed, combined = (
+                _percent(gap_closed(setting, table, str(name), flag)) for flag in (False, True)
+            )
             distances = {
-                "Distance": each.mean_distance(rows["median"]),
-                "Background floor": each.distance(BACKGROUND_FLOOR).mean,
+                "Distance": setting.mean_distance(rows["median"]),
+                "Background floor": setting.distance(BACKGROUND_FLOOR).mean,
             }
             by_row.append(place | distances | {"Gap closed": None if name == "own" else closed})
             distances = {
-                "One client": each.mean_distance(rows["client_importance_distance"]),
-                "Combined by size": each.mean_distance(rows["importance_distance"]),
+                "One client": setting.mean_distance(rows["client_importance_distance"]),
+                "Combined by size": setting.mean_distance(rows["importance_distance"]),
             }
             overall.append(place | distances | {"Gap closed": combined})
     note = interval_note(list(shared))
@@ -114,16 +126,22 @@ def _tables(shared: dict[Explained, pd.DataFrame]) -> list[Block]:
 
 
 def _figure(shared: dict[Explained, pd.DataFrame]) -> Figure:
+    """Build the figure of the distances by background."""
+
     def draw(canvas: Canvas) -> None:
         line = panels(canvas, len(shared), sharey=True)
-        for axes, (each, table) in zip(line, shared.items(), strict=True):
-            found = [each.mean_distance(where(table, background=name)["median"]) for name in _BACKGROUNDS]
-            with_bars(axes, range(len(found)), found, **dots(COLOURS[LOCAL_GAP]))
-            floor_band(axes, each, BACKGROUND_FLOOR)
-            axes.set_xticks(range(len(found)), [name.replace(" ", "\n") for name in _BACKGROUNDS.values()])
-            axes.set_xlim(-0.5, len(found) - 0.5)
+        for axes, (setting, table) in zip(line, shared.items(), strict=True):
+            distances = [
+                setting.mean_distance(where(table, background=name)["median"]) for name in _BACKGROUNDS
+            ]
+            with_bars(axes, range(len(distances)), distances, **dots(COLOURS[LOCAL_GAP]))
+            floor_band(axes, setting, BACKGROUND_FLOOR)
+            axes.set_xticks(
+                range(len(distances)), [name.replace(" ", "\n") for name in _BACKGROUNDS.values()]
+            )
+            axes.set_xlim(-0.5, len(distances) - 0.5)
             axes.grid(axis="y")
-            title(axes, each.label)
+            title(axes, setting.label)
         line[0].set(ylabel=DISTANCE, ylim=(0, None))
         legend_below(canvas)
 
@@ -132,20 +150,23 @@ def _figure(shared: dict[Explained, pd.DataFrame]) -> Figure:
 
 
 def _release_table(settings: Sequence[Explained]) -> Block:
+    """Tabulate how far the private importances lie from the exact ones."""
     rows = []
-    for each in settings:
-        exact = shares(each.importance(FEDERATED_POOLED))
-        private = each.importance("private").loc[exact.index]
-        top = min(_TOP_COMPARED, len(each.features))
+    for setting in settings:
+        exact = shares(setting.importance(FEDERATED_POOLED))
+        private = setting.importance("private").loc[exact.index]
+        top = min(_TOP_COMPARED, len(setting.features))
         ranks = [table.rank(axis="columns", ascending=False, method="first") for table in (exact, private)]
         kept = ((ranks[0] <= top) & (ranks[1] <= top)).sum(axis="columns")
-        noise = each.table("importance", source="private")["noise_sd"]
+        noise = setting.table("importance", source="private")["noise_sd"]
         rows.append(
             {
-                "Setting": each.label,
+                "Setting": setting.label,
                 "Noise SD": float(noise.mean()),
-                "Largest error": each.estimate((private - exact).abs().max(axis="columns")).within(0, np.inf),
-                f"Top {top} kept": each.estimate(kept).within(0, top),
+                "Largest error": setting.estimate((private - exact).abs().max(axis="columns")).within(
+                    0, np.inf
+                ),
+                f"Top {top} kept": setting.estimate(kept).within(0, top),
             }
         )
     caption = (
@@ -158,6 +179,7 @@ def _release_table(settings: Sequence[Explained]) -> Block:
 
 
 def _release_figure(setting: Explained) -> list[Figure]:
+    """Build the figure of the private importances beside the exact ones."""
     top = leading([setting], TOP)
     if not top or setting.image_shape:
         return []

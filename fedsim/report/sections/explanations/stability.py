@@ -37,7 +37,8 @@ _RULE = (
 
 
 def privacy_section(settings: Sequence[Explained]) -> list[Section]:
-    noisy = [each for each in settings if each.group.noisy]
+    """Build the section on whether explanations hold as ε falls."""
+    noisy = [setting for setting in settings if setting.group.noisy]
     if not noisy:
         return []
     all_series = stability.privacy_series(settings)
@@ -58,6 +59,7 @@ def privacy_section(settings: Sequence[Explained]) -> list[Section]:
 
 
 def heterogeneity_section(settings: Sequence[Explained]) -> list[Section]:
+    """Build the section on whether explanations hold as clients grow unlike."""
     all_series = stability.heterogeneity_series(settings)
     if not all_series:
         return []
@@ -68,9 +70,10 @@ def heterogeneity_section(settings: Sequence[Explained]) -> list[Section]:
 
 
 def _local_finding(series: DistanceSeries) -> list[str]:
+    """Word at which α the clients' explanations differ from the global ones."""
     settings = [series.reference, *(step.setting for step in series.steps)]
-    beyond = [each for each in settings if gap_finding(each, LOCAL_GAP).verdict == Answer.BEYOND]
-    real = [f"{each.group.settings[ALPHA]:g}" for each in beyond]
+    beyond = [setting for setting in settings if gap_finding(setting, LOCAL_GAP).verdict == Answer.BEYOND]
+    real = [f"{setting.group.settings[ALPHA]:g}" for setting in beyond]
     sentence = (
         f"The clients' own explanations differ from the global ones beyond chance at α = {listed(real)}."
     )
@@ -78,6 +81,7 @@ def _local_finding(series: DistanceSeries) -> list[str]:
 
 
 def _findings(all_series: Sequence[DistanceSeries], sweep: Sweep) -> list[str]:
+    """Word the question and the first few series' answers."""
     if not all_series:
         return []
     cause = (
@@ -96,6 +100,7 @@ def _findings(all_series: Sequence[DistanceSeries], sweep: Sweep) -> list[str]:
 
 
 def _answer(series: DistanceSeries, sweep: Sweep) -> str:
+    """Word down to which value a series' explanations hold."""
     first, held = series.steps[0], series.held
     moved = next((step for step in series.steps if step.verdict == Answer.BEYOND), None)
     further = f"; they move further at {sweep.symbol} = {moved.value:g}" if moved else ""
@@ -112,6 +117,7 @@ def _answer(series: DistanceSeries, sweep: Sweep) -> str:
 
 
 def _obstacle(step: Shift) -> str:
+    """Say why a step could not be judged."""
     if math.isnan(step.distance.mean):
         return "the runs share no explained row of the same seed and fold whose attributions are not all zero"
     if math.isnan(step.floor.mean):
@@ -120,6 +126,7 @@ def _obstacle(step: Shift) -> str:
 
 
 def _evidence(series: DistanceSeries, sweep: Sweep) -> str:
+    """Word the distances at a series' two ends, and the floor."""
     known = [step for step in series.steps if not math.isnan(step.distance.mean)]
     if not known:
         return ""
@@ -130,6 +137,7 @@ def _evidence(series: DistanceSeries, sweep: Sweep) -> str:
 
 
 def _blocks(all_series: Sequence[DistanceSeries], sweep: Sweep) -> list[Block]:
+    """Build the rule, figures and table of these series."""
     if not all_series:
         return []
     references = list(dict.fromkeys(series.reference for series in all_series))
@@ -138,16 +146,17 @@ def _blocks(all_series: Sequence[DistanceSeries], sweep: Sweep) -> list[Block]:
     for start in range(0, len(references), _COLUMNS):
         blocks.append(figures.series_figure(references[start : start + _COLUMNS], all_series, sweep))
     blocks.append(_table(all_series, sweep))
-    for series in [each for each in all_series if each.reference.image_shape][:_ANSWERS_SHOWN]:
+    for series in [candidate for candidate in all_series if candidate.reference.image_shape][:_ANSWERS_SHOWN]:
         named = {"reference": series.reference}
         named |= {f"{sweep.symbol} = {step.value:g}": step.setting for step in series.steps}
         seed = series.reference.first_seed
-        lines = {name: where(federated_rows(each), seed=seed) for name, each in named.items()}
+        lines = {name: where(federated_rows(setting), seed=seed) for name, setting in named.items()}
         blocks += attribution_maps(series.reference, lines, series.label or sweep.name)
     return blocks
 
 
 def _table(all_series: Sequence[DistanceSeries], sweep: Sweep) -> TableBlock:
+    """Tabulate each step's distance, floor, verdict and scores."""
     metrics = compared_metrics(step.setting.group for series in all_series for step in series.steps)
     rows = [
         {
@@ -157,7 +166,7 @@ def _table(all_series: Sequence[DistanceSeries], sweep: Sweep) -> TableBlock:
             "Seed floor": step.floor.mean,
             "Distance over floor": step.estimate,
             "Explanations": _OUTCOMES[step.verdict],
-            **{capitalised(each.label): step.setting.scored.estimate(each) for each in metrics},
+            **{capitalised(metric.label): step.setting.scored.estimate(metric) for metric in metrics},
         }
         for series in all_series
         for step in series.steps

@@ -36,6 +36,7 @@ MIX = Sweep("heterogeneity", "α", "α (smaller is less even)", "at the most eve
 def series_figure(
     references: Sequence[Explained], all_series: Sequence[DistanceSeries], sweep: Sweep
 ) -> Figure:
+    """Build the figure of distances and scores against ε or α."""
     metrics = compared_metrics(step.setting.group for series in all_series for step in series.steps)
 
     def draw(canvas: Canvas) -> None:
@@ -45,7 +46,9 @@ def series_figure(
         else:
             columns = canvas.subplots(1, 1 + len(metrics), squeeze=False)
         for column, reference in zip(columns, references, strict=True):
-            _column(column, [each for each in all_series if each.reference is reference], sweep, metrics)
+            _column(
+                column, [series for series in all_series if series.reference is reference], sweep, metrics
+            )
             if several:
                 marks.title(column[0], f"Against {reference.label}", width=34)
                 for axes in column:
@@ -61,11 +64,12 @@ def series_figure(
 
 
 def _column(
-    column: Sequence[Axes], own: Sequence[DistanceSeries], sweep: Sweep, metrics: Sequence[Metric]
+    column: Sequence[Axes], all_series: Sequence[DistanceSeries], sweep: Sweep, metrics: Sequence[Metric]
 ) -> None:
-    reference = own[0].reference
-    mechanisms = [series.steps[0].setting.group.mechanism for series in own]
-    for at, (series, mechanism) in enumerate(zip(own, mechanisms, strict=True)):
+    """Draw the series of one reference: their distances, and then each metric."""
+    reference = all_series[0].reference
+    mechanisms = [series.steps[0].setting.group.mechanism for series in all_series]
+    for at, (series, mechanism) in enumerate(zip(all_series, mechanisms, strict=True)):
         look: marks.Style = {
             "color": style.COLOURS[FEDERATED],
             "label": "federated model",
@@ -87,24 +91,28 @@ def _column(
             reference.scored.estimate(metric).mean, color="black", ls=":", lw=1, label=sweep.reference
         )
     for axes, name in zip(
-        column, [marks.DISTANCE, *(capitalised(each.label) for each in metrics)], strict=True
+        column, [marks.DISTANCE, *(capitalised(metric.label) for metric in metrics)], strict=True
     ):
         axes.set(xscale="log", xlabel=sweep.axis_label, ylabel=name)
-        style.log_axis(axes.xaxis, (float(f"{step.value:.3g}") for series in own for step in series.steps))
+        style.log_axis(
+            axes.xaxis, (float(f"{step.value:.3g}") for series in all_series for step in series.steps)
+        )
         axes.grid()
 
 
 def gaps_figure(all_series: Sequence[DistanceSeries]) -> Figure:
+    """Build the figure of both gaps against α, with their floors."""
+
     def draw(canvas: Canvas) -> None:
         for axes, series in zip(style.panels(canvas, len(all_series), sharey=True), all_series, strict=True):
             settings = [series.reference, *(step.setting for step in series.steps)]
-            alphas = [each.group.settings[ALPHA] for each in settings]
+            alphas = [setting.group.settings[ALPHA] for setting in settings]
             for gap, marker in zip(gaps_in(settings), style.MARKERS, strict=False):
                 look: marks.Style = {"color": style.COLOURS[gap], "marker": marker, "label": NAMES[gap]}
-                style.with_bars(axes, alphas, [each.distance(gap) for each in settings], **look)
-                floors = [each.medians(FLOOR_OF[gap]) for each in settings]
+                style.with_bars(axes, alphas, [setting.distance(gap) for setting in settings], **look)
+                floors = [setting.medians(FLOOR_OF[gap]) for setting in settings]
                 if any(map(len, floors)):
-                    low, high = [each.min() for each in floors], [each.max() for each in floors]
+                    low, high = [floor.min() for floor in floors], [floor.max() for floor in floors]
                     axes.fill_between(alphas, low, high, **marks.floor_style(FLOOR_OF[gap]))
             axes.set(xscale="log", xlabel=MIX.axis_label, ylabel=marks.DISTANCE)
             style.log_axis(axes.xaxis, alphas)

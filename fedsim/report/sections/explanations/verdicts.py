@@ -31,32 +31,33 @@ _NOT_THE_CAUSE = (
 
 
 def verdict_findings(settings: Sequence[Explained]) -> list[str]:
-    """The comparison of the two reported models, as Trindade et al. make it. It names no cause."""
+    """Word how the two reported models' explanations compare, as Trindade et al. do, with no cause."""
     if not gaps_in(settings):
         return ["The explanations cannot be compared: in every row, one side's SHAP values are all zero."]
-    if all(len(each.features) == 1 for each in settings):
+    if all(len(setting.features) == 1 for setting in settings):
         return ["With one feature, explanations can differ only in sign: their ranking cannot be compared."]
-    asked = [each for each in settings if each.group.settings["central_epochs"]]
-    if not any(each.has(CENTRAL_GAP) for each in asked):
+    asked = [setting for setting in settings if setting.group.settings["central_epochs"]]
+    if not any(setting.has(CENTRAL_GAP) for setting in asked):
         return []
     answer = " ".join(map(_answer, asked)) if len(asked) <= _SPELT_OUT else _tally(asked)
-    private = ", and in privacy" if any(each.group.noisy for each in asked) else ""
+    private = ", and in privacy" if any(setting.group.noisy for setting in asked) else ""
     return [f"{_QUESTION} {answer} {_NOT_THE_CAUSE.format(private)}"]
 
 
 def _answer(setting: Explained) -> str:
-    found = gap_finding(setting, CENTRAL_GAP)
-    distance = number(found.estimate.mean)
-    if found.verdict == Answer.UNDEFINED:
+    """Word one setting's verdict on the federated against the central model."""
+    gap = gap_finding(setting, CENTRAL_GAP)
+    distance = number(gap.estimate.mean)
+    if gap.verdict == Answer.UNDEFINED:
         return about(setting.label, "cannot be told, since one side's SHAP values are all zero.")
-    if found.verdict == Answer.UNMEASURED:
+    if gap.verdict == Answer.UNMEASURED:
         need = "whether that is more than chance needs explain.floors=true"
         return about(setting.label, f"they lie {distance} apart; {need}.")
-    sentence = f"{ANSWERS[found.verdict]} ({distance} apart{_chance([found])})"
-    if found.seeds_needed:
-        sentence += f"; explain.seeds={found.seeds_needed} should settle it"
-    if found.verdict == Answer.MIXED:
-        sentence += f": {listed([f'{word} in {count}' for word, count in found.by_seed.items()])}"
+    sentence = f"{ANSWERS[gap.verdict]} ({distance} apart{_chance([gap])})"
+    if gap.seeds_needed:
+        sentence += f"; explain.seeds={gap.seeds_needed} should settle it"
+    if gap.verdict == Answer.MIXED:
+        sentence += f": {listed([f'{word} in {count}' for word, count in gap.by_seed.items()])}"
     if len(shares := gap_features(setting, CENTRAL_GAP)) and not setting.image_shape:
         verb = "makes" if len(shares) == 1 else "make"
         sentence += f"; {listed(list(shares.index))} {verb} up {shares.sum():.0%} of the excess"
@@ -64,50 +65,55 @@ def _answer(setting: Explained) -> str:
 
 
 def _tally(settings: Sequence[Explained]) -> str:
-    found = [gap_finding(each, CENTRAL_GAP) for each in settings]
-    counts = Counter[str](each.verdict for each in found)
+    """Count many settings' verdicts in a sentence."""
+    gaps = [gap_finding(setting, CENTRAL_GAP) for setting in settings]
+    counts = Counter[str](gap.verdict for gap in gaps)
     parts = [f"{words}, in {counts[verdict]}" for verdict, words in ANSWERS.items() if counts[verdict]]
     tally = f"Of {len(settings)} settings: {'; '.join(parts)}."
     if len(counts) == 1:
-        tally = f"In all {len(settings)} settings: {ANSWERS[found[0].verdict]}."
-    return f"{tally} They lie {_span([each.estimate.mean for each in found])} apart{_chance(found)}."
+        tally = f"In all {len(settings)} settings: {ANSWERS[gaps[0].verdict]}."
+    return f"{tally} They lie {_span([gap.estimate.mean for gap in gaps])} apart{_chance(gaps)}."
 
 
-def _chance(found: Sequence[Gap]) -> str:
-    floors = [each.floor for each in found]
+def _chance(gaps: Sequence[Gap]) -> str:
+    """Word what another seed alone gives; empty if that was not measured."""
+    floors = [gap.floor for gap in gaps]
     return "" if np.isnan(floors).all() else f", where another training seed alone gives {_span(floors)}"
 
 
 def _span(values: Sequence[float]) -> str:
+    """Word the range of some distances."""
     return " to ".join(dict.fromkeys([number(np.nanmin(values)), number(np.nanmax(values))]))
 
 
 def verdict_blocks(settings: Sequence[Explained], detailed: bool) -> list[Block]:
+    """Build the tables of verdicts, of the features behind a gap, and of the measures."""
     if not gaps_in(settings):
         return []
     blocks: list[Block] = []
-    judged = [(each, row) for each in settings for row in each.table("verdicts").to_dict("records")]
+    judged = [(setting, row) for setting in settings for row in setting.table("verdicts").to_dict("records")]
     if judged:
         blocks.append(_verdict_table(judged))
         notes = [
-            f"{joined(each.label, _seed(each, row['seed']), NAMES[row['comparison']])}: {row['note']}"
-            for each, row in judged
+            f"{joined(setting.label, _seed(setting, row['seed']), NAMES[row['comparison']])}: {row['note']}"
+            for setting, row in judged
             if isinstance(row["note"], str)
         ]
-        methods = dict.fromkeys(each.facts["verdict_method"] for each, _ in judged)
+        methods = dict.fromkeys(setting.facts["verdict_method"] for setting, _ in judged)
         blocks.append(Text(" ".join(methods), tuple(notes) if detailed else ()))
     return [*blocks, *_gap_table(settings), _measures_table(settings)]
 
 
 def _seed(setting: Explained, seed: int) -> str:
+    """Name the seed, where a setting has several."""
     return "" if seed_entry(setting, seed) is None else f"seed {seed}"
 
 
 def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> TableBlock:
     rows = [
         {
-            "Setting": each.label,
-            "Seed": seed_entry(each, row["seed"]),
+            "Setting": setting.label,
+            "Seed": seed_entry(setting, row["seed"]),
             "Comparison": NAMES[row["comparison"]],
             "Floor": NAMES[row["floor"]],
             "Distance": row["distance"],
@@ -116,7 +122,7 @@ def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> TableBlock:
             "Verdict": row["verdict"],
             "More seeds needed": None if pd.isna(row["more_needed"]) else int(row["more_needed"]),
         }
-        for each, row in judged
+        for setting, row in judged
     ]
     levels = listed([f"{level:.0%}" for level in {row["level"] for _, row in judged} if pd.notna(level)])
     caption = (
@@ -130,10 +136,10 @@ def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> TableBlock:
 
 def _gap_table(settings: Sequence[Explained]) -> list[TableBlock]:
     rows = [
-        {"Setting": each.label, "Comparison": NAMES[gap], "Feature": feature, "Share of the excess": share}
-        for each in settings
+        {"Setting": setting.label, "Comparison": NAMES[gap], "Feature": feature, "Share of the excess": share}
+        for setting in settings
         for gap in FLOOR_OF
-        for feature, share in gap_features(each, gap).items()
+        for feature, share in gap_features(setting, gap).items()
     ]
     caption = (
         f"The features behind each gap that is beyond its floor: the fewest, up to {MAIN_FEATURES}, that "
@@ -144,16 +150,16 @@ def _gap_table(settings: Sequence[Explained]) -> list[TableBlock]:
 
 def _measures_table(settings: Sequence[Explained]) -> TableBlock:
     rows = []
-    for each in settings:
-        stored = each.table("agreement")
+    for setting in settings:
+        stored = setting.table("agreement")
         means = stored.groupby(["comparison", "metric", *REPEAT])["mean"].mean() if stored.size else {}
-        for comparison in filter(each.has, NAMES):
-            found = {
-                name: each.estimate(means.get((comparison, name), [])).within(0, most)
+        for comparison in filter(setting.has, NAMES):
+            measures = {
+                name: setting.estimate(means.get((comparison, name), [])).within(0, most)
                 for name, most in _MEASURES.items()
             }
-            place = {"Setting": each.label, "Comparison": NAMES[comparison]}
-            rows.append(place | {"Distance": each.distance(comparison)} | found)
+            place = {"Setting": setting.label, "Comparison": NAMES[comparison]}
+            rows.append(place | {"Distance": setting.distance(comparison)} | measures)
     caption = (
         "The three measures for each comparison and floor: the rows' median distance, and their mean "
         "number of top features shared (overlap) and shared with the same sign, as a count and as a "
