@@ -23,13 +23,11 @@ from fedsim.report.sections import (
     personal,
     privacy_cost,
     provenance,
-    released,
-    rounds_to_target,
     scores,
-    site_importance,
     strategies,
     validation,
 )
+from fedsim.report.sections.explanations import at_sites
 from fedsim.results import Run
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator, seeded_globals
@@ -102,7 +100,7 @@ def build_report(
     board = scoreboard(runs)
     groups = list(board)
     if target_score is not None:
-        rounds_to_target.set_target(groups, target_score)
+        strategies.set_target(groups, target_score)
     return write_page(
         out,
         opening.title(groups),
@@ -158,15 +156,15 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
         models.section(model_sets(groups), board),
         attacks.section(board),
         strategies.section(by_strategy, board),
-        rounds_to_target.section(board),
+        strategies.target_section(board),
         *validation.sections(board),
         joining.section(board),
         personal.section(board),
         coefficients.section(groups),
         *explanations.sections(groups),
-        *(site_importance.section(group) for group in groups if group.at_sites),
+        *(at_sites.section(group) for group in groups if group.at_sites),
         guarantee.section(groups),
-        released.section(groups),
+        guarantee.released_section(groups),
         partition.section(groups),
         provenance.section(groups, left_out),
     ]

@@ -470,8 +470,8 @@ def test_names_stay_text_in_every_figure(explained):
 def test_shap_plots_are_repeatable_and_leave_pyplot_and_numpy_alone(explained):
     script = """
 import sys, matplotlib, numpy as np, matplotlib.pyplot as plt, fedsim
-from fedsim.report.render.drawing import draw
-from fedsim.report.sections.explanations.shap_plots import shap_figures
+from fedsim.report.render.page import draw
+from fedsim.report.sections.explanations.attributions import shap_figures
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import group_runs
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from fedsim.report.findings.comparison import judge_difference
+from fedsim.report.findings.finding import judge_difference
 from fedsim.report.findings.joining import gains, joining_from
 from fedsim.report.findings.privacy_cost import recommended_epsilon
 from fedsim.report.findings.scores import federated_vs_central, useful

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.report.__main__ import main
 from fedsim.report.build import closing_summary, write_report
 from fedsim.report.render.blocks import Figure
-from fedsim.report.render.drawing import draw
 from fedsim.report.render.latex import escape, latex_table
+from fedsim.report.render.page import draw
 from fedsim.report.render.style import legend_below, safe_text
 
 

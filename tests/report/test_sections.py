@@ -10,12 +10,11 @@ from fedsim.report.findings.audit import audit
 from fedsim.report.findings.scores import useful
 from fedsim.report.render.blocks import TableBlock
 from fedsim.report.runs.groups import BUDGET, group_runs
-from fedsim.report.runs.matching import matched_sets
 from fedsim.report.runs.scores import ScoredFromRows
 from fedsim.report.runs.selection import comparable
-from fedsim.report.runs.series import find_panels, strategy_sets
+from fedsim.report.runs.series import find_panels, matched_sets, strategy_sets
 from fedsim.report.sections import guarantee, joining, privacy_cost, scores, strategies
-from fedsim.report.sections.audit import broken_guarantees
+from fedsim.report.sections.guarantee import broken_guarantees
 
 
 def board_of(runs):

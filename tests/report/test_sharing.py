@@ -17,7 +17,7 @@ from fedsim import Explain, FedsimError, Privacy
 from fedsim.report import __main__ as report_command
 from fedsim.report import sharing
 from fedsim.report.render import page
-from fedsim.report.render.drawing import Drawn
+from fedsim.report.render.page import Drawn
 from fedsim.report.sharing.counts import HIDDEN, isolates_few
 from fedsim.store.checksums import checksums
 from fedsim.store.files import read_json, read_table, write_json, write_table

@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss
 
 import fedsim
 from fedsim.report.runs.scores import scoreboard
-from fedsim.report.sections import rounds_to_target
+from fedsim.report.sections import strategies
 
 PAGE = (Path(__file__).parents[2] / "docs/tuning.md").read_text("utf-8")
 CANCER = load_breast_cancer(as_frame=True).data
@@ -75,11 +75,11 @@ def test_on_round_gets_each_line_once_whether_computed_resumed_or_reused(study, 
 
 def test_rounds_are_counted_up_to_the_target_score(study):
     run = study(dataset="digits", rounds=4, target_score=0.85)
-    [table] = rounds_to_target.section(board := scoreboard([run])).blocks
+    [table] = strategies.target_section(board := scoreboard([run])).blocks
     reached = run.history.query("accuracy >= 0.85")["round"].min()
     assert reached > 1 and table.numbers["rounds to target"].tolist() == [reached]
-    rounds_to_target.set_target(list(board), 0.2)
-    assert rounds_to_target.section(board).blocks[0].numbers["rounds to target"].tolist() == [1]
+    strategies.set_target(list(board), 0.2)
+    assert strategies.target_section(board).blocks[0].numbers["rounds to target"].tolist() == [1]
 
 
 @pytest.mark.parametrize(

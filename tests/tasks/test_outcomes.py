@@ -11,7 +11,7 @@ from fedsim.analyses.scores.bootstrap import model_scores
 from fedsim.clients import target as task_fitting
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Released
-from fedsim.report.runs.outcome_curves import RiskGroup
+from fedsim.report.runs.curves import RiskGroup
 from fedsim.stats.resampling import Predictions, curve_times, resample
 from fedsim.tasks import metrics
 from fedsim.tasks.classification import Classification

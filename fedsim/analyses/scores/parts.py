@@ -1,4 +1,4 @@
-"""Each model's scores on a part of the test rows: a client's, a subgroup's or a period's."""
+"""Each model's scores and calibration on a part of the test rows: a client's, a subgroup's or a period's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fedsim.analyses.scores.bootstrap import ByTraining, as_two_classes, model_scores
-from fedsim.analyses.scores.curves import Bins, calibration_bins
 from fedsim.analyses.scores.score import Scores
+from fedsim.stats.intervals import Estimate, proportion
 from fedsim.stats.resampling import Predictions, Training
 from fedsim.tasks.metrics import MACRO_F1, METRICS, Metric
 from fedsim.types import FEDERATED, LOCAL_ONLY, PERSONAL, ModelId
@@ -22,6 +22,12 @@ INFORMATIVE = {
     "survival": "events",
 }
 """What a verdict on a client needs FEWEST_EVENTS of."""
+BIN_EVENTS = 10
+"""There is one bin for so many rows of the rarer class."""
+_FEWEST_IN_BIN = 5
+_BINS = 10
+
+Bins = list[tuple[float, Estimate]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,3 +122,22 @@ def _score_part(name: str, task: str, classes: int, by_model: Mapping[ModelId, B
         for model, by_training in judged.items()
     }
     return Part(name, counts, scores, bins, task)
+
+
+def calibration_bins(rows: Predictions, seeds: int) -> Bins:
+    """Mean predicted risk and observed share, in bins of equal size. Seeds repeat the same rows."""
+    events = int(np.bincount(rows.labels, minlength=2).min())
+    bins = min(_BINS, events // seeds // BIN_EVENTS)
+    if rows.positive is None or bins < 2:
+        return []
+    # Cutting by value keeps tied rows together: the file's order may follow their labels.
+    place = np.searchsorted(np.quantile(rows.positive, np.arange(1, bins) / bins), rows.positive)
+    weights = np.ones(len(place)) if rows.weights is None else rows.weights
+    total, predicted, observed, squares = (
+        np.bincount(place, weights * values, bins) for values in (1, rows.positive, rows.labels, weights)
+    )
+    counts = total**2 / np.where(squares > 0, squares, 1)  # Kish's effective number of rows.
+    return [
+        (predicted[at] / total[at], proportion(observed[at] / total[at], counts[at] / seeds))
+        for at in np.flatnonzero(counts >= _FEWEST_IN_BIN * seeds)
+    ]

@@ -10,8 +10,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from fedsim.analyses.scores.bootstrap import guessing_metrics, resampled_scores
-from fedsim.analyses.scores.curves import calibration_bins
-from fedsim.analyses.scores.parts import Part
+from fedsim.analyses.scores.parts import Part, calibration_bins
 from fedsim.analyses.scores.score import NormalScore, Score, Scores
 from fedsim.analyses.scores.summaries import ALL_FOLDS, GUESS, PREDICTION_SD, restored_scores, rows_of_bins
 from fedsim.tasks import metrics as known

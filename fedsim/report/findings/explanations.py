@@ -1,19 +1,28 @@
-"""Do explanations differ beyond chance, what brings them nearer, and when do they settle?"""
+"""How explanations compare: against chance, over a sweep, between models, and over rounds."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
-from fedsim.report.findings.comparison import judge_difference
-from fedsim.report.findings.finding import Answer, Finding
-from fedsim.report.runs.explanations import Explained, where
-from fedsim.report.runs.matching import matched_sets
-from fedsim.stats.comparisons import CENTRAL_GAP
+from fedsim.report.findings.finding import Answer, Finding, judge_difference
+from fedsim.report.runs.explanations import REPEAT, Explained, federated_rows, matrix, where
+from fedsim.report.runs.groups import Group
+from fedsim.report.runs.series import Named, epsilon_series, matched_sets
+from fedsim.stats.agreement import TOPS, median_distance, row_measures
+from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_FLOOR
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.wording import main_features
+
+ALPHA = "partition.alpha_class"
+# A linear model's seed floor is nearly 0, and any distance would exceed it.
+LEAST_FLOOR = 0.01
+_LEAST_DISTANCE = 1e-4
+TOP = TOPS[0]
+_MOST_FOR_ALL_PAIRS = 3
 
 
 @dataclass(frozen=True)
@@ -114,3 +123,150 @@ def settling(setting: Explained, to_final: pd.DataFrame | None) -> Finding:
         return Finding(Answer.UNMEASURED, Estimate(math.nan))
     settled = to_final.index[to_final["mean"][::-1].cummax()[::-1] <= floor]
     return Finding(Answer.YES if len(settled) > 1 else Answer.NO, Estimate(min(settled, default=math.nan)))
+
+
+@dataclass(frozen=True)
+class Shift(Finding):
+    """One setting against the reference: within the seed floor, where explanations hold, or beyond it.
+
+    The estimate is distance over floor, paired by seed and fold. Distances scatter in proportion to their
+    size, so its mean and interval come from its logarithm.
+    """
+
+    setting: Explained
+    value: float
+    distance: Estimate
+    floor: Estimate
+
+
+@dataclass(frozen=True)
+class DistanceSeries:
+    """Settings that differ by one number, from the value nearest the reference down."""
+
+    label: str
+    reference: Explained
+    steps: list[Shift]
+
+    @property
+    def held(self) -> list[Shift]:
+        """The steps that hold, down to the first that does not: a lucky one below that does not count."""
+        broken = (at for at, step in enumerate(self.steps) if step.verdict != Answer.WITHIN)
+        return self.steps[: next(broken, len(self.steps))]
+
+
+def _distance_series(
+    label: str, reference: Explained, members: Sequence[tuple[float, Explained]]
+) -> DistanceSeries:
+    """Measure how far each member's explanations lie from the reference's, over the seed floor."""
+    keys = [*REPEAT, "row_id", "explained_class"]
+    theirs = federated_rows(reference).set_index(keys)
+    floors = reference.medians(reference.seed_floor)
+    steps = []
+    for value, setting in sorted(members, key=lambda member: -member[0]):
+        distances = {}
+        if setting.features == reference.features and setting.group.folds == reference.group.folds:
+            ours = federated_rows(setting).set_index(keys)
+            for repeat, rows in ours[ours.index.isin(theirs.index)].groupby(REPEAT):
+                distances[repeat] = median_distance(matrix(rows), matrix(theirs.loc[rows.index]))
+        ratios = [
+            np.maximum(distance, _LEAST_DISTANCE) / max(floors[repeat], LEAST_FLOOR)
+            for repeat, distance in distances.items()
+            if repeat in floors
+        ]
+        ratio = Estimate(*np.exp(setting.estimate(np.log(ratios))).tolist())
+        verdict = Answer.WITHIN if ratio.high <= 1 else Answer.BEYOND if ratio.low > 1 else Answer.UNDECIDED
+        verdict = verdict if ratio.has_interval else Answer.UNMEASURED
+        distance = setting.mean_distance(list(distances.values()))
+        steps.append(
+            Shift(verdict, ratio, setting, value, distance, reference.distance(reference.seed_floor))
+        )
+    return DistanceSeries(label, reference, steps)
+
+
+def privacy_series(settings: Sequence[Explained]) -> list[DistanceSeries]:
+    """Compare each series over ε with its reference without noise."""
+    by_group = {setting.group: setting for setting in settings}
+    return [
+        _distance_series(
+            series.label, by_group[series.reference], [(one.epsilon, by_group[one]) for one in series.groups]
+        )
+        for series in epsilon_series(list(by_group))
+        if series.reference
+    ]
+
+
+def heterogeneity_series(settings: Sequence[Explained]) -> list[DistanceSeries]:
+    """Compare each series over α with its most even class mix, the largest α."""
+    by_group = {setting.group: setting for setting in settings if ALPHA in setting.group.settings}
+    all_series = []
+    for label, matched in matched_sets(list(by_group), [ALPHA]):
+        members = [(float(group.settings[ALPHA]), by_group[group]) for group in matched]
+        *others, (largest, reference) = sorted(members, key=lambda member: member[0])
+        if others and others[-1][0] < largest:
+            all_series.append(_distance_series(label, reference, others))
+    return all_series
+
+
+@dataclass(frozen=True)
+class ModelAgreement:
+    """How far two models' SHAP values agree.
+
+    Over seeds and folds: the rows' median cosine distance, and their mean top features in common.
+
+    `same_sign` is the share of those that push the same way. `rank_correlation` is Spearman's, of the
+    features' mean |SHAP|. `floors` are each model's distance from itself under another seed.
+    """
+
+    rows: int
+    distance: Estimate
+    shared: Estimate
+    same_sign: Estimate
+    rank_correlation: Estimate
+    floors: tuple[Estimate, Estimate]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two named groups to compare: the first against the other."""
+
+    name: str
+    group: Group
+    other_name: str
+    other: Group
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} vs {self.other_name}"
+
+
+def pairs(named: Named) -> list[Pair]:
+    """Pair all of a few models, or else each with the first."""
+    every = [Pair(*later, *earlier) for earlier, later in combinations(named, 2)]
+    return every if len(named) <= _MOST_FOR_ALL_PAIRS else every[: len(named) - 1]
+
+
+def agreement(pair: Pair) -> ModelAgreement | None:
+    """Measure how far two federated models' SHAP values agree; None if they explain no row in common."""
+    if not all(group.summary["explanations"] for group in (pair.group, pair.other)):
+        return None
+    first, second = Explained(pair.group), Explained(pair.other)
+    ours, theirs = (federated_rows(setting).set_index([*REPEAT, "row_id"]) for setting in (first, second))
+    by_repeat, rows = [], 0
+    for _, fold_rows in ours[ours.index.isin(theirs.index)].groupby(REPEAT):
+        a, b = matrix(fold_rows), matrix(theirs.loc[fold_rows.index])
+        measures = row_measures(a, b).dropna(subset="cosine")
+        sizes = pd.DataFrame({"a": abs(a).mean(axis=0), "b": abs(b).mean(axis=0)})
+        means = measures[[f"overlap@{TOP}", f"sign_fraction@{TOP}"]].mean()
+        by_repeat.append([measures["cosine"].median(), *means, sizes.corr("spearman").loc["a", "b"]])
+        rows += len(measures)
+    if not rows:
+        return None
+    distance, shared, same_sign, correlation = map(first.estimate, zip(*by_repeat, strict=True))
+    return ModelAgreement(
+        rows,
+        distance.within(0, 2),
+        shared.within(0, TOP),
+        same_sign.within(0, 1),
+        correlation.within(-1, 1),
+        (first.distance(FEDERATED_FLOOR), second.distance(FEDERATED_FLOOR)),
+    )

@@ -7,8 +7,7 @@ from dataclasses import replace
 from fedsim.analyses.scores.parts import FEWEST_EVENTS, INFORMATIVE, Part
 from fedsim.analyses.scores.score import Scores
 from fedsim.report.findings.calibration import calibration_of, risks
-from fedsim.report.findings.comparison import Comparison, compare
-from fedsim.report.findings.finding import Answer, Conclusion
+from fedsim.report.findings.finding import Answer, Comparison, Conclusion, compare
 from fedsim.report.findings.scores import comparison_remedy, evidence_text, verdict_clause
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, Scored

@@ -9,9 +9,8 @@ from fedsim.report.findings.calibration import overall, risks
 from fedsim.report.findings.finding import Answer, Conclusion, Finding
 from fedsim.report.findings.scores import Judgement, judge_models, worse_risks
 from fedsim.report.runs.groups import BUDGET, Group, value_text
-from fedsim.report.runs.matching import differences
 from fedsim.report.runs.scores import Scoreboard, Scored
-from fedsim.report.runs.series import EpsilonSeries, epsilon_series
+from fedsim.report.runs.series import EpsilonSeries, differences, epsilon_series
 from fedsim.report.words import change, in_sentence
 from fedsim.stats.budgets import Range, recommended_range, usefulness_bar
 from fedsim.stats.intervals import Estimate

@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fedsim.report.findings.calibration import overall, risks
-from fedsim.report.findings.comparison import Comparison, compare, compare_groups
-from fedsim.report.findings.finding import Answer, Conclusion, Finding, margin_text, remedy
+from fedsim.report.findings.finding import (
+    Answer,
+    Comparison,
+    Conclusion,
+    Finding,
+    compare,
+    compare_groups,
+    margin_text,
+    remedy,
+)
 from fedsim.report.runs.groups import Group, seed_of
 from fedsim.report.runs.scores import LOSS_MARGIN, Scoreboard, Scored, risk_metric
 from fedsim.report.words import change, in_sentence, level, number, percent

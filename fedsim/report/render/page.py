@@ -1,22 +1,30 @@
 """Writes report.html, its findings as JSON and as text, and a pair of files for each figure and table."""
 
 import base64
+import io
 import re
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import matplotlib.style
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure as Canvas
+from PIL import Image
 
 from fedsim.errors import StoreError
 from fedsim.report.findings.questions import Answered, as_json, as_lines
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
-from fedsim.report.render.drawing import draw
 from fedsim.report.render.latex import latex_table
+from fedsim.report.render.style import SETTINGS
 from fedsim.report.words import entry
 from fedsim.runtime.progress import bar
+from fedsim.runtime.threads import spread
 from fedsim.store.checksums import checksums
 from fedsim.store.files import read_json, write_bytes, write_json, write_table
 from fedsim.store.folder import REPORT_FILES
@@ -29,6 +37,7 @@ _FILES = {Figure: ("figures/{}.png", "figures/{}.pdf"), TableBlock: ("tables/{}.
 _LACKS_GLYPHS = "The figures' font lacks some characters of your names; the tables have them all."
 _COLLAPSE_ABOVE_ROWS = 30
 _WIDE_CHARACTERS = 120  # In a wider row, each interval goes below its value.
+DPI = 200
 
 
 def write_page(
@@ -144,3 +153,33 @@ def _texts(table: TableBlock) -> tuple[list[str], list[list[str]]]:
     """Format a table's header and cells."""
     rows = [[entry(value) for value in row] for row in table.frame.itertuples(index=False, name=None)]
     return [str(column) for column in table.frame.columns], rows
+
+
+class Drawn(NamedTuple):
+    """A figure's two files, and whether the font lacked some of its characters."""
+
+    png: bytes
+    pdf: bytes
+    lacks_glyphs: bool
+
+
+def draw(figure: Figure, workers: int) -> Drawn:
+    """Draw a figure as PNG and PDF, leaving the caller's matplotlib settings alone."""
+    png, pdf = io.BytesIO(), io.BytesIO()
+    with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        canvas = Canvas(figsize=figure.size, dpi=DPI, layout="constrained")
+        pixels = FigureCanvasAgg(canvas)
+        figure.draw(canvas)
+        pixels.draw()
+        image = Image.frombuffer("RGBA", pixels.get_width_height(), pixels.buffer_rgba()).convert("RGB")
+        canvas.set_layout_engine(None)  # The layout is done: savefig would draw it all twice to repeat it.
+        savers = [
+            partial(image.save, png, "png", compress_level=3, dpi=(DPI, DPI)),
+            partial(canvas.savefig, pdf, format="pdf", metadata={"CreationDate": None}),
+        ]
+        spread(lambda save: save(), savers, min(workers, len(savers)))
+    others = [warning for warning in caught if not str(warning.message).startswith("Glyph")]
+    for warning in others:
+        warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    return Drawn(png.getvalue(), pdf.getvalue(), len(others) < len(caught))

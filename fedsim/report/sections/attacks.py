@@ -4,15 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fedsim.report.findings.comparison import compare_groups
-from fedsim.report.findings.finding import Answer
-from fedsim.report.findings.models import Pair, agreement
+from fedsim.report.findings.explanations import Pair, agreement
+from fedsim.report.findings.finding import Answer, compare_groups
 from fedsim.report.findings.scores import judge_models
-from fedsim.report.render.blocks import Block, Section, TableBlock
-from fedsim.report.render.tabulate import Shown, measured, signed, tabulate
+from fedsim.report.render.blocks import Block, Section, Shown, TableBlock, measured, signed, tabulate
 from fedsim.report.runs.groups import Group, labels
-from fedsim.report.runs.matching import by_data, matched_sets
 from fedsim.report.runs.scores import Scoreboard
+from fedsim.report.runs.series import by_data, matched_sets
 from fedsim.report.sections.captions import score_intervals
 from fedsim.report.words import about, by_verdict, change, interval
 from fedsim.stats.intervals import Estimate

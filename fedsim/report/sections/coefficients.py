@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
-from fedsim.report.render.tabulate import Shown, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, Text, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.words import DASH, about
 from fedsim.stats.between_sites import between_sites

@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+
 from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Part
 from fedsim.analyses.scores.score import Score
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.calibration import risks
-from fedsim.report.findings.comparison import compare
+from fedsim.report.findings.finding import Answer, compare
 from fedsim.report.findings.joining import Gains, gains, joining_from, sweeps
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
-from fedsim.report.render.tabulate import Shown, signed, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, Text, signed, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
-from fedsim.report.sections import joining_figures
+from fedsim.report.sections.curves import RARE
 from fedsim.report.words import MODELS, about, interval
-from fedsim.tasks.metrics import OBSERVED
+from fedsim.stats.intervals import proportion
+from fedsim.tasks.metrics import MEAN_RISK, OBSERVED
 from fedsim.types import FEDERATED, LOCAL_ONLY
 from fedsim.wording import counted, file_name, listed
 
@@ -30,6 +34,12 @@ _METHOD = "Intervals are 95%, from resampling the client's test rows."
 _TOGETHER = (
     "Intervals of the gain are widened so that they hold together at 95%, over all clients and settings."
 )
+_VERDICTS = {
+    Answer.BETTER: (style.BLACK, ">"),
+    Answer.WORSE: (style.VERMILION, "<"),
+    Answer.SAME: (style.SKY, "D"),
+    Answer.UNDECIDED: (style.GREY, "."),
+}
 
 
 def section(board: Scoreboard) -> Section:
@@ -51,7 +61,7 @@ def section(board: Scoreboard) -> Section:
     findings = [about(group.label, remark) for group in detailed for remark in _remarks(by_group[group])]
     for group in detailed:
         blocks += _figures(by_group[group])
-    blocks.append(_gains(list(by_group.values())))
+    blocks.append(_gains_table(list(by_group.values())))
     for label, groups in series:
         blocks += _sweep_blocks(label, [by_group[group] for group in groups])
     for label, groups in series[:_MOST_DETAILED]:
@@ -85,7 +95,7 @@ def _remarks(setting: Gains) -> list[str]:
     return remarks
 
 
-def _gains(settings: Sequence[Gains]) -> TableBlock:
+def _gains_table(settings: Sequence[Gains]) -> TableBlock:
     """Tabulate every client's gain from joining."""
     rows = []
     for setting in settings:
@@ -155,7 +165,7 @@ def _shown(score: Score) -> Shown:
     return Shown(estimate, interval(estimate, in_units=score.metric.in_units))
 
 
-def _epsilon(value: float) -> str:
+def _epsilon_or_none(value: float) -> str:
     """Format an ε; NaN is "none"."""
     return "none" if math.isnan(value) else epsilon_text(value)
 
@@ -164,7 +174,7 @@ def _sweep_finding(series: Sequence[Gains]) -> str:
     """Word from which ε on each client clearly gains."""
     by_start: dict[str, list[str]] = {}
     for site in series[-1].scored.sites:
-        start = _epsilon(joining_from(series, site)[1])
+        start = _epsilon_or_none(joining_from(series, site)[1])
         by_start.setdefault(start, []).append(site.who)
     words = {"none": "at no ε tried", "∞": "only without noise"}
     parts = [
@@ -177,7 +187,7 @@ def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
     """Build the table and the figure of the gains over ε."""
     sites, rows = series[-1].scored.sites, []
     for site in sites:
-        ahead, sure = map(_epsilon, joining_from(series, site))
+        ahead, sure = map(_epsilon_or_none, joining_from(series, site))
         rows.append(
             {
                 "client": site.name,
@@ -194,8 +204,10 @@ def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
     )
     blocks: list[Block] = [tabulate(file_name("joining_epsilon", label), about(label, caption), rows)]
     if shown := [site for site in sites if not site.obstacle][:_MOST_PANELS]:
-        caption = about(label, f"the gain from joining at each ε{_part(shown, sites)}. {_TOGETHER}")
-        draw = partial(joining_figures.draw_by_epsilon, series=series, sites=shown)
+        caption = about(
+            label, f"the gain from joining at each ε{_largest_only_note(shown, sites)}. {_TOGETHER}"
+        )
+        draw = partial(draw_by_epsilon, series=series, sites=shown)
         blocks.append(
             Figure(
                 file_name("joining_by_epsilon", label), caption, draw, style.panels_size(len(shown), 4, 1.9)
@@ -204,7 +216,7 @@ def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
     return blocks
 
 
-def _part(shown: Sequence[Part], sites: Sequence[Part]) -> str:
+def _largest_only_note(shown: Sequence[Part], sites: Sequence[Part]) -> str:
     """Tell a caption that only the largest clients are drawn; empty if all are."""
     part = (
         f", for the {len(shown)} largest with enough rows, of {counted(len(sites), 'client')} (the tables "
@@ -217,10 +229,10 @@ def _figures(setting: Gains) -> list[Figure]:
     """Build the figures of the clients' scores and of their calibration."""
     label, sites = setting.scored.group.label, setting.scored.sites
     if len(sites) <= _MOST_NAMED:
-        draw, size = joining_figures.draw_named, (7.0, 1.2 + (0.36 if len(sites) < 12 else 0.2) * len(sites))
+        draw, size = draw_named, (7.0, 1.2 + (0.36 if len(sites) < 12 else 0.2) * len(sites))
         caption = "every client, with its number of test rows."
     else:
-        draw, size = joining_figures.draw_many, (7.0, 3.2)
+        draw, size = draw_many, (7.0, 3.2)
         caption = f"a point for each of {counted(len(sites), 'client')}."
     if len(sites) <= _MOST_NAMED:
         caption += f" A client with too little for a verdict has no interval. {_TOGETHER}"
@@ -231,11 +243,11 @@ def _figures(setting: Gains) -> list[Figure]:
     ]
     if shown := [site for site in sites if site.calibration.get(FEDERATED)][:_MOST_PANELS]:
         caption = (
-            f"calibration{_part(shown, sites)}: observed against predicted {risks(setting.scored.group)}, in "
-            "bins of equal size, with 95% intervals for the federated model. A calibrated model follows the "
-            "diagonal."
+            f"calibration{_largest_only_note(shown, sites)}: observed against predicted "
+            f"{risks(setting.scored.group)}, in bins of equal size, with 95% intervals for the federated "
+            "model. A calibrated model follows the diagonal."
         )
-        panels = partial(joining_figures.draw_calibration, sites=shown)
+        panels = partial(draw_calibration, sites=shown)
         figures.append(
             Figure(
                 file_name("calibration", label),
@@ -245,3 +257,130 @@ def _figures(setting: Gains) -> list[Figure]:
             )
         )
     return figures
+
+
+def _verdict_style(verdict: Answer) -> dict[str, Any]:
+    colour, marker = _VERDICTS[verdict]
+    return {"color": colour, "marker": marker, "linestyle": "", "label": f"verdict: {verdict}"}
+
+
+def _gain_label(gains: Gains) -> str:
+    return f"{gains.metric.label}: federated less alone"
+
+
+def draw_named(canvas: Canvas, gains: Gains) -> None:
+    """Draw each client's scores, gain and mean risk on a row with its name."""
+    sites, metric = gains.scored.sites, gains.metric
+    layout = style.panels(canvas, 2 + gains.scored.group.has_risks, sharey=True)
+    for model in filter(gains.scored.has, MODELS):
+        having = {at: site.scores[model][metric].value for at, site in enumerate(sites) if site.has(metric)}
+        # The central model often scores as the federated one does, and must not hide it.
+        look = {"zorder": 3} if model == FEDERATED else {"alpha": 0.85, "markersize": 6}
+        layout[0].plot(list(having.values()), list(having), linestyle="", **look, **style.model_style(model))
+    layout[0].set_xlabel(metric.label)
+    layout[1].axvline(0, color=style.GREY, linewidth=1)
+    for verdict in _VERDICTS:
+        estimates = {
+            at: gains.of[site.name].estimate
+            for at, site in enumerate(sites)
+            if gains.of[site.name].verdict == verdict
+        }
+        if estimates:
+            style.with_bars(
+                layout[1], list(estimates), list(estimates.values()), across=True, **_verdict_style(verdict)
+            )
+    layout[1].set_xlabel(_gain_label(gains))
+    if len(layout) > 2:
+        _draw_levels(layout[2], sites)
+    for axes in layout:
+        axes.grid()
+    style.name_rows(layout, [f"{style.safe_text(site.who, 24)} ({site.rows:,})" for site in sites])
+    style.legend_below(canvas)
+
+
+def _draw_levels(axes: Axes, sites: Sequence[Part]) -> None:
+    """Draw each client's mean predicted risk beside its observed share."""
+    scores = {at: site.scores[FEDERATED] for at, site in enumerate(sites) if site.scores}
+    observed = [
+        proportion(site_scores[OBSERVED].value, site_scores[OBSERVED].units)
+        for site_scores in scores.values()
+    ]
+    if observed:
+        style.with_bars(
+            axes,
+            list(scores),
+            observed,
+            across=True,
+            color=style.PURPLE,
+            marker="|",
+            linestyle="",
+            label="observed",
+        )
+    axes.plot(
+        [site_scores[MEAN_RISK].value for site_scores in scores.values()],
+        list(scores),
+        linestyle="",
+        **style.model_style(FEDERATED),
+    )
+    axes.set_xlabel("mean risk")
+    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+
+
+def draw_many(canvas: Canvas, gains: Gains) -> None:
+    """Draw many clients as points: gain against size, and observed against predicted risk."""
+    sites = [site for site in gains.scored.sites if site.scores]
+    by_size, *by_risk = style.panels(canvas, 1 + gains.scored.group.has_risks)
+    by_size.axhline(0, color=style.GREY, linewidth=1)
+    for verdict in reversed(_VERDICTS):
+        if judged := [site for site in sites if gains.of[site.name].verdict == verdict]:
+            means = [gains.of[site.name].estimate.mean for site in judged]
+            by_size.plot([site.rows for site in judged], means, alpha=0.6, **_verdict_style(verdict))
+    by_size.set(xlabel="the client's test rows", ylabel=_gain_label(gains))
+    for axes in by_risk:
+        predicted, observed = (
+            [site.scores[FEDERATED][metric].value for site in sites] for metric in (MEAN_RISK, OBSERVED)
+        )
+        axes.plot(predicted, observed, ".", color=style.COLOURS[FEDERATED], alpha=0.5, clip_on=False)
+        style.risk_axes(axes, np.nanmax([0, *predicted, *observed]), rare=False)
+        axes.set(xlabel="the federated model's mean risk", ylabel="observed")
+    style.legend_below(canvas)
+
+
+def draw_calibration(canvas: Canvas, sites: Sequence[Part]) -> None:
+    """Draw a calibration curve for each client."""
+    for at, (axes, site) in enumerate(zip(style.panels(canvas, len(sites), 4), sites, strict=True)):
+        most = 0.0
+        for model, bins in site.calibration.items():
+            if bins:
+                predicted, observed = zip(*bins, strict=True)
+                look: dict[str, Any] = style.model_style(model) | {"linewidth": 0.8, "markersize": 2.5}
+                if model == FEDERATED:
+                    style.with_bars(axes, predicted, observed, zorder=3, **look)
+                else:
+                    axes.plot(predicted, [share.mean for share in observed], **look)
+                most = max(most, *predicted, *(share.high for share in observed))
+        style.risk_axes(axes, most, site.scores[FEDERATED][OBSERVED].value < RARE)
+        axes.tick_params(labelsize=7)
+        axes.set(
+            title=style.safe_text(site.who, 22), xlabel="predicted risk", ylabel="" if at % 4 else "observed"
+        )
+    style.legend_below(canvas)
+
+
+def draw_by_epsilon(canvas: Canvas, series: Sequence[Gains], sites: Sequence[Part]) -> None:
+    """Draw each client's gain against ε."""
+    for at, (axes, site) in enumerate(
+        zip(style.panels(canvas, len(sites), 4, sharey=True), sites, strict=True)
+    ):
+        axes.axhline(0, color=style.COLOURS[LOCAL_ONLY], linewidth=1, label=MODELS[LOCAL_ONLY])
+        gains = [setting.of[site.name].estimate for setting in series]
+        style.with_bars(axes, range(len(series)), gains, **style.model_style(FEDERATED))
+        axes.set_xticks(
+            range(len(series)), [epsilon_text(setting.scored.group.epsilon) for setting in series]
+        )
+        axes.set(
+            title=style.safe_text(site.who, 22),
+            xlabel="ε",
+            ylabel="" if at % 4 else f"gain in {series[0].metric.label}",
+        )
+    style.legend_below(canvas)

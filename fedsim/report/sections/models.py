@@ -6,12 +6,11 @@ from functools import partial
 
 from matplotlib.figure import Figure as Canvas
 
-from fedsim.report.findings.comparison import compare_groups
-from fedsim.report.findings.models import TOP, ModelAgreement, Pair, agreement, pairs
+from fedsim.report.findings.explanations import TOP, ModelAgreement, Pair, agreement, pairs
+from fedsim.report.findings.finding import compare_groups
 from fedsim.report.findings.scores import judge_models
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock
-from fedsim.report.render.tabulate import measured, signed, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, measured, signed, tabulate
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.scores import Scoreboard, compared_metrics
 from fedsim.report.runs.series import Named

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from fedsim.report.guarantee import is_seeded
 from fedsim.report.runs.groups import Group, seed_of
-from fedsim.report.runs.matching import by_data
 from fedsim.report.runs.selection import LeftOut, caveats
-from fedsim.report.runs.series import find_panels
-from fedsim.report.sections.audit import broken_guarantees
+from fedsim.report.runs.series import by_data, find_panels
+from fedsim.report.sections.guarantee import broken_guarantees, counted_records
 from fedsim.report.sections.privacy_cost import reference_notes
-from fedsim.report.sections.released import counted_records
 from fedsim.report.words import notes_once
 from fedsim.wording import counted, listed
 

@@ -10,12 +10,11 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure as Canvas
 from matplotlib.ticker import MaxNLocator
 
-from fedsim.report.render.blocks import Block, Figure, Section, Text
+from fedsim.report.render.blocks import Block, Figure, Section, Text, tabulate
 from fedsim.report.render.style import GREY, categorical_colour, legend_below, panels, safe_text
-from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.groups import Group, seed_of
-from fedsim.report.runs.matching import apart_by
-from fedsim.report.runs.predictions import first_fold
+from fedsim.report.runs.scores import first_fold
+from fedsim.report.runs.series import apart_by
 from fedsim.report.words import about
 from fedsim.wording import counted, file_name
 

@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 
 from fedsim.analyses.scores.parts import FEWEST_SHOWN
-from fedsim.report.findings.comparison import compare
-from fedsim.report.findings.finding import Answer
-from fedsim.report.render.blocks import Block, Section, TableBlock
-from fedsim.report.render.tabulate import measured, signed, tabulate
+from fedsim.report.findings.finding import Answer, compare
+from fedsim.report.render.blocks import Block, Section, TableBlock, measured, signed, tabulate
 from fedsim.report.runs.explanations import Explained, matrix
 from fedsim.report.runs.scores import Scoreboard, Scored
 from fedsim.report.words import about, by_verdict, change, interval

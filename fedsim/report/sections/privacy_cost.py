@@ -9,18 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.privacy.statement import epsilon_text
-from fedsim.report.findings.comparison import compare_groups
-from fedsim.report.findings.finding import Answer
+from fedsim.report.findings.finding import Answer, compare_groups
 from fedsim.report.findings.privacy_cost import Advice, confounders, recommended_epsilon
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
-from fedsim.report.render.tabulate import signed, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text, signed, tabulate
 from fedsim.report.runs.groups import Group, labels
 from fedsim.report.runs.scores import Scoreboard, compared_metrics, tabled_metrics
 from fedsim.report.runs.series import EpsilonSeries, Panel
 from fedsim.report.sections.captions import score_intervals
-from fedsim.report.sections.learning_curves import Curve, curves_figure, rounds_table
-from fedsim.report.sections.risk_curves import risk_figures
+from fedsim.report.sections.curves import Curve, curves_figure, risk_figures, rounds_table
 from fedsim.report.words import about, in_sentence, joined
 from fedsim.stats.budgets import KEPT_SHARE
 from fedsim.tasks.metrics import ACCURACY, BRIER, INTEGRATED_BRIER, SLOPE, Metric

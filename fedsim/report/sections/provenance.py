@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from fedsim.report.render.blocks import Block, Section, TableBlock, Text
-from fedsim.report.render.tabulate import Shown, tabulate
+from fedsim.report.render.blocks import Block, Section, Shown, TableBlock, Text, tabulate
 from fedsim.report.runs.groups import Group, seed_of, value_text, varying
-from fedsim.report.runs.matching import by_data
 from fedsim.report.runs.selection import LeftOut
+from fedsim.report.runs.series import by_data
 from fedsim.report.words import about, joined
 from fedsim.wording import file_name
 

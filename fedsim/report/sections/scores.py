@@ -6,17 +6,26 @@ from functools import partial
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.report.findings.calibration import risks
-from fedsim.report.findings.comparison import compare_groups
+from fedsim.report.findings.finding import compare_groups
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
-from fedsim.report.render.tabulate import MEAN_AND_SD, Shown, measured, signed, tabulate
+from fedsim.report.render.blocks import (
+    MEAN_AND_SD,
+    Block,
+    Figure,
+    Section,
+    Shown,
+    TableBlock,
+    Text,
+    measured,
+    signed,
+    tabulate,
+)
 from fedsim.report.runs.groups import Group, labels
-from fedsim.report.runs.matching import by_data
 from fedsim.report.runs.scores import Scoreboard, Scored, compared_metrics, tabled_metrics
+from fedsim.report.runs.series import by_data
 from fedsim.report.sections.captions import score_intervals
+from fedsim.report.sections.curves import Curve, curves_figure, risk_figures, rounds_table
 from fedsim.report.sections.joining import client_scores
-from fedsim.report.sections.learning_curves import Curve, curves_figure, rounds_table
-from fedsim.report.sections.risk_curves import risk_figures
 from fedsim.report.words import MODELS, about
 from fedsim.tasks.metrics import AUROC, C_INDEX, MACRO_F1, R2, SLOPE, Metric
 from fedsim.types import CENTRAL, FEDERATED, LOCAL_ONLY, ModelId

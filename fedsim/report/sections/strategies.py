@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure as Canvas
+from rich.filesize import decimal
 
-from fedsim.report.findings.comparison import compare_groups
-from fedsim.report.findings.finding import Answer
+from fedsim.report.findings.finding import Answer, compare_groups
 from fedsim.report.findings.scores import judge_models
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock
-from fedsim.report.render.tabulate import measured, signed, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, measured, signed, tabulate
+from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, compared_metrics
 from fedsim.report.runs.series import Named
 from fedsim.report.sections.captions import score_intervals
-from fedsim.report.sections.learning_curves import Curve, curves_figure
-from fedsim.report.sections.rounds_to_target import strategy_costs
+from fedsim.report.sections.curves import Curve, curves_figure
 from fedsim.report.words import about, by_verdict, change
+from fedsim.tasks.metrics import LOSS, Metric, checked_target, target_metric
 from fedsim.wording import file_name
 
 _MOST_FINDINGS = 4
@@ -29,6 +30,7 @@ _LEADS = {
     Answer.UNDECIDED: "Undecided",
     Answer.UNMEASURED: "Not paired",
 }
+_TARGET_SHARE = 0.95
 
 
 def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
@@ -44,11 +46,11 @@ def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
             for (name, group), colour in zip(named, colours, strict=True)
         ]
         blocks += [
-            _differences(label, caption, named, board),
+            _differences_table(label, caption, named, board),
             Figure(
                 file_name("strategy_differences", label),
                 about(label, f"{caption} {score_intervals(groups)}"),
-                partial(_draw, named=named, colours=colours, board=board),
+                partial(_draw_differences, named=named, colours=colours, board=board),
                 (7.0, 0.8 + 0.3 * len(named)),
             ),
             strategy_costs(label, named, board),
@@ -80,7 +82,7 @@ def _finding(named: Named, board: Scoreboard) -> str:
     return f"strategies against {baseline}{allowance}. {by_verdict(_LEADS, items, 4, ':')}"
 
 
-def _differences(label: str, caption: str, named: Named, board: Scoreboard) -> TableBlock:
+def _differences_table(label: str, caption: str, named: Named, board: Scoreboard) -> TableBlock:
     """Tabulate each strategy's scores, and their differences from the baseline's."""
     baseline = board[named[0][1]]
     rows: list[dict[str, Any]] = []
@@ -102,7 +104,7 @@ def _differences(label: str, caption: str, named: Named, board: Scoreboard) -> T
     )
 
 
-def _draw(canvas: Canvas, named: Named, colours: Sequence[str], board: Scoreboard) -> None:
+def _draw_differences(canvas: Canvas, named: Named, colours: Sequence[str], board: Scoreboard) -> None:
     metrics = compared_metrics(group for _, group in named)
     layout = style.panels(canvas, len(metrics), sharey=True)
     for axes, metric in zip(layout, metrics, strict=True):
@@ -113,3 +115,95 @@ def _draw(canvas: Canvas, named: Named, colours: Sequence[str], board: Scoreboar
         axes.set_xlabel(style.safe_text(f"{metric.label} less {named[0][0]}'s"))
         axes.locator_params(axis="x", nbins=5)
     style.name_rows(layout, [style.safe_text(name) for name, _ in named[1:]])
+
+
+def target_section(board: Scoreboard) -> Section:
+    """Build the section on rounds to a target, for the settings that have a `target_score`."""
+    by_target: dict[tuple[Metric, float], list[tuple[str, Group]]] = {}
+    for group in board:
+        if given := _given_target(group):
+            by_target.setdefault(given, []).append((group.label or "federated", group))
+    names = [f"rounds_to_target_{place + 1}" for place in range(len(by_target))]
+    return Section(
+        "Rounds to target",
+        blocks=[
+            _target_table(name if len(names) > 1 else "rounds_to_target", "", "setting", named, board)
+            for name, named in zip(names, by_target.values(), strict=True)
+        ],
+    )
+
+
+def strategy_costs(label: str, named: Named, board: Scoreboard) -> TableBlock:
+    """Tabulate each strategy's rounds and bytes to the target score."""
+    return _target_table(file_name("strategy_costs", label), label, "strategy", named, board)
+
+
+def set_target(groups: Sequence[Group], target_score: float) -> None:
+    """Set `target_score` for this report alone. The stored runs keep their own."""
+    for group in groups:
+        metric = target_metric(group.metric, group.history().columns)
+        group.settings["target_score"] = checked_target(metric, target_score)
+
+
+def _given_target(group: Group) -> tuple[Metric, float] | None:
+    """The metric and the score that the user set as a target, if any."""
+    target = group.settings["target_score"]
+    return None if target is None else (target_metric(group.metric, group.history().columns), float(target))
+
+
+def _target(named: Named, board: Scoreboard) -> tuple[Metric, float, str]:
+    """Choose the metric and the score to reach, with a sentence on where that comes from."""
+    name, first = named[0]
+    if given := _given_target(first):
+        return *given, "The target is target_score."
+    baseline = board[first]
+    kept = all(baseline.main_metric.name in group.history() for _, group in named)
+    metric = baseline.main_metric if kept else LOSS
+    reached, guess = (
+        metric.sign * value for value in (baseline.estimate(metric).mean, baseline.guess(metric))
+    )
+    target = min(reached, guess + _TARGET_SHARE * (reached - guess))
+    target = target if metric.in_units else np.floor(1000 * target) / 1000
+    source = (
+        f"The target lies {_TARGET_SHARE:.0%} of the way from guessing to {name}'s final {metric.label}; "
+        "target_score sets another."
+    )
+    return metric, metric.sign * target, source
+
+
+def _bytes(count: float) -> Shown | float:
+    """Show a number of bytes."""
+    return Shown(count, decimal(round(count))) if math.isfinite(count) else math.nan
+
+
+def _target_table(file: str, label: str, column: str, named: Named, board: Scoreboard) -> TableBlock:
+    """Tabulate the rounds and bytes that these groups take to reach the target."""
+    metric, target, source = _target(named, board)
+    rows = []
+    for name, group in named:
+        history = group.history().sort_values("round")
+        trainings = history.groupby(["seed", "fold"])
+        sent = trainings["bytes_up"].cumsum() + trainings["bytes_down"].cumsum()
+        firsts = (
+            history.assign(sent=sent)[metric.sign * history[metric.name] >= metric.sign * target]
+            .groupby(["seed", "fold"])
+            .first()
+        )
+        rounds, mean = firsts["round"], firsts["round"].mean()
+        spread = f" ({rounds.min()} to {rounds.max()})" if len(rounds) > 1 else ""
+        rows.append(
+            {
+                column: name,
+                f"target {metric.label}": target,
+                "reached in": f"{len(firsts)} of {trainings.ngroups}",
+                "rounds to target": Shown(mean, f"{mean:.1f}{spread}") if len(rounds) else math.nan,
+                "bytes to target": _bytes(firsts["sent"].mean()),
+                "bytes up": _bytes(trainings["bytes_up"].sum().mean()),
+                "bytes down": _bytes(trainings["bytes_down"].sum().mean()),
+            }
+        )
+    caption = (
+        f"rounds and bytes for one training. {source} Rounds and bytes to target are means (and ranges) over "
+        "the trainings that reached it; bytes up and down are for a whole training, over all clients."
+    )
+    return tabulate(file, about(label, caption), rows)

@@ -10,8 +10,7 @@ from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIV
 from fedsim.report.findings.breakdown import Breakdown, breakdowns
 from fedsim.report.findings.calibration import risks
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock
-from fedsim.report.render.tabulate import measured, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, measured, tabulate
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
 from fedsim.report.words import MODELS, about
 from fedsim.stats.intervals import Estimate
@@ -92,7 +91,7 @@ def _figure(breakdown: Breakdown) -> Iterator[Figure]:
         file_name(breakdown.stem, breakdown.group.label),
         (7.0, 1.0 + 0.22 * (count + len(breakdown.summary))),
     )
-    yield Figure(name, about(breakdown.group.label, caption), partial(_draw, found=breakdown), size)
+    yield Figure(name, about(breakdown.group.label, caption), partial(_draw, breakdown=breakdown), size)
 
 
 def _draw(canvas: Canvas, breakdown: Breakdown) -> None:

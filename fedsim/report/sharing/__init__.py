@@ -51,7 +51,9 @@ def share(run: Run | str | os.PathLike[str], folder: str | os.PathLike[str]) -> 
     run, out = run if isinstance(run, Run) else Run(run), Path(path("folder", folder)).expanduser()
     _check(run, out)
     with seeded_globals(generator(0, "imports")):  # some libraries draw on import
-        contents = with_noise.contents(run) if with_noise.has_noise(run) else without_noise.contents(run)
+        contents = (
+            with_noise.copy_contents(run) if with_noise.has_noise(run) else without_noise.copy_contents(run)
+        )
         with tempfile.TemporaryDirectory() as draft:
             _write(Path(draft), contents)
             _deliver(Path(draft), out)

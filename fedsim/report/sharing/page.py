@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Section, Text
+from fedsim.report.render.blocks import Block, Section, Text, tabulate
 from fedsim.report.render.page import write_page
-from fedsim.report.render.tabulate import tabulate
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group, group_runs, seed_of, value_text
 from fedsim.report.runs.scores import plain_metric
-from fedsim.report.sections import coefficients, site_importance
+from fedsim.report.sections import coefficients
+from fedsim.report.sections.curves import Curve, curves_figure
+from fedsim.report.sections.explanations import at_sites
 from fedsim.report.sections.explanations.importance import importance_blocks, leading_sentence
-from fedsim.report.sections.learning_curves import Curve, curves_figure
 from fedsim.report.sections.opening import copys_lead
 from fedsim.report.sharing.contents import Contents
 from fedsim.report.words import MODELS
@@ -71,7 +71,7 @@ def _importance(group: Group) -> Section:
     """Build the section on importance, from whichever table of it the copy holds."""
     title, tables = "What the models lean on", group.summary["tables"]
     if "site_importance.csv" in tables:
-        return site_importance.section(group)
+        return at_sites.section(group)
     if "importance.csv" not in tables or group.summary["data"]["image_shape"]:
         return Section(title)
     if group.noisy:

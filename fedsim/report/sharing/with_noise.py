@@ -10,9 +10,8 @@ from typing import Any
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.render.blocks import Section, Text
 from fedsim.report.sharing.coefficients import private_coefficients
-from fedsim.report.sharing.contents import Contents, only_columns
+from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST, Patients
-from fedsim.report.sharing.layout import common_summary, is_grouped_at_sites, pick
 from fedsim.results import Run
 from fedsim.wording import listed
 
@@ -50,7 +49,7 @@ def has_noise(run: Run) -> bool:
     return bool(run.privacy["noise_multiplier"])
 
 
-def contents(run: Run) -> Contents:
+def copy_contents(run: Run) -> Contents:
     """Choose what the copy of a run with noise holds."""
     classes, clients = _named(run)
     privacy, obstacles = _privacy(run), list(_obstacles(run))
@@ -80,11 +79,11 @@ def contents(run: Run) -> Contents:
         "which are taken as public, and what ε covers: any coefficients or noised importances of one private "
         "model. It has no scores, since those have no noise and would tell of the test rows."
     )
-    held = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
-    _add_estimates(held, run, classes)
+    contents = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
+    _add_estimates(contents, run, classes)
     gaps = Text("What ε does not cover:", tuple(privacy["not_covered"]))
-    held.sections.append(Section("The privacy guarantee", privacy["statement"], [gaps], upfront=True))
-    return held
+    contents.sections.append(Section("The privacy guarantee", privacy["statement"], [gaps], upfront=True))
+    return contents
 
 
 def _named(run: Run) -> tuple[set[int], set[int]]:
@@ -175,15 +174,15 @@ def _estimate_files(run: Run) -> list[str]:
     return files
 
 
-def _add_estimates(held: Contents, run: Run, classes: set[int]) -> None:
+def _add_estimates(contents: Contents, run: Run, classes: set[int]) -> None:
     """Add the first private model's coefficients and noised importances."""
     if "coefficients" in run.summary:
         table, unlisted = private_coefficients(run, classes)
         if len(table):
-            held.tables["coefficients.csv"] = table
-            held.summary["coefficients"] = {"fit": "fold 0", "errors": None, "l2": 0.0}
+            contents.tables["coefficients.csv"] = table
+            contents.summary["coefficients"] = {"fit": "fold 0", "errors": None, "l2": 0.0}
         if unlisted:
-            held.notes.append(
+            contents.notes.append(
                 f"The coefficients of {listed([repr(column) for column in unlisted])}, and the intercept: a "
                 "category's name is public only if dataset.bounds lists it."
             )
@@ -191,4 +190,4 @@ def _add_estimates(held: Contents, run: Run, classes: set[int]) -> None:
     if explain and explain["private_importance"] and (stored := run.table("importance")) is not None:
         noised = stored[(stored["source"] == "private") & (stored["fold"] == 0)]
         columns = ["fold", "source", "feature", "importance", "noise_sd"]
-        held.tables["importance.csv"] = only_columns(noised, columns)
+        contents.tables["importance.csv"] = only_columns(noised, columns)

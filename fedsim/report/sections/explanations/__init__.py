@@ -5,26 +5,30 @@ from collections.abc import Sequence
 from fedsim.report.render.blocks import Block, Section, Text
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group
-from fedsim.report.runs.matching import by_data
-from fedsim.report.sections.explanations.base_values import base_value_tables
-from fedsim.report.sections.explanations.breakdown import class_table, client_table
-from fedsim.report.sections.explanations.causes import cause_blocks
-from fedsim.report.sections.explanations.distributions import distribution_figures
+from fedsim.report.runs.series import by_data
+from fedsim.report.sections.explanations.attributions import attribution_maps, importance_maps, shap_figures
+from fedsim.report.sections.explanations.distributions import class_table, client_table, distribution_figures
 from fedsim.report.sections.explanations.drift import drift_section
 from fedsim.report.sections.explanations.importance import (
+    base_value_tables,
     importance_across,
     importance_blocks,
     leading_sentence,
+    rank_blocks,
 )
-from fedsim.report.sections.explanations.maps import attribution_maps, importance_maps
-from fedsim.report.sections.explanations.method import method_texts
-from fedsim.report.sections.explanations.narrowing import narrowing_section
-from fedsim.report.sections.explanations.overview import overview_figure
-from fedsim.report.sections.explanations.ranks import rank_blocks
-from fedsim.report.sections.explanations.shap_plots import shap_figures
 from fedsim.report.sections.explanations.shared_backgrounds import shared_background_section
-from fedsim.report.sections.explanations.stability import heterogeneity_section, privacy_section
-from fedsim.report.sections.explanations.verdicts import verdict_blocks, verdict_findings
+from fedsim.report.sections.explanations.sweeps import (
+    heterogeneity_section,
+    narrowing_section,
+    privacy_section,
+)
+from fedsim.report.sections.explanations.verdicts import (
+    cause_blocks,
+    method_texts,
+    overview_figure,
+    verdict_blocks,
+    verdict_findings,
+)
 from fedsim.report.words import about
 
 # Up to this many settings get panels of their own; more are compared in compact form.

@@ -10,8 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from fedsim.report.findings.explanations import settling
 from fedsim.report.findings.finding import Answer, Finding
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section
-from fedsim.report.render.tabulate import tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, tabulate
 from fedsim.report.runs.explanations import REPEAT, Explained, where
 from fedsim.report.sections.captions import interval_note
 from fedsim.report.sections.explanations.importance import leading

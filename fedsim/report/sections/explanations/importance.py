@@ -1,21 +1,23 @@
-"""Which features matter most: mean |SHAP| by scenario, and across the settings of a sweep."""
+"""What the models lean on: the features' mean |SHAP|, their ranks, and the base values."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import MaxNLocator
 
-from fedsim.report.render.blocks import Block, Figure, TableBlock
+from fedsim.report.render import style
+from fedsim.report.render.blocks import Block, Figure, Shown, TableBlock, tabulate
 from fedsim.report.render.style import COLOURS, legend_below, name_rows, panels, safe_text
-from fedsim.report.render.tabulate import tabulate
-from fedsim.report.runs.explanations import Explained
+from fedsim.report.runs.explanations import Explained, seed_entry
 from fedsim.report.sections.captions import interval_note
-from fedsim.report.sections.explanations.marks import title
+from fedsim.report.sections.explanations.marks import dots, title
 from fedsim.report.words import about
-from fedsim.stats.comparisons import FEDERATED_POOLED, SCENARIOS
+from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_LOCAL, FEDERATED_POOLED, SCENARIOS
 from fedsim.stats.intervals import Estimate
+from fedsim.stats.ranks import rank_intervals
 from fedsim.wording import counted, file_name, listed
 
 TOP = 15
@@ -169,3 +171,110 @@ def importance_across(label: str, settings: Sequence[Explained]) -> list[Block]:
         Figure(name, caption, draw, (7.0, 1.6 + 0.2 * len(settings))),
         TableBlock(name, caption, labelled.reset_index(allow_duplicates=True), collapsed=True),
     ]
+
+
+def rank_blocks(settings: Sequence[Explained]) -> list[Block]:
+    """Build the figure and the table of the top features' ranks, with intervals."""
+    top = leading(settings, TOP)
+    stored = {
+        setting: {
+            name: table
+            for name in (CENTRAL_POOLED, FEDERATED_POOLED)
+            if len(table := setting.by_training(name))
+        }
+        for setting in settings
+    }
+    ranked = {
+        setting: {name: rank_intervals(table, top) for name, table in by_model.items()}
+        for setting, by_model in stored.items()
+        if by_model
+    }
+    if len(top) < 2 or not ranked:
+        return []
+
+    def draw(canvas: Canvas) -> None:
+        layout = style.panels(canvas, len(ranked), sharey=True)
+        for axes, (setting, by_model) in zip(layout, ranked.items(), strict=True):
+            for at, (name, table) in enumerate(by_model.items()):
+                places = np.arange(len(top)) + 0.3 * (at - (len(by_model) - 1) / 2)
+                ranks = [Estimate(*row) for row in table[["rank", "best", "worst"]].to_numpy()]
+                style.with_bars(axes, places, ranks, True, **dots(style.COLOURS[name], SCENARIOS[name]))
+            axes.set(xlabel="Rank (1 is the most important)", xlim=(0.5, None))
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+            axes.grid(axis="x")
+            title(axes, setting.label)
+        style.name_rows(layout, [style.safe_text(name, 30) for name in top])
+        style.legend_below(canvas)
+
+    rows = [
+        {
+            "Setting": setting.label,
+            "Model": SCENARIOS[name],
+            "Trainings": len(stored[setting][name]),
+            "Feature": feature,
+            "Mean |SHAP|": importance,
+            "Rank": Shown(Estimate(rank, best, worst), f"{rank} [{best}, {worst}]"),
+        }
+        for setting, by_model in ranked.items()
+        for name, table in by_model.items()
+        for feature, best, worst, importance, rank in table.itertuples()
+    ]
+    caption = (
+        "The top features' ranks by mean |SHAP| over the models of all seeds and folds, which is steadier "
+        "than one model's. Each interval holds a rank 95 times in 100, over trainings on these data."
+    )
+    figure = Figure("importance_ranks", caption, draw, (7.0, 1.3 + 0.24 * len(top)))
+    return [figure, tabulate("importance_ranks", caption, rows, collapsed=True)]
+
+
+def base_value_tables(settings: Sequence[Explained]) -> list[TableBlock]:
+    """Tabulate the base values by fold, for the pooled background and for each client's."""
+    unit = f"in {settings[0].facts['unit']}"
+    if len(settings[0].classes) > 2:
+        unit += ", as a mean over the rows, since each class has its own"
+    pooled = [
+        {"Scenario": scenario, "Setting": setting.label, **row}
+        for scenario in (CENTRAL_POOLED, FEDERATED_POOLED)
+        for setting in settings
+        for row in _by_fold(setting, setting.table("shap", scenario=scenario))
+    ]
+    caption = f"Base values (the mean output over the background) by fold, {unit}."
+    tables = [tabulate("base_values", caption, _without_repeated_central(pooled))]
+    for setting in settings:
+        local = dict(list(setting.table("shap", scenario=FEDERATED_LOCAL).groupby("client")))
+        rows = [
+            {"Client": name, **row}
+            for client, name in setting.clients.items()
+            for row in (_by_fold(setting, local[client]) if client in local else [{}])
+        ]
+        caption = (
+            f"base values by fold and client, each from the client's own background, {unit}. The largest "
+            "client comes first, and a dash stands where none of a client's rows was explained."
+        )
+        name = file_name("base_values_by_client", setting.label)
+        tables.append(tabulate(name, about(setting.label, caption), rows))
+    return tables
+
+
+def _by_fold(setting: Explained, rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """Make a row of base values for each seed, since another seed cuts other folds."""
+    lines = []
+    for seed, seed_rows in rows.groupby("seed"):
+        values = (
+            seed_rows.groupby("fold")["base_value"].mean().astype(float).reindex(range(setting.group.folds))
+        )
+        folds = {f"Fold {fold}": value for fold, value in values.items()}
+        summary = {"Mean": values.mean(), "SD": values.std()} if len(values) > 1 else {}
+        lines.append({"Seed": seed_entry(setting, seed), **folds, **summary})
+    return lines
+
+
+def _without_repeated_central(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Settings that share their central model get one line for it."""
+    lines: dict[object, dict[str, Any]] = {}
+    for at, row in enumerate(rows):
+        key = repr(row | {"Setting": ""}) if row["Scenario"] == CENTRAL_POOLED else at
+        lines[key] = (
+            (row | {"Setting": f"{lines[key]['Setting']}; {row['Setting']}"}) if key in lines else row
+        )
+    return list(lines.values())

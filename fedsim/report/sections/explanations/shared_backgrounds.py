@@ -10,9 +10,8 @@ from matplotlib.figure import Figure as Canvas
 from fedsim.explain.backgrounds import FEWEST_ROWS
 from fedsim.report.findings.explanations import gap_closed, gap_finding
 from fedsim.report.findings.finding import Answer, Finding
-from fedsim.report.render.blocks import Block, Figure, Section, Text
+from fedsim.report.render.blocks import Block, Figure, Section, Shown, Text, tabulate
 from fedsim.report.render.style import COLOURS, legend_below, panels, panels_size, safe_text, with_bars
-from fedsim.report.render.tabulate import Shown, tabulate
 from fedsim.report.runs.explanations import Explained, where
 from fedsim.report.sections.captions import interval_note
 from fedsim.report.sections.explanations.importance import TOP, leading, shares

@@ -8,8 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
-from fedsim.report.render.tabulate import tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.words import in_brackets
 from fedsim.stats.intervals import Z95, Estimate

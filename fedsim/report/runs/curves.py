@@ -1,4 +1,4 @@
-"""Predicted against observed values, and survival by predicted risk. No single row shows in either."""
+"""The points of the curves that show predictions: ROC, decision, predicted against observed, Kaplan-Meier."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -76,3 +76,27 @@ def risk_groups(folds: Sequence[Predictions]) -> list[RiskGroup]:
     kept = np.flatnonzero(np.bincount(place) >= _FEWEST_IN_GROUP)
     names = _GROUP_NAMES.get(len(kept), ())
     return [RiskGroup(name, rows.take(place == at)) for name, at in zip(names, kept, strict=True)]
+
+
+def _rates(rows: Predictions, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Count the false and the true positives at each threshold, as shares of all rows."""
+    risks = (np.sort(np.asarray(rows.positive)[rows.labels == label]) for label in (0, 1))
+    false, true = (
+        (len(ordered) - np.searchsorted(ordered, thresholds)) / len(rows.labels) for ordered in risks
+    )
+    return false, true
+
+
+def roc(trainings: Sequence[Predictions], false_rates: np.ndarray) -> np.ndarray:
+    """The true-positive rate at each false-positive rate: a mean over the trainings with both classes."""
+    curves = []
+    for rows in (rows for rows in trainings if np.ptp(rows.labels)):
+        false, true = _rates(rows, np.append(np.inf, np.unique(np.asarray(rows.positive))[::-1]))
+        curves.append(np.interp(false_rates, false / false[-1], true / true[-1]))
+    return np.asarray(np.mean(curves, axis=0)) if curves else np.full(len(false_rates), np.nan)
+
+
+def net_benefit(rows: Predictions, thresholds: np.ndarray) -> np.ndarray:
+    """Compute Vickers and Elkin's net benefit at each threshold of risk."""
+    false, true = _rates(rows, thresholds)
+    return np.asarray(true - false * thresholds / (1 - thresholds))
