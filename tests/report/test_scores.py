@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsim.analyses.scores.bootstrap import guessing_metrics, model_scores
 from fedsim.analyses.scores.pooling import overall_scores, read_sites
 from fedsim.analyses.scores.score import BootstrapScore, NormalScore, Scores
 from fedsim.analyses.scores.summaries import summarise_scores
 from fedsim.report.findings.finding import compare
 from fedsim.stats.resampling import Predictions
-from fedsim.tasks.metrics import BIAS, BRIER, MAE, METRICS, R2, RMSE, VALUE_SLOPE
+from fedsim.tasks.metrics import BIAS, BRIER, MAE, R2, RMSE, VALUE_SLOPE
 
 SIZES = {"metric": BRIER, "units": 1000, "events": 300}
 
@@ -59,23 +58,33 @@ def test_scores_that_are_not_paired_get_no_interval_and_no_verdict():
         assert comparison.verdict == "undecided" and not comparison.estimate.has_interval
 
 
-def test_a_numbers_scores_pooled_from_variances_have_the_intervals_of_the_rows():
-    draws, parts, records, sites = np.random.default_rng(0), [], [], {}
-    for client, (rows, mean, bias) in enumerate([(1500, 0, 0.3), (900, 1, 0), (600, 3, -0.4)]):
-        predicted = draws.normal(mean, 1, rows)
-        observed = predicted - bias + draws.normal(size=rows)
-        parts.append(Predictions(10_000 * client + np.arange(rows), observed, predicted))
-        sent, _ = summarise_scores({(0, 0): parts[-1]}, {}, 5)
-        records += [record | {"client": client} for record in sent]
+def test_a_numbers_scores_pooled_over_sites_vary_as_much_as_their_variances_say():
+    draws = np.random.default_rng(0)
+
+    def study():
+        """Three sites that differ in size, in their mean and in the model's bias."""
+        for client, (rows, mean, bias) in enumerate([(1500, 0, 0.3), (900, 1, 0), (600, 3, -0.4)]):
+            predicted = draws.normal(mean, 1, rows)
+            observed = predicted - bias + draws.normal(size=rows)
+            yield Predictions(10_000 * client + np.arange(rows), observed, predicted)
+
+    def exact(parts):
+        rows = Predictions.joined(list(parts))
+        errors, sd = rows.predicted - rows.labels, rows.labels.std()
+        rmse, slope = np.sqrt(np.mean(errors**2)), np.polyfit(rows.predicted, rows.labels, 1)[0]
+        return [rmse, abs(errors).mean(), 1 - (rmse / sd) ** 2, errors.mean(), slope, rmse - sd]
+
+    parts, records, sites = list(study()), [], {}
+    for client, part in enumerate(parts):
+        records += [record | {"client": client} for record in summarise_scores({(0, 0): part}, {}, 5)[0]]
+        rows = len(part.labels)
         sites[client] = {"name": str(client), "tested": rows, "informative": rows, "withheld": ""}
     no_bins = pd.DataFrame({"client": []})
-    ours = overall_scores(
-        read_sites(sites, "regression", False, pd.DataFrame(records), no_bins), False, no_bins
-    )
-    exact = model_scores({(0, 0): Predictions.joined(parts)}, [*METRICS.values(), *guessing_metrics()])
-    pairs = [(ours[metric], exact[metric]) for metric in (RMSE, MAE, R2, BIAS, VALUE_SLOPE)]
-    pairs.append((ours[RMSE] - ours[RMSE.guessing], exact[RMSE] - exact[RMSE.guessing]))
-    for pooled, resampled in pairs:
-        assert pooled.value == pytest.approx(resampled.value)
-        # The rows' bootstrap also varies each site's share of the rows, and so is a little wider.
-        assert math.sqrt(pooled.variance) == pytest.approx(math.sqrt(resampled.variance), rel=0.3)
+    sent = read_sites(sites, "regression", False, pd.DataFrame(records), no_bins)
+    overall = overall_scores(sent, False, no_bins)
+    pooled = [overall[metric] for metric in (RMSE, MAE, R2, BIAS, VALUE_SLOPE)]
+    pooled.append(overall[RMSE] - overall[RMSE.guessing])
+
+    assert [score.value for score in pooled] == pytest.approx(exact(parts))
+    true_sds = np.std([exact(study()) for _ in range(500)], axis=0)
+    assert [math.sqrt(score.variance) for score in pooled] == pytest.approx(true_sds, rel=0.15)

@@ -170,7 +170,8 @@ def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
     sites, guess = _SiteColumns(sent), known.RMSE.guessing
     site_rmse, site_sd = sites.values(known.RMSE), sites.values(guess)
     rmse = np.sqrt(sites.shares @ site_rmse**2)
-    sd = np.sqrt(sites.shares @ (site_sd**2 + sites.from_mean(known.MEAN_VALUE) ** 2))
+    between = sites.from_mean(known.MEAN_VALUE)
+    sd = np.sqrt(sites.shares @ (site_sd**2 + between**2))
 
     # A site states the variances of its RMSE, of its SD and of their difference, its lead over guessing.
     of_rmse = sites.variances(known.RMSE)
@@ -183,6 +184,10 @@ def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
         lead_slope = -by_sd * site_sd / sd
         rmse_slope = by_rmse * site_rmse / rmse - lead_slope
         terms = rmse_slope**2 * of_rmse + lead_slope**2 * of_lead + 2 * rmse_slope * lead_slope * covariance
+        of_means = (by_sd * between / sd) ** 2 * sites.variances(known.MEAN_VALUE)
+        # Chance in a site's bias moves its RMSE and its observed mean together.
+        shared = -by_rmse * by_sd * sites.values(known.BIAS) * between / (rmse * sd)
+        terms = terms + of_means + 2 * shared * sites.variances(known.BIAS)
         return _variance_of_mean(sites.shares, np.maximum(terms, 0))
 
     with np.errstate(invalid="ignore", divide="ignore"):
