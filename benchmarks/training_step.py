@@ -14,7 +14,7 @@ from torch import nn
 import fedsim
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import build_model, weights_of
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.tasks.classification import Classification
 from fedsim.types import Rows
 

@@ -11,7 +11,7 @@ import pandas as pd
 from fedsim.errors import SettingsError, StoreError, suggestion
 from fedsim.models.family import Model, ModelSpec
 from fedsim.runtime.progress import notice
-from fedsim.settings.parts import family_of
+from fedsim.settings.families import family_of
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import read_json, read_table
 from fedsim.store.folder import REMEDY, SUMMARY, checked_file, read_summary, was_edited

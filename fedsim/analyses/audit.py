@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedsim.analyses.replay import Replay, replay
 from fedsim.federation.loop import Observation, run_rounds
-from fedsim.models.family import PROBE
+from fedsim.models.family import PROBE, AuditedModel
 from fedsim.privacy import noise_fit
 from fedsim.privacy.audit import CONFIDENCE, best_bound, membership_roc
 from fedsim.privacy.plan import PrivacyPlan
@@ -137,6 +137,7 @@ def _canary_scores(encoded: EncodedFold, workspace: Workspace) -> CanaryScores:
     clients = encoded.rows(encoded.fold.by_client(TRAIN), model)
     shape = clients[0].x.shape[1:]
     coins, homes = _plant(encoded, clients)
+    assert isinstance(model, AuditedModel)
     audited, start = model.with_canaries(encoded.start(model, seed), shape, len(coins))
     simulation, _ = federate(encoded, workspace.engine, audited, start, clients, design.plan, seed, {})
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedsim.federation.flower.simulation import Simulation
+from fedsim.models.family import AuditedModel
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.noise_fit import CanaryScores, fit_noise
 from fedsim.settings.experiment import Experiment
@@ -70,6 +71,7 @@ def replay(encoded: EncodedFold, trained: Training, workspace: Workspace) -> Rep
     plan, seed, last = encoded.design.plan, encoded.design.experiment.seed, trained.rounds.history[-1].traffic
     clip = (last and last.clip) or plan.clip
     encoded = _with_plain_steps(encoded, clip, fast=trained.path != "plain")
+    assert isinstance(encoded.model, AuditedModel)
     model, clients = encoded.model.without_dropout(), _canaries(encoded)
     start = encoded.start(model, seed)
     (loud, trainer), (silent, _) = (

@@ -12,10 +12,9 @@ import numpy as np
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Bounds, Scope, Summing, SumQuery, Takes, listed_query
 from fedsim.data import limits
-from fedsim.models.arguments import CENTRING_RELEASES
+from fedsim.models.family import Centring
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import BudgetSpent
-from fedsim.settings.summed import learns_from_sums
 
 ROW_NORM = 4.0
 """The mean norm of a table's centred rows. The intercept's input of 1 then takes little of the clip."""
@@ -28,6 +27,7 @@ class _CentringSum(SumQuery):
 
     centre: np.ndarray | None
 
+    serves: ClassVar[tuple[Centring, ...]]
     takes, budget_line = Takes.FEATURES, "centring"
     shares: ClassVar = {"gaussian": 0.3, "laplace": 0.1}
     # By the counts of classes. Sums of rows have 1/2, and outer products 1/√2 in L2 and 1/2 in L1.
@@ -35,11 +35,9 @@ class _CentringSum(SumQuery):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        experiment, model = scope.experiment, scope.experiment.model
-        if learns_from_sums(experiment) or scope.private != scope.prepares_privately:
+        if scope.private and not scope.prepares_privately:
             return 0
-        centres = model.is_built_in("model") and model.target in CENTRING_RELEASES
-        return 2 if centres and (model.target == "whitened") == (cls is WhiteningSums) else 0
+        return 2 if scope.family.centring(scope.private) in cls.serves else 0
 
     def _require_one_centre(self) -> None:
         if np.asarray(self.centre).ndim != 1:  # Each further centre would count every row again.
@@ -68,7 +66,7 @@ class RowSums(_CentringSum):
     columns: int
     centre: np.ndarray | None = None
 
-    name = "centring"
+    name, serves = "centring", (Centring.TABLE, Centring.STEPS)
 
     @property
     def radius(self) -> float:
@@ -107,7 +105,7 @@ class WhiteningSums(_CentringSum):
     inputs: int
     centre: np.ndarray | None = None
 
-    name = "whitening"
+    name, serves = "whitening", (Centring.WHITENING,)
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         if self.centre is None:

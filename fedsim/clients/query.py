@@ -14,9 +14,10 @@ import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.data.dataset import Dataset
+from fedsim.models.family import Family
 from fedsim.privacy.plan import SideBudget
 from fedsim.settings.experiment import ResolvedExperiment
-from fedsim.settings.summed import learns_from_sums
+from fedsim.settings.families import family_class, learns_from_sums
 from fedsim.store.records import storable
 
 
@@ -30,6 +31,10 @@ class Scope:
     experiment: ResolvedExperiment
     dataset: Dataset
     fold: int = 0
+
+    @property
+    def family(self) -> type[Family]:
+        return family_class(self.experiment.model)
 
     @property
     def private(self) -> bool:
@@ -52,7 +57,7 @@ class Scope:
 
 def scopes_of(experiment: ResolvedExperiment, dataset: Dataset) -> list[Scope]:
     """List the scope of each fold in which a study asks its clients."""
-    fits_all_rows = experiment.model.target == "glm" and learns_from_sums(experiment)
+    fits_all_rows = family_class(experiment.model).has_coefficients and learns_from_sums(experiment)
     return [Scope(experiment, dataset, fold) for fold in range(experiment.folds + fits_all_rows)]
 
 

@@ -16,7 +16,7 @@ from fedsim.clients.centring import counted_rows
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, Summing, SumQuery, listed_query
 from fedsim.privacy.steps import BudgetSpent
-from fedsim.settings.summed import learns_from_sums
+from fedsim.settings.families import learns_from_sums
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.tasks.task import Task

@@ -14,7 +14,7 @@ from fedsim.federation.transforms import transformed
 from fedsim.federation.workload import EFFECTIVE_STEPS, Stragglers, Workload, asked_workload, effective_steps
 from fedsim.models.family import Model, WeightLayout
 from fedsim.models.optimizers import STEPS
-from fedsim.models.trainer import Trainer
+from fedsim.models.trainer import Trainer, stepping
 from fedsim.privacy.steps import ClientSteps
 from fedsim.runtime.seeds import seeded_globals
 from fedsim.store.records import arrays_to_bytes, storable
@@ -53,7 +53,7 @@ class ClientProgram:
 
     def under(self, privacy: ClientSteps) -> "ClientProgram":
         """With other sizes of the same private steps."""
-        trainer = self.trainer.with_sgd(privacy.sgd) if privacy.sgd else self.trainer
+        trainer = stepping(self.trainer).with_sgd(privacy.sgd) if privacy.sgd else self.trainer
         return replace(self, privacy=privacy, trainer=trainer)
 
 
@@ -168,7 +168,7 @@ class Client:
             turn = Turn(data.client, server_round, config, start, state.rule)
             bound = BoundRule(copy.deepcopy(program.rule), turn)
             weights, _ = self._call_rule(bound, "begin", weights)
-        trainer = program.trainer if work.lr is None else program.trainer.with_lr(work.lr)
+        trainer = program.trainer if work.lr is None else stepping(program.trainer).with_lr(work.lr)
         fit = trainer.fit(
             weights,
             state.optimizer,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedsim.federation.sampling import Cohorts
-from fedsim.models.trainer import Fit, Trainer
+from fedsim.models.trainer import Fit, Trainer, stepping
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.types import ArrayDict, Rows
 
@@ -71,10 +71,10 @@ class PacedTrainer:
         return self.trainer.gradient_sum(*arguments, **options)
 
     def with_sgd(self, sgd: PrivateSgd) -> Trainer:
-        return replace(self, trainer=self.trainer.with_sgd(sgd))
+        return replace(self, trainer=stepping(self.trainer).with_sgd(sgd))
 
     def with_lr(self, lr: float) -> Trainer:
-        return replace(self, trainer=self.trainer.with_lr(lr))
+        return replace(self, trainer=stepping(self.trainer).with_lr(lr))
 
     def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
         return self.trainer.outputs(weights, x, workers)

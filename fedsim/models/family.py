@@ -1,19 +1,22 @@
 """The model family: all that a study needs to know of one kind of model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
-from fedsim.errors import TrainingError
+from fedsim.errors import SettingsError, TrainingError
 from fedsim.explain.attributions import Explainer
+from fedsim.models.recipes import Recipe, Situation
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Trainer
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict
+from fedsim.validation import Check
 
 if TYPE_CHECKING:
     from fedsim.data.dataset import Encoder  # It imports pandas.
@@ -123,9 +126,6 @@ class Model(Protocol):
 
     def server_step(self, optimizer: Optimizer) -> ServerStep: ...
 
-    def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
-        """Refuse a model of which clipping and noise would not cover all that it learns."""
-
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
         """Raw outputs, (rows, outputs), for encoded rows."""
 
@@ -134,24 +134,92 @@ class Model(Protocol):
     def restored(self, weights: ArrayDict, training: bool = False) -> Any:
         """A copy for the user's code: for hooks and `Run.model`, or with `training` for a client rule."""
 
-    def without_dropout(self) -> "Model":
-        """For the audit: this model on the same training path, but equal rows have equal gradients."""
+
+@runtime_checkable
+class PrivateModel(Model, Protocol):
+    """A model that can train under privacy."""
+
+    def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
+        """Refuse a model of which clipping and noise would not cover all that it learns."""
+
+
+@runtime_checkable
+class AuditedModel(PrivateModel, Protocol):
+    """A model whose private training can be audited."""
+
+    def without_dropout(self) -> Model:
+        """Give this model on the same training path, but so that equal rows have equal gradients."""
 
     def with_canaries(
         self, start: ArrayDict, feature_shape: tuple[int, ...], count: int
-    ) -> tuple["Model", ArrayDict]:
-        """The audit's model and its start: this one, with a weight in PROBE for each canary.
+    ) -> tuple[Model, ArrayDict]:
+        """Give the audit's model and its start: this one, with a weight in PROBE for each canary.
 
         It takes flat features, then a canary's number (-1 for other rows) and loudness. A canary's gradient
         has its loudness's sign and size, and lies on its own weight alone.
         """
 
 
-class Family(ABC):
-    """A `model` option that names a subclass brings its own family. Any other makes torch modules."""
+class Centring(Enum):
+    """What a model takes from two sums over the rows, before it trains."""
 
-    seedless = False
+    NONE = auto()
+    TABLE = auto()
+    """A table's centre, its rows' mean norm and its classes' shares."""
+    STEPS = auto()
+    """The same, with each number as steps at fixed cuts."""
+    WHITENING = auto()
+    """The centre and the main directions of fixed features."""
+
+
+class Family(ABC):
+    """One kind of model. Its class has all that the settings, the preparation and a site's owner need of it.
+
+    Its module must import neither torch nor pandas, so that a mistake is answered at once. Its instance holds
+    the model's arguments.
+    """
+
+    arguments: ClassVar[Mapping[str, Check]] = {}
+    """The check of each of its arguments."""
+    learns_from_sums: ClassVar[bool] = False
+    """Without privacy it learns from exact sums over all clients, and so equals the pooled model."""
+    seedless: ClassVar[bool] = False
     """Without privacy its training draws nothing at random, so one training serves for every seed."""
+    is_linear: ClassVar[bool] = False
+    has_exact_shap: ClassVar[bool] = False
+    has_coefficients: ClassVar[bool] = False
+    cuts_outliers: ClassVar[bool] = True
+    follows_client_rows: ClassVar[bool] = False
+    """Whether a local-only model gets the defaults for its own number of rows."""
+    why_no_start: ClassVar[str] = ""
+    """Set if it cannot start from given weights."""
+    under_privacy: ClassVar[tuple[str, str] | None] = None
+    """The built-in model that takes its place under privacy, and the notice that says so."""
+    disclosure: ClassVar[str] = ""
+    """What a client sends in a round without privacy, for a site's owner. Real sites need it."""
+    small_sums: ClassVar[str] = ""
+    """What that holds of a few rows, however many the site has."""
+
+    @classmethod
+    def centring(cls, private: bool) -> Centring:
+        return Centring.NONE
+
+    @classmethod
+    def check_input(cls, name: str, input_shape: tuple[int, ...], private: bool) -> None:
+        """Refuse rows of a shape that the model of this `name` cannot take."""
+        if cls.centring(private) in (Centring.TABLE, Centring.STEPS) and len(input_shape) != 1:
+            under = " under privacy" if private else ""
+            raise SettingsError(f"The model {name} takes a table{under}, not images. Use model=logistic.")
+
+    @classmethod
+    def defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """Give its own rules, which win over the general ones."""
+        return iter(())
+
+    @classmethod
+    def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """Give its own rules for record-level privacy, which win over all others."""
+        return iter(())
 
     def settled(self, before: ArrayDict, after: ArrayDict) -> bool:
         """Without privacy, whether a round that took the weights from `before` to `after` is the last."""
@@ -159,4 +227,4 @@ class Family(ABC):
 
     @abstractmethod
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
-        """A new model, whose initial weights come from `generator`."""
+        """Make a new model, whose initial weights come from `generator`."""

@@ -1,7 +1,7 @@
 """A client's work on a model: what every family, and every training path, offers."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -73,11 +73,21 @@ class Trainer(Protocol):
     ) -> ArrayDict:
         """What a `ServerStep` steps on: the sum of the rows' finite gradients, clipped, with no noise."""
 
-    def with_sgd(self, sgd: PrivateSgd, /) -> "Trainer":
-        """A private trainer's copy, with another clip or noise."""
-
-    def with_lr(self, lr: float, /) -> "Trainer":
-        """A copy with another learning rate. Only one that takes a client's steps is asked for it."""
-
     def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
         """The model's raw outputs, (rows, outputs)."""
+
+
+class SgdTrainer(Trainer, Protocol):
+    """A trainer that takes steps of an optimizer."""
+
+    def with_sgd(self, sgd: PrivateSgd, /) -> Trainer:
+        """Copy a private trainer, with another clip or noise."""
+
+    def with_lr(self, lr: float, /) -> Trainer:
+        """Copy it, with another learning rate."""
+
+
+def stepping(trainer: Trainer) -> SgdTrainer:
+    """Give the trainer as one that takes steps. The settings refuse noise and rates for any other."""
+    assert hasattr(trainer, "with_sgd"), f"The trainer on the {trainer.path} path takes no steps."
+    return cast(SgdTrainer, trainer)

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsim.errors import StoreError
-from fedsim.models.arguments import SUMMED
+from fedsim.models.neural.family import NETWORKS
 from fedsim.settings.defaults import default_model
 from fedsim.settings.experiment import Experiment
+from fedsim.settings.families import family_class
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import read_json
 from fedsim.store.folder import check_if_stored
@@ -14,9 +15,6 @@ from fedsim.validation import is_auto
 
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
-
-# The other families refuse some keys before the model is chosen, so the user has to name them.
-_NETWORKS = BUILT_IN["model"].keys() - {*SUMMED, "stumps"}
 
 
 def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Plugin:
@@ -27,19 +25,17 @@ def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str])
     if stored and model.target == "whitened" and stored.target == "scattering":
         notices.append("The start weights are those of model=scattering, which takes the place of whitened.")
         return Plugin("scattering", **{**stored.arguments, **arguments})
-    if model.target == "trees" and privacy.enabled:
-        notices.append(
-            "Under privacy the federated model is stumps: trees of one split each, at fixed cuts, since "
-            "choosing splits would spend ε. The central and local-only models stay boosted trees, and the "
-            "keys under `model` are theirs."
-        )
-        return Plugin("stumps")
+    if privacy.enabled and (substitute := family_class(model).under_privacy):
+        target, notice = substitute
+        notices.append(notice)
+        return Plugin(target)
     if not is_auto(model.target):
         return Plugin(model.target, **arguments)
 
     is_plain_table = dataset.kind == "table" and not arguments
     usual = default_model(dataset.name, False, "near_linear" if is_plain_table else "mlp")
-    if stored and stored.target in _NETWORKS:
+    # The other families refuse some keys before the model is chosen, so the user has to name them.
+    if stored and stored.target in NETWORKS:
         if stored.target != usual:
             notices.append(f"The start weights are those of model={stored.target}, so the study trains that.")
         return Plugin(stored.target, **{**stored.arguments, **arguments})

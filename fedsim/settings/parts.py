@@ -1,31 +1,20 @@
-"""From plug-ins to the parts that a study uses: its data set, its model's family, and its callables."""
+"""From plug-ins to the parts that a study uses: its data set, and its callables."""
 
 from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
-from fedsim.models.arguments import check_input
-from fedsim.models.family import Family
 from fedsim.partition.flower_datasets import FlowerPartitioner, is_flower_partitioner
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.settings.experiment import Experiment
+from fedsim.settings.families import check_input
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import chosen_plugin
 from fedsim.validation import is_auto
 
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
-
-
-def family_of(plugin: Plugin) -> Family:
-    target = plugin.load("model")
-    if isinstance(target, type) and issubclass(target, Family):
-        family: Family = plugin.call("model")
-        return family
-    from fedsim.models.neural.family import Neural  # It imports torch.
-
-    return Neural(plugin)
 
 
 def load_dataset(experiment: Experiment) -> tuple[Plugin, "Dataset", list[str]]:
@@ -55,7 +44,7 @@ def _check_embedded(source: Plugin, model: Plugin) -> None:
     from fedsim.data.builtin.embedded import ROW_SHAPES
 
     if source.is_built_in("dataset") and source.target in ROW_SHAPES and model.is_built_in("model"):
-        check_input(model.target, ROW_SHAPES[source.target])
+        check_input(model, ROW_SHAPES[source.target])
 
 
 def partitioner_of(plugin: Plugin) -> Any:

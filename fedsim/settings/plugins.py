@@ -55,7 +55,7 @@ BUILT_IN = {
         "centred_logistic": "fedsim.models.neural.architectures.mlp.centred_logistic",
         "glm": "fedsim.models.glm.family.Glm",
         "trees": "fedsim.models.trees.family.Trees",
-        "stumps": "fedsim.models.trees.stumps.Stumps",
+        "stumps": "fedsim.models.trees.family.Stumps",
         "mnist_cnn": "fedsim.models.neural.architectures.cnn.mnist_cnn",
         "femnist_cnn": "fedsim.models.neural.architectures.cnn.femnist_cnn",
         "lenet": "fedsim.models.neural.architectures.cnn.lenet",

@@ -7,15 +7,16 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
+from fedsim.models.recipes import Recipe, Situation
 from fedsim.partition.flower_datasets import named_clients
 from fedsim.privacy.settings import Privacy
 from fedsim.settings import client_options
-from fedsim.settings.defaults import Recipe, Situation, recipe_for
+from fedsim.settings.defaults import recipe_for
 from fedsim.settings.effective import effective_privacy, under_privacy, without_idle_settings
 from fedsim.settings.experiment import Experiment, ResolvedExperiment
+from fedsim.settings.families import family_class, learns_from_sums
 from fedsim.settings.model_choice import chosen_model
 from fedsim.settings.plugins import BUILT_IN, Plugin, keywords
-from fedsim.settings.summed import learns_from_sums
 from fedsim.validation import is_auto
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ class Resolved:
 
     @property
     def follows_client_rows(self) -> bool:
-        return self.baseline.model.target == "near_linear"
+        return family_class(self.baseline.model).follows_client_rows
 
     def local_only(self, dataset: "Dataset", rows: int) -> ResolvedExperiment:
         """`baseline`; but a recipe that follows the training rows is made anew for one client's."""
@@ -76,7 +77,7 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
     resolved = _fill(replace(experiment, privacy=privacy), dataset, notices)
     # One start must fit all models.
     own_model = is_auto(Plugin.of(experiment.model).target) and not experiment.start
-    own_model |= Plugin.of(experiment.model).target == "trees"
+    own_model |= family_class(experiment.model).under_privacy is not None
     model = experiment.model if own_model else resolved.model
     baseline = _fill(replace(experiment, model=model, privacy=Privacy(mechanism="none")), dataset, [])
     if privacy.enabled:
@@ -139,7 +140,8 @@ def _fill(
             at_sites=dataset.at_sites,
             groups=dataset.group_count,
             given=_given_schedule(experiment),
-        )
+        ),
+        family_class(model),
     )
     name = experiment.optimizer.name
     if not is_auto(name) and name != recipe["optimizer.name"]:

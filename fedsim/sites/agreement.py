@@ -15,15 +15,14 @@ from fedsim.data.table import Table
 from fedsim.errors import FedsimError, SettingsError, suggestion
 from fedsim.explain.settings import Explain
 from fedsim.keys import Place, agreed_keys, keys_placed, refusals_at_sites
-from fedsim.models.arguments import check_arguments
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
 from fedsim.settings.experiment import Experiment
+from fedsim.settings.families import check_arguments, family_class, refuse_idle_keys
 from fedsim.settings.plugins import BUILT_IN, Plugin
-from fedsim.settings.summed import refuse_idle_keys
 from fedsim.store.files import strict
 from fedsim.tasks.registry import stored_task
-from fedsim.validation import AUTO, is_auto, whole
+from fedsim.validation import AUTO, whole
 
 FORMAT = 1
 KINDS = ("number", "date", "yes/no", "category")
@@ -107,7 +106,11 @@ class Agreement:
             explain=Explain(**explain, floors=False) if explain else None,
             **{key: settings[key] for key in _KEYS},
         )
-        check_arguments({key: value for key, value in for_model.items() if not is_auto(value)})
+        check_arguments(Plugin(model, **for_model))
+        if not family_class(model).disclosure:
+            raise SettingsError(
+                f"model={model} cannot run at real sites: it does not say what would leave them."
+            )
         refuse_idle_keys(experiment)
         refuse_simulation_keys(experiment)
         return experiment

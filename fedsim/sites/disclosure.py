@@ -6,7 +6,7 @@ from typing import Any
 
 from fedsim.clients.query import SumQuery, When, allowed_queries, scopes_of
 from fedsim.privacy.statement import epsilon_text, privacy_record
-from fedsim.settings.summed import learns_from_sums
+from fedsim.settings.families import family_class
 from fedsim.sites import queries  # noqa: F401 - to import them lists them
 from fedsim.training.design import Design
 from fedsim.wording import counted
@@ -72,18 +72,13 @@ def _in_noised_training(design: Design) -> str:
 
 
 def _in_exact_training(design: Design) -> str:
-    experiment, when = design.experiment, _rounds(design)
-    if learns_from_sums(experiment) and experiment.model.target == "glm":
-        text = f"{when}: the sum of the rows' losses, gradients and Hessians."
-    elif learns_from_sums(experiment):
-        text = (
-            f"{when}: the count and summed gradients of the rows in each bin of each column and each node of "
-            "a tree. A bin can hold one row, and shows its value to two digits."
-        )
+    if not design.plan.enabled:
+        sent = family_class(design.experiment.model).disclosure
     elif design.plan.pooled:
-        text = f"{when}: one sum of the rows' gradients."
+        sent = "one sum of the rows' gradients"
     else:
-        text = f"{when}: the model's weights after training on the rows, and their mean loss."
+        sent = "the model's weights after training on the rows"
+    text = f"{_rounds(design)}: {sent}."
     if design.plan.settings.trust == "secagg":
         text += " It is masked, so that a hub which follows the protocol sees only the total of all sites."
     return text

@@ -21,6 +21,7 @@ from fedsim.analyses.predictions import (
 )
 from fedsim.privacy.audit import shown_epsilon
 from fedsim.privacy.statement import privacy_record
+from fedsim.settings.families import family_class
 from fedsim.store.files import write_json, write_table
 from fedsim.store.records import write_weights
 from fedsim.study.identity import Identity
@@ -149,7 +150,7 @@ def _uncovered(design: Design) -> Iterator[str]:
             "The horizon at which risks are read off the model and scored is taken as public. Unless "
             "dataset.horizon gives it, it is a rounded quantile of all rows' times. Training does not use it."
         )
-    if experiment.model.target == "glm":
+    if family_class(experiment.model).has_coefficients:
         yield (
             "The estimates in coefficients.csv follow from the first fold's private model. Which categories "
             "it names, and which is each column's reference, are read from the rows without noise."

@@ -5,13 +5,12 @@ import tempfile
 from pathlib import Path
 
 from fedsim.errors import SettingsError, StoreError
-from fedsim.models.arguments import check_arguments
 from fedsim.settings import client_options
 from fedsim.settings.experiment import Experiment
+from fedsim.settings.families import check_arguments, refuse_idle_keys
 from fedsim.settings.parts import partitioner_of
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import chosen_partition, named_hooks
-from fedsim.settings.summed import refuse_idle_keys
 from fedsim.store.folder import check_if_stored
 from fedsim.study.identity import start_digest
 from fedsim.validation import is_auto
@@ -27,7 +26,7 @@ def check_settings(experiment: Experiment) -> None:
     partitioner_of(chosen_partition(experiment, False, []))
     model = Plugin.of(experiment.model)
     if is_auto(model.target) or model.is_built_in("model"):
-        check_arguments({key: value for key, value in model.arguments.items() if not is_auto(value)})
+        check_arguments(model)
     model.find("model")
     refuse_idle_keys(experiment)
     for group in client_options.GROUPS:

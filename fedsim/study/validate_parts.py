@@ -14,6 +14,7 @@ from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.refusals import check_strategy, refuse_idle_strategy
 from fedsim.federation.flower.strategies import build_strategy, client_rule
 from fedsim.federation.rules import needs_autograd
+from fedsim.models.family import AuditedModel, PrivateModel
 from fedsim.runtime.process import borrowed_process
 from fedsim.settings.client_options import NONE
 from fedsim.settings.model_choice import start_model
@@ -104,6 +105,9 @@ def check_federation(encoded: EncodedFold) -> list[str]:
     check_clients(design, model, shared)
     at_client, at_server = round_steps(encoded, plan, model)
     if plan.enabled:
+        if not isinstance(model, AuditedModel if experiment.privacy.audit else PrivateModel):
+            need = "be audited" if experiment.privacy.audit else "train under privacy"
+            raise SettingsError(f"The model {encoded.plugin.name} cannot {need}. Take another.")
         model.check_private(experiment.optimizer, at_client.sgd)
     offered = min(offered_clients(each, at_server) for each in design.folds)
     build_strategy(experiment.strategy, shared, offered)  # a second must be a new one

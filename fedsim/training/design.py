@@ -13,7 +13,6 @@ from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.splitters import SPLITTERS, STOPPING_SHARE, split_folds
 from fedsim.federation.pace import Pace
 from fedsim.federation.sampling import Cohorts
-from fedsim.models.arguments import check_input
 from fedsim.partition.partitioner import partition_rows
 from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.groups import Records
@@ -22,6 +21,7 @@ from fedsim.privacy.secret import derived_key
 from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.settings.experiment import ResolvedExperiment
+from fedsim.settings.families import check_arguments, check_input, family_class
 from fedsim.settings.parts import partitioner_of
 from fedsim.settings.resolve import Resolved, with_torch
 from fedsim.tasks.metrics import checked_target, target_metric
@@ -118,14 +118,15 @@ class Design:
 
 def settle(resolved: Resolved, dataset: Dataset, folds: list[Fold], plan: PrivacyPlan) -> Design:
     """The design, with the model's arguments and the device settled. From here on torch is loaded."""
-    if resolved.experiment.model.is_built_in("model"):
-        check_input(resolved.experiment.model.target, dataset.row_shape, plan.enabled)
+    if resolved.experiment.model.is_built_in("model"):  # Its arguments may come from a start's run.
+        check_arguments(resolved.experiment.model)
+    check_input(resolved.experiment.model, dataset.row_shape, plan.enabled)
     return Design(with_torch(resolved), dataset, folds, plan)
 
 
 def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
-    """With the study's metric. A GLM's estimates are those of the values as they are, outliers included."""
-    if experiment.model.target == "glm" and isinstance(dataset.preparation, TablePreparation):
+    """Give the data set with the study's metric, and its family's way with outliers."""
+    if not family_class(experiment.model).cuts_outliers and isinstance(dataset.preparation, TablePreparation):
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))
     task = dataset.task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)
     if experiment.target_score is not None:

@@ -18,7 +18,7 @@ from fedsim.models.glm.sums import design_matrix
 from fedsim.models.glm.terms import exact_inputs
 from fedsim.privacy.groups import RowCap
 from fedsim.runtime.seeds import Seed, generator
-from fedsim.settings.parts import family_of
+from fedsim.settings.families import family_of
 from fedsim.settings.plugins import Plugin
 from fedsim.store.records import read_weights
 from fedsim.tasks.task import Task

@@ -18,7 +18,7 @@ from fedsim.data.cache import data_folder
 from fedsim.data.dataset import Encoder
 from fedsim.data.encoding.table_encoder import Scaled, Stepped, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
-from fedsim.models.arguments import CENTRING_RELEASES, SUMMED
+from fedsim.models.family import Centring
 from fedsim.privacy.groups import choose_cap
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold, Encodings
@@ -109,14 +109,12 @@ def _with_cap(encoded: EncodedFold, clients: Clients) -> EncodedFold:
 
 def _centred(encoded: EncodedFold, clients: Clients, rows: int) -> EncodedFold:
     """Add what a centred model takes from sums over so many `rows`. Any other stays as it is."""
-    plugin = encoded.plugin
-    if not plugin.is_built_in("model") or plugin.target not in CENTRING_RELEASES:
+    centring = encoded.family.centring(encoded.private)
+    if centring == Centring.NONE:
         return encoded
-    if plugin.target in SUMMED and not encoded.private:
-        return encoded
-    if plugin.target == "whitened":
+    if centring == Centring.WHITENING:
         return _whitened(encoded, clients, rows)
-    return _centred_table(encoded, clients, rows, stepped=plugin.target == "stumps")
+    return _centred_table(encoded, clients, rows, stepped=centring == Centring.STEPS)
 
 
 def _whitened(encoded: EncodedFold, clients: Clients, rows: int) -> EncodedFold:

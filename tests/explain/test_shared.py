@@ -10,7 +10,7 @@ from fedsim.explain.backgrounds import FEWEST_ROWS, SHARED, client_centres, clie
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import weights_of
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.tasks.classification import Classification
 from fedsim.types import Rows
 

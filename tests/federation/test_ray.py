@@ -25,7 +25,7 @@ from fedsim.federation.flower.query_app import QueryNode, collect_answers
 from fedsim.federation.flower.ray_session import unprobing_home
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import weights_of
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.privacy.plan import WITHOUT_PRIVACY
 from fedsim.tasks.classification import Classification
 from fedsim.types import Request, Rows

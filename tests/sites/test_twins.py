@@ -22,7 +22,7 @@ from fedsim.models.family import ModelSpec
 from fedsim.privacy import discrete
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.settings.parts import family_of
+from fedsim.settings.families import family_of
 from fedsim.sites.link.relay import _to_bytes
 from fedsim.sites.messages import SiteRequest
 from fedsim.sites.queries import KeepEncoding

@@ -12,8 +12,8 @@ import scipy  # Its parts load on first use: scipy.stats takes most of a second.
 from fedsim.data.dataset import Encoder
 from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
 from fedsim.models.glm import inference, sums
-from fedsim.models.glm.family import GlmModel
 from fedsim.models.glm.inference import Estimates, Totals
+from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.sums import INTERCEPTS, SLOPES
 from fedsim.models.glm.terms import Term, contrasts, terms_of
 from fedsim.tasks.task import Task

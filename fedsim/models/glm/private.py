@@ -9,7 +9,7 @@ from fedsim.models.family import ModelSpec
 from fedsim.models.glm.shapley import linear_explainer
 from fedsim.models.neural.architectures.mlp import centred_logistic
 from fedsim.models.neural.build import load_weights, weights_of
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.runtime.seeds import seeded_globals
 from fedsim.types import ArrayDict
 

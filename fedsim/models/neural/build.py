@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from fedsim.errors import SettingsError
-from fedsim.models.arguments import check_arguments, check_input
 from fedsim.models.neural.torch_compat import is_batch_norm
 from fedsim.runtime.seeds import seeded_globals
 from fedsim.tasks.task import Task
@@ -28,8 +27,6 @@ class Factory(Protocol):
     @property
     def name(self) -> str: ...
 
-    def is_built_in(self, group: str) -> bool: ...
-
     def call(self, group: str, **offered: Any) -> Any: ...
 
 
@@ -46,9 +43,6 @@ def build_model(
             f"The model {plugin.name} is already built, but every fold and seed needs a new one. Give its "
             "class, or a function that makes it."
         )
-    if plugin.is_built_in("model"):
-        check_arguments(plugin.arguments)
-        check_input(plugin.target, input_shape)
     with seeded_globals(generator):
         offered = {"input_shape": tuple(input_shape), "n_features": prod(input_shape), **task.model_arguments}
         model = plugin.call("model", **offered)

@@ -1,196 +1,243 @@
-"""Torch modules as a model family."""
+"""The families of torch modules: any network, and those built-in ones that have rules of their own."""
 
-import copy
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from torch import nn
 
-from fedsim.data.cache import data_folder
-from fedsim.explain.attributions import Attributions, Explainer
-from fedsim.models.family import Family, Model, ModelSpec, ServerStep, WeightLayout
-from fedsim.models.neural.autograd import AutogradTrainer
-from fedsim.models.neural.build import (
-    Factory,
-    build_model,
-    frozen_layers,
-    in_training,
-    load_weights,
-    trainable,
-    unpenalised,
-    weights_of,
-)
-from fedsim.models.neural.canaries import WithCanaries
-from fedsim.models.neural.fixed_features import FixedFeatures, fixed_features
-from fedsim.models.neural.inference import AsType, Readout, module_outputs
-from fedsim.models.neural.kernels.chunked import ChunkedTrainer
-from fedsim.models.neural.kernels.layers import Network, read_layers
-from fedsim.models.neural.per_example_checks import refuse_running_statistics
-from fedsim.models.neural.shap.expected_gradients import expected_gradients
-from fedsim.models.neural.shap.library import library_values
-from fedsim.models.neural.torch_compat import is_dropout
-from fedsim.models.neural.tracing import NoFastPath
-from fedsim.models.neural.warmup import warm_up
-from fedsim.models.optimizers import GradientStep
-from fedsim.models.settings import Optimizer
-from fedsim.models.trainer import Trainer
-from fedsim.privacy.steps import PrivateSgd
-from fedsim.tasks.classification import Classification
-from fedsim.types import ArrayDict, Rows
+from fedsim.errors import SettingsError
+from fedsim.models.arguments import MOST_COMPONENTS, between, channels, pixel_spread, widths
+from fedsim.models.family import Centring, Family, Model, ModelSpec
+from fedsim.models.recipes import IMAGE_SETS, Recipe, Situation, optimizer, rounded, schedule, sgd
+from fedsim.privacy.settings import Privacy
+from fedsim.validation import number, one_of
 
-_FUSED_WIDTH = 256
+if TYPE_CHECKING:
+    from fedsim.models.neural.build import Factory
+
+_MOST_WHITENED_VALUES = 64 * 64  # The drawings' features then take 0.5 GB.
 
 
 @dataclass(frozen=True)
-class Neural(Family):
-    factory: Factory
+class Network(Family):
+    """Any torch module, which its `factory` makes."""
+
+    factory: "Factory"
+
+    arguments: ClassVar = {
+        "hidden": widths,
+        "dropout": partial(number, high=1, ends="[)"),
+        "activation": one_of("relu", "tanh"),
+    }
+    disclosure = "the model's weights after training on the rows, and their mean loss"
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
+        from fedsim.models.neural.build import build_model, load_weights, weights_of  # They import torch.
+        from fedsim.models.neural.model import NeuralModel
+
         module = build_model(self.factory, spec.input_shape, spec.task, generator, spec.dtype)
         if spec.fitted:
             load_weights(module, weights_of(module) | spec.fitted)
         return NeuralModel(module, spec)
 
 
-@dataclass(frozen=True)
-class NeuralModel:
-    """`module` is a template on the CPU, which is copied and never changed."""
+class NearLinear(Network):
+    """The default for tables."""
 
-    module: nn.Module
-    spec: ModelSpec
+    follows_client_rows = True
 
-    trains_on_sums = False
+    @classmethod
+    def defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """One recipe for all tables. docs/models.md says how it was chosen, and what it reaches."""
+        rows, batch_size, momentum, against_noise = at.training_rows, None, 0.85, 0.05
+        # With full batches all clients take as many steps, so that every row counts the same.
+        if rows < 5000:
+            yield schedule(40, 2, 80)
+        elif rows < 30_000 or at.given.get("batch_size", 0) is None:
+            momentum = 0.9  # More rows can tell the effects of rarer categories, which take longer to reach.
+            yield schedule(30, 4, 120)
+        else:
+            batch_size, against_noise = min(1024, 2 ** int(math.log2(rows / 400))), 0.03
+            yield schedule(20, 1, 20) | {"optimizer.decay": 0.85}
+        # Correlated columns make the loss steeper, at worst in proportion to their number.
+        rate = min(0.4, 10 / at.columns)
+        # A user's smaller batch brings more steps, and so shorter ones.
+        rate *= min(1, (at.given.get("batch_size") or math.inf) / (batch_size or rows / 4))
+        # A prior, which the rows outweigh; and at least enough that chance patterns do not bend the network.
+        prior = max(5, at.columns / 5) / rows
+        penalty = min(0.1, max(prior, against_noise * math.sqrt(at.columns / rows)))
+        yield optimizer("sgd", rounded(rate), batch_size, momentum, rounded(penalty)) | {"rate of adam": 0.01}
 
-    @property
-    def _trained_part(self) -> nn.Module:
-        return self.module.precomputed() if isinstance(self.module, FixedFeatures) else self.module
 
-    def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
-        weights = weights_of(self.module if given is None else self.restored(given))
-        if warmup:
-            weights = warm_up(self.module, weights, self.spec, warmup, generator)
-        return {name: weights[name] for name in self._trained_part.state_dict()}
+class Logistic(Network):
+    is_linear = True
 
-    def layout(self, start: ArrayDict) -> WeightLayout:
-        first: dict[int, str] = {}
-        tensors = self.module.state_dict(keep_vars=True)
-        aliases = {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
-        frozen = frozen_layers(self.module)
-        kept = (name for name, _ in self.module.named_buffers() if name.rpartition(".")[0] not in frozen)
-        buffers = tuple(name for name in kept if name in start)
-        return WeightLayout(start, tuple(trainable(self.module)), buffers, aliases)
 
-    def features(
-        self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
-    ) -> np.ndarray:
-        if not isinstance(self.module, FixedFeatures):
-            return encode(positions)
-        cache = data_folder() / "features"
-        return fixed_features(self.module, encode(slice(None)), positions, cache, self.spec.workers)
+class CentredLogistic(Logistic):
+    """A linear model of centred rows, which is the default for tables under privacy."""
 
-    def trainer(self, optimizer: Optimizer, sgd: PrivateSgd | None = None, custom: bool = False) -> Trainer:
-        """A fast path that knows the module, or else autograd."""
-        module, task, device = self._trained_part, self.spec.task, self.spec.device
-        if self.spec.fast and not custom and device != "cpu" and self.goes_together:
-            from fedsim.models.neural.together import TogetherTrainer
+    @classmethod
+    def centring(cls, private: bool) -> Centring:
+        return Centring.TABLE
 
-            return TogetherTrainer(module, task, optimizer, sgd, device)
-        if custom or not self.spec.fast or device != "cpu" or isinstance(network := self._network, str):
-            return AutogradTrainer(module, task, optimizer, sgd, device)
-        # The fused kernels have cross-entropy compiled in. BLAS is faster for wide layers, but for few rows.
-        if type(task) is Classification and not any(layer.is_convolution for layer in network.layers):
-            from fedsim.models.neural.kernels import fused
+    @classmethod
+    def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """Full-batch steps that stop before the noise, or chance in few rows, makes the risks too extreme.
 
-            if max(max(layer.shape) for layer in network.layers) <= _FUSED_WIDTH:
-                return fused.FusedTrainer(network, task, optimizer, sgd)
-            if not sgd and (optimizer.batch_size or math.inf) <= fused.MOST_ROWS:
-                return fused.WideTrainer(network, task, optimizer, sgd)
-        return ChunkedTrainer(network, task, optimizer, sgd)
+        Rows have a mean norm of 4, and so has the clip. The steps' total length is such that the noise moves
+        each weight by about 0.2, which is what a prior of that spread would allow.
+        """
+        privacy, laplace = at.privacy, at.privacy.mechanism == "laplace"
+        clip, rounds, momentum = (4 * math.sqrt(at.columns), 10, 0.6) if laplace else (4.0, 40, 0.6)
+        rows, clients = 0.8 * at.records, at.given.get("clients", at.sites or 4)
+        steps = at.given.get("rounds", rounds)
+        if not at.pooled:
+            batches = math.ceil(rows / clients / (at.given.get("batch_size") or rows))
+            steps *= at.given.get("local_epochs", 1) * batches
+        multiplier = _whole_multiplier(privacy, steps)
+        sensitivity = clip if privacy.neighbours == "zero_out" else 2 * clip
+        whole_noises = 1 if at.pooled and not at.at_sites else clients
+        noise = sensitivity * multiplier * math.sqrt(whole_noises) / rows
+        length = min(0.2 / noise if noise else math.inf, rows / 8)
+        yield sgd(rounded(min(0.6, length * (1 - momentum) / steps)), None, momentum) | {
+            "rounds": rounds,
+            "balance_classes": False,
+            "privacy.clip": round(clip, 1),
+            "privacy.half_weight": round(min(rows / clients, 400 * multiplier**2)),
+        }
 
-    @cached_property
-    def _network(self) -> Network | str:
-        """Its layers, or why the kernels cannot train it."""
-        spec = self.spec
-        if spec.dtype != "float32":
-            return "its rows are integers"
-        try:
-            return read_layers(self._trained_part, spec.input_shape, type(spec.task) is Classification)
-        except NoFastPath as reason:
-            return str(reason)
 
-    @cached_property
-    def goes_together(self) -> bool:
-        """Whether a GPU can train a round's clients at once."""
-        from fedsim.models.neural.together import can_go_together
+def _whole_multiplier(privacy: Privacy, steps: int) -> float:
+    """Roughly the SD of the noise in the mean of all steps' sums, over the sensitivity."""
+    laplace = privacy.mechanism == "laplace"
+    if privacy.noise_multiplier:
+        return privacy.noise_multiplier * math.sqrt((2 if laplace else 1) / steps)
+    assert privacy.epsilon
+    # A power law through the Gaussian accountant's values at δ = 1e-5, after the releases beside training.
+    return math.sqrt(2 * steps) / (0.7 * privacy.epsilon) if laplace else 4.35 / privacy.epsilon**0.88
 
-        spec, whole = self.spec, not isinstance(self.module, FixedFeatures | WithCanaries)
-        return whole and spec.dtype == "float32" and can_go_together(self.module, spec.task, spec.input_shape)
 
-    @cached_property
-    def operations(self) -> int:
-        """About how many one row takes in a step: the backward pass has twice the forward pass's."""
-        from torch.utils.flop_counter import FlopCounterMode
+class Cnn(Network):
+    """A network for images of at least `least_side` pixels each way."""
 
-        if isinstance(self.module, FixedFeatures):
-            return 6 * sum(each.numel() for each in trainable(self.module).values())
-        with FlopCounterMode(display=False) as counter:
-            module_outputs(self.module, np.zeros((1, *self.spec.input_shape), self.spec.dtype))
-        return 3 * counter.get_total_flops()
+    least_side: ClassVar[int] = 16
 
-    @property
-    def why_slow(self) -> str:
-        """Empty if the kernels know it."""
-        return self._network if isinstance(self._network, str) else ""
+    @classmethod
+    def check_input(cls, name: str, input_shape: tuple[int, ...], private: bool) -> None:
+        if len(input_shape) != 3 or min(input_shape[1:]) < cls.least_side:
+            raise SettingsError(
+                f"The model {name} takes images (channels, height, width) of at least {cls.least_side} x "
+                f"{cls.least_side} pixels, but a row of this data set has the shape {tuple(input_shape)}. "
+                "Use model=mlp or model=logistic."
+            )
 
-    def server_step(self, optimizer: Optimizer) -> ServerStep:
-        return GradientStep(optimizer, unpenalised(self.module))
 
-    def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
-        refuse_running_statistics(self.module)
-        trainer = self.trainer(optimizer, sgd)
-        if sgd and isinstance(trainer, AutogradTrainer) and not isinstance(self.module, FixedFeatures):
-            trainer.clipping_method(
-                self.spec.input_shape, self.spec.dtype
-            )  # refuses a module that mixes rows
+class FemnistCnn(Cnn):
+    least_side = 4
 
-    def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
-        return module_outputs(self.restored(weights), x)
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
-        spec = self.spec
-        before = [] if spec.dtype == "float32" else [AsType(spec.dtype)]
-        module = nn.Sequential(*before, self.restored(weights), Readout(spec.task))
-        no_rows = np.zeros((0, *spec.input_shape), spec.dtype)
-        offset = spec.task.explained_offset(self.outputs(weights, no_rows).shape[1])
+class TanhCnn(Cnn):
+    @classmethod
+    def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
+        yield sgd(2.0 if at.pooled else 1.0, None) | {"rounds": 100, "participation": 0.2}
 
-        def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
-            x, background = (np.asarray(each, np.float32) for each in (rows.x, background))
-            work = (module, x, spec.task.explained_index(rows.y), background, samples, generator)
-            if method == "expected_gradients":
-                return expected_gradients(*work, workers=spec.workers, fast=spec.fast).shifted(offset)
-            return library_values(method, *work).shifted(offset)
 
-        return explain
+class Scattering(Cnn):
+    """A linear model of fixed wavelet features."""
 
-    def restored(self, weights: ArrayDict, training: bool = False) -> nn.Module:
-        module = copy.deepcopy(self._trained_part if training else self.module)
-        fixed = weights_of(module) if isinstance(module, FixedFeatures) else {}
-        load_weights(module, {name: fixed[name] for name in fixed if name.startswith("fixed.")} | weights)
-        module.to(self.spec.device)
-        return in_training(module) if training else module.eval()
+    arguments: ClassVar = {
+        "channels": channels,
+        "normalise": one_of("group", "l1"),
+        "mean": partial(number, low=-math.inf),
+        "std": pixel_spread,
+    }
+    least_side = 8
 
-    def without_dropout(self) -> Model:
-        module = copy.deepcopy(self.module)
-        for layer in filter(is_dropout, module.modules()):
-            vars(layer)["p"] = 0.0
-        return replace(self, module=module)
+    @classmethod
+    def defaults(cls, at: Situation) -> Iterator[Recipe]:
+        mean, std = at.pixel_scaling if at.dataset in IMAGE_SETS else (0.0, 1.0)
+        yield sgd(10.0, 64, 0.5) | {"model.mean": mean, "model.std": std}
+        yield {"explain.rows": 20, "explain.samples": 100}
 
-    def with_canaries(
-        self, start: ArrayDict, feature_shape: tuple[int, ...], count: int
-    ) -> tuple[Model, ArrayDict]:
-        module = WithCanaries(self._trained_part, feature_shape, count)
-        weights = weights_of(module) | {f"model.{name}": array for name, array in start.items()}
-        return replace(self, module=module), weights
+    @classmethod
+    def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """Nearly every gradient is clipped, so the rate is a step length over the clip."""
+        clip, rounds, step, momentum = (0.05, 80, 30, 0.9) if at.pooled else (0.05, 40, 20, 0.6)
+        if at.privacy.mechanism == "laplace":
+            clip, rounds, step, momentum = 0.3, 6, 28_000, 0.8
+            yield {"model.channels": 17, "model.normalise": "l1"}
+        yield sgd(step / clip if at.privacy.noisy else step, None, momentum) | {
+            "rounds": rounds,
+            "privacy.clip": clip,
+        }
+
+
+class Whitened(Scattering):
+    """A linear model of the wavelet features' main components, whitened."""
+
+    arguments: ClassVar = {
+        **Scattering.arguments,
+        "components": partial(between, least=2, most=MOST_COMPONENTS),
+        "drawings": one_of("strokes", "shapes"),
+    }
+
+    @classmethod
+    def centring(cls, private: bool) -> Centring:
+        return Centring.WHITENING
+
+    @classmethod
+    def check_input(cls, name: str, input_shape: tuple[int, ...], private: bool) -> None:
+        super().check_input(name, input_shape, private)
+        if math.prod(input_shape) > _MOST_WHITENED_VALUES:
+            raise SettingsError(
+                f"The model whitened takes images of at most {_MOST_WHITENED_VALUES:,} values, but a row of "
+                f"this data set has the shape {tuple(input_shape)}. Shrink the images, or use "
+                "model=scattering."
+            )
+
+    @classmethod
+    def defaults(cls, at: Situation) -> Iterator[Recipe]:
+        yield from super().defaults(at)
+        if at.dataset == "femnist":  # Its ink is dark, and the drawings' is light.
+            mean, std = at.pixel_scaling
+            yield {"model.mean": 1 - mean, "model.std": -std}
+        if at.dataset == "fashion_mnist":
+            yield {"model.drawings": "shapes"}
+
+    @classmethod
+    def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """Most gradients are clipped, so the rate is a step length over the clip."""
+        components, clip, rounds, step, momentum = (
+            (500, 0.1, 40, 45, 0.8) if at.pooled else (150, 0.05, 30, 10, 0.7)
+        )
+        if (
+            at.dataset == "fashion_mnist" and at.pooled
+        ):  # Its classes overlap: a small clip makes it too sure.
+            clip = 0.4
+        if at.privacy.mechanism == "laplace":
+            components, clip, rounds, step, momentum = 80, 0.9, 8, 540, 0.6
+        rate = step / clip if at.privacy.noisy else step
+        yield sgd(rate, None, momentum) | {
+            "rounds": rounds,
+            "privacy.clip": clip,
+            "model.components": components,
+        }
+
+
+NETWORKS: dict[str, type[Network]] = {
+    "near_linear": NearLinear,
+    "mlp": Network,
+    "ehms_mlp": Network,
+    "logistic": Logistic,
+    "centred_logistic": CentredLogistic,
+    "mnist_cnn": Cnn,
+    "femnist_cnn": FemnistCnn,
+    "lenet": Cnn,
+    "tanh_cnn": TanhCnn,
+    "scattering": Scattering,
+    "whitened": Whitened,
+}
+"""The family of each built-in architecture."""

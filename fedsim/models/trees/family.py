@@ -1,24 +1,18 @@
-"""Gradient-boosted trees as a model family."""
+"""Gradient-boosted trees as a model family, and the stumps that take their place under privacy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, NoReturn
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
-from fedsim.data.encoding.table_encoder import TableEncoder
-from fedsim.errors import SettingsError
-from fedsim.explain.attributions import Attributions, Explainer
-from fedsim.models.family import Family, Model, ModelSpec, WeightLayout
-from fedsim.models.settings import Optimizer
-from fedsim.models.trainer import Fit, Trainer
-from fedsim.models.trees.ensemble import INPUT, Ensemble, RunningOutputs
-from fedsim.models.trees.growth import Growth, no_trees
-from fedsim.models.trees.histograms import Summariser, classes_of
-from fedsim.models.trees.shapley import library_values, tree_values
-from fedsim.privacy.steps import PrivateSgd
-from fedsim.tasks.task import Task
-from fedsim.types import ArrayDict, Rows
+from fedsim.models.arguments import between
+from fedsim.models.family import Centring, Family, Model, ModelSpec
+from fedsim.models.neural.family import CentredLogistic
+from fedsim.models.recipes import Recipe, Situation
+from fedsim.types import ArrayDict
+from fedsim.validation import number, whole
 
 
 @dataclass(frozen=True)
@@ -32,124 +26,68 @@ class Trees(Family):
     l2: float = 1.0
     bins: int = 255
 
-    seedless = True
+    arguments: ClassVar = {
+        "depth": partial(between, least=1, most=12),
+        "rate": partial(number, high=1, ends="(]"),
+        "min_leaf": whole,
+        "min_gain": partial(number, ends="[)"),
+        "l2": partial(number, ends="[)"),
+        "bins": partial(between, least=2, most=255),
+    }
+    learns_from_sums = seedless = has_exact_shap = True
+    why_no_start = "whose bins come from the rows"
+    under_privacy = (
+        "stumps",
+        "Under privacy the federated model is stumps: trees of one split each, at fixed cuts, since choosing "
+        "splits would spend ε. The central and local-only models stay boosted trees, and the keys under "
+        "`model` are theirs.",
+    )
+    disclosure = (
+        "the count and summed gradients of the rows in each bin of each column and each node of a tree. A "
+        "bin can hold one row, and shows its value to two digits"
+    )
+    small_sums = "the nodes and bins of trees"
+
+    @classmethod
+    def defaults(cls, at: Situation) -> Iterator[Recipe]:
+        rounds = at.given.get("rounds", 100)  # They end by themselves, when no split pays.
+        yield {"rounds": rounds, "central_epochs": rounds}
+        if at.dataset == "ehms":  # Spoofed flows show only in many weak splits.
+            yield {"model.min_gain": 0.0}
 
     def settled(self, before: ArrayDict, after: ArrayDict) -> bool:
         """No tree of the round found a split that is worth making."""
+        from fedsim.models.trees.ensemble import INPUT
+
         return bool(np.all(after["nodes"][len(before["nodes"]) :, INPUT] < 0))
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
+        from fedsim.models.trees.growth import Growth  # They import Numba and pandas.
+        from fedsim.models.trees.histograms import classes_of
+        from fedsim.models.trees.model import TreesModel
+
         return TreesModel(spec, Growth(classes=classes_of(spec.task), **asdict(self)))
 
 
-class GrowingLayout(WeightLayout):
-    """The arrays grow from one exchange to the next."""
+class Stumps(Family):
+    """An additive model of stumps at fixed cuts.
 
-    def assembled(self, shared: Sequence[np.ndarray], buffers: ArrayDict) -> ArrayDict:
-        return {
-            name: np.asarray(array, self.start[name].dtype)
-            for name, array in zip(self.shared, shared, strict=True)
-        }
+    A split that is chosen from the rows would be a release of its own. So every number is cut at the same
+    places on its scale, and only the stumps' values are learnt. That is a linear model of `Stepped` inputs.
+    """
 
+    is_linear = has_exact_shap = True
+    disclosure = CentredLogistic.disclosure
 
-@dataclass(frozen=True)
-class TreesModel:
-    spec: ModelSpec
-    growth: Growth
+    @classmethod
+    def centring(cls, private: bool) -> Centring:
+        return Centring.STEPS
 
-    trains_on_sums = True
+    @classmethod
+    def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
+        return CentredLogistic.private_defaults(at)
 
-    def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
-        encoder, inputs = self.spec.encoder, int(np.prod(self.spec.input_shape))
-        return no_trees(encoder.flags if isinstance(encoder, TableEncoder) else np.full(inputs, -1))
+    def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
+        from fedsim.models.glm.private import centred_linear  # It imports torch.
 
-    def layout(self, start: ArrayDict) -> WeightLayout:
-        return GrowingLayout(start, tuple(start))
-
-    def features(
-        self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
-    ) -> np.ndarray:
-        return encode(positions)
-
-    def trainer(self, optimizer: Optimizer, sgd: PrivateSgd | None = None, custom: bool = False) -> Trainer:
-        return TreeTrainer(self.spec.task, self.growth)
-
-    def server_step(self, optimizer: Optimizer) -> Growth:
-        return self.growth
-
-    def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
-        return self.restored(weights)(x)
-
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
-        ensemble, task = self.restored(weights), self.spec.task
-        values_of = tree_values if self.spec.fast else library_values
-        mixes, offset = (
-            task.explained(np.eye(len(ensemble.base))).T,
-            task.explained_offset(len(ensemble.base)),
-        )
-
-        def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
-            mix = mixes[task.explained_index(rows.y)]
-            outputs, others = np.split(ensemble(np.concatenate([rows.x, background])), [len(rows)])
-            values = values_of(ensemble, rows.x, background, mix).reshape(rows.x.shape)
-            return Attributions(
-                values, mix @ others.mean(axis=0) + offset, (mix * outputs).sum(axis=1) + offset
-            )
-
-        return explain
-
-    def restored(self, weights: ArrayDict, training: bool = False) -> Ensemble:
-        return Ensemble.of({name: array.copy() for name, array in weights.items()})
-
-    def check_private(self, *arguments: Any) -> NoReturn:
-        raise SettingsError("Trees that choose their splits from exact sums cannot be private.")
-
-    without_dropout = with_canaries = check_private
-
-
-class TreeTrainer:
-    """It keeps the bins and the outputs so far of each set of rows that it has seen."""
-
-    path, thread_safe = "histograms", True
-
-    def __init__(self, task: Task, growth: Growth) -> None:
-        self._task, self._growth = task, growth
-        self._summarisers: dict[int, Summariser] = {}
-        self._scored: dict[int, tuple[np.ndarray, RunningOutputs]] = {}
-
-    def gradient_sum(
-        self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
-    ) -> ArrayDict:
-        summariser = self._summarisers.get(id(rows))
-        if summariser is None or summariser.rows is not rows:
-            summariser = self._summarisers[id(rows)] = Summariser(self._task, rows, class_weights)
-        return {"sums": summariser(weights)}
-
-    def fit(
-        self,
-        weights: ArrayDict,
-        state: ArrayDict,
-        rows: Rows,
-        epochs: Sequence[np.random.Generator],
-        *,
-        turn: int,
-        class_weights: np.ndarray | None,
-        **options: Any,
-    ) -> Fit:
-        """A round of the federation's own exchanges, with these rows as the only client's."""
-        while True:
-            sums = self.gradient_sum(weights, rows, epochs[0], class_weights)
-            weights, state = self._growth(weights, sums, state, turn)
-            if not self._growth.unfinished(weights):
-                return Fit(weights, state, 0.0, 1)
-
-    def with_sgd(self, setting: object) -> NoReturn:
-        raise RuntimeError("Trees take no steps of an optimizer.")
-
-    with_lr = with_sgd
-
-    def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
-        ensemble, (seen, running) = Ensemble.of(weights), self._scored.get(id(x), (None, None))
-        if seen is not x or running is None or not running.takes(ensemble.bins):
-            _, running = self._scored[id(x)] = x, RunningOutputs(ensemble.bins, x)
-        return running.after(ensemble, ensemble.trees)
+        return centred_linear(spec, generator)

@@ -17,6 +17,7 @@ from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.runtime.seeds import generator
 from fedsim.settings.experiment import ResolvedExperiment
+from fedsim.settings.families import family_class
 from fedsim.sites.agreement import Agreement, plain_settings
 from fedsim.sites.description import SiteRows, units_of
 from fedsim.sites.design import declared_fold, design_of, resolve_agreement
@@ -152,9 +153,9 @@ class Review:
         design, dataset, least = self.design, self.design.dataset, self.policy.min_cell
         if self.noised or least == 1:
             return []
-        model = design.experiment.model.target
+        family = family_class(design.experiment.model)
         # Two fits on different rows also give away the sums over the rows in which they differ.
-        differenced = len(design.folds) > 1 or model == "glm"
+        differenced = len(design.folds) > 1 or family.has_coefficients
         parts = [fold.positions(each) for fold in design.folds for each in (TRAIN, TEST)[: 1 + differenced]]
         encoder = dataset.fit_encoder(np.arange(len(dataset)))
         columns = dict.fromkeys(name for part in parts for name in self._small_in(encoder, part))
@@ -168,7 +169,7 @@ class Review:
             "a rare class": rare_class,
             "a model with over a third as many inputs as there are rows": 3 * encoder.input_shape[0]
             > len(dataset),
-            "the nodes and bins of trees": model == "trees" and not design.plan.enabled,
+            family.small_sums: bool(family.small_sums) and not design.plan.enabled,
             "the events at each time": dataset.task.name == "survival",
             "the histograms behind the scaling": design.plan.enabled,
         }

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import build_model, weights_of
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.settings.plugins import Plugin

@@ -9,7 +9,7 @@ from torch import nn
 
 import fedsim
 from fedsim.models.neural import together
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.runtime.meeting import meet, served

@@ -12,7 +12,7 @@ from torch.nn import functional
 import fedsim
 from fedsim.federation.rules import BoundRule
 from fedsim.models.family import ModelSpec
-from fedsim.models.neural.family import NeuralModel
+from fedsim.models.neural.model import NeuralModel
 from fedsim.models.neural.shap.dense import dense_layers
 from fedsim.privacy.mechanism import Mechanism
 

@@ -1,0 +1,183 @@
+"""A torch module as a model: its trainer, its outputs and its explainer."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from torch import nn
+
+from fedsim.data.cache import data_folder
+from fedsim.explain.attributions import Attributions, Explainer
+from fedsim.models.family import Model, ModelSpec, ServerStep, WeightLayout
+from fedsim.models.neural.autograd import AutogradTrainer
+from fedsim.models.neural.build import (
+    frozen_layers,
+    in_training,
+    load_weights,
+    trainable,
+    unpenalised,
+    weights_of,
+)
+from fedsim.models.neural.canaries import WithCanaries
+from fedsim.models.neural.fixed_features import FixedFeatures, fixed_features
+from fedsim.models.neural.inference import AsType, Readout, module_outputs
+from fedsim.models.neural.kernels.chunked import ChunkedTrainer
+from fedsim.models.neural.kernels.layers import Network, read_layers
+from fedsim.models.neural.per_example_checks import refuse_running_statistics
+from fedsim.models.neural.shap.expected_gradients import expected_gradients
+from fedsim.models.neural.shap.library import library_values
+from fedsim.models.neural.torch_compat import is_dropout
+from fedsim.models.neural.tracing import NoFastPath
+from fedsim.models.neural.warmup import warm_up
+from fedsim.models.optimizers import GradientStep
+from fedsim.models.settings import Optimizer
+from fedsim.models.trainer import Trainer
+from fedsim.privacy.steps import PrivateSgd
+from fedsim.tasks.classification import Classification
+from fedsim.types import ArrayDict, Rows
+
+_FUSED_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class NeuralModel:
+    """`module` is a template on the CPU, which is copied and never changed."""
+
+    module: nn.Module
+    spec: ModelSpec
+
+    trains_on_sums = False
+
+    @property
+    def _trained_part(self) -> nn.Module:
+        return self.module.precomputed() if isinstance(self.module, FixedFeatures) else self.module
+
+    def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
+        weights = weights_of(self.module if given is None else self.restored(given))
+        if warmup:
+            weights = warm_up(self.module, weights, self.spec, warmup, generator)
+        return {name: weights[name] for name in self._trained_part.state_dict()}
+
+    def layout(self, start: ArrayDict) -> WeightLayout:
+        first: dict[int, str] = {}
+        tensors = self.module.state_dict(keep_vars=True)
+        aliases = {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
+        frozen = frozen_layers(self.module)
+        kept = (name for name, _ in self.module.named_buffers() if name.rpartition(".")[0] not in frozen)
+        buffers = tuple(name for name in kept if name in start)
+        return WeightLayout(start, tuple(trainable(self.module)), buffers, aliases)
+
+    def features(
+        self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
+    ) -> np.ndarray:
+        if not isinstance(self.module, FixedFeatures):
+            return encode(positions)
+        cache = data_folder() / "features"
+        return fixed_features(self.module, encode(slice(None)), positions, cache, self.spec.workers)
+
+    def trainer(self, optimizer: Optimizer, sgd: PrivateSgd | None = None, custom: bool = False) -> Trainer:
+        """A fast path that knows the module, or else autograd."""
+        module, task, device = self._trained_part, self.spec.task, self.spec.device
+        if self.spec.fast and not custom and device != "cpu" and self.goes_together:
+            from fedsim.models.neural.together import TogetherTrainer
+
+            return TogetherTrainer(module, task, optimizer, sgd, device)
+        if custom or not self.spec.fast or device != "cpu" or isinstance(network := self._network, str):
+            return AutogradTrainer(module, task, optimizer, sgd, device)
+        # The fused kernels have cross-entropy compiled in. BLAS is faster for wide layers, but for few rows.
+        if type(task) is Classification and not any(layer.is_convolution for layer in network.layers):
+            from fedsim.models.neural.kernels import fused
+
+            if max(max(layer.shape) for layer in network.layers) <= _FUSED_WIDTH:
+                return fused.FusedTrainer(network, task, optimizer, sgd)
+            if not sgd and (optimizer.batch_size or math.inf) <= fused.MOST_ROWS:
+                return fused.WideTrainer(network, task, optimizer, sgd)
+        return ChunkedTrainer(network, task, optimizer, sgd)
+
+    @cached_property
+    def _network(self) -> Network | str:
+        """Its layers, or why the kernels cannot train it."""
+        spec = self.spec
+        if spec.dtype != "float32":
+            return "its rows are integers"
+        try:
+            return read_layers(self._trained_part, spec.input_shape, type(spec.task) is Classification)
+        except NoFastPath as reason:
+            return str(reason)
+
+    @cached_property
+    def goes_together(self) -> bool:
+        """Whether a GPU can train a round's clients at once."""
+        from fedsim.models.neural.together import can_go_together
+
+        spec, whole = self.spec, not isinstance(self.module, FixedFeatures | WithCanaries)
+        return whole and spec.dtype == "float32" and can_go_together(self.module, spec.task, spec.input_shape)
+
+    @cached_property
+    def operations(self) -> int:
+        """About how many one row takes in a step: the backward pass has twice the forward pass's."""
+        from torch.utils.flop_counter import FlopCounterMode
+
+        if isinstance(self.module, FixedFeatures):
+            return 6 * sum(each.numel() for each in trainable(self.module).values())
+        with FlopCounterMode(display=False) as counter:
+            module_outputs(self.module, np.zeros((1, *self.spec.input_shape), self.spec.dtype))
+        return 3 * counter.get_total_flops()
+
+    @property
+    def why_slow(self) -> str:
+        """Empty if the kernels know it."""
+        return self._network if isinstance(self._network, str) else ""
+
+    def server_step(self, optimizer: Optimizer) -> ServerStep:
+        return GradientStep(optimizer, unpenalised(self.module))
+
+    def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
+        refuse_running_statistics(self.module)
+        trainer = self.trainer(optimizer, sgd)
+        if sgd and isinstance(trainer, AutogradTrainer) and not isinstance(self.module, FixedFeatures):
+            trainer.clipping_method(
+                self.spec.input_shape, self.spec.dtype
+            )  # refuses a module that mixes rows
+
+    def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
+        return module_outputs(self.restored(weights), x)
+
+    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+        spec = self.spec
+        before = [] if spec.dtype == "float32" else [AsType(spec.dtype)]
+        module = nn.Sequential(*before, self.restored(weights), Readout(spec.task))
+        no_rows = np.zeros((0, *spec.input_shape), spec.dtype)
+        offset = spec.task.explained_offset(self.outputs(weights, no_rows).shape[1])
+
+        def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
+            x, background = (np.asarray(each, np.float32) for each in (rows.x, background))
+            work = (module, x, spec.task.explained_index(rows.y), background, samples, generator)
+            if method == "expected_gradients":
+                return expected_gradients(*work, workers=spec.workers, fast=spec.fast).shifted(offset)
+            return library_values(method, *work).shifted(offset)
+
+        return explain
+
+    def restored(self, weights: ArrayDict, training: bool = False) -> nn.Module:
+        module = copy.deepcopy(self._trained_part if training else self.module)
+        fixed = weights_of(module) if isinstance(module, FixedFeatures) else {}
+        load_weights(module, {name: fixed[name] for name in fixed if name.startswith("fixed.")} | weights)
+        module.to(self.spec.device)
+        return in_training(module) if training else module.eval()
+
+    def without_dropout(self) -> Model:
+        module = copy.deepcopy(self.module)
+        for layer in filter(is_dropout, module.modules()):
+            vars(layer)["p"] = 0.0
+        return replace(self, module=module)
+
+    def with_canaries(
+        self, start: ArrayDict, feature_shape: tuple[int, ...], count: int
+    ) -> tuple[Model, ArrayDict]:
+        module = WithCanaries(self._trained_part, feature_shape, count)
+        weights = weights_of(module) | {f"model.{name}": array for name, array in start.items()}
+        return replace(self, module=module), weights
