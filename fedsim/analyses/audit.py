@@ -8,15 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.analyses import privacy_spent  # noqa: F401 - its statement must be listed, and made, first
+from fedsim.analyses.analysis import Analysis, TrainedFold, listed_analysis
 from fedsim.analyses.replay import Replay, replay
 from fedsim.federation.loop import Observation, run_rounds
 from fedsim.models.family import PROBE, AuditedModel
 from fedsim.privacy import noise_fit
-from fedsim.privacy.audit import CONFIDENCE, best_bound, membership_roc
+from fedsim.privacy.audit import CONFIDENCE, best_bound, membership_roc, shown_epsilon
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import WITHOUT_FAULTS
 from fedsim.store.records import storable
+from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import federate
 from fedsim.training.train import Job, Trainings, train_federated
@@ -172,3 +175,29 @@ def _log_likelihoods(
         encoded.task.log_likelihoods(trainer.outputs(weights, rows.x, design.workers), rows.y)
         for rows in encoded.rows([np.sort(members), fold.positions(TEST)], encoded.model)
     ]
+
+
+@listed_analysis
+class PrivacyAudit(Analysis):
+    """Attacks the first fold's private training, and adds the result to the statement of privacy."""
+
+    needs_pooled_rows = True
+
+    @classmethod
+    def applies(cls, design: Design) -> bool:
+        return bool(design.experiment.privacy.audit)
+
+    def add_fold(self, trained: TrainedFold) -> None:
+        if trained.fold.index == 0:
+            self._found = audit(trained.encodings, trained.trainings, self.workspace)
+            self.results.tables["membership.csv"].append(self._found.membership)
+
+    def finish(self) -> None:
+        privacy = self.results.privacy
+        privacy |= self._found.record(self.design.plan, privacy["ledger"])
+        if shown_epsilon(privacy) > privacy["epsilon_spent"]:
+            self.results.warnings.append(
+                f"The audit's lower bound on ε, {shown_epsilon(privacy):.3g}, is above the stated "
+                f"{privacy['epsilon_spent']:.3g}. Chance does this at most 6 times in 100: do not rely "
+                "on this ε until an audit with another seed has cleared it."
+            )

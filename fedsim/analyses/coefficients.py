@@ -7,22 +7,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.analyses.analysis import Analysis, TrainedFold, listed_analysis
 from fedsim.clients.glm_sums import federated_totals
-from fedsim.clients.protocol import Clients
-from fedsim.federation.sampling import Cohorts
+from fedsim.data.encoding.table_encoder import Hashed, OneHot, TableEncoder
 from fedsim.models.glm.coefficients import Specification
 from fedsim.models.glm.family import DEFAULT_L2, Glm
 from fedsim.models.glm.inference import Estimates, Totals
 from fedsim.models.glm.support import with_support
+from fedsim.models.glm.terms import terms_of
 from fedsim.runtime.progress import bar
+from fedsim.settings.families import family_class
 from fedsim.tasks.task import Task
-from fedsim.training.design import Design, Fold
-from fedsim.training.encode import EncodedFold, Encodings
+from fedsim.training.design import Design
+from fedsim.training.encode import EncodedFold
 from fedsim.training.prepare import scale_exactly
-from fedsim.training.simulated import SimulatedClients
-from fedsim.training.train import Trainings
 from fedsim.training.workspace import Workspace
-from fedsim.types import FEDERATED, TRAIN, UNUSED, Rows
+from fedsim.types import FEDERATED, TRAIN, ArrayDict, Rows
+from fedsim.wording import listed
 
 _PENALISED = (
     f"So coefficients.csv has the estimates under the penalty model.l2={DEFAULT_L2:g}, which are drawn "
@@ -39,41 +40,34 @@ class Coefficients:
     warnings: list[str]
 
 
-def coefficients(encodings: Encodings, trainings: Trainings, workspace: Workspace) -> Coefficients | None:
-    """From the first fold's models. None unless they are GLMs."""
-    federated = encodings[FEDERATED]
-    if not isinstance(federated.family, Glm):
-        return None
-    if federated.private:
-        return _of_trained(encodings, trainings)
-    return _fit_on_all_rows(federated.design, federated.family.l2, workspace)
+@listed_analysis
+class GlmCoefficients(Analysis):
+    """Stores coefficients.csv."""
+
+    @classmethod
+    def applies(cls, design: Design) -> bool:
+        return family_class(design.experiment.model).has_coefficients
+
+    def add_fold(self, trained: TrainedFold) -> None:
+        if trained.fold.index > 0:
+            return
+        federated = trained.encodings[FEDERATED]
+        assert isinstance(federated.family, Glm)
+        if not federated.private:
+            found = _fit_on_all_rows(self.design, federated.family.l2, self.workspace)
+        elif self.design.dataset.at_sites:
+            found = _of_private_model_at_sites(federated, trained.trainings[FEDERATED][0].weights)
+        else:
+            found = _of_trained(trained)
+        self.results.tables["coefficients.csv"].append(found.table)
+        self.results.facts["coefficients"] = found.facts
+        self.results.warnings += found.warnings
 
 
-def _of_trained(encodings: Encodings, trainings: Trainings) -> Coefficients:
-    design, fold = encodings[FEDERATED].design, encodings[FEDERATED].fold
-    exact = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None), baseline=True)
-    named = _specification(exact, _local(exact.task, exact.exact_rows(fold.positions(TRAIN))))
-    tables = [
-        named.of_trained(encoded.task, encoded.encoder, trainings[model][0].weights, model)
-        for model, encoded in encodings.items()
-    ]
-    return Coefficients(pd.concat(tables, ignore_index=True), named.facts("fold 0"), [])
-
-
-def whole_fold(design: Design) -> Fold:
-    """The one after the last, whose clients it has. Each row is a training row."""
-    experiment, index, owners = design.experiment, len(design.folds), design.folds[-1].owners
-    cohorts = Cohorts(clients=experiment.clients, seed=experiment.seed, fold=index)
-    return Fold(index, np.where(owners < 0, UNUSED, TRAIN).astype(np.int8), owners, cohorts)
-
-
-def federated_fit(
-    design: Design, whole: Fold, clients: Clients, l2: float | None
-) -> tuple[EncodedFold, Specification, Estimates, list[str]]:
-    """Fit the GLM to all clients' rows, with no class weights. It gives the terms, estimates and warnings.
-
-    It is no stored job: a resumed hub asks all of it again, so that the sums keep their numbers.
-    """
+def _fit_on_all_rows(design: Design, l2: float | None, workspace: Workspace) -> Coefficients:
+    """No row has a class weight. A resumed hub asks all of it again, so that the sums keep their numbers."""
+    whole = workspace.consortium.whole_fold(design)
+    clients = workspace.consortium.clients(design, whole, workspace.engine)
     encoded = scale_exactly(design, whole, clients.merged())
     totals = federated_totals(partial(clients.sum, encoding=encoded))
     named = replace(_specification(encoded, totals), l2=l2 or 0.0)
@@ -83,24 +77,64 @@ def federated_fit(
         named = replace(named, l2=DEFAULT_L2)
         found = named.estimate(totals)
         warnings = [f"{each} {_PENALISED}" if "separation" in each else each for each in warnings]
-    return encoded, named, found, warnings
+    if design.dataset.at_sites:  # The sites' own fits stay with them.
+        return Coefficients(named.table(found, FEDERATED), named.facts("all rows"), warnings)
+    return Coefficients(
+        _beside_baselines(encoded, named, found, workspace), named.facts("all rows"), warnings
+    )
 
 
-def _fit_on_all_rows(design: Design, l2: float | None, workspace: Workspace) -> Coefficients:
-    whole = whole_fold(design)
-    federation = SimulatedClients.of_fold(design, whole, workspace.engine)
-    encoded, named, found, warnings = federated_fit(design, whole, federation, l2)
-    clients = [encoded.exact_rows(positions) for positions in whole.by_client(TRAIN)]
-    tables, models, pooled = [], design.models(whole), encoded.exact_rows(whole.positions(TRAIN))
+def _beside_baselines(
+    encoded: EncodedFold, named: Specification, federated: Estimates, workspace: Workspace
+) -> pd.DataFrame:
+    """The table of the federated estimates, with the central fit and each client's own."""
+    whole, tables = encoded.fold, []
+    models, pooled = encoded.design.models(whole), encoded.exact_rows(whole.positions(TRAIN))
     with bar("Coefficients", len(models)) as advance:
         for model in models:
-            own, rows = found, pooled if model.client is None else clients[model.client]
+            rows = (
+                pooled if model.client is None else encoded.exact_rows(whole.positions(TRAIN, model.client))
+            )
+            own = federated
             if model != FEDERATED:
                 fit = partial(named.estimate, _local(encoded.task, rows))
                 own = workspace.jobs.once(f"coefficients-{model.name}", fit)
             tables.append(with_support(named.table(own, model), encoded.encoder, named.terms, rows))
             advance(1)
-    return Coefficients(pd.concat(tables, ignore_index=True), named.facts("all rows"), warnings)
+    return pd.concat(tables, ignore_index=True)
+
+
+def _of_trained(trained: TrainedFold) -> Coefficients:
+    """Read them off a private simulation's models. The terms' names come from the rows."""
+    exact = scale_exactly(trained.encodings[FEDERATED].design, trained.fold, trained.clients.merged())
+    named = _specification(exact, _local(exact.task, exact.exact_rows(trained.fold.positions(TRAIN))))
+    tables = [
+        named.of_trained(encoded.task, encoded.encoder, trained.trainings[model][0].weights, model)
+        for model, encoded in trained.encodings.items()
+    ]
+    return Coefficients(pd.concat(tables, ignore_index=True), named.facts("fold 0"), [])
+
+
+def _of_private_model_at_sites(encoded: EncodedFold, weights: ArrayDict) -> Coefficients:
+    """No category's name leaves a site under privacy, so only those in `dataset.bounds` have a term."""
+    encoder, features = encoded.encoder, encoded.design.dataset.features
+    assert isinstance(encoder, TableEncoder)
+    unnamed = [part.column for part in encoder.parts if isinstance(part, Hashed)]
+    naming = TableEncoder(
+        tuple(OneHot(each.column, ("",)) if each.column in unnamed else each for each in encoder.parts)
+    )
+    # With no counts, a column's reference is its first category.
+    terms = terms_of(naming, np.append(0, np.ones(naming.input_shape)), features, {})
+    named = Specification(encoded.task, encoder, tuple(terms), {})
+    table = named.of_trained(encoded.task, encoder, weights, FEDERATED)
+    if not unnamed:
+        return Coefficients(table, named.facts("fold 0"), [])
+    warning = (
+        f"The model uses {listed([repr(each.name) for each in unnamed])}, but coefficients.csv has no line "
+        "for them, and no intercept: under privacy no category's name leaves a site. List them in "
+        "dataset.bounds."
+    )
+    return Coefficients(table[table["standardised"].notna()], named.facts("fold 0"), [warning])
 
 
 def _specification(encoded: EncodedFold, totals: Totals) -> Specification:

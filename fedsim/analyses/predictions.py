@@ -1,19 +1,38 @@
-"""One fold's trainings as pieces of the stored tables, and as warnings."""
+"""A simulation's predictions for its test rows, and their scores."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
+from fedsim.analyses.analysis import Analysis, TrainedFold, listed_analysis
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold
-from fedsim.training.history import history_table
 from fedsim.training.train import Training
-from fedsim.types import CENTRAL, SPLIT_NAMES, SUBGROUP, TEST, UNUSED, ModelId
+from fedsim.types import FEDERATED, SPLIT_NAMES, SUBGROUP, TEST, UNUSED, ModelId
 
 Pieces = Iterator[tuple[str, pd.DataFrame]]
 """Rows of tables, by the file's name."""
-_RISING_ROUNDS, _RISE, _STEADY = 3, 1.05, 0.8
+
+
+@listed_analysis
+class RowPredictions(Analysis):
+    """Stores each row's split and client, each model's predictions and scores, and the hooks' arrays."""
+
+    needs_pooled_rows = True
+
+    def add_fold(self, trained: TrainedFold) -> None:
+        design, fold, federated = self.design, trained.fold, trained.trainings[FEDERATED][0]
+        pieces = [("assignments.parquet", assignments(design, fold))]
+        for model, (training, *_) in trained.trainings.items():
+            pieces += model_tables(trained.encodings[model], model, training)
+        for file, piece in (*pieces, *hook_tables(design, fold, federated)):
+            self.results.tables[file].append(piece)
+        if not design.dataset.task.usable(federated.outputs):
+            self.results.warnings.append(
+                f"In fold {fold.index} the federated model's outputs are not finite: noise or the learning "
+                "rate destroyed it. Such rows are scored as even guesses."
+            )
 
 
 def assignments(design: Design, fold: Fold) -> pd.DataFrame:
@@ -56,7 +75,6 @@ def model_tables(encoded: EncodedFold, model: ModelId, training: Training) -> Pi
         if by_subgroup:
             yield "subgroup_scores.csv", pd.DataFrame(by_subgroup)
         yield "scores.csv", pd.DataFrame([{**key, **task.final_scores(outputs, targets)}])
-        yield "history.csv", history_table(encoded.design, fold.index, model, training.rounds.history)
         if training.validation:
             yield "validation_scores.csv", pd.DataFrame([key | training.validation])
 
@@ -85,58 +103,3 @@ def hook_tables(design: Design, fold: Fold, federated: Training) -> Pieces:
         ]
         if entries:
             yield "hooks.parquet", pd.DataFrame(entries)
-
-
-def overfitting_warnings(model: ModelId, training: Training) -> Iterator[str]:
-    """Only a steady rise counts, since few rows make a noisy loss. No fold is named, to say it once."""
-    losses = np.array([each.validation.get("loss", np.nan) for each in training.rounds.history])
-    if not np.isfinite(losses).all():
-        return
-    rise = losses[losses.argmin() :]
-    if len(rise) <= _RISING_ROUNDS or rise[-1] < _RISE * rise[0]:
-        return
-    if np.corrcoef(np.arange(len(rise)), rise)[0, 1] >= _STEADY:
-        kept = (
-            "The weights that are kept come from after its lowest point: metric=loss would stop there."
-            if training.rounds.kept_round > losses.argmin() + 1
-            else "The weights that are kept come from before the rise."
-        )
-        length = "central_epochs" if model == CENTRAL else "rounds"
-        yield (
-            f"The {model.kind} model's validation loss keeps rising, as it does when a model overfits (see "
-            f"validation_loss in history.csv). {kept} Against overfitting, raise optimizer.weight_decay, "
-            f"lower {length}, or take a smaller model."
-        )
-
-
-def training_warnings(design: Design, fold: Fold, federated: Training) -> Iterator[str]:
-    if not design.dataset.task.usable(federated.outputs):
-        yield (
-            f"In fold {fold.index} the federated model's outputs are not finite: noise or the learning rate "
-            "destroyed it. Such rows are scored as even guesses."
-        )
-    yield from round_warnings(design, fold, federated)
-
-
-def round_warnings(design: Design, fold: Fold, federated: Training) -> Iterator[str]:
-    traffic = [each.traffic for each in federated.rounds.history if each.traffic]
-    where = f"In fold {fold.index}"
-    if (
-        federated.path == "newton"
-        and not federated.rounds.settled
-        and len(traffic) == design.experiment.rounds
-    ):
-        yield (
-            f"The GLM's Newton steps had not converged after rounds={len(traffic)}, so the federated model "
-            "is not yet the best fit to its rows. Raise rounds, or leave it out."
-        )
-    if skipped := sum(not each.released for each in traffic):
-        why = "too few clients replied" if design.plan.pooled else "the strategy aggregated nothing"
-        yield f"{where}, {skipped} of {len(traffic)} rounds left the model as it was: {why}."
-    if refused := sum(each.refused for each in traffic):
-        yield f"{where} clients refused {refused} turns that lay beyond their privacy budget."
-    if reason := federated.rounds.unstorable:
-        yield (
-            f"Some state cannot be stored safely ({reason}), so an interrupted run resumes from the last "
-            "whole fold."
-        )

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from fedsim.clients.local_data import LocalData
-from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, listed_query
+from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, listed_query
 from fedsim.data.dataset import Dataset
 from fedsim.privacy.settings import Privacy
 
@@ -22,7 +22,7 @@ def protects_groups(privacy: Privacy, dataset: Dataset) -> bool:
 class GroupSizes(SumQuery):
     """Count a client's groups by their number of rows."""
 
-    name = "groups"
+    name, takes = "groups", Takes.TARGETS
     shares: ClassVar = {"gaussian": 0.1, "laplace": 0.03}
     zeroed = HISTOGRAM_ZEROED
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
+import pandas as pd
 
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.privacy.groups import Records
@@ -39,6 +41,11 @@ class LocalData:
     def size(self) -> int:
         """The number of its training records, which it may tell."""
         return len(self.train) if self.records is None else self.records.count
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """A table's raw training rows."""
+        return cast(pd.DataFrame, self.train.x)
 
     def draws(self, purpose: str, *steps: int) -> np.random.Generator:
         """The generator for one purpose, in one round or epoch."""

@@ -46,7 +46,7 @@ class NumberHistograms(SumQuery):
         assert local.table is not None
         numbers, counts = {each.name: each for each in local.table.columns if each.kind != "category"}, []
         for place, name in enumerate(self.columns):
-            x = numbers[name].numbers(local.train.x[name])
+            x = numbers[name].numbers(local.frame[name])
             counts.append(
                 histogram(x[~np.isnan(x)], None if self.ends is None else self.ends[place], self.bins)
             )

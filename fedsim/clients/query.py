@@ -64,6 +64,8 @@ def scopes_of(experiment: ResolvedExperiment, dataset: Dataset) -> list[Scope]:
 class Takes(Enum):
     """The form in which a query gets a client's rows."""
 
+    TARGETS = auto()
+    """Only the training rows' targets."""
     RAW = auto()
     """The training rows as they were read."""
     ENCODED = auto()
@@ -74,6 +76,10 @@ class Takes(Enum):
     """The training rows as a GLM's inputs in full precision, with their groups as ids."""
     SITE = auto()
     """No rows: it gets a real site's own state."""
+
+    @property
+    def needs_encoding(self) -> bool:
+        return self in (Takes.ENCODED, Takes.FEATURES, Takes.EXACT_INPUTS)
 
 
 class When(IntEnum):

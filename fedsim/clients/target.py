@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from fedsim.clients import private_scaling
 from fedsim.clients.centring import counted_rows
 from fedsim.clients.local_data import LocalData
-from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, Summing, SumQuery, listed_query
+from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, Summing, SumQuery, Takes, listed_query
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.settings.families import learns_from_sums
 from fedsim.tasks.regression import Regression
@@ -35,7 +35,7 @@ class TargetSums(SumQuery):
     centre: float = 0.0
     edges: np.ndarray | None = None
 
-    name = "target sums"
+    name, takes = "target sums", Takes.TARGETS
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         y = local.train.y
@@ -61,7 +61,7 @@ class TargetSums(SumQuery):
 class ClassCounts(SumQuery):
     """Count the rows of each class."""
 
-    name = "classes"
+    name, takes = "classes", Takes.TARGETS
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         assert local.task is not None
@@ -87,7 +87,7 @@ class TargetHistogram(SumQuery):
     bins: int = 0
     edges: np.ndarray | None = None
 
-    name = "target"
+    name, takes = "target", Takes.TARGETS
     shares: ClassVar = {"gaussian": 0.25, "laplace": 0.1}
     zeroed = HISTOGRAM_ZEROED
 

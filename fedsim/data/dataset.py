@@ -43,6 +43,11 @@ class Preparation(Protocol):
         """All that decides the encoder, besides the rows."""
 
 
+def stated_size(records: int) -> int:
+    """Round a site's size, as it states it before a study."""
+    return max(10, round(records, -1))
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """A data set's raw rows and targets, with all that is known of them.
@@ -81,6 +86,14 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    @cached_property
+    def planned_rows(self) -> int:
+        """The number of rows that the defaults go by. For a table's sites, it is what they would state."""
+        if self.sites is None or self.at_sites or self.name != "table":
+            return len(self)
+        sizes = np.bincount(self.sites).tolist()
+        return sum(map(stated_size, sizes)) if min(sizes) >= 10 else len(self)
 
     @cached_property
     def group_count(self) -> int | None:

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 import numpy as np
+import pandas as pd
 
 from fedsim.data.dataset import Dataset
 from fedsim.errors import SettingsError
@@ -32,6 +33,11 @@ class RandomSplitter:
         if folds == 1 and dataset.test is not None:
             return [_tested(dataset.test)]
         parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
+        if sites := _real_sites(dataset, parts):
+            turns, seed = np.empty(len(dataset), int), _seed_of_sites(draws)
+            for site, rows in enumerate(sites):
+                turns[rows] = _line_up_site(dataset, rows, site, seed)
+            return [_tested(turns % parts == fold) for fold in range(folds)]
         turns, _ = _line_up(dataset, np.arange(len(dataset)), draws)
         units, word = turns.max() + 1, "rows" if dataset.groups is None else "groups"
         if units < max(folds, 2):
@@ -110,6 +116,38 @@ def split_folds(
             draws = generator(seed, "validation", fold)
             split[_validation_rows(dataset, split, validation, draws)] = VALIDATION
     return splits
+
+
+def split_own_rows(dataset: Dataset, site: int, folds: int, seed: int) -> list[np.ndarray]:
+    """Split the rows of the real site with this number, just as a simulation of all sites' rows does."""
+    turns = _line_up_site(dataset, np.arange(len(dataset)), site, _seed_of_sites(generator(seed, "folds")))
+    parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
+    return [_tested(turns % parts == fold) for fold in range(folds)]
+
+
+def _real_sites(dataset: Dataset, parts: int) -> list[np.ndarray]:
+    """Each site's rows, if the data are a table whose sites could each split their own. Else none."""
+    if dataset.sites is None or dataset.kind != "table":
+        return []
+    sites = np.split(np.argsort(dataset.sites, kind="stable"), np.bincount(dataset.sites).cumsum()[:-1])
+    units = np.arange(len(dataset)) if dataset.groups is None else dataset.groups
+    return sites if all(len(np.unique(units[rows])) >= parts for rows in sites) else []
+
+
+def _seed_of_sites(draws: np.random.Generator) -> int:
+    return int(draws.integers(2**62))
+
+
+def _line_up_site(dataset: Dataset, rows: np.ndarray, site: int, seed: int) -> np.ndarray:
+    """Each row's place in one site's line, as `_line_up` has it, from nothing but the site's own rows.
+
+    Each site starts one place later, so that no fold gets all the rows that are left over.
+    """
+    units = pd.factorize(rows if dataset.groups is None else dataset.groups[rows])[0]
+    _, first, sizes = np.unique(units, return_index=True, return_counts=True)
+    strata = dataset.task.strata(dataset.targets[rows])[first]
+    order = np.lexsort((generator(seed, "a site's folds", site).permutation(len(first)), -sizes, strata))
+    return np.asarray(np.argsort(order)[units] + site)
 
 
 def split_by_position(records: int, folds: int, seed: Seed) -> list[np.ndarray]:

@@ -34,18 +34,30 @@ class Child:
             self._input.close()
 
 
+def _environment() -> dict[str, str]:
+    """This process's, in which a child finds this same fedsim."""
+    root = str(Path(__file__).parents[2])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))}
+
+
+def run_module(module: str, *arguments: str) -> None:
+    """Run a module of fedsim's to its end, in silence. If it fails, raise its last line of errors."""
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    done = subprocess.run(command, capture_output=True, env=_environment(), text=True, errors="replace")
+    if done.returncode:
+        raise ChildProcessError(done.stderr.strip().rpartition("\n")[2])
+
+
 @contextmanager
 def child_process(module: str, log: Path, environment: Mapping[str, str] | None = None) -> Iterator[Child]:
     """Run a module of fedsim's, with its standard error in `log`. Ctrl-C reaches only the parent."""
-    root = str(Path(__file__).parents[2])
-    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
     with log.open("ab") as errors:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
-            env={**os.environ, "PYTHONPATH": paths, **(environment or {})},
+            env={**_environment(), **(environment or {})},
             text=True,
             start_new_session=True,
         )

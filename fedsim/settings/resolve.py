@@ -125,7 +125,7 @@ def _fill(
     recipe = recipe_for(
         Situation(
             dataset=dataset.name,
-            rows=len(dataset),
+            rows=dataset.planned_rows,
             training_rows=training_rows or _training_rows(experiment, dataset),
             sites=len(dataset.site_names),
             own_split=dataset.test is not None,
@@ -171,7 +171,7 @@ def _training_rows(experiment: Experiment, dataset: "Dataset") -> int:
     one_split = is_auto(experiment.folds) or experiment.folds == 1
     if one_split and dataset.test is not None:
         return int((~dataset.test).sum())
-    return math.ceil(len(dataset) * (1 - 1 / (5 if one_split else experiment.folds)))
+    return math.ceil(dataset.planned_rows * (1 - 1 / (5 if one_split else experiment.folds)))
 
 
 def _given_schedule(experiment: Experiment) -> Recipe:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from fedsim.data.dataset import Dataset
+from fedsim.data.dataset import Dataset, stated_size
 from fedsim.data.outcome import Outcome
 from fedsim.data.table import Table
 from fedsim.data.tables import roles
@@ -189,5 +189,5 @@ def describe(site: str, keys: Mapping[str, Any], least: int) -> tuple[Descriptio
     if isinstance(task, Survival) and group_size(units[dataset.targets[:, 1] == 1]) >= least:
         horizon = float(f"{task.horizon:.2g}")
     # Rounded, or the rows of a study without noise would tell how many have a class that is not named.
-    size = max(10, round(dataset.size, -1))
+    size = stated_size(dataset.size)
     return Description(site, size, columns, task.name, values, horizon), as_it_is

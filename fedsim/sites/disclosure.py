@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fedsim.analyses import listed  # noqa: F401 - an analysis may have queries of its own
 from fedsim.clients.query import SumQuery, When, allowed_queries, scopes_of
 from fedsim.privacy.statement import epsilon_text, privacy_record
 from fedsim.settings.families import family_class

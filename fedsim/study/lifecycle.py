@@ -31,7 +31,7 @@ from fedsim.study.rerun import why_anew
 from fedsim.study.source import report_digest
 from fedsim.study.summary import first_summary, versions
 from fedsim.training.design import Design
-from fedsim.training.workspace import Workspace
+from fedsim.training.workspace import Consortium, Workspace
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Study:
             yield
 
     @contextmanager
-    def computing(self, shared: Path | None) -> Iterator[Workspace]:
+    def computing(self, shared: Path | None, consortium: Consortium) -> Iterator[Workspace]:
         design, experiment, jobs = self.design, self.design.experiment, Jobs(self.folder / JOBS, shared)
         summary = first_summary(design, self.identity, self.notices, self.warnings)
         self._announce(summary, in_sweep=shared is not None)
@@ -117,7 +117,7 @@ class Study:
         try:
             with borrowed_process(experiment.seed, experiment.device), engine as opened:
                 ids = self.identity.central_id, self.identity.controls_id
-                yield Workspace(jobs, opened, *ids, earlier_files=stamps(self.folder))
+                yield Workspace(jobs, opened, *ids, earlier_files=stamps(self.folder), consortium=consortium)
         except Exception as error:
             with suppress(StoreError):
                 write_summary(self.folder, summary | {"failure": cause_of(error)})

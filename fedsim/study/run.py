@@ -17,8 +17,12 @@ from fedsim.study.validate import check_settings
 from fedsim.types import FEDERATED
 
 if TYPE_CHECKING:
+    from fedsim.analyses.analysis import Results
     from fedsim.results import Run
     from fedsim.study.lifecycle import Study
+    from fedsim.training.design import Design
+    from fedsim.training.history import RoundListener
+    from fedsim.training.workspace import Consortium, Workspace
 
 
 def run(experiment: Experiment) -> "Run":
@@ -51,17 +55,12 @@ def run(experiment: Experiment) -> "Run":
     {'MC': True, 'MF': True}
     """
     with collected_seldom(), seeded_globals(generator(0, "imports")):  # some libraries draw on import
-        return run_study(experiment).stored()
-
-
-def prepare(experiment: Experiment) -> "Study":
-    """Load the data and make every check. Nothing trains, and no run is stored."""
-    return run_study(experiment, check_only=True)
+        return run_study(prepare(experiment)).stored()
 
 
 @memory_explained()
-def run_study(experiment: Experiment, shared: Path | None = None, check_only: bool = False) -> "Study":
-    """`shared` is where the studies of a sweep keep the central models that they have in common.
+def prepare(experiment: Experiment) -> "Study":
+    """Load the data and make every check. Nothing trains, and no run is stored.
 
     Checks run in the order of their cost, and so do imports: a mistake in a setting need not wait for torch.
     """
@@ -76,10 +75,7 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
     plan = design.plan_privacy(resolved.experiment, dataset, folds)
     designed = design.settle(resolved, dataset, folds, plan)
 
-    from fedsim.analyses import audit, coefficients
-    from fedsim.analyses.explanations import scenarios
-    from fedsim.study import device, lifecycle, outputs, validate_parts
-    from fedsim.training import controls, history, personal, prepare, simulated, train
+    from fedsim.study import device, lifecycle, validate_parts
 
     designed = device.on_faster_device(designed)
     identity = identify(designed.resolved, source, dataset)
@@ -87,39 +83,62 @@ def run_study(experiment: Experiment, shared: Path | None = None, check_only: bo
         designed = replace(designed, key=secret.run_key(identity.id))
     on_paths, warnings = validate_parts.check_parts(designed)
     notices += [*designed.resolved.notices, *on_paths]
-    study = lifecycle.Study(designed, identity, notices, [*warnings, *identity.warnings])
-    if check_only:
-        return study
-    listener = history.RoundListener(designed, study.folder)
+    return lifecycle.Study(designed, identity, notices, [*warnings, *identity.warnings])
+
+
+@memory_explained()
+def run_study(study: "Study", consortium: "Consortium | None" = None, shared: Path | None = None) -> "Study":
+    """Train and analyse a checked study, with simulated clients or with a `consortium` of real sites.
+
+    `shared` is where the studies of a sweep keep the central models that they have in common.
+    """
+    from fedsim.study.outputs import write_results
+    from fedsim.training.history import RoundListener
+    from fedsim.training.workspace import Consortium
+
+    listener, consortium = RoundListener(study.design, study.folder), consortium or Consortium()
     if study.computed:
         listener.replay(study.stored().history)
     if study.reuse():
         return study
-
     with study.locked():
         if not study.computed:
-            with study.computing(shared) as workspace, bar("Folds", len(folds)) as advance:
-                tables = outputs.TableWriter(study)
-                for fold in folds:
-                    clients = simulated.SimulatedClients.of_fold(designed, fold, workspace.engine)
-                    encoded = prepare.prepare_fold(designed, fold, clients)
-                    trainings = train.train_models(encoded, workspace, listener)
-                    own = personal.train_personal(encoded[FEDERATED], trainings[FEDERATED][0], workspace)
-                    encoded = {**encoded, **dict.fromkeys(own, encoded[FEDERATED])}
-                    trainings = {**trainings, **{model: [each] for model, each in own.items()}}
-                    tables.add_trainings(encoded, trainings)
-                    if experiment.explain:
-                        control_models = controls.train_controls(encoded, workspace)
-                        explained = scenarios.explain_fold(
-                            encoded, trainings, clients, control_models, workspace
-                        )
-                        tables.add_explanations(explained)
-                    if fold.index == 0:
-                        tables.add_coefficients(coefficients.coefficients(encoded, trainings, workspace))
-                    if experiment.privacy.audit and fold.index == 0:
-                        tables.add_audit(audit.audit(encoded, trainings, workspace))
-                    notice(f"Fold {fold.index + 1} of {len(folds)} is done.")
-                    advance(1)
-                study.store_summary(tables.write_tables(), workspace)
+            with (
+                study.computing(shared, consortium) as workspace,
+                consortium.convened(study.design) as design,
+            ):
+                results = _train_and_analyse(study, design, workspace, listener)
+                study.store_summary(write_results(study.folder, results), workspace)
         study.finish()
     return study
+
+
+def _train_and_analyse(
+    study: "Study", design: "Design", workspace: "Workspace", listener: "RoundListener"
+) -> "Results":
+    from fedsim.analyses import listed  # noqa: F401 - to import them lists them
+    from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
+    from fedsim.study.outputs import write_model
+    from fedsim.training.personal import train_personal
+    from fedsim.training.prepare import prepare_fold
+    from fedsim.training.train import train_models
+
+    results = Results()
+    analyses = [analysis(design, workspace, results) for analysis in analyses_for(design)]
+    with bar("Folds", len(design.folds)) as advance:
+        for fold in design.folds:
+            clients = workspace.consortium.clients(design, fold, workspace.engine)
+            encodings = prepare_fold(design, fold, clients)
+            trainings = train_models(encodings, workspace, listener)
+            personal = train_personal(encodings[FEDERATED], trainings[FEDERATED][0], workspace)
+            encodings = {**encodings, **dict.fromkeys(personal, encodings[FEDERATED])}
+            trainings = {**trainings, **{model: [each] for model, each in personal.items()}}
+            for model, (training, *_) in trainings.items():
+                write_model(study.folder, model, encodings[model], training.weights, study.identity)
+            for analysis in analyses:
+                analysis.add_fold(TrainedFold(fold, clients, encodings, trainings))
+            notice(f"Fold {fold.index + 1} of {len(design.folds)} is done.")
+            advance(1)
+    for analysis in analyses:
+        analysis.finish()
+    return results

@@ -179,7 +179,7 @@ def _run(studies: Sequence[_Checked], scratch: Path, started: float, index: int)
     try:
         with redirect_stdout(sys.stderr):  # what a plug-in prints must stay out of the summary
             # One folder a process, so that no two write the same central model at once.
-            end = run_study(study.experiment, scratch / f"shared-{os.getpid()}").folder
+            end = run_study(prepare(study.experiment), shared=scratch / f"shared-{os.getpid()}").folder
     except FedsimError as error:
         notice(f"The run {study.label} failed: {error}")
         end = Failure(study.label, cause_of(error))

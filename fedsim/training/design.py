@@ -110,8 +110,8 @@ class Design:
         return self.plan.enabled and self.experiment.privacy.preprocessing == "private"
 
     def models(self, fold: Fold) -> list[ModelId]:
-        """Those that are trained and stored for a fold."""
-        clients = fold.cohorts.members.tolist() if self.experiment.alone else []
+        """List the models that a fold trains and stores. Real sites train their own local-only ones."""
+        clients = fold.cohorts.members.tolist() if self.experiment.alone and not self.dataset.at_sites else []
         local_only = [ModelId("local_only", client) for client in clients]
         return [CENTRAL] * bool(self.experiment.central_epochs) + [FEDERATED, *local_only]
 
@@ -122,6 +122,13 @@ def settle(resolved: Resolved, dataset: Dataset, folds: list[Fold], plan: Privac
         check_arguments(resolved.experiment.model)
     check_input(resolved.experiment.model, dataset.row_shape, plan.enabled)
     return Design(with_torch(resolved), dataset, folds, plan)
+
+
+def whole_fold(design: Design) -> Fold:
+    """Make the fold in which every row trains. It comes after the last, whose clients it has."""
+    experiment, index, owners = design.experiment, len(design.folds), design.folds[-1].owners
+    cohorts = Cohorts(clients=experiment.clients, seed=experiment.seed, fold=index)
+    return Fold(index, np.where(owners < 0, UNUSED, TRAIN).astype(np.int8), owners, cohorts)
 
 
 def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:

@@ -44,6 +44,7 @@ class EncodedFold:
     loss_weight: float = 1.0
     cap: RowCap = field(default_factory=RowCap)
     class_weights: np.ndarray | None = None
+    warnings: tuple[str, ...] = ()
 
     @property
     def plugin(self) -> Plugin:
@@ -117,7 +118,9 @@ def local_data(
 ) -> list[LocalData]:
     """Give each client its rows in the form that a query `takes`. Raw rows need nothing `encoded`."""
     dataset, (trained, tested) = design.dataset, zip(*holdings.values(), strict=True)
-    if takes == Takes.RAW:
+    if takes == Takes.TARGETS:
+        rows = [Rows(np.empty((len(own), 0)), dataset.targets[own], dataset.ids[own]) for own in trained]
+    elif takes == Takes.RAW:
         rows = [dataset.raw_rows(positions) for positions in trained]
     else:
         assert encoded is not None

@@ -57,7 +57,7 @@ class Federation:
         fold, experiment = encoded.fold, encoded.design.experiment
         kept = kept_weights(personal, getattr(model, "module", None), model.layout(start))
         layout = without(model.layout(start), kept)
-        self._encoded, self._honest, self._plan = encoded, encoded.with_settings(attack=Plugin(NONE)), plan
+        self.encoded, self._honest, self._plan = encoded, encoded.with_settings(attack=Plugin(NONE)), plan
         at_client, at_server = round_steps(self._honest, plan, model)
         self._attack = built_option(experiment.attack, "attack")
         self._hostile = attackers(experiment.attack, fold.cohorts)
@@ -105,16 +105,30 @@ class Federation:
     def client(self, data: LocalData, class_weights: np.ndarray | None = None) -> Client:
         """`class_weights` take the place of those that the settings ask for."""
         budget, hostile = self._budgets[data.client], data.client in self._hostile
-        if self._plan.by_record and data.size != self._encoded.fold.sizes[data.client]:
+        if self._plan.by_record and data.size != self.encoded.fold.sizes[data.client]:
             raise RuntimeError("A client's records are not those that its noise is sized for.")
         own = self._plan.for_client(data.size, budget)
         if (kind := (own.multiplier, hostile)) not in self._programs:
-            steps, _ = round_steps(self._encoded if hostile else self._honest, own, self.program.model)
+            steps, _ = round_steps(self.encoded if hostile else self._honest, own, self.program.model)
             self._programs[kind] = self.program.under(steps)
         if hostile:
-            data = poisoned(data, self._attack, self._encoded.design.dataset.task)
-        weights = class_weights_of(self._encoded, data.train) if class_weights is None else class_weights
+            data = poisoned(data, self._attack, self.encoded.design.dataset.task)
+        weights = class_weights_of(self.encoded, data.train) if class_weights is None else class_weights
         return Client(self._programs[kind], data, weights, budget)
+
+    def simulated(
+        self,
+        engine: Engine,
+        client_rows: Sequence[Rows],
+        hooks: Mapping[str, object],
+        class_weights: np.ndarray | None = None,
+    ) -> Simulation:
+        """Connect the server to a simulated client for each of `client_rows`."""
+        fold, clients = self.encoded.fold, []
+        for client, rows in enumerate(client_rows):
+            local = LocalData(client, fold.index, self.secret, rows, rows[:0], fold.records(client))
+            clients.append(self.client(local, class_weights))
+        return Simulation(engine, clients, self.strategy, self.server, hooks)
 
 
 def federate(
@@ -129,14 +143,9 @@ def federate(
     class_weights: np.ndarray | None = None,
     personal: object = None,
 ) -> tuple[Simulation, Trainer]:
-    """With a client for each of `client_rows`."""
+    """Simulate a federation with a client for each of `client_rows`, and give their trainer too."""
     federation = Federation(encoded, model, start, plan, seed, personal)
-    fold, clients = encoded.fold, []
-    for client, rows in enumerate(client_rows):
-        data = LocalData(client, fold.index, federation.secret, rows, rows[:0], records=fold.records(client))
-        clients.append(federation.client(data, class_weights))
-    simulation = Simulation(engine, clients, federation.strategy, federation.server, hooks)
-    return simulation, federation.program.trainer
+    return federation.simulated(engine, client_rows, hooks, class_weights), federation.program.trainer
 
 
 def class_weights_of(encoded: EncodedFold, rows: Rows) -> np.ndarray | None:

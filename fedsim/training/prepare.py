@@ -4,7 +4,7 @@ All of it comes from the clients' answers. A central or a local-only model asks 
 """
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -12,80 +12,80 @@ from fedsim.clients.centring import centre_table, whiten
 from fedsim.clients.group_sizes import GroupSizes
 from fedsim.clients.private_scaling import LIMIT, private_encoder
 from fedsim.clients.protocol import Clients
-from fedsim.clients.scaling import ColumnSummaries, pooled_encoder, pooled_spellings, scaling_warnings
+from fedsim.clients.scaling import ColumnRanges, ColumnSummaries, pooled_spellings, scaling_warnings
 from fedsim.clients.target import ClassCounts, fit_task, fit_task_privately
 from fedsim.data.cache import data_folder
-from fedsim.data.dataset import Encoder
+from fedsim.data.dataset import Dataset, Encoder
 from fedsim.data.encoding.table_encoder import Scaled, Stepped, TableEncoder
-from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.encoding.table_fitting import ByColumn, TablePreparation, usual_ranges
 from fedsim.models.family import Centring
 from fedsim.privacy.groups import choose_cap
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.simulated import SimulatedClients
-from fedsim.types import CENTRAL, FEDERATED, TRAIN
+from fedsim.types import CENTRAL, TRAIN
 
 
 def prepare_fold(design: Design, fold: Fold, clients: Clients) -> Encodings:
     """Prepare each model from what it may know: a local-only one from its rows, a private one from none."""
-    if design.private_preprocessing:
-        federated = prepare_privately(design, fold, clients)
-    else:
-        federated = prepare_exactly(design, fold, clients.merged())
+    merged, rows = clients.merged(), _training_rows(fold)
+    scaled = cache(partial(scale_exactly, design, fold, merged))
     encodings = {}
     for model in design.models(fold):
-        if model == FEDERATED:
-            encodings[model] = _with_cap(federated, clients)
-        elif model == CENTRAL:
-            encodings[model] = prepare_exactly(design, fold, clients.merged(), baseline=True)
-        else:
+        if model.client is not None:
             encodings[model] = prepare_local_only(design, fold, model.client)
+        elif model == CENTRAL:
+            encodings[model] = _centred(replace(scaled(), baseline=True), merged, rows)
+        elif design.private_preprocessing:
+            encodings[model] = _with_cap(prepare_privately(design, fold, clients), clients)
+        else:
+            encodings[model] = _with_cap(
+                _centred(_with_class_weights(scaled(), merged), merged, rows), clients
+            )
     return encodings
 
 
-def prepare_local_only(design: Design, fold: Fold, client: int | None) -> EncodedFold:
+def prepare_local_only(design: Design, fold: Fold, client: int) -> EncodedFold:
     """Prepare a model from one client's rows alone."""
-    return prepare_exactly(design, fold, SimulatedClients.of_one(design, fold, client), True, client)
+    alone, rows = SimulatedClients.of_one(design, fold, client), len(fold.positions(TRAIN, client))
+    encoder, _ = _exact_encoder(design.dataset, alone)
+    task = fit_task(design.dataset.task, alone.sum, rows)
+    return _centred(EncodedFold(design, fold, encoder, task, baseline=True), alone, rows)
 
 
-def prepare_exactly(
-    design: Design, fold: Fold, clients: Clients, baseline: bool = False, client: int | None = None
-) -> EncodedFold:
-    """Prepare a model from the exact answers of clients that hold all training rows, or one `client`'s."""
-    encoded = scale_exactly(design, fold, clients, baseline, client)
-    if (
-        design.experiment.balance_classes
-        and not (baseline or encoded.private)
-        and encoded.model.trains_on_sums
-    ):
-        counts = clients.sum(ClassCounts()).total.round().astype(int)
-        labels = np.repeat(np.arange(len(counts)), counts)
-        encoded = replace(encoded, class_weights=encoded.task.balanced_weights(labels))
-    return _centred(encoded, clients, _training_rows(design, fold, client))
+def scale_exactly(design: Design, fold: Fold, clients: Clients) -> EncodedFold:
+    """Fit the encoder and the task to all training rows, from the clients' exact answers."""
+    dataset, warnings = design.dataset, list[str]()
+    encoder, summaries = _exact_encoder(dataset, clients)
+    if dataset.at_sites:  # A simulation has learnt all this from reading its table.
+        design = replace(design, dataset=replace(dataset, spellings=pooled_spellings(summaries)))
+        warnings += scaling_warnings(summaries, dataset.site_names)
+    task = fit_task(dataset.task, clients.sum, _training_rows(fold))
+    return EncodedFold(design, fold, encoder, task, warnings=tuple(warnings))
 
 
-def scale_exactly(
-    design: Design, fold: Fold, clients: Clients, baseline: bool = False, client: int | None = None
-) -> EncodedFold:
-    """Fit only the encoder and the task, as `prepare_exactly` does."""
-    dataset = design.dataset
-    if dataset.at_sites and client is None:
-        assert isinstance(dataset.preparation, TablePreparation)
-        summaries = clients.ask(ColumnSummaries())
-        warnings = tuple(scaling_warnings(summaries, dataset.site_names))
-        encoder: Encoder = pooled_encoder(dataset.preparation, summaries)
-        dataset = replace(dataset, spellings=pooled_spellings(summaries), warnings=warnings)
-        design = replace(design, dataset=dataset)
-    else:
-        encoder = dataset.fit_encoder(fold.positions(TRAIN, client))
-    task = fit_task(dataset.task, clients.sum, _training_rows(design, fold, client))
-    return EncodedFold(design, fold, encoder, task, baseline)
+def _exact_encoder(dataset: Dataset, clients: Clients) -> tuple[Encoder, list[ByColumn]]:
+    """The encoder, and each client's summaries of the columns. Only a table's depends on the rows."""
+    table = dataset.preparation
+    if not isinstance(table, TablePreparation):
+        return dataset.fit_encoder(np.zeros(0, np.int64)), []
+    usual = usual_ranges(clients.ask(ColumnRanges())) if table.cuts_outliers else {}
+    summaries = clients.ask(ColumnSummaries(usual))
+    return table.encoder(summaries, usual), summaries
 
 
-def _training_rows(design: Design, fold: Fold, client: int | None) -> int:
-    if design.dataset.at_sites and client is None:
-        return int(fold.sizes.sum())
-    return len(fold.positions(TRAIN, client))
+def _training_rows(fold: Fold) -> int:
+    """Where privacy protects groups, a simulated fold's `sizes` count those."""
+    return int(fold.sizes.sum()) if fold.groups is None else len(fold.positions(TRAIN))
+
+
+def _with_class_weights(encoded: EncodedFold, clients: Clients) -> EncodedFold:
+    """Give all clients the same class weights, if the model learns from their sums."""
+    if encoded.private or not encoded.design.experiment.balance_classes or not encoded.model.trains_on_sums:
+        return encoded
+    counts = clients.sum(ClassCounts()).total.round().astype(int)
+    labels = np.repeat(np.arange(len(counts)), counts)
+    return replace(encoded, class_weights=encoded.task.balanced_weights(labels))
 
 
 def prepare_privately(design: Design, fold: Fold, clients: Clients) -> EncodedFold:

@@ -10,6 +10,7 @@ import numpy as np
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.protocol import Clients, Terms, answer
 from fedsim.clients.query import Query, SumQuery, Takes
+from fedsim.data.encoding.scaling import FEWEST_VALUES
 from fedsim.federation.flower.grids import Engine, LocalEngine
 from fedsim.federation.flower.query_app import QueryNode, collect_answers, masked_total
 from fedsim.privacy.plan import WITHOUT_PRIVACY, PrivacyPlan
@@ -47,8 +48,20 @@ class SimulatedClients(Clients):
         return cls(design, fold, LocalEngine(), WITHOUT_PRIVACY, train, test)
 
     def merged(self) -> "SimulatedClients":
-        """One client holds all rows. That is faster, and gives the same bits for any partition."""
-        return self.of_one(self._design, self._own_fold, None)
+        """Merge into one client, or into a table's sites, which then answer as real ones would.
+
+        That is faster, and gives the same bits for any partition.
+        """
+        design, fold, train = self._design, self._own_fold, self._own_fold.positions(TRAIN)
+        if design.dataset.sites is None or design.dataset.kind != "table":
+            return self.of_one(design, fold, None)
+        sites = design.dataset.sites[train]
+        by_site = [train[sites == site] for site in np.unique(sites)]
+        if min(map(len, by_site)) < FEWEST_VALUES:
+            return self.of_one(design, fold, None)
+        return SimulatedClients(
+            design, fold, LocalEngine(), WITHOUT_PRIVACY, by_site, [train[:0]] * len(by_site)
+        )
 
     def local_data(self, query: Query, encoding: EncodedFold | None) -> list[LocalData]:
         """Each client's rows as the query takes them. Only a sum's draws come from the secret."""

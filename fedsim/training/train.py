@@ -22,7 +22,7 @@ from fedsim.runtime.turns import side_by_side
 from fedsim.settings.plugins import Plugin
 from fedsim.store.records import storable
 from fedsim.training.encode import EncodedFold, Encodings
-from fedsim.training.federate import federate
+from fedsim.training.federate import Federation
 from fedsim.training.history import RoundListener
 from fedsim.training.simulated import SimulatedClients
 from fedsim.training.workspace import Workspace
@@ -84,10 +84,14 @@ class Job:
         trainer: Trainer,
         start: ArrayDict,
         rounds: int,
-        held_out: list[Rows],
+        held_out: list[Rows] | None,
         watch: Watcher | None = None,
     ) -> Training:
-        """`held_out` are the validation rows and the test rows."""
+        """Run the rounds. `held_out` are the validation rows and the test rows, unless they lie at sites."""
+        settled = None if self.encoded.private else self.encoded.family.settled
+        if held_out is None:
+            done = run_rounds(learner, start, rounds, self.label, self.checkpoint, settled=settled)
+            return Training(done, np.zeros(0), trainer.path)
         design, (validation, test) = self.encoded.design, held_out
         experiment, task = design.experiment, self.encoded.task
 
@@ -98,7 +102,6 @@ class Job:
         if experiment.patience is not None and len(judged):
             stopping = Stopping(experiment.patience, task.stopping_metrics, scorer(judged))
         measure = scorer(test) if self.reported else None
-        settled = None if self.encoded.private else self.encoded.family.settled
         validated = self.reported and len(validation) > 0
         validate = scorer(validation) if validated and experiment.validation else None
         observers = (measure, watch, settled, validate, self.listen)
@@ -191,15 +194,14 @@ def _train_baseline(job: Job, client: int | None) -> Training:
 
 
 def train_federated(job: Job, plan: PrivacyPlan) -> Training:
-    encoded, fold, engine = job.encoded, job.encoded.fold, job.workspace.engine
+    encoded, engine = job.encoded, job.workspace.engine
     watch, hooks = _watcher(encoded, engine) if job.reported else (None, {})
     model = encoded.new_model(job.seed)
-    parts = [*fold.by_client(TRAIN), fold.positions(VALIDATION), fold.positions(TEST)]
-    *clients, validation, test = encoded.rows(parts, model)
     start = encoded.start(model, job.seed)
-    simulation, trainer = federate(encoded, engine, model, start, clients, plan, job.seed, hooks)
+    federation = Federation(encoded, model, start, plan, job.seed)
+    simulation, held_out = job.workspace.consortium.connect(federation, engine, hooks)
     rounds = encoded.design.experiment.rounds
-    training = job.run(simulation, trainer, start, rounds, [validation, test], watch)
+    training = job.run(simulation, federation.program.trainer, start, rounds, held_out, watch)
     if not any(each.traffic and each.traffic.released for each in training.rounds.history):
         raise TrainingError(
             f"No round changed {job.label}: the strategy chose no clients, too few replied, or it returned "

@@ -1,10 +1,44 @@
-"""Where a study's work runs and is kept."""
+"""Where a study's work runs and is kept, and how it reaches its clients."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from fedsim.clients.protocol import Clients
 from fedsim.federation.flower.grids import Engine
+from fedsim.federation.flower.simulation import Simulation
 from fedsim.store.checksums import Stamps
 from fedsim.store.jobs import Jobs
+from fedsim.training.design import Design, Fold, whole_fold
+from fedsim.training.federate import Federation
+from fedsim.training.simulated import SimulatedClients
+from fedsim.types import TEST, TRAIN, VALIDATION, Rows
+
+
+class Consortium:
+    """A study's clients in all folds. These are simulated; a hub's subclass reaches real sites."""
+
+    @contextmanager
+    def convened(self, design: Design) -> Iterator[Design]:
+        """Reach the clients, and give the design with their true sizes."""
+        yield design
+
+    def clients(self, design: Design, fold: Fold, engine: Engine) -> Clients:
+        """Give a fold's clients, for queries."""
+        return SimulatedClients.of_fold(design, fold, engine)
+
+    def whole_fold(self, design: Design) -> Fold:
+        """Give the fold in which every row trains."""
+        return whole_fold(design)
+
+    def connect(
+        self, federation: Federation, engine: Engine, hooks: Mapping[str, object]
+    ) -> tuple[Simulation, list[Rows] | None]:
+        """Connect a server to its clients. A simulation also gives the validation and test rows."""
+        encoded, fold = federation.encoded, federation.encoded.fold
+        parts = [*fold.by_client(TRAIN), fold.positions(VALIDATION), fold.positions(TEST)]
+        *clients, validation, test = encoded.rows(parts, federation.program.model)
+        return federation.simulated(engine, clients, hooks), [validation, test]
 
 
 @dataclass(frozen=True)
@@ -17,3 +51,4 @@ class Workspace:
     controls_id: str = ""
     earlier_files: Stamps = field(default_factory=dict)
     """What lay in the run's folder at the start, such as a user's notes. Any other file gets a checksum."""
+    consortium: Consortium = field(default_factory=Consortium)

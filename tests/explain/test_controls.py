@@ -16,7 +16,7 @@ from fedsim.federation.sampling import Cohorts
 from fedsim.report.findings.controls import conclusions
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import group_runs
-from fedsim.study.run import run_study
+from fedsim.study.run import prepare, run_study
 from fedsim.training import controls
 from fedsim.training.controls import drawn_alike
 from fedsim.types import FEDERATED, MATCHED, Rows
@@ -177,7 +177,7 @@ def test_runs_that_differ_only_in_epsilon_share_their_controls_and_nothing_noise
     def at(epsilon, shared):
         settings = SMALL | FEW | {"privacy": Privacy(epsilon=epsilon, clip=1), "rounds": 2}
         run = run_study(
-            Experiment(**settings, output=tmp_path / f"with-{shared}"), tmp_path / shared
+            prepare(Experiment(**settings, output=tmp_path / f"with-{shared}")), shared=tmp_path / shared
         ).stored()
         return run.table("control_pairs"), sorted((tmp_path / shared).iterdir())
 

@@ -4,14 +4,16 @@ from torch import nn
 
 from fedsim.errors import SettingsError
 from fedsim.models.neural.build import build_model, load_weights, trainable, weights_of
+from fedsim.settings.families import check_arguments, check_input
 from fedsim.settings.plugins import Plugin
 from fedsim.tasks.classification import Classification
 
 
 def build(plugin, input_shape=(4,), classes=3, seed=0):
-    return build_model(
-        Plugin.of(plugin), input_shape, Classification(("",) * classes), np.random.default_rng(seed)
-    )
+    if (plugin := Plugin.of(plugin)).is_built_in("model"):
+        check_arguments(plugin)
+        check_input(plugin, input_shape)
+    return build_model(plugin, input_shape, Classification(("",) * classes), np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize(

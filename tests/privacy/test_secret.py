@@ -77,7 +77,7 @@ def draws_of(study, monkeypatch, tmp_path):
 
 
 def shared(first, second):
-    return np.isclose(first, second, atol=1e-6, rtol=0).sum()
+    return np.isclose(np.array(first)[:, None], second, atol=1e-7, rtol=0).sum()
 
 
 @pytest.mark.parametrize("kind", KINDS)

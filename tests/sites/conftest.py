@@ -116,7 +116,7 @@ class Consortium:
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # Nor the owners', which take longer than the study.
                 patch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: None)
-            run_at_sites(study, agreement, lambda: self.connected(agreement, forgetful))
+            run_at_sites(study, lambda: self.connected(agreement, forgetful))
         return fedsim.load(study.folder)
 
     def run(self, *words, **options):

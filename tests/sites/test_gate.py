@@ -374,7 +374,7 @@ def test_keyless_requests_of_800_mb_leave_the_link_small_and_a_study_as_usual(co
             return replies
 
         study = checked_study(agreement, output=sites.root / "beside", report=False, workers=1)
-        run_at_sites(study, agreement, lambda: nullcontext(Sites(agreement, carry, PATIENCE)))
+        run_at_sites(study, lambda: nullcontext(Sites(agreement, carry, PATIENCE)))
         status = Path(f"/proc/{process.pid}/status").read_text()
         assert int(status.partition("VmHWM:")[2].split()[0]) * 1024 < 300e6
         assert len(sent) >= 20 and max(sent) < HUGE / 10

@@ -161,7 +161,7 @@ def test_the_policy_holds_at_approval_and_at_each_request(consortium, hospitals,
 def test_a_file_with_no_small_group_passes_that_rule(consortium, keys):
     sites = consortium()
     sites.set_policy("north", allow_small_groups=False)
-    assert ask(sites, sites.approved(*keys("ill"), *QUICK), ColumnSummaries()).code is None
+    assert ask(sites, sites.approved(*keys("ill"), *QUICK), ColumnSummaries({})).code is None
 
 
 def test_the_ledger_lasts_across_studies_and_restarts(consortium, keys, capsys):
@@ -215,7 +215,7 @@ def test_a_hub_gets_no_release_beyond_the_plan(consortium, keys):
         (other, [1, 1], {}),
         (other, [3], {}),
         (other, [1], {"fold": 1}),
-        (ColumnSummaries(), [1], {}),
+        (ColumnSummaries({}), [1], {}),
         (TargetSums(), [1], {}),
         (ClassCounts(), [1], {}),
         (GlmSums("derivatives", {}), [1], {}),

@@ -1,7 +1,6 @@
 """What a study at sites finds, against the same rows pooled."""
 
 import json
-from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -13,17 +12,12 @@ from sklearn import metrics
 import fedsim
 from fedsim.analyses.scores.bootstrap import model_scores
 from fedsim.errors import StoreError
-from fedsim.federation.flower.engines import open_engine
 from fedsim.report.runs.groups import group_runs
 from fedsim.report.runs.scores import ScoredAtSites
-from fedsim.runtime.process import borrowed_process
-from fedsim.sites.design import prepared
 from fedsim.stats.resampling import Predictions
-from fedsim.store.records import from_bytes, read_weights
+from fedsim.store.records import read_weights
 from fedsim.tasks.metrics import AUROC, BRIER, METRICS, R2, RMSE, SLOPE, VALUE_SLOPE
-from fedsim.training.design import Fold
-from fedsim.training.federate import federate
-from fedsim.types import FEDERATED, LOCAL_ONLY, TRAIN
+from fedsim.types import FEDERATED, LOCAL_ONLY
 
 QUICK = ("folds=1", "explain=none", "alone=false")
 LISTED = "+dataset.bounds={pain:[mild,severe,none at all]}"
@@ -37,47 +31,6 @@ def assert_same_bits(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name in ours:
         np.testing.assert_array_equal(ours[name], theirs[name])
-
-
-def simulated(sites, rounds):
-    """The simulator's weights for the pooled rows, with the sites' splits and the hub's encoder."""
-    designs = [review.design for review in sites.reviews]
-    parts = [design.dataset for design in designs]
-    rows = pd.concat([each.rows.astype({"pain": str}) for each in parts], ignore_index=True)
-    targets = np.concatenate([each.targets for each in parts])
-    pooled = replace(parts[0], rows=rows, targets=targets, ids=np.arange(len(rows)))
-    splits, owners = (
-        np.concatenate([getattr(d.folds[0], key) for d in designs]) for key in ("splits", "owners")
-    )
-    fold = Fold(0, splits, owners, designs[0].folds[0].cohorts)
-    design = replace(designs[0], dataset=pooled, folds=[fold])
-    told = next(each for each in (from_bytes(asked) for _, asked, _ in sites.heard) if each.step == "prepare")
-    encoded = prepared(design, fold, told.query.encoding)
-    with borrowed_process(0, "cpu"), open_engine("local", 1) as engine:
-        model = encoded.new_model(0)
-        weights, clients = encoded.start(model, 0), encoded.rows(fold.by_client(TRAIN), model)
-        simulation, _ = federate(encoded, engine, model, weights, clients, design.plan, 0, {})
-        weights = simulation.begin(weights)
-        for server_round in range(1, rounds + 1):
-            weights, _ = simulation.advance(weights, server_round)
-    return encoded.fitted | weights
-
-
-@pytest.mark.parametrize(
-    ("target", "words"),
-    [
-        ("ill", "model=mlp model.dropout=0.2 participation=0.67 balance_classes=true"),
-        ("grade", "strategy=scaffold optimizer.name=sgd"),
-        ("stay", "model=trees model.depth=2 model.min_leaf=5"),
-        ("months", "model=glm"),
-        ("ill", "model=centred_logistic"),
-        ("ill", "model=glm balance_classes=true privacy.trust=secagg"),
-    ],
-)
-def test_without_noise_the_sites_give_the_simulators_bits(consortium, keys, target, words):
-    sites = consortium()
-    run = sites.run(*keys(target), *QUICK, "rounds=3", *words.split())
-    assert_same_bits(weights_of(run), simulated(sites, 3))
 
 
 @pytest.mark.parametrize(

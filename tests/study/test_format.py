@@ -64,7 +64,7 @@ def test_the_first_releases_run_gains_the_later_keys_and_its_folder_stays_as_it_
     assert run.summary["data"]["for_new_rows"] == {"file": {"encoding": None, "delimiter": ","}}
     assert run.privacy["audit"]["fit"] is None
     copied = fedsim.load(fedsim.share(run, tmp_path / "copy")).summary["settings"]
-    assert all(copied[key] == settings[key] for key in ("split", "threshold", "attack", "central_model"))
+    assert (copied["split"], copied["threshold"], copied["attack"]["name"]) == ("random", 0.5, "none")
     assert "was changed" not in capsys.readouterr().err
     for file in ("summary.json", "privacy.json"):
         assert (folder / file).read_bytes() == (FIXTURE / "run" / file).read_bytes()

@@ -2,22 +2,56 @@
 
 import numpy as np
 
+from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
 from fedsim.analyses.explanations.drift import add_drift
 from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer
 from fedsim.analyses.explanations.floors import add_floors
 from fedsim.analyses.explanations.fold_explanations import FoldExplanations, importance
 from fedsim.analyses.explanations.shared_backgrounds import add_shared_backgrounds
+from fedsim.analyses.explanations.tables import explanation_tables
 from fedsim.clients.explanations import ImportanceShares
 from fedsim.clients.protocol import Clients
 from fedsim.explain.private_importance import rows_used
 from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_LOCAL, LOCAL_GAP, PERSONAL_GAP, PERSONAL_LOCAL
-from fedsim.training.controls import Controls
+from fedsim.training.controls import Controls, train_controls
+from fedsim.training.design import Design
 from fedsim.training.encode import Encodings
 from fedsim.training.train import Trainings
 from fedsim.training.workspace import Workspace
 from fedsim.types import FEDERATED, PERSONAL, ArrayDict
 
 _MOST_RELEASED_ROWS = {"table": 50_000, "array": 5000, "image": 1000}
+
+
+@listed_analysis
+class RowExplanations(Analysis):
+    """Explains test rows under each scenario, trains the controls, and stores how far they all agree."""
+
+    needs_pooled_rows = True
+
+    def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
+        super().__init__(design, workspace, results)
+        self._folds: list[FoldExplanations] = []
+
+    @classmethod
+    def applies(cls, design: Design) -> bool:
+        return design.experiment.explain is not None
+
+    def add_fold(self, trained: TrainedFold) -> None:
+        controls = train_controls(trained.encodings, self.workspace)
+        explained = explain_fold(
+            trained.encodings, trained.trainings, trained.clients, controls, self.workspace
+        )
+        self._folds.append(explained)
+
+    def finish(self) -> None:
+        settings, results = self.design.experiment.explain, self.results
+        assert settings is not None
+        tables, results.facts["explanations"], warnings = explanation_tables(
+            settings, self.design.dataset, self._folds
+        )
+        results.tables |= {file: [table] for file, table in tables.items()}
+        results.warnings += warnings
 
 
 def explain_fold(

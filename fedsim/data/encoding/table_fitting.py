@@ -1,20 +1,20 @@
 """Fitting a table's encoder: on training rows, or under privacy without looking at them."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedsim.data.dataset import Dataset
-from fedsim.data.encoding.table_encoder import Hashed, OneHot, Part, Scaled, TableEncoder
-from fedsim.data.limits import MAX_LEVELS
+from fedsim.data.encoding import scaling
+from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncoder
 from fedsim.data.tables.cells import Column
-from fedsim.data.tables.outliers import outlier_warnings, outliers
+from fedsim.data.tables.outliers import outlier_warnings
 from fedsim.tasks.classification import Classification
 
-_LEAST_LIMIT = 5.0
+ByColumn = dict[str, Any]
 SCHEMA_NOTE = (
     "The table's layout is taken as public: the names, kinds and notation of its columns, which columns and "
     "rows are left out, and the names of the classes and sites. The account of how it was read, and the "
@@ -32,12 +32,36 @@ class TablePreparation:
     cuts_outliers: bool = False
 
     def fit(self, rows: pd.DataFrame) -> TableEncoder:
-        parts = [
-            _fit_levels(column, rows[column.name])
+        """Fit the encoder for one party that holds all these rows."""
+        usual = usual_ranges([self.ranges(rows)])
+        return self.encoder([self.summaries(rows, usual)], usual)
+
+    def ranges(self, rows: pd.DataFrame, least: int = 1) -> ByColumn:
+        """Give one party's range of each number whose outliers are cut off."""
+        cut = [column for column in self.columns if self.cuts_outliers and column.kind in ("number", "date")]
+        return {column.name: scaling.own_range(column.numbers(rows[column.name]), least) for column in cut}
+
+    def summaries(
+        self, rows: pd.DataFrame, usual: ByColumn, groups: np.ndarray | None = None, least: int = 1
+    ) -> ByColumn:
+        """Summarise one party's columns, given all parties' `usual` ranges."""
+        return {
+            column.name: scaling.category_summary(column, rows[column.name], groups, least)
             if column.kind == "category"
-            else _fit_scale(column, rows[column.name], self.cuts_outliers)
+            else scaling.number_summary(column.numbers(rows[column.name]), usual.get(column.name))
             for column in self.columns
-        ]
+        }
+
+    def encoder(self, summaries: Sequence[ByColumn], usual: ByColumn) -> TableEncoder:
+        """Make the encoder from all parties' summaries."""
+        parts: list[Part] = []
+        for column in self.columns:
+            own = [each[column.name] for each in summaries]
+            if column.kind == "category":
+                declared = getattr(self.public.get(column.name), "levels", ())
+                parts.append(scaling.one_hot(column, own, declared))
+            else:
+                parts.append(scaling.scaled_number(column, own, usual.get(column.name), self.cuts_outliers))
         return TableEncoder(tuple(parts))
 
     @property
@@ -74,29 +98,9 @@ class TablePreparation:
         return {"kinds": [column.kind for column in self.columns], "public": public}
 
 
-def _fit_scale(column: Column, cells: pd.Series, cuts_outliers: bool) -> Scaled:
-    x = column.numbers(cells)
-    known = x[~np.isnan(x)]
-    flag = len(known) < len(x)
-    if not known.size:
-        return Scaled(column, 0.0, 1.0, limit=0.0, flag=flag)
-    if known.min() == known.max():
-        return Scaled(column, float(known[0]), 1.0, flag=flag)
-    far = outliers(known) if cuts_outliers else np.zeros(len(known), bool)
-    rest = known[~far]
-    scaled = Scaled(column, float(rest.mean()), float(rest.std()) or 1.0, flag=flag)
-    if not cuts_outliers:
-        return scaled
-    # An outlier can also lie among the test rows alone.
-    reach = float(np.abs(rest - scaled.centre).max() / scaled.scale)
-    return replace(scaled, limit=reach if far.any() else max(_LEAST_LIMIT, 2 * reach))
-
-
-def _fit_levels(column: Column, cells: pd.Series) -> OneHot:
-    codes, keys = column.categories(cells)
-    counts = pd.Series(np.bincount(codes, minlength=len(keys))).groupby(keys).sum()
-    commonest = counts[counts > 0].sort_values(ascending=False, kind="stable").index[:MAX_LEVELS]
-    return OneHot(column, tuple(sorted(commonest)))
+def usual_ranges(ranges: Sequence[ByColumn]) -> ByColumn:
+    """Join all parties' ranges, column by column."""
+    return {name: scaling.usual_range([each[name] for each in ranges]) for name in ranges[0]}
 
 
 def published_table(

@@ -31,8 +31,8 @@ def outlier_warnings(columns: Mapping[str, np.ndarray], cut_off: bool = True) ->
     if not found:
         return []
     fate = (
-        "They are cut off at the others' range, except by model=glm without privacy, whose fit they can "
-        "decide. If they are errors, mend them, or name them in dataset.missing."
+        "They are left out of the scaling and cut off, except by model=glm without privacy, whose fit they "
+        "can decide. If they are errors, mend them, or name them in dataset.missing."
         if cut_off
         else "They are left as they are, as in the published study, so they set those columns' scale."
     )

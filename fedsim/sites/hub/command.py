@@ -154,7 +154,7 @@ def run(options: Namespace) -> str:
             yield Sites(agreement, end.exchange, wait)
 
     checked = checked_study(agreement, **{key: getattr(own, key) for key in _own_keys()})
-    run_at_sites(checked, agreement, connect)
+    run_at_sites(checked, connect)
     return _closing(checked.folder, own.report)
 
 

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedsim.data.outcome import Outcome
 from fedsim.data.tables.cells import TRUTH, as_list, as_text, canonical, key_of
 from fedsim.data.tables.columns import is_range
+from fedsim.data.tables.roles import levels_of
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.agreement import FORMAT, KINDS, TABLE_KEYS, Agreement, parse_agreement, plain_settings
@@ -33,6 +35,8 @@ def draft(
     names = [each.site for each in sites]
     if len(set(names)) < max(len(names), 2):
         raise SettingsError(f"A study needs two or more different sites, and got {listed(names) or 'none'}.")
+    sites = [sites[place] for place in study_order(names)]
+    names = [each.site for each in sites]
     if not is_auto(experiment.clients) and experiment.clients != len(sites):
         raise SettingsError(f"clients={experiment.clients}, and there are {len(sites)} sites. Leave it out.")
     if experiment.privacy.enabled and is_auto(experiment.folds):  # Each fold would spend ε again.
@@ -57,6 +61,11 @@ def draft(
         )
     agreement = replace(agreement, resolved=plain_settings(resolved.experiment))
     return parse_agreement(agreement.text, "that these keys make"), notices
+
+
+def study_order(names: Sequence[str]) -> list[int]:
+    """Sort sites as a table's are, so that each has the number, and the draws, that a simulation gives it."""
+    return list(np.argsort(levels_of(pd.Series(names)).codes, kind="stable").tolist())
 
 
 def _named(names: Any) -> list[str]:

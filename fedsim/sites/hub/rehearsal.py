@@ -17,7 +17,7 @@ from fedsim.runtime.progress import notice
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.cards import check_name
 from fedsim.sites.description import Description
-from fedsim.sites.hub.drafting import draft
+from fedsim.sites.hub.drafting import draft, study_order
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.messages import MEANINGS
 from fedsim.store.files import make_private_folder
@@ -85,6 +85,8 @@ def rehearse(
     if kept and kept.exists() and not (kept.is_dir() and next(kept.iterdir(), None) is None):
         raise SettingsError(f"--sites needs a new or empty folder, and {kept} is not one.")
     names, shown = site_names(files), [word for word in words if word.lstrip("+").startswith("dataset.")]
+    order = study_order(names)
+    names, files = [names[place] for place in order], [files[place] for place in order]
     with ExitStack() as stack:
         root, sites = Path(stack.enter_context(TemporaryDirectory(prefix="fedsim-"))), []
         for number, (name, file) in enumerate(zip(names, files, strict=True)):
@@ -146,7 +148,7 @@ def rehearse(
                     site.child.tell({"port": end.port})
                 yield Sites(agreement, carry, wait)
 
-        run_at_sites(study, agreement, connect, rehearsal=True)
+        run_at_sites(study, connect)
     return study.folder
 
 

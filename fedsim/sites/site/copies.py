@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.data.encoding.table_encoder import TableEncoder
-from fedsim.results import Run
+from fedsim.runtime.children import run_module
 from fedsim.sites import tables
 from fedsim.sites.design import identity_of
 from fedsim.sites.disclosure import privacy_at_sites, what_leaves
@@ -32,8 +32,6 @@ def write_owners_report(
     review: Review, folder: Path, federated: Sequence[Trained], alone: Sequence[Trained]
 ) -> Path:
     """Store the models with this site's exact scores and explanations, and draw their report."""
-    from fedsim.report.build import build_report  # It imports matplotlib.
-
     design, client = review.design, review.client
     scored = {client: scoring.score_summary(review, federated, alone, least=1)}
     sizes = {"rows": len(design.dataset), "tested": sum(len(each.tested) for each in federated)}
@@ -51,7 +49,9 @@ def write_owners_report(
     _write_run(
         review, folder, federated, alone, {file: each for file, each in found.items() if len(each)}, facts
     )
-    return build_report([Run(folder)], folder, workers=1)
+    # In a process of its own: nothing that answers a hub imports the report, whose code is in no run's id.
+    run_module("fedsim.report", str(folder.absolute()))
+    return folder / "report.html"
 
 
 def _write_run(

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.dataset import Encoder
-from fedsim.data.splitters import split_by_position, split_folds
+from fedsim.data.splitters import split_by_position, split_own_rows
 from fedsim.data.tables.cells import Column
 from fedsim.errors import FedsimError
 from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan
-from fedsim.runtime.seeds import generator
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class
 from fedsim.sites.agreement import Agreement, plain_settings
@@ -206,15 +205,16 @@ def own_folds(
     Under noise no value has a part in that, and the draw is the `secret`'s. A public draw of places would not
     do: in a sorted file, one patient's values can move the others to other places.
     """
-    seed = int(generator(experiment.seed, "site's folds", client).integers(2**62))
     parts: list[tuple[np.ndarray, Records | None]] = []
     if experiment.privacy.noisy:
-        for of_records in split_by_position(dataset.size, experiment.folds, secret or seed):
+        for of_records in split_by_position(dataset.size, experiment.folds, secret or experiment.seed):
             splits, trains = of_records[dataset.records], of_records == TRAIN
             numbers = np.cumsum(trains) - 1
             parts.append((splits, Records(numbers[dataset.records[splits == TRAIN]], int(trains.sum()))))
     else:
-        parts = [(splits, None) for splits in split_folds(dataset, experiment.folds, 0.0, seed)]
+        parts = [
+            (splits, None) for splits in split_own_rows(dataset, client, experiment.folds, experiment.seed)
+        ]
     folds: list[Fold] = []
     for index, (splits, records) in enumerate(parts):
         size = records.count if records else int(np.sum(splits == TRAIN))

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.analyses.coefficients import whole_fold
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.protocol import Terms, answer
 from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, scopes_of
@@ -26,7 +25,7 @@ from fedsim.sites.site.preparation import require_row_by_row
 from fedsim.sites.site.review import Review
 from fedsim.sites.site.scoring import Trained
 from fedsim.store.jobs import Jobs
-from fedsim.training.design import Fold
+from fedsim.training.design import Fold, whole_fold
 from fedsim.training.encode import EncodedFold, local_data
 from fedsim.training.federate import Federation
 from fedsim.training.prepare import prepare_local_only
@@ -82,8 +81,8 @@ class Steps:
 
     def _local(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
         fold, client = self._fold, self.review.client
-        encoded = None if encoding is None or query.takes == Takes.RAW else self._checked(encoding)
-        _require(encoded or query.takes == Takes.RAW)
+        _require((encoding is not None) == query.takes.needs_encoding)
+        encoded = None if encoding is None else self._checked(encoding)
         own = {client: (fold.positions(TRAIN), fold.positions(TEST))}
         [local] = local_data(self.design, fold, encoded, query.takes, own, self._secret)
         return replace(local, records=fold.records(client), least=self.review.policy.min_named)
@@ -152,7 +151,7 @@ class Steps:
         design, model, found = self.design, ModelId("local_only", self.review.client), []
         workspace = Workspace(Jobs(self._results / "jobs"), LocalEngine())
         for fold in design.folds if design.experiment.alone else ():
-            encoded = prepare_local_only(design, fold, model.client)
+            encoded = prepare_local_only(design, fold, self.review.client)
             found.append(Trained(encoded, train_model(model, encoded, workspace).weights))
         return found
 

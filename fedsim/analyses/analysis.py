@@ -1,0 +1,71 @@
+"""Analyses: what a study works out from its trained models and its clients, fold by fold."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import pandas as pd
+
+from fedsim.clients.protocol import Clients
+from fedsim.training.design import Design, Fold
+from fedsim.training.encode import Encodings
+from fedsim.training.train import Trainings
+from fedsim.training.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class TrainedFold:
+    """One fold, with its clients and all its models."""
+
+    fold: Fold
+    clients: Clients
+    encodings: Encodings
+    trainings: Trainings
+
+
+@dataclass
+class Results:
+    """What a study stores: the pieces of its `tables` by file, privacy.json, and `facts` for its summary."""
+
+    tables: defaultdict[str, list[pd.DataFrame]] = field(default_factory=lambda: defaultdict(list))
+    privacy: dict[str, Any] = field(default_factory=dict)
+    facts: dict[str, Any] = field(default_factory=lambda: {"explanations": {}})
+    warnings: list[str] = field(default_factory=list)
+
+
+class Analysis(ABC):
+    """It sees each fold once that is trained, and adds what it finds to the study's `results`."""
+
+    needs_pooled_rows: ClassVar[bool] = False
+    """Whether it reads the rows itself, which only a simulation can. Any other only asks the clients."""
+
+    def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
+        self.design, self.workspace, self.results = design, workspace, results
+
+    @classmethod
+    def applies(cls, design: Design) -> bool:
+        """Whether the study asks for it."""
+        return True
+
+    @abstractmethod
+    def add_fold(self, trained: TrainedFold) -> None: ...
+
+    def finish(self) -> None:  # noqa: B027 - most have nothing left to do
+        """Add what needs all folds."""
+
+
+ANALYSES: list[type[Analysis]] = []
+Listed = TypeVar("Listed", bound=type[Analysis])
+
+
+def listed_analysis(analysis: Listed) -> Listed:
+    """Add an analysis to those that a study runs."""
+    ANALYSES.append(analysis)
+    return analysis
+
+
+def analyses_for(design: Design) -> list[type[Analysis]]:
+    """List the analyses that a study asks for, and can run where its rows lie."""
+    at_sites = design.dataset.at_sites
+    return [each for each in ANALYSES if each.applies(design) and not (at_sites and each.needs_pooled_rows)]

@@ -1,0 +1,87 @@
+"""A simulation's privacy.json: what each client spent, and what ε does not cover."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
+from fedsim.privacy.statement import privacy_record
+from fedsim.settings.families import family_class
+from fedsim.training.design import Design, Fold
+from fedsim.training.workspace import Workspace
+from fedsim.types import FEDERATED
+
+
+@listed_analysis
+class PrivacySpent(Analysis):
+    """Keeps the ledger of all folds, and states the guarantee that follows from it."""
+
+    needs_pooled_rows = True
+
+    def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
+        super().__init__(design, workspace, results)
+        self._ledger: list[dict[str, int]] = []
+
+    def add_fold(self, trained: TrainedFold) -> None:
+        self._ledger += ledger_entries(self.design, trained.fold, trained.trainings[FEDERATED][0].turns)
+
+    def finish(self) -> None:
+        design, groups = self.design, self.design.dataset.groups
+        largest_group = 1 if groups is None else int(np.unique(groups, return_counts=True)[1].max())
+        self.results.privacy = privacy_record(
+            design.plan, self._ledger, largest_group, list(_uncovered(design))
+        )
+
+
+def ledger_entries(design: Design, fold: Fold, turns: dict[int, int]) -> list[dict[str, int]]:
+    """Secret draws are paid for in every round, whether or not the client was drawn."""
+    budgets = fold.cohorts.budgets(design.experiment.rounds)
+    charged = budgets if fold.cohorts.sampling == "poisson" else turns
+    counts: dict[str, Any] = {"rows": fold.sizes, "budget": budgets, "turns": charged}
+    return [
+        {"fold": fold.index, "client": client, **{key: int(each[client]) for key, each in counts.items()}}
+        for client in turns
+    ]
+
+
+def _uncovered(design: Design) -> Iterator[str]:
+    experiment = design.experiment
+    if design.private_preprocessing:
+        yield from design.dataset.preparation.private_not_covered
+    else:
+        yield (
+            "With privacy.preprocessing=exact, scaling, imputing, categories and any centring or whitening "
+            "were fitted on the private rows without noise. They are outside ε, and the model depends on "
+            "them: the stated ε holds only if they are taken as public."
+        )
+    if design.dataset.task.name == "survival":
+        yield (
+            "The horizon at which risks are read off the model and scored is taken as public. Unless "
+            "dataset.horizon gives it, it is a rounded quantile of all rows' times. Training does not use it."
+        )
+    if family_class(experiment.model).has_coefficients:
+        yield (
+            "The estimates in coefficients.csv follow from the first fold's private model. Which categories "
+            "it names, and which is each column's reference, are read from the rows without noise."
+        )
+    if experiment.start:
+        yield "The start weights are taken as public. If they were trained on these rows, ε does not hold."
+    if experiment.personal.target != "none":
+        yield "The personal models. Each learns from its client's rows without noise, and must stay there."
+    if experiment.validation:
+        yield "The validation scores have no noise. Settings that are chosen by them lie outside ε."
+    if not experiment.attack.is_built_in("attack"):
+        yield f"An attacker's rows are covered only if {experiment.attack.name} changes each label by itself."
+    if experiment.hooks:
+        yield f"What the hooks return ({', '.join(experiment.hooks)}) leaves the clients without noise."
+    if experiment.explain and experiment.explain.mend:
+        yield "The shared backgrounds (federated moments and k-means) leave the clients without noise."
+    if experiment.explain and experiment.explain.floors:
+        yield "The further models behind the seed floor each spend the budget again."
+        yield (
+            "The controls for the explanations train on the same rows without noise. They are not private, "
+            "nor are the distances and findings that come from them."
+        )
+    if experiment.privacy.audit:
+        yield "The audit trains further models on the same rows, one of them without noise."

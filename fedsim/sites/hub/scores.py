@@ -1,0 +1,75 @@
+"""What the hub learns of a study's models from the sites, which score and explain them on their own rows."""
+
+from typing import Any
+
+import numpy as np
+
+from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
+from fedsim.analyses.privacy_spent import ledger_entries
+from fedsim.explain.backgrounds import from_moments
+from fedsim.runtime.seeds import generator
+from fedsim.sites import tables
+from fedsim.sites.design import DeclaredTable
+from fedsim.sites.disclosure import privacy_at_sites, what_leaves
+from fedsim.sites.queries import Explanations, InputMoments, Join, KeepModel, Scores
+from fedsim.training.design import Design
+from fedsim.training.workspace import Workspace
+from fedsim.types import FEDERATED
+from fedsim.wording import listed
+
+
+@listed_analysis
+class SiteScores(Analysis):
+    """Gives the sites each fold's model, and stores what they tell of it, and what ε they spent."""
+
+    def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
+        super().__init__(design, workspace, results)
+        self._folds: list[TrainedFold] = []
+
+    @classmethod
+    def applies(cls, design: Design) -> bool:
+        return design.dataset.at_sites
+
+    def add_fold(self, trained: TrainedFold) -> None:
+        trained.clients.ask(KeepModel(dict(sorted(trained.trainings[FEDERATED][0].weights.items()))))
+        self._folds.append(trained)
+
+    def finish(self) -> None:
+        design, results, clients = self.design, self.results, self._folds[0].clients
+        assert isinstance(design.dataset, DeclaredTable)
+        joined, scored = (dict(enumerate(clients.ask(query))) for query in (Join(), Scores()))
+        sites = tables.site_facts(design.dataset.site_names, joined, scored)
+        found = tables.score_tables(design, sites, scored)
+        if design.experiment.explain and not all(site["withheld"] for site in sites):
+            found |= tables.explanation_tables(self._explanations(design.experiment.explain.background))
+        results.tables |= {file: [table] for file, table in found.items() if len(table)}
+        if "site_importance.csv" in results.tables:
+            results.facts["explanations"] = self._folds[0].encodings[FEDERATED].task.explained_words()
+        if names := [sites[site]["name"] for site, sizes in joined.items() if sizes["other_classes"]]:
+            results.warnings.append(
+                f"Some rows at {listed(names)} are left out, since their class is too rare to be named at "
+                "any site."
+            )
+        results.warnings += tables.withheld_warnings(sites)
+        results.facts |= {
+            "sites": sites,
+            "released": what_leaves(design),
+            "study": design.dataset.agreement.code,
+            "rehearsal": bool(design.dataset.files),
+        }
+        turns = [(each.fold, each.trainings[FEDERATED][0].turns) for each in self._folds]
+        ledger = [entry for fold, own in turns for entry in ledger_entries(design, fold, own)]
+        results.privacy = privacy_at_sites(design, ledger)
+
+    def _explanations(self, background_rows: int) -> dict[int, Any]:
+        """Each site's summary, against backgrounds that are drawn from all sites' moments."""
+        backgrounds = []
+        for each in self._folds:
+            if not (moments := list(filter(None, each.clients.ask(InputMoments())))):
+                self.results.warnings.append(
+                    "There are no explanations: no site has enough test rows in each fold."
+                )
+                return {}
+            draws = generator(self.design.experiment.seed, "shared background", each.fold.index)
+            backgrounds.append(from_moments(moments, background_rows, draws).astype(np.float32))
+        return dict(enumerate(self._folds[0].clients.ask(Explanations(backgrounds))))
