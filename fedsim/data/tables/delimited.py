@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -15,33 +14,35 @@ from fedsim.data.tables.raw_table import SAVE_AS, FileOptions, RawTable, to_tabl
 from fedsim.errors import DataError
 from fedsim.runtime.progress import bar
 
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WESTERN = "windows-1252"
-_UNLIKE_WESTERN = re.compile(r"[^\0-\x7f\xa0–—…]{3}|[ÂÃ][\x80-\xbf]|[a-z][³¹¿][a-z]")
 _DELIMITERS = [",", ";", "\t", "|"]
 _DIALECT_CHARACTERS, _DIALECT_LINES = 65_536, 200
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?:\r\n|\r|\n)', re.IGNORECASE)
 
 
 def _decode(content: bytes, name: str, options: FileOptions) -> tuple[str, str]:
-    """Rows to predict may be in Unicode, though the training file was not."""
-    if not content:
-        return "", "utf-8"
-    if (encoding := options.encoding) is not None and options.known_header is None:
-        try:
-            return content.decode(encoding), encoding
-        except UnicodeError as error:
-            raise DataError(f"{name} is not {encoding} text ({error}). Change dataset.encoding.") from error
-    from bs4 import UnicodeDammit
+    """Decode a file's bytes, and return the text and the name of its encoding."""
+    import chardet
 
-    unicode = json.detect_encoding(content)  # UTF-8, or what a BOM or the zeros of UTF-16 show
-    found = UnicodeDammit(content, user_encodings=[unicode, other := (encoding or _WESTERN).lower()])
-    encoding = found.original_encoding or unicode
-    if found.contains_replacement_characters or not encoding.startswith(("utf", other)):
+    encoding = options.encoding
+    # Rows to predict may be in Unicode, though the training file was not.
+    if encoding is None or options.known_header is not None:
+        # Given more code pages to choose from, chardet takes many short Western tables for something else.
+        candidates = _UNICODE if encoding else (*_UNICODE, _WESTERN)
+        detected = chardet.detect(
+            content, max_bytes=len(content) + 1, include_encodings=candidates, no_match_encoding=None
+        )
+        encoding = detected["encoding"] or encoding
+    if encoding is None:
         raise DataError(
             f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Name its encoding with dataset.encoding, or, "
             f"if it is not text: {SAVE_AS}"
         )
-    return found.unicode_markup or "", encoding
+    try:
+        return content.decode(encoding), encoding.lower().replace("_", "-")
+    except UnicodeError as error:
+        raise DataError(f"{name} is not {encoding} text ({error}). Change dataset.encoding.") from error
 
 
 def _detect_delimiter(text: str, name: str) -> str:
@@ -63,14 +64,12 @@ def read_text(stream: IO[bytes], name: str, options: FileOptions, wanted: Sequen
     text = text.removeprefix("\ufeff")
     if not text.strip():
         raise DataError(f"{name} is empty. It needs a row of column names, and rows of data.")
-    if encoding == _WESTERN and not options.encoding and (odd := _UNLIKE_WESTERN.search(text)):
-        raise DataError(
-            f"{name} is not UTF-8, and as Windows-1252 it has text like {text[odd.start() :][:12]!r}. Name "
-            "its encoding with dataset.encoding, such as cp1250, cp1251, gbk or shift_jis, or cp1252 if "
-            "that text is right."
-        )
     table = read_arff(text, name) if is_arff(text) else _read_delimited(text, name, options, wanted)
-    table.choices["encoding"] = f"{encoding.replace('_', '-')} (dataset.encoding)"
+    if encoding == _WESTERN and not options.encoding:
+        # Nearly any bytes are valid Windows-1252, so the user is shown what they became.
+        beyond_ascii = text.encode().translate(None, bytes(range(128))).decode()
+        encoding += f", with the characters {' '.join(list(dict.fromkeys(beyond_ascii))[:12])!r}"
+    table.choices["encoding"] = f"{encoding} (dataset.encoding)"
     return table
 
 
