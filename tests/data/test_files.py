@@ -1,9 +1,16 @@
 """From a file's bytes to its cells: encodings, packing, and what a workbook says about its cells."""
 
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from fedsim import FedsimError, Table
@@ -71,3 +78,70 @@ def test_bytes_of_no_detected_encoding_get_a_message(content, tmp_path):
 def test_rows_to_predict_have_the_training_files_encoding_or_unicode(trained, written, tmp_path):
     (file := tmp_path / "t.csv").write_text("ill,site\n1,Łódź\n0,Plzeň\n", written or trained)
     assert cells(file, encoding=trained, known_header=frozenset())["site"].tolist() == ["Łódź", "Plzeň"]
+
+
+def zipped(members):
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, member in members.items():
+            archive.writestr(name, member)
+    return content.getvalue()
+
+
+def tarred(members):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+        for name, member in members.items():
+            info = tarfile.TarInfo(name)
+            info.size, info.type = len(member), tarfile.DIRTYPE if name.endswith("/") else tarfile.REGTYPE
+            archive.addfile(info, io.BytesIO(member))
+    return content.getvalue()
+
+
+CSV = (INPUTS / "plain.csv").read_bytes()
+PACKED = {
+    "t.csv.gz": gzip.compress(CSV),
+    "t.csv.bz2": bz2.compress(CSV),
+    "t.csv.xz": lzma.compress(CSV),
+    "t.csv.zst": pa.compress(CSV, "zstd", asbytes=True),
+    "t.dta.gz": gzip.compress((INPUTS / "table.dta").read_bytes()),
+    "t.tgz": gzip.compress(tarred({"./": b"", "./t.csv": CSV, "./._t.csv": b"x"})),
+    "t.tar": tarred({"/home/me/t.csv": CSV}),
+    "unpacked by the browser.tar.gz": tarred({"export/": b"", "export/t.csv": CSV}),
+    "from macOS.zip": zipped({"a/": b"", "a/t.csv": CSV, "__MACOSX/a/._t.csv": b"x", "README.txt": b"x"}),
+    "t [1].zip": zipped({"t [1]*.csv": CSV}),
+    "from the root.zip": zipped({"/data/t.csv": CSV}),
+    "from Windows.zip": zipped({"export\\t.csv": CSV}),
+    "gzip inside.zip": zipped({"t.csv.gz": gzip.compress(CSV)}),
+    "workbook inside.zip": zipped({"t.xlsx": (INPUTS / "empty_fill.xlsx").read_bytes()}),
+    "workbook with no suffix": (INPUTS / "empty_fill.xlsx").read_bytes(),
+}
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_packed_file_gives_the_plain_table(name, tmp_path):
+    (tmp_path / name).write_bytes(PACKED[name])
+    assert load(tmp_path / name).checksum == load(PLAIN).checksum
+
+
+@pytest.mark.parametrize("name", ["t.csv.bz2", "t.csv.xz", "t.csv.zst", "t.tgz", "t.tar", "t [1].zip"])
+def test_a_packed_file_that_is_cut_short_or_too_large_gets_a_message(name, tmp_path, monkeypatch):
+    (file := tmp_path / name).write_bytes(PACKED[name][: min(len(PACKED[name]) // 2, 1000)])
+    with pytest.raises(FedsimError, match="damaged or cut short"):
+        load(file)
+    file.write_bytes(PACKED[name])
+    monkeypatch.setattr("fedsim.data.limits.UNPACKED_BYTES", 1000)
+    with pytest.raises(FedsimError, match="limit of 1,000 bytes"):
+        load(file)
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.csv.bz2", "t.csv.xz", "t.csv.zst"])
+def test_damaged_compressed_data_get_a_message(name, tmp_path):
+    (file := tmp_path / name).write_bytes(PACKED[name][:10] + b"\xff" * 100)
+    with pytest.raises(FedsimError, match="damaged or cut short"):
+        load(file)
+
+
+@pytest.mark.parametrize("pack", [zipped, tarred])
+def test_an_archive_of_several_tables_names_them(pack, tmp_path):
+    (file := tmp_path / "archive").write_bytes(pack({"a.csv": CSV, "old/b.csv": CSV}))
+    with pytest.raises(FedsimError, match=r"holds 2 files \(a\.csv, old/b\.csv\)"):
+        load(file)

@@ -1,18 +1,16 @@
 """Opening a table's file: unpacking it, and choosing its reader."""
 
-import bz2
-import gzip
 import io
 import lzma
 import os
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-import pyarrow as pa
+from backports.zstd import ZstdError
 
 from fedsim.data import limits
 from fedsim.data.tables.declared import PACKAGES, read_arrow, read_package
@@ -21,28 +19,23 @@ from fedsim.data.tables.excel import read_excel
 from fedsim.data.tables.raw_table import SAVE_AS, FileOptions, RawTable
 from fedsim.errors import DataError, suggestion
 
-_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-    b"\x28\xb5\x2f\xfd": lambda stream: pa.input_stream(stream, "zstd"),
-}
+# fsspec's names for the compressions, by their first bytes. A file's suffix may be wrong or lost.
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_MAX_LAYERS = 3
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    zlib.error,
+    lzma.LZMAError,
+    ZstdError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
 _WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}
-_NOT_READ = {".rds", ".rda", ".rdata", ".pkl", ".pickle", ".mat", ".h5", ".json", ".jsonl", ".7z", ".rar"}
-_NOT_READ |= {
-    ".sqlite",
-    ".db",
-    ".mdb",
-    ".accdb",
-    ".numbers",
-    ".npy",
-    ".npz",
-    ".pdf",
-    ".docx",
-    ".html",
-    ".xml",
+_UNSUPPORTED = {
+    *(".rds", ".rda", ".rdata", ".pkl", ".pickle", ".mat", ".h5", ".npy", ".npz", ".json", ".jsonl"),
+    *(".7z", ".rar", ".sqlite", ".db", ".mdb", ".accdb", ".numbers", ".pdf", ".docx", ".html", ".xml"),
 }
-_MOST_LAYERS = 3
 
 
 def check_file(path: str | os.PathLike[str]) -> Path:
@@ -65,10 +58,10 @@ def read_file(path: str | os.PathLike[str], options: FileOptions, wanted: Sequen
         with file.open("rb") as packed:
             stream: IO[bytes] = packed
             inner = PurePath(file.name)
-            for _ in range(_MOST_LAYERS):
-                stream, inner = _unpacked(stream, inner, file.name)
+            for _ in range(_MAX_LAYERS):
+                stream, inner = _unpack(stream, inner, file.name)
             return _read(stream, inner.suffix.lower(), file, options, wanted)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError) as error:
+    except _READ_ERRORS as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise DataError(f"Cannot read {file}: {cause}. Check dataset.path.") from error
 
@@ -88,7 +81,7 @@ def _read(
     if suffix in PACKAGES:
         return read_package(stream, name, suffix, options.encoding, file.with_suffix(".sas7bcat"))
     is_markup = suffix == ".xls" and start.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<")
-    if suffix in _NOT_READ or is_markup:
+    if suffix in _UNSUPPORTED or is_markup:
         kind = "a web page or XML named .xls" if is_markup else f"a {suffix} file"
         raise DataError(f"{name} is {kind}, which fedsim does not read. {SAVE_AS}")
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or suffix in (".xlsx", ".xlsm"):
@@ -96,22 +89,23 @@ def _read(
     return read_text(stream, name, options, wanted)
 
 
-def _unpacked(stream: IO[bytes], inner: PurePath, name: str) -> tuple[IO[bytes], PurePath]:
-    """What lies under one layer of packing, and its name. What is not packed stays as it is."""
+def _unpack(stream: IO[bytes], inner: PurePath, name: str) -> tuple[IO[bytes], PurePath]:
+    """Remove one layer of packing, if there is one, and return the content and its file name."""
     start = _start(stream)
-    for magic, opener in _COMPRESSIONS.items():
+    for magic, compression in _COMPRESSIONS.items():
         if start.startswith(magic):
-            return _within_limit(opener(stream), name), PurePath(inner.stem)
+            from fsspec.compression import compr
+
+            return _within_limit(compr[compression](stream), name), PurePath(inner.stem)
+    # On archives, fsspec fails on a member with an absolute path, and pandas on a README beside the table.
     if start[257:263] in (b"ustar\0", b"ustar "):
         with tarfile.open(fileobj=stream) as tar:
-            member = _only_table([each.name for each in tar if each.isfile()], name)
+            member = _only_table([entry.name for entry in tar if entry.isfile()], name)
             return _within_limit(tar.extractfile(member), name), PurePath(member)
-    if start.startswith(b"PK\x03\x04") and inner.suffix.lower() not in {".xlsx", ".xlsm", *_NOT_READ}:
+    if start.startswith(b"PK\x03\x04") and inner.suffix.lower() not in {".xlsx", ".xlsm", *_UNSUPPORTED}:
         with zipfile.ZipFile(stream) as archive:
             if not _WORKBOOK_PARTS.intersection(archive.namelist()):
-                member = _only_table(
-                    [each.filename for each in archive.infolist() if not each.is_dir()], name
-                )
+                member = _only_table([path for path in archive.namelist() if not path.endswith("/")], name)
                 try:
                     return _within_limit(archive.open(member), name), PurePath(member)
                 except RuntimeError as error:  # a password, or a method that Python lacks
