@@ -52,6 +52,7 @@ def test_the_only_accent_may_come_after_a_megabyte(encoding, tmp_path):
 @pytest.mark.parametrize(
     ("site", "shown"),
     [
+        (b"Lyon", "utf-8"),
         ("Zürich".encode(), "utf-8"),
         ("Zürich".encode("cp1252"), "windows-1252, with the characters 'ü'"),
         ("Москва".encode("cp1251"), "windows-1252, with the characters 'Ì î ñ ê â à'"),

@@ -14,7 +14,7 @@ from fedsim.data.tables.raw_table import SAVE_AS, FileOptions, RawTable, to_tabl
 from fedsim.errors import DataError
 from fedsim.runtime.progress import bar
 
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WESTERN = "windows-1252"
 _DELIMITERS = [",", ";", "\t", "|"]
 _DIALECT_CHARACTERS, _DIALECT_LINES = 65_536, 200
@@ -33,7 +33,7 @@ def _decode(content: bytes, name: str, options: FileOptions) -> tuple[str, str]:
         detected = chardet.detect(
             content, max_bytes=len(content) + 1, include_encodings=candidates, no_match_encoding=None
         )
-        encoding = detected["encoding"] or encoding
+        encoding = "utf-8" if detected["encoding"] == "ascii" else detected["encoding"] or encoding
     if encoding is None:
         raise DataError(
             f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Name its encoding with dataset.encoding, or, "
