@@ -29,6 +29,7 @@ TRUTH = {
     **dict.fromkeys(("falso", "falsch", "faux"), 0.0),
 }
 DATE_ORIGIN = np.datetime64("2020-01-01")
+_NUMBER_TYPES = (float, Real, Decimal, np.bool_)  # A float is Real, but much quicker to check.
 _LARGEST = 1e150  # its square is still finite
 _PLAIN_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,](\d{1,2}|\d{4,}))?")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x00"))
@@ -73,7 +74,7 @@ class Values:
 
     def __init__(self, cells: pd.Series) -> None:
         if cells.dtype == object:  # it may hold lists, which cannot be hashed
-            cells = cells.map(lambda cell: cell if np.isscalar(cell) or _is_number(cell) else as_text(cell))
+            cells = cells.map(lambda cell: cell if _is_number(cell) or np.isscalar(cell) else as_text(cell))
         self.codes, self._distinct = pd.factorize(cells, use_na_sentinel=False)
         self.counts = np.bincount(self.codes, minlength=len(self._distinct))
         self._all_text = isinstance(cells.dtype, pd.StringDtype)
@@ -114,7 +115,7 @@ class Values:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real | Decimal | np.bool_)
+    return isinstance(value, _NUMBER_TYPES)
 
 
 @dataclass(frozen=True)

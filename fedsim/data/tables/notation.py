@@ -42,7 +42,7 @@ def _matches(texts: pd.Series, pattern: str) -> np.ndarray:
 
 
 def has_digits(texts: pd.Series) -> bool:
-    return any(re.search(r"\d", text) for text in texts)
+    return any(re.search(r"\d", text) for text in texts[texts != ""])
 
 
 def _bare(texts: pd.Series, unit: str) -> pd.Series:
