@@ -4,11 +4,13 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import tarfile
 import zipfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -146,3 +148,50 @@ def test_an_archive_of_several_tables_names_them(pack, tmp_path):
     (file := tmp_path / "archive").write_bytes(pack({"a.csv": CSV, "old/b.csv": CSV}))
     with pytest.raises(FedsimError, match=r"holds 2 files \(a\.csv, old/b\.csv\)"):
         load(file)
+
+
+def workbook(file, rewrite):
+    """Writes 28 columns, with shares in B and AB, and passes the sheet's XML through `rewrite`."""
+    sheet = openpyxl.Workbook().active
+    sheet.append(["ill", "near", *(f"x{number}" for number in range(25)), "far"])
+    for row, shown in enumerate(["0%", "0.0%", '0.0"%"', "General"], 2):
+        sheet.append([row % 2, *[0.7] * 27])
+        sheet[f"B{row}"].number_format = sheet[f"AB{row}"].number_format = shown
+    sheet.parent.save(file)
+    with zipfile.ZipFile(file) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    parts["xl/worksheets/sheet1.xml"] = rewrite(parts["xl/worksheets/sheet1.xml"])
+    file.write_bytes(zipped(parts))
+    return file
+
+
+XML_FORMS = {
+    "as Excel writes it": str,
+    "single quotes": lambda xml: xml.replace('"', "'"),
+    "indented": lambda xml: xml.replace("><c ", ">\n  <c\n   "),
+    "no addresses": lambda xml: re.sub(r' r="\w+"', "", xml),
+    "a prefix": lambda xml: re.sub(r"<(/?)(?=\w)", r"<\1x:", xml).replace("xmlns=", "xmlns:x="),
+}
+
+
+@pytest.mark.parametrize("form", XML_FORMS)
+def test_percent_cells_and_the_size_are_seen_in_any_form_of_xml(form, tmp_path, monkeypatch):
+    file = workbook(tmp_path / "t.xlsx", XML_FORMS[form])
+    monkeypatch.setattr("fedsim.data.limits.SHEET_CELLS", 5 * 28)
+    frame = cells(file)
+    assert frame["near"].tolist() == frame["far"].tolist() == ["70%", "70%", 0.7, 0.7]
+    assert frame["x0"].tolist() == frame["x24"].tolist() == [0.7] * 4
+    monkeypatch.setattr("fedsim.data.limits.SHEET_CELLS", 5 * 28 - 1)
+    with pytest.raises(FedsimError, match="row 5 and column 28"):
+        cells(file)
+
+
+@pytest.mark.parametrize("cell", ['<c r="XFD1000000" s="1"/>', '<c r="XFD1000000" s="1"></c>'])
+def test_a_far_cell_with_a_format_and_no_value_does_not_count(cell, tmp_path):
+    far = f'<row r="1000000">{cell}</row></sheetData>'
+    assert cells(workbook(tmp_path / "t.xlsx", lambda xml: xml.replace("</sheetData>", far))).shape == (4, 28)
+
+
+def test_a_sheet_whose_xml_is_cut_short_gets_a_message(tmp_path):
+    with pytest.raises(FedsimError, match="damaged"):
+        cells(workbook(tmp_path / "t.xlsx", lambda xml: xml[: len(xml) // 2]))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import IO, Any
 from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
 from zipfile import BadZipFile
 
 import numpy as np
@@ -31,7 +32,7 @@ def read_excel(stream: IO[bytes], name: str, options: FileOptions, wanted: Seque
         titles = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
         title = _choose_sheet(titles, lambda each: _records(*opened(each)), options.sheet, wanted, name)
         merged = opened(title)[0].merged_cell_ranges or ()
-    except (CalamineError, BadZipFile, ParseError, KeyError, ValueError) as error:
+    except (CalamineError, BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
         raise DataError(
             f"{name} is empty, damaged, locked with a password or not a workbook ({error}). {SAVE_AS}"
         ) from error

@@ -2,22 +2,23 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections import defaultdict
+from functools import cache
 from posixpath import join
+from string import ascii_uppercase, digits
 from typing import IO
 from xml.etree.ElementTree import Element, fromstring
+from xml.parsers.expat import ParserCreate
 
 from fedsim.data import limits
 from fedsim.errors import DataError
 
-_CHUNK_BYTES = 1 << 22
 _BUILT_IN_PERCENT = {"9", "10"}
 _LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*]')  # a % in these parts of a format multiplies nothing
-_FILLED_CELL = rb'<(?:\w+:)?c\s(?=[^>]*[^/>]>)%s[^>]*?\br="([A-Z]+)(\d+)"'
 
 
 class SheetScanner:
-    """Other kinds of workbook have nothing to scan."""
+    """Reads the XML of an .xlsx file. For other kinds of workbook it finds nothing."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._name = name
@@ -25,7 +26,7 @@ class SheetScanner:
         if not zipfile.is_zipfile(stream):
             return
         self._archive = zipfile.ZipFile(stream)
-        if sum(each.file_size for each in self._archive.infolist()) > limits.EXCEL_UNPACKED_BYTES:
+        if sum(member.file_size for member in self._archive.infolist()) > limits.EXCEL_UNPACKED_BYTES:
             raise DataError(
                 f"{name} unpacks to more than the limit of {limits.EXCEL_UNPACKED_BYTES:,} bytes. Save the "
                 "sheet that you need as CSV."
@@ -41,42 +42,70 @@ class SheetScanner:
             return []
         return fromstring(self._archive.read(part)).findall(".//{*}" + path)
 
-    def _percent_styles(self) -> list[bytes]:
+    def _percent_styles(self) -> set[str]:
+        """List the numbers of the cell styles that show a value as percent."""
         formats = _BUILT_IN_PERCENT | {
-            each.get("numFmtId")
-            for each in self._elements("xl/styles.xml", "numFmts/{*}numFmt")
-            if "%" in _LITERAL.sub("", each.get("formatCode", ""))
+            number_format.get("numFmtId")
+            for number_format in self._elements("xl/styles.xml", "numFmts/{*}numFmt")
+            if "%" in _LITERAL.sub("", number_format.get("formatCode", ""))
         }
         styles = self._elements("xl/styles.xml", "cellXfs/{*}xf")
-        return [b"%d" % place for place, style in enumerate(styles) if style.get("numFmtId") in formats]
-
-    def _chunks(self, part: str) -> Iterator[bytes]:
-        with self._archive.open(part) as sheet:
-            rest = b""
-            while chunk := sheet.read(_CHUNK_BYTES):
-                whole, _, rest = (rest + chunk).rpartition(b">")
-                yield whole + b">"
+        return {str(number) for number, style in enumerate(styles) if style.get("numFmtId") in formats}
 
     def percent_cells(self, title: str) -> dict[int, list[int]]:
-        """Columns from 0 by row from 1. Refuses a sheet that calamine, which holds it whole, cannot hold."""
-        from openpyxl.utils import column_index_from_string as column_number
+        """Find a sheet's percent cells, as columns from 0 by row from 1. Refuse a sheet that is too large.
 
+        calamine holds a sheet as one rectangle, so a single far cell would exhaust the memory. The size that
+        a sheet declares is no guide: it counts cells that are only coloured, and some programs get it wrong.
+        """
         if not self._parts.get(title) or self._parts[title] not in self._archive.namelist():
             return {}
-        styles = b"|".join(self._percent_styles())
-        shown_as_percent = _FILLED_CELL % (rb'(?=[^>]*\bs="(?:%s)")' % styles)
-        found: dict[int, list[int]] = {}
-        height = width = 0
-        for chunk in self._chunks(self._parts[title]):
-            if cells := re.findall(_FILLED_CELL % b"", chunk):
-                height = max(height, int(cells[-1][1]))
-                width = max(width, *(column_number(each.decode()) for each in {each for each, _ in cells}))
-            if height * width > limits.SHEET_CELLS:
-                raise DataError(
-                    f"Sheet '{title}' of {self._name} reaches to row {height:,} and column {width:,}, more "
-                    f"than the limit of {limits.SHEET_CELLS:,} cells. Delete stray cells far from the table, "
-                    "or save it as CSV."
-                )
-            for column, row in re.findall(shown_as_percent, chunk) if styles else ():
-                found.setdefault(int(row), []).append(column_number(column.decode()) - 1)
-        return found
+        percent_styles = self._percent_styles()
+        percents: dict[int, list[int]] = defaultdict(list)
+        row = column = height = width = 0
+        cell: dict[str, str] = {}
+
+        # openpyxl's reader would take longer than all the rest of loading the table.
+        def start_element(tag: str, attributes: dict[str, str]) -> None:
+            nonlocal row, column, height, width, cell
+            if ":" in tag:
+                tag = tag.partition(":")[2]
+            if tag == "c":  # a cell, which follows the last one unless it has an address
+                cell = attributes
+                if address := cell.get("r"):
+                    letters = address.rstrip(digits)
+                    row, column = int(address[len(letters) :]), _column_number(letters)
+                else:
+                    column += 1
+            elif tag == "v" or tag == "is":  # its value, or its inline string
+                if percent_styles and cell.get("s", "0") in percent_styles:
+                    percents[row].append(column - 1)
+                if row > height or column > width:
+                    height, width = max(height, row), max(width, column)
+                    self._check_size(title, height, width)
+            elif tag == "row":
+                row, column = int(attributes.get("r", row + 1)), 0
+
+        parser = ParserCreate()
+        parser.StartElementHandler = start_element
+        with self._archive.open(self._parts[title]) as sheet:
+            while chunk := sheet.read(1 << 20):
+                parser.Parse(chunk)
+        return percents
+
+    def _check_size(self, title: str, height: int, width: int) -> None:
+        if height * width > limits.SHEET_CELLS:
+            raise DataError(
+                f"Sheet '{title}' of {self._name} reaches to row {height:,} and column {width:,}, more than "
+                f"the limit of {limits.SHEET_CELLS:,} cells. Delete stray cells far from the table, or save "
+                "it as CSV."
+            )
+
+
+@cache
+def _column_number(letters: str) -> int:
+    """Convert a column's letters to its number: A is 1, and AA is 27."""
+    number = 0
+    for letter in letters.upper():
+        number = 26 * number + ascii_uppercase.index(letter) + 1
+    return number
