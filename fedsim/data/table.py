@@ -28,7 +28,6 @@ from fedsim.data.tables.missing_codes import (
     unused_code_warnings,
     without_codes,
 )
-from fedsim.data.tables.named_columns import NamedColumns
 from fedsim.data.tables.names import find_columns, labelled, whole_labels, with_names
 from fedsim.data.tables.outcome_guards import outcome_warnings
 from fedsim.data.tables.outliers import outlier_warnings
@@ -177,7 +176,7 @@ class Table:
 
     def _build(self, raw: RawTable, digest: str | None) -> Dataset:
         frame, unnamed, warnings = with_names(raw.frame)
-        named = NamedColumns.find(frame, vars(self))
+        named = roles.NamedColumns.find(frame, vars(self))
         target, client, group, event, time = named.target, named.client, named.group, named.event, named.time
         positive, declared = as_list(self.positive), target in named.categories
         codes = codes_by_column(self.missing, frame, group)

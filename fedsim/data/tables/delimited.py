@@ -9,8 +9,7 @@ from typing import IO
 
 from fedsim.data import limits
 from fedsim.data.tables.declared import is_arff, read_arff
-from fedsim.data.tables.header import Line
-from fedsim.data.tables.raw_table import SAVE_AS, FileOptions, RawTable, to_table
+from fedsim.data.tables.raw_table import SAVE_AS, FileOptions, Line, RawTable, to_table
 from fedsim.errors import DataError
 from fedsim.runtime.progress import bar
 

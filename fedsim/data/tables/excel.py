@@ -1,19 +1,34 @@
 """Reading a sheet of a workbook (.xlsx, .xls, .xlsb or .ods) into raw cells."""
 
+import re
+import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from posixpath import join
+from string import ascii_uppercase, digits
 from typing import IO, Any
-from xml.etree.ElementTree import ParseError
-from xml.parsers.expat import ExpatError
-from zipfile import BadZipFile
+from xml.etree.ElementTree import Element, ParseError, fromstring
+from xml.parsers.expat import ExpatError, ParserCreate
 
 import numpy as np
 
+from fedsim.data import limits
 from fedsim.data.tables.cells import canonical
-from fedsim.data.tables.header import Line, named_row, spellings
-from fedsim.data.tables.raw_table import SAVE_AS, FileOptions, RawTable, head_of, to_table
-from fedsim.data.tables.xlsx import SheetScanner
+from fedsim.data.tables.raw_table import (
+    SAVE_AS,
+    FileOptions,
+    Line,
+    RawTable,
+    head_of,
+    named_row,
+    spellings,
+    to_table,
+)
 from fedsim.errors import DataError, suggestion
+
+_BUILT_IN_PERCENT = {"9", "10"}
+_LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*]')  # a % in these parts of a format multiplies nothing
 
 
 def read_excel(stream: IO[bytes], name: str, options: FileOptions, wanted: Sequence[str]) -> RawTable:
@@ -32,7 +47,7 @@ def read_excel(stream: IO[bytes], name: str, options: FileOptions, wanted: Seque
         titles = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
         title = _choose_sheet(titles, lambda each: _records(*opened(each)), options.sheet, wanted, name)
         merged = opened(title)[0].merged_cell_ranges or ()
-    except (CalamineError, BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
+    except (CalamineError, zipfile.BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
         raise DataError(
             f"{name} is empty, damaged, locked with a password or not a workbook ({error}). {SAVE_AS}"
         ) from error
@@ -85,3 +100,97 @@ def _choose_sheet(
             "Choose one with dataset.sheet."
         )
     return fitting[0] if fitting else max(titles, key=lambda title: len(heads[title]))
+
+
+class SheetScanner:
+    """Reads the XML of an .xlsx file. For other kinds of workbook it finds nothing."""
+
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        self._name = name
+        self._parts: dict[str, str] = {}
+        if not zipfile.is_zipfile(stream):
+            return
+        self._archive = zipfile.ZipFile(stream)
+        if sum(member.file_size for member in self._archive.infolist()) > limits.EXCEL_UNPACKED_BYTES:
+            raise DataError(
+                f"{name} unpacks to more than the limit of {limits.EXCEL_UNPACKED_BYTES:,} bytes. Save the "
+                "sheet that you need as CSV."
+            )
+        links = self._elements("xl/_rels/workbook.xml.rels", "Relationship")
+        targets = {link.get("Id"): join("xl", link.get("Target", "")).lstrip("/") for link in links}
+        for sheet in self._elements("xl/workbook.xml", "sheet"):
+            link = next((value for key, value in sheet.items() if key.endswith("}id")), None)
+            self._parts[sheet.get("name", "")] = targets.get(link, "")
+
+    def _elements(self, part: str, path: str) -> list[Element]:
+        if part not in self._archive.namelist():
+            return []
+        return fromstring(self._archive.read(part)).findall(".//{*}" + path)
+
+    def _percent_styles(self) -> set[str]:
+        """List the numbers of the cell styles that show a value as percent."""
+        formats = _BUILT_IN_PERCENT | {
+            number_format.get("numFmtId")
+            for number_format in self._elements("xl/styles.xml", "numFmts/{*}numFmt")
+            if "%" in _LITERAL.sub("", number_format.get("formatCode", ""))
+        }
+        styles = self._elements("xl/styles.xml", "cellXfs/{*}xf")
+        return {str(number) for number, style in enumerate(styles) if style.get("numFmtId") in formats}
+
+    def percent_cells(self, title: str) -> dict[int, list[int]]:
+        """Find a sheet's percent cells, as columns from 0 by row from 1. Refuse a sheet that is too large.
+
+        calamine holds a sheet as one rectangle, so a single far cell would exhaust the memory. The size that
+        a sheet declares is no guide: it counts cells that are only coloured, and some programs get it wrong.
+        """
+        if not self._parts.get(title) or self._parts[title] not in self._archive.namelist():
+            return {}
+        percent_styles = self._percent_styles()
+        percents: dict[int, list[int]] = defaultdict(list)
+        row = column = height = width = 0
+        cell: dict[str, str] = {}
+
+        # openpyxl's reader would take longer than all the rest of loading the table.
+        def start_element(tag: str, attributes: dict[str, str]) -> None:
+            nonlocal row, column, height, width, cell
+            if ":" in tag:
+                tag = tag.partition(":")[2]
+            if tag == "c":  # a cell, which follows the last one unless it has an address
+                cell = attributes
+                if address := cell.get("r"):
+                    letters = address.rstrip(digits)
+                    row, column = int(address[len(letters) :]), _column_number(letters)
+                else:
+                    column += 1
+            elif tag == "v" or tag == "is":  # its value, or its inline string
+                if percent_styles and cell.get("s", "0") in percent_styles:
+                    percents[row].append(column - 1)
+                if row > height or column > width:
+                    height, width = max(height, row), max(width, column)
+                    self._check_size(title, height, width)
+            elif tag == "row":
+                row, column = int(attributes.get("r", row + 1)), 0
+
+        parser = ParserCreate()
+        parser.StartElementHandler = start_element
+        with self._archive.open(self._parts[title]) as sheet:
+            while chunk := sheet.read(1 << 20):
+                parser.Parse(chunk)
+        return percents
+
+    def _check_size(self, title: str, height: int, width: int) -> None:
+        if height * width > limits.SHEET_CELLS:
+            raise DataError(
+                f"Sheet '{title}' of {self._name} reaches to row {height:,} and column {width:,}, more than "
+                f"the limit of {limits.SHEET_CELLS:,} cells. Delete stray cells far from the table, or save "
+                "it as CSV."
+            )
+
+
+@cache
+def _column_number(letters: str) -> int:
+    """Convert a column's letters to its number: A is 1, and AA is 27."""
+    number = 0
+    for letter in letters.upper():
+        number = 26 * number + ascii_uppercase.index(letter) + 1
+    return number

@@ -1,37 +1,21 @@
-"""Warnings about features that would mislead a study."""
+"""Recognising columns that would mislead a study: identifiers, and columns that a site never recorded."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from fedsim.runtime.seeds import generator
+from fedsim.data.limits import MAX_LEVELS
 
-_SAMPLE_ROWS = 50_000
-_LEAK_RATIO = 0.1
 _CONSTANT_SITE_ROWS = 20
-
-
-def leak_warnings(rows: pd.DataFrame, labels: np.ndarray) -> list[str]:
-    """Sorted by a column that gives the label away, neighbouring rows nearly always share their label."""
-    sample = generator(0, "leak guard").permutation(len(labels))[:_SAMPLE_ROWS]
-    labels = labels[sample]
-    chance = 1 - ((np.bincount(labels) / len(labels)) ** 2).sum()
-    found = []
-    for name in rows.columns:
-        ranks = pd.factorize(rows[name].iloc[sample], sort=True)[0]
-        order = np.argsort(ranks, kind="stable")
-        differ = np.diff(labels[order]) != 0
-        tied = np.diff(ranks[order]) == 0
-        # Where values repeat, only rows of one value are compared: the order of categories means nothing.
-        compared = differ[tied] if tied.mean() > 0.9 or rows[name].dtype == "category" else differ
-        expected = chance * len(compared)
-        if expected >= 8 and compared.sum() <= _LEAK_RATIO * expected:
-            found.append(
-                f"Column '{name}' gives the label away: by itself it tells the class of nearly every row. If "
-                "it is not known before the outcome, leave it out with dataset.drop."
-            )
-    return found
+FEW_CODES = 20
+_ID = re.compile(r"(?:^|[^a-z])(?:id|mrn|uuid|guid|ssn|cpf)(?:$|[^a-z])")
+_OF_A_PERSON = re.compile(
+    r"^[^a-z]*id[^a-z]*$|patient|paciente|subj|person|participant|respondent|record|study|case|member|"
+    r"(?:^|[^a-z])(?:pat|pt|p|mrn|uuid|guid|ssn|cpf)(?:$|[^a-z])"
+)
+_NUMBERING = re.compile(r"(?:^|[^a-z])(?:number|num|no|nr|code|key|index|record)(?:$|[^a-z])")
 
 
 def site_warnings(rows: pd.DataFrame, sites: np.ndarray, site_names: Sequence[str]) -> list[str]:
@@ -57,3 +41,35 @@ def site_warnings(rows: pd.DataFrame, sites: np.ndarray, site_names: Sequence[st
 
 def _listed(names: np.ndarray) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more sites" if len(names) > 5 else "")
+
+
+def _words_of(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+
+
+def is_named_id(name: str) -> bool:
+    return bool(_ID.search(_words_of(name)))
+
+
+def names_identify(name: str, distinct: int, rows: int) -> bool:
+    """Values that seldom repeat; or under a name like "id", more than a list of codes has."""
+    most_codes = FEW_CODES if _OF_A_PERSON.search(_words_of(name)) else MAX_LEVELS
+    seldom_repeats = distinct > max(FEW_CODES, rows / 2) or distinct == rows >= 10
+    return seldom_repeats or (is_named_id(name) and distinct > most_codes)
+
+
+def numbers_identify(name: str, distinct: np.ndarray, rows: int) -> bool:
+    """Whole numbers that are named like ids, or that nearly never repeat although they lie close together."""
+    if (distinct != np.round(distinct)).any():
+        return False
+    unique = len(distinct) >= 0.95 * rows
+    if is_named_id(name) and (unique or names_identify(name, len(distinct), rows)):
+        return True
+    span = distinct.max() - distinct.min() + 1
+    dense = span <= (3 * rows if rows >= 100 else rows)
+    return bool(rows >= 10 and unique and (dense or _NUMBERING.search(_words_of(name))))
+
+
+def are_codes(name: str, distinct: np.ndarray) -> bool:
+    """Whole numbers under a name like "ward_id" have no order."""
+    return len(distinct) > 2 and is_named_id(name) and bool((distinct == np.round(distinct)).all())

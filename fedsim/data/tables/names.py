@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables import roles
 from fedsim.data.tables.cells import Values, as_list, as_text, canonical, key_of, tidy
 from fedsim.errors import DataError, suggestion
 
@@ -22,12 +21,17 @@ def find_columns(frame: pd.DataFrame, key: str, wanted: Any) -> list[str]:
     for name in (tidy(as_text(each)) for each in as_list(wanted)):
         matches = [name] if name in names else [each for each in names if canonical(each) == canonical(name)]
         if len(matches) != 1:
-            several = roles.list_hint(key, name) if key in ("drop", "categories", "subgroups") else ""
+            several = list_hint(key, name) if key in ("drop", "categories", "subgroups") else ""
             raise DataError(
                 f"The table has no column '{name}' (dataset.{key}). {suggestion(name, names)}{several}"
             )
         found += matches
     return found
+
+
+def list_hint(key: str, typed: str) -> str:
+    """For a list that was written without its brackets."""
+    return f' For several, write "dataset.{key}=[{typed}]".' if "," in typed else ""
 
 
 def with_names(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[int], list[str]]:

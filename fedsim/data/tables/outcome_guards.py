@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables import guards
 from fedsim.runtime.seeds import generator
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
@@ -13,6 +12,7 @@ from fedsim.tasks.task import Task
 
 _SAMPLE_ROWS = 50_000
 _LEAST_ROWS, _LEAST_TIMES = 20, 8
+_LEAK_RATIO = 0.1
 _SAME_ORDER = 0.98
 _UNIT = "(time|days?|weeks?|months?|years?|yrs|duration)"
 _FOLLOW_UP = re.compile(
@@ -28,7 +28,7 @@ def outcome_warnings(name: str, task: Task, rows: pd.DataFrame, targets: np.ndar
     numbers, sampled = rows.select_dtypes("number").iloc[sample], targets[sample]
     if isinstance(task, Regression):
         return _same_order(name, numbers, sampled) + _censored_target(name, rows.iloc[sample], sampled)
-    leaks = guards.leak_warnings(rows, task.strata(targets))
+    leaks = _leak_warnings(rows, task.strata(targets))
     if isinstance(task, Survival):
         return leaks + _same_order(name, numbers, sampled[:, 0])
     return leaks + [
@@ -38,6 +38,28 @@ def outcome_warnings(name: str, task: Task, rows: pd.DataFrame, targets: np.ndar
         for column, cells in numbers.items()
         if sampled.max() == 1 and _is_follow_up(str(column), cells.to_numpy(float), sampled)
     ]
+
+
+def _leak_warnings(rows: pd.DataFrame, labels: np.ndarray) -> list[str]:
+    """Sorted by a column that gives the label away, neighbouring rows nearly always share their label."""
+    sample = generator(0, "leak guard").permutation(len(labels))[:_SAMPLE_ROWS]
+    labels = labels[sample]
+    chance = 1 - ((np.bincount(labels) / len(labels)) ** 2).sum()
+    found = []
+    for name in rows.columns:
+        ranks = pd.factorize(rows[name].iloc[sample], sort=True)[0]
+        order = np.argsort(ranks, kind="stable")
+        differ = np.diff(labels[order]) != 0
+        tied = np.diff(ranks[order]) == 0
+        # Where values repeat, only rows of one value are compared: the order of categories means nothing.
+        compared = differ[tied] if tied.mean() > 0.9 or rows[name].dtype == "category" else differ
+        expected = chance * len(compared)
+        if expected >= 8 and compared.sum() <= _LEAK_RATIO * expected:
+            found.append(
+                f"Column '{name}' gives the label away: by itself it tells the class of nearly every row. If "
+                "it is not known before the outcome, leave it out with dataset.drop."
+            )
+    return found
 
 
 def _words(name: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits
-from fedsim.data.tables import identifiers, notation
+from fedsim.data.tables import guards, notation
 from fedsim.data.tables.cells import DATE_ORIGIN, Column, Values, finite, tidy
 from fedsim.errors import DataError
 
@@ -94,9 +94,9 @@ def read_numbers(column: Column, x: np.ndarray, declared: bool, raw: pd.Series) 
     if column.kind == "number" and not declared:
         if len(distinct) == 2 and set(distinct) == {0, 1}:
             column = replace(column, kind="yes/no")
-        elif identifiers.numbers_identify(column.name, distinct, len(known)):
+        elif guards.numbers_identify(column.name, distinct, len(known)):
             return _identifier(column.name, len(distinct), len(known), "dataset.bounds")
-        elif identifiers.are_codes(column.name, distinct):
+        elif guards.are_codes(column.name, distinct):
             return read_categories(Column(column.name, "category"), Values(raw), False)
     if column.decimal == ",":
         details.append("decimal comma (dataset.decimal)")
@@ -131,7 +131,7 @@ def read_categories(column: Column, values: Values, declared: bool) -> Reading:
     if len(levels) == 1 and rows == len(values.codes) and not declared:
         return Reading(None, "the same in every row")
     mixed = [] if declared else _mixed_warnings(name, values)
-    if not declared and identifiers.names_identify(name, len(levels), rows):
+    if not declared and guards.names_identify(name, len(levels), rows):
         if mixed:
             return Reading(None, "numbers mixed with words", warnings=mixed)
         return _identifier(name, len(levels), rows, "dataset.categories")
@@ -144,7 +144,7 @@ def read_categories(column: Column, values: Values, declared: bool) -> Reading:
     detail = f"{len(levels):,} categories"
     if len(levels) > limits.MAX_LEVELS:
         detail += f", of which the {limits.MAX_LEVELS} commonest are told apart"
-    if not declared and identifiers.is_named_id(name) and len(levels) > identifiers.FEW_CODES:
+    if not declared and guards.is_named_id(name) and len(levels) > guards.FEW_CODES:
         mixed.append(
             f"Column '{name}' is named like an identifier, but has only {len(levels)} values, and is read as "
             f"categories. If it names a patient, set dataset.group_column={name}."

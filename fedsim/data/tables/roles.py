@@ -1,17 +1,20 @@
-"""The columns that are not features: the target, the client and the group."""
+"""The columns that are not features: the target, the event, the time, the site and the group."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
+from fedsim.data import limits
 from fedsim.data.tables.cells import PLACEHOLDERS, TRUTH, Values, as_text, key_of, tidy
+from fedsim.data.tables.columns import Notation, times_of
+from fedsim.data.tables.names import find_columns, list_hint
 from fedsim.data.tables.notation import to_numbers
-from fedsim.errors import DataError, suggestion
-from fedsim.tasks.task import TargetColumn
+from fedsim.errors import DataError, SettingsError, suggestion
+from fedsim.tasks.task import TargetColumn, Task
 
 _ANSWERS = TRUTH | {
     "+": 1.0,
@@ -95,11 +98,6 @@ def target_column(name: str, cells: pd.Series, positive: Sequence[Any], declared
     return TargetColumn(name, levels.codes, levels.names, levels.numbers, answers, chosen, declared)
 
 
-def list_hint(key: str, typed: str) -> str:
-    """For a list that was written without its brackets."""
-    return f' For several, write "dataset.{key}=[{typed}]".' if "," in typed else ""
-
-
 def _positive_levels(name: str, levels: Levels, positive: Sequence[Any]) -> np.ndarray:
     chosen = np.zeros(len(levels.keys), bool)
     all_yes_no = all(key in TRUTH for key in levels.keys)
@@ -153,3 +151,116 @@ def read_sites(
         )
     kept, sites = np.unique(joined, return_inverse=True)
     return sites.astype(np.int64), tuple(levels.names[place] for place in kept)
+
+
+@dataclass(frozen=True)
+class NamedColumns:
+    """As the file spells them."""
+
+    target: str
+    client: str | None
+    group: str | None
+    event: str | None
+    time: str | None
+    drop: Sequence[str]
+    categories: Sequence[str]
+    subgroups: Sequence[str]
+
+    @classmethod
+    def find(cls, frame: pd.DataFrame, keys: Mapping[str, Any]) -> Self:
+        """`keys` are those of `dataset=table`."""
+
+        def one(key: str) -> str | None:
+            return next(iter(find_columns(frame, key, keys[key])), None)
+
+        target, client, group = map(one, ("target", "client_column", "group_column"))
+        drop, categories = (find_columns(frame, key, keys[key]) for key in ("drop", "categories"))
+        assert target is not None
+        if target in (client, group, *drop):
+            raise SettingsError(
+                f"'{target}' is dataset.target, so it cannot also be in dataset.drop, dataset.client_column "
+                "or dataset.group_column."
+            )
+        if (event := one("event")) is not None and event in (target, client, group, *drop):
+            raise SettingsError(f"'{event}' is dataset.event, so no other key of the data set can name it.")
+        if (time := one("time_column")) is not None and time in (target, event, client, group):
+            raise SettingsError(
+                f"'{time}' is dataset.time_column, which says when a row came about, so it cannot also be "
+                "the target, the event, the site or the group."
+            )
+        subgroups = find_columns(frame, "subgroups", keys["subgroups"])
+        if outcome := {target, event} & set(subgroups):
+            raise SettingsError(f"'{outcome.pop()}' is the outcome, so it cannot be in dataset.subgroups.")
+        return cls(target, client, group, event, time, drop, categories, subgroups)
+
+    def usable_rows(self, frame: pd.DataFrame, notation: Notation, warnings: list[str]) -> pd.DataFrame:
+        target, event, time, client = self.target, self.event, self.time, self.client
+        gaps = missing_labels(frame[target], target in self.categories)
+        frame = _without(frame, gaps, "target", target, warnings)
+        if event is not None:
+            frame = _without(frame, missing(frame[event]), "event", event, warnings)
+        if time is not None:
+            frame = _without(frame, np.isnan(times_of(frame, time, notation)), "time_column", time, warnings)
+        if client is not None:
+            frame = _without(frame, missing(frame[client]), "client_column", client, warnings)
+            frame = _without_tiny_sites(frame, client, self.group, warnings)
+        return frame
+
+    def groups(self, frame: pd.DataFrame, warnings: list[str]) -> np.ndarray | None:
+        if (group := self.group) is None:
+            return None
+        groups = read_groups(frame[group])
+        if ungrouped := missing(frame[group]).sum():
+            warnings.append(
+                f"Rows with no '{group}' each count as a group by itself: {ungrouped:,} of {len(frame):,}. "
+                "If they belong to the row above, fill the cells in, or one patient will lie in both the "
+                "training and the test rows."
+            )
+        return groups
+
+    def described(
+        self, task: Task, targets: np.ndarray, groups: np.ndarray | None, site_names: Sequence[str]
+    ) -> dict[str, tuple[str, str]]:
+        """What each column that is no feature was read as, and a detail."""
+        lines = dict.fromkeys(self.drop, ("left out", "named in dataset.drop"))
+        if self.group is not None and groups is not None:
+            lines[self.group] = ("group", f"{groups.max() + 1:,} groups")
+        if self.client is not None:
+            lines[self.client] = ("client", f"{len(site_names):,} sites")
+        if self.event is not None:
+            lines[self.event] = ("event", f"{targets[:, 1].sum():,.0f} events; the other rows are censored")
+        if self.time is not None:
+            lines[self.time] = ("time", "it orders the rows for split=time")
+        return lines | {self.target: ("target", task.description)}
+
+
+def _without(frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, warnings: list[str]) -> pd.DataFrame:
+    if gaps.all():
+        raise DataError(f"Column '{name}' is empty. Choose another dataset.{key}.")
+    if not gaps.any():
+        return frame
+    warning = f"Rows with no '{name}' are left out: {gaps.sum():,} of {len(frame):,}."
+    if key == "target" and (marks := levels_of(frame[name][gaps]).names):
+        warning += f" If '{marks[0]}' is a class, name the column in dataset.categories."
+    elif key == "client_column" and (marks := levels_of(literally(frame[name][gaps])).names):
+        warning += f" If '{marks[0]}' is a site, give dataset.categories={name}."
+    warnings.append(warning)
+    return frame[~gaps]
+
+
+def _without_tiny_sites(
+    frame: pd.DataFrame, client: str, group: str | None, warnings: list[str]
+) -> pd.DataFrame:
+    levels = levels_of(frame[client])
+    units = np.arange(len(frame)) if group is None else read_groups(frame[group])
+    tiny = pd.Series(units).groupby(levels.codes).nunique().to_numpy() < 2
+    if len(tiny) > limits.SITES or tiny.mean() > 0.5:
+        raise DataError(
+            f"Column '{client}' has {len(tiny):,} different values in {len(frame):,} rows. "
+            f"dataset.client_column must name sites: at most {limits.SITES:,}, each with several rows or "
+            "groups."
+        )
+    if tiny.any():
+        names = ", ".join(f"'{levels.names[place]}'" for place in np.flatnonzero(tiny)[:10])
+        warnings.append(f"A site with one row, or one group, cannot both train and test. Left out: {names}.")
+    return frame[~tiny[levels.codes]] if tiny.any() else frame
