@@ -180,20 +180,20 @@ class Table:
         target, client, group, event, time = named.target, named.client, named.group, named.event, named.time
         positive, declared = as_list(self.positive), target in named.categories
         codes = codes_by_column(self.missing, frame, group)
-        frame, found = without_codes(frame, codes)
-        warnings += unused_code_warnings(self.missing, codes, found)
+        frame, used_codes = without_codes(frame, codes)
+        warnings += unused_code_warnings(self.missing, codes, used_codes)
         # The outcome keeps its codes, whose order says which class is positive.
         labels = whole_labels(frame, raw.labels)
         outcome_labels = {name: labels.pop(name) for name in (target, event) if name and name in labels}
         frame = labelled(frame, labels)
         by_label = {key_of(label): code for code, label in outcome_labels.get(event or target, {}).items()}
-        positive = [by_label.get(key_of(as_text(each)), each) for each in positive]
-        for name in {client, group} & {*named.categories, *(each for each in codes if not codes[each])}:
+        positive = [by_label.get(key_of(as_text(value)), value) for value in positive]
+        for name in {client, group} & {*named.categories, *(column for column in codes if not codes[column])}:
             frame[name] = roles.literally(frame[name])
         notation = Notation(_MARKS.get(self.decimal or ""), self.date_order, raw.delimiter)
         frame = named.usable_rows(frame, notation, warnings)
         bounds = {
-            find_columns(frame, "bounds", [name])[0]: each for name, each in (self.bounds or {}).items()
+            find_columns(frame, "bounds", [name])[0]: bound for name, bound in (self.bounds or {}).items()
         }
         keys = (self.task, event, self.horizon, positive, declared, bounds.get(target), notation)
         task, targets, doubts = self._read_outcome(
@@ -205,12 +205,12 @@ class Table:
         )
         others = named.described(task, targets, groups, site_names)
 
-        nominal = [each for each in raw.categories if each in frame and frame[each].nunique() > 2]
+        nominal = [name for name in raw.categories if name in frame and frame[name].nunique() > 2]
         categories = {*named.categories, *nominal}
         readings = self._read_columns(frame.drop(columns=list(others)), notation, categories, bounds)
         columns = tuple(reading.column for reading in readings.values() if reading.column)
         if not columns:
-            reasons = "".join(f" '{name}': {each.detail}." for name, each in list(readings.items())[:10])
+            reasons = "".join(f" '{name}': {r.detail}." for name, r in list(readings.items())[:10])
             raise DataError(f"The table has no column left to learn '{target}' from.{reasons} Add features.")
         rows = pd.DataFrame({column.name: readings[column.name].cells for column in columns})
 
@@ -219,7 +219,9 @@ class Table:
         numbers = {column.name: readings[column.name].cells for column in columns if column.kind == "number"}
         unnamed_codes = {name: _as_numbers(frame[name]) for name in (target, event) if name} | numbers
         cleared = {name for name in codes if not codes[name]}
-        warnings += code_warnings({name: each for name, each in unnamed_codes.items() if name not in cleared})
+        warnings += code_warnings(
+            {name: cells for name, cells in unnamed_codes.items() if name not in cleared}
+        )
         warnings += outlier_warnings(numbers)
         if sites is not None:
             warnings += guards.site_warnings(rows, sites, site_names)
@@ -268,7 +270,7 @@ class Table:
         task, targets, warnings = outcome.read()
         if isinstance(task, Classification) and labels:
             classes = (
-                ", ".join(labels.get(code, code) for code in each.split(", ")) for each in task.classes
+                ", ".join(labels.get(code, code) for code in name.split(", ")) for name in task.classes
             )
             task = replace(task, classes=tuple(classes))
         return task, targets, warnings

@@ -63,7 +63,7 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
         if why != SUMS and sha256(file) != data.get("file_sha256"):
             raise DataError(
                 f"Row {lines[0]} of {file.name} {what}. If it were left out, later predictions would belong "
-                "to other rows. Delete or mend it."
+                "to other rows. Delete or fix it."
             )
         notice(f"Warning: row {lines[0]} of {file.name} {what}, and gets no prediction.")
     return frame

@@ -36,22 +36,24 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x00"))
 
 
 def as_list(value: Any) -> list[Any]:
+    """Turn None, a single value or a collection into a list."""
     return [] if value is None else list(value) if pd.api.types.is_list_like(value) else [value]
 
 
 def tidy(text: str) -> str:
-    """Without stray spaces and invisible marks."""
+    """Remove stray spaces and invisible marks from text."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
 def canonical(text: str) -> str:
-    """The form in which two spellings of a name are equal."""
+    """Normalise text, so that spellings that differ only in case, spaces or Unicode form are equal."""
     if text.isascii() and text.isprintable():  # Most text is, and this is ten times as fast.
         return " ".join(text.split()).lower()
     return unicodedata.normalize("NFKC", tidy(text)).casefold()
 
 
 def as_text(value: Any) -> str:
+    """Write a cell as text: "" if it is None, 3 for 3.0, and a date in ISO form."""
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
     if isinstance(value, float | np.floating):
@@ -62,7 +64,10 @@ def as_text(value: Any) -> str:
 
 
 def key_of(text: str) -> str:
-    """What identifies a category, "" if it is missing. 1, 01 and 1.0 are one: programs rewrite them."""
+    """Return the key that identifies a category, or "" if the value is missing.
+
+    1, 01 and 1.0 have one key, since programs rewrite them.
+    """
     spelling = canonical(text)
     if plain := _PLAIN_NUMBER.fullmatch(spelling):
         return f"{plain[1]}{plain[2]}.{(plain[3] or '').rstrip('0')}".rstrip(".")
@@ -81,10 +86,12 @@ class Values:
 
     @cached_property
     def spellings(self) -> list[str]:
+        """The distinct values as text, as they were written."""
         return [as_text(value) for value in self._distinct.tolist()]
 
     @cached_property
     def keys(self) -> np.ndarray:
+        """The distinct values' category keys."""
         return np.array([key_of(text) for text in self.spellings], object)
 
     @cached_property
@@ -92,7 +99,7 @@ class Values:
         """The values that came as numbers and not as text; NaN for the others."""
         if self._all_text:
             return np.full(len(self.counts), np.nan)
-        return np.array([float(each) if _is_number(each) else np.nan for each in self._distinct.tolist()])
+        return np.array([float(value) if _is_number(value) else np.nan for value in self._distinct.tolist()])
 
     @cached_property
     def texts(self) -> pd.Series:
@@ -111,6 +118,7 @@ class Values:
 
     @cached_property
     def present(self) -> np.ndarray:
+        """Whether each distinct value is neither missing nor a placeholder such as "-"."""
         return (self.texts != "").to_numpy(bool) | ~np.isnan(self.typed)
 
 
@@ -120,7 +128,7 @@ def _is_number(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Column:
-    """`kind` is number, date, yes/no or category. The other fields say how its file spelt it."""
+    """A column's name and kind, and how its file writes it. `kind` is number, date, yes/no or category."""
 
     name: str
     kind: str
@@ -129,27 +137,28 @@ class Column:
     date_order: str = "dmy"
 
     def parse(self, values: Values, limits: bool = True) -> np.ndarray:
-        """A number for each distinct value, NaN where there is none. A date counts days from DATE_ORIGIN."""
+        """Parse each distinct value into a number, or NaN. A date counts days from DATE_ORIGIN.
+
+        With `limits`, a detection limit such as "<0.01" is read as its number.
+        """
         if self.kind == "date":
             return days(notation.to_dates(values.texts, self.date_order))
         texts = values.measured if limits and self.kind == "number" else values.texts
         numbers = notation.to_numbers(texts, self.decimal, self.unit)
         if not self.unit and (percent := texts.str.endswith("%").to_numpy(bool)).any():
-            numbers[percent] = notation.to_numbers(texts[percent], self.decimal, "%") / self._per_cent(
-                numbers
-            )
+            # Among shares 70% is 0.7, as a spreadsheet has it. Among larger numbers it is 70.
+            divisor = 1 if (np.abs(numbers) > 1).any() else 100
+            numbers[percent] = notation.to_numbers(texts[percent], self.decimal, "%") / divisor
         if self.kind == "yes/no":
             words = values.texts.map(TRUTH).to_numpy(np.float64, na_value=np.nan)
             numbers = np.where(np.isnan(numbers), words, numbers)
         return finite(np.where(np.isnan(values.typed), numbers, values.typed))
 
-    @staticmethod
-    def _per_cent(others: np.ndarray) -> int:
-        """Among shares 70% is 0.7, as a spreadsheet has it. Among larger numbers it is 70."""
-        return 1 if (np.abs(others) > 1).any() else 100
-
     def numbers(self, cells: pd.Series) -> np.ndarray:
-        """A number for each row. New rows may come from another program, so their notation counts first."""
+        """Parse each row into a number.
+
+        New rows may come from another program, so the notation that they show beats the stored one.
+        """
         if self.kind != "date" and holds_numbers(cells):
             return finite(cells.to_numpy(np.float64, na_value=np.nan))
         if self.kind == "date" and cells.dtype.kind == "M":
@@ -163,19 +172,22 @@ class Column:
         return parsed[values.codes]
 
     def categories(self, cells: pd.Series) -> tuple[np.ndarray, np.ndarray]:
-        """Row i holds the category keys[codes[i]]; keys may repeat."""
+        """Return codes and keys, so that row i holds the category `keys[codes[i]]`. Keys may repeat."""
         values = Values(cells)
         return values.codes, values.keys
 
 
 def holds_numbers(cells: pd.Series) -> bool:
+    """Tell whether a column has a numeric or boolean dtype."""
     return cells.dtype.kind in "biuf"
 
 
 def finite(numbers: np.ndarray) -> np.ndarray:
+    """Replace infinite numbers, and those too large to square, with NaN."""
     return np.where(np.abs(numbers) < _LARGEST, numbers, np.nan)
 
 
 def days(dates: pd.Series) -> np.ndarray:
+    """Convert dates to days since DATE_ORIGIN."""
     moments = pd.to_datetime(dates, utc=True).dt.tz_localize(None).to_numpy("datetime64[s]")
     return (moments - DATE_ORIGIN) / np.timedelta64(1, "D")

@@ -31,15 +31,15 @@ from fedsim.errors import DataError
 from fedsim.runtime.progress import bar
 
 _MOSTLY = 0.8
-_FEWEST_TELLING = 3
-_FEWEST_MEASURED = 5
+_MIN_CLEAR_VALUES = 3
+_MIN_NUMBERS_BESIDE_LIMITS = 5
 _USUAL_MARK = {",": ".", ";": ","}
 _GAPS = pa.array([None, *MISSING, *map(str.upper, MISSING), "NaN"], pa.large_string())
 
 
 @dataclass(frozen=True)
 class Notation:
-    """The user's keys, and the file's delimiter, which hints at the decimal mark."""
+    """The user's decimal mark and date order, and the file's delimiter, which hints at the decimal mark."""
 
     decimal: str | None
     date_order: str | None
@@ -47,11 +47,14 @@ class Notation:
 
 
 def read_columns(
-    frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Sequence[Any]]
+    frame: pd.DataFrame, hints: Notation, categories: Collection[str], bounds: Mapping[str, Sequence[Any]]
 ) -> dict[str, Reading]:
-    """A column that the user names in `categories` or `bounds` is kept; a range makes it a number."""
-    numbers = {name for name, each in bounds.items() if is_range(each)}
-    readings, waiting = {}, []
+    """Decide each column's kind and notation, and parse its cells.
+
+    A column that the user names in `categories` or `bounds` is kept unless empty; a range makes it a number.
+    """
+    numbers = {name for name, bound in bounds.items() if is_range(bound)}
+    readings, undecided = {}, []
     shown: dict[str, set[str]] = {"decimal": set(), "date_order": set()}
     with bar("Reading columns", frame.shape[1]) as advance:
         for name in frame.columns:
@@ -61,105 +64,121 @@ def read_columns(
             elif holds_numbers(cells):
                 readings[name] = read_typed_numbers(name, cells, name in numbers)
             else:
-                seen = _look(name, cells, name in numbers)
-                usual = seen.own == _USUAL_MARK.get(notes.delimiter or "")
-                if seen.own and not seen.lists and (seen.sure or usual):
-                    shown[seen.key].add(seen.own)
-                setting = getattr(notes, seen.key) or seen.own
-                if (seen.lists and notes.decimal != ",") or (seen.example and not setting):
-                    waiting.append((replace(seen, values=None), declared))
+                evidence = _inspect(name, cells, name in numbers)
+                usual = evidence.inferred == _USUAL_MARK.get(hints.delimiter or "")
+                if evidence.inferred and not evidence.lists and (evidence.is_certain or usual):
+                    shown[evidence.key].add(evidence.inferred)
+                setting = getattr(hints, evidence.key) or evidence.inferred
+                if (evidence.lists and hints.decimal != ",") or (evidence.example and not setting):
+                    undecided.append((replace(evidence, values=None), declared))
                 else:
-                    readings[name] = seen.read(setting, declared)
+                    readings[name] = evidence.read(setting, declared)
             advance(1)
-    for seen, declared in waiting:
-        readings[seen.column.name] = _settled(seen, shown[seen.key], notes, declared)
+    for evidence, declared in undecided:
+        readings[evidence.column.name] = _read_undecided(evidence, shown[evidence.key], hints, declared)
     return {name: readings[name] for name in frame.columns}
 
 
 @dataclass(frozen=True)
-class _Seen:
-    """What a column of text shows by itself.
+class _Evidence:
+    """What a text column's values show about its kind and notation.
 
-    `key` is the notation that matters to it, and `own` the setting that its values show; it is `sure` enough
-    to speak for other columns. `example` is a value that needs the setting, and `lists` are those that may be
-    no numbers at all. `plain` are its numbers, if it has nothing but plain ones with a decimal point.
+    `key` is the setting that matters to it, "decimal" or "date_order", and `inferred` is the value that the
+    column shows for it. If it `is_certain`, that value also holds for other columns. `example` is a cell that
+    is ambiguous without the setting, and `lists` are cells like 2,5 that may be no numbers at all. `plain`
+    are the parsed numbers, if all are written as programs write them.
     """
 
     column: Column
     cells: pd.Series
     key: str = "decimal"
-    own: str | None = None
-    sure: bool = True
+    inferred: str | None = None
+    is_certain: bool = True
     example: str | None = None
     lists: Sequence[str] = ()
     values: Values | None = None
     plain: np.ndarray | None = None
 
     def read(self, setting: str | None, declared: bool) -> Reading:
+        """Parse the column with the given decimal mark or date order."""
         column = replace(self.column, **{self.key: setting}) if setting else self.column
         if self.plain is not None and column.decimal == ".":
             return read_numbers(column, self.plain, declared, self.cells)
         return read_values(column, self.values or Values(self.cells), declared, self.cells)
 
 
-def _look(name: str, cells: pd.Series, declared_number: bool) -> _Seen:
+def _inspect(name: str, cells: pd.Series, declared_number: bool) -> _Evidence:
+    """Guess a text column's kind, and collect the evidence for its notation."""
     if cells.dtype == "string[pyarrow]" and (plain := notation.plain_numbers(cells, _GAPS)):
-        numbers, telling, example = plain
-        own, sure = "." if telling else None, telling >= _FEWEST_TELLING
-        return _Seen(Column(name, "number"), cells, "decimal", own, sure, example, plain=finite(numbers))
+        numbers, n_clear, example = plain
+        inferred, is_certain = "." if n_clear else None, n_clear >= _MIN_CLEAR_VALUES
+        return _Evidence(
+            Column(name, "number"), cells, "decimal", inferred, is_certain, example, plain=finite(numbers)
+        )
     values = Values(cells)
-    column, texts = _guess(name, values, declared_number), values.texts
+    column, texts = _guess_kind(name, values, declared_number), values.texts
     if column.kind == "date":
         order = notation.date_order_of(texts)
-        return _Seen(column, cells, "date_order", order, True, notation.ambiguous_date(texts), values=values)
+        return _Evidence(
+            column, cells, "date_order", order, True, notation.ambiguous_date(texts), values=values
+        )
     if column.kind != "number":
-        return _Seen(column, cells, values=values)
-    own, lead = notation.decimal_evidence(values.measured, column.unit)
+        return _Evidence(column, cells, values=values)
+    inferred, lead = notation.decimal_evidence(values.measured, column.unit)
     example = notation.ambiguous_number(values.measured, column.unit)
-    lists = notation.listed_answers(texts) if own == "," and not declared_number else []
-    return _Seen(column, cells, "decimal", own, lead >= _FEWEST_TELLING, example, lists, values)
+    lists = notation.listed_answers(texts) if inferred == "," and not declared_number else []
+    return _Evidence(column, cells, "decimal", inferred, lead >= _MIN_CLEAR_VALUES, example, lists, values)
 
 
-def _settled(seen: _Seen, shown: set[str], notes: Notation, declared: bool) -> Reading:
-    """Once all other columns have shown their notation."""
-    name = seen.column.name
-    if not seen.lists:
-        return seen.read(_settle(seen.column, seen.key, seen.example or "", shown, notes), declared)
-    example, shown = max(seen.lists, key=len), {notes.decimal} if notes.decimal else shown
-    if example.count(",") > 1 or "." in shown or (not shown and notes.delimiter != ";"):
-        reading = read_categories(Column(name, "category"), Values(seen.cells), True)
-        fate = "a list of answers, which is a category. If it has decimals, give dataset.decimal=comma"
+def _read_undecided(evidence: _Evidence, shown: set[str], hints: Notation, declared: bool) -> Reading:
+    """Read a column whose notation is ambiguous, by the notation that the other columns have `shown`."""
+    name = evidence.column.name
+    if not evidence.lists:
+        return evidence.read(
+            _notation_from_others(evidence.column, evidence.key, evidence.example or "", shown, hints),
+            declared,
+        )
+    example, shown = max(evidence.lists, key=len), {hints.decimal} if hints.decimal else shown
+    if example.count(",") > 1 or "." in shown or (not shown and hints.delimiter != ";"):
+        reading = read_categories(Column(name, "category"), Values(evidence.cells), True)
+        interpretation = (
+            "a list of answers, which is a category. If it has decimals, give dataset.decimal=comma"
+        )
     else:
-        reading = seen.read(",", declared)
-        fate = "a number with decimals. If it is a list of answers, name the column in dataset.categories"
+        reading = evidence.read(",", declared)
+        interpretation = (
+            "a number with decimals. If it is a list of answers, name the column in dataset.categories"
+        )
     if shown != {","} or example.count(",") > 1:
-        reading.warnings.append(f"In column '{name}', '{example}' is read as {fate}.")
+        reading.warnings.append(f"In column '{name}', '{example}' is read as {interpretation}.")
     return reading
 
 
-def target_numbers(frame: pd.DataFrame, name: str, notes: Notation) -> np.ndarray:
-    """A column as numbers, by the features' rules of notation; NaN for a word."""
+def target_numbers(frame: pd.DataFrame, name: str, hints: Notation) -> np.ndarray:
+    """Parse the target into numbers, by the same rules of notation as the features. A word gives NaN."""
     if holds_numbers(frame[name]):
         return Column(name, "number").numbers(frame[name])
 
-    seen = _look(name, frame[name], True)
-    mark = notes.decimal or (seen.own if seen.key == "decimal" else None)
-    if seen.key == "decimal" and seen.example and not mark:
-        others = [_look(each, frame[each], False) for each in frame if not holds_numbers(frame[each])]
-        marks = {each.own for each in others if each.own in (".", ",") and each.sure and not each.lists}
-        mark = _settle(seen.column, "decimal", seen.example, {each for each in marks if each}, notes)
+    evidence = _inspect(name, frame[name], True)
+    mark = hints.decimal or (evidence.inferred if evidence.key == "decimal" else None)
+    if evidence.key == "decimal" and evidence.example and not mark:
+        others = [_inspect(other, frame[other], False) for other in frame if not holds_numbers(frame[other])]
+        shown = {
+            other.inferred for other in others if other.inferred and other.is_certain and not other.lists
+        }
+        mark = _notation_from_others(evidence.column, "decimal", evidence.example, shown & {".", ","}, hints)
     values = Values(frame[name])
-    return Column(name, "number", mark or ".", seen.column.unit).parse(values, limits=False)[values.codes]
+    return Column(name, "number", mark or ".", evidence.column.unit).parse(values, limits=False)[values.codes]
 
 
-def read_by_itself(frame: pd.DataFrame, name: str, notes: Notation) -> Reading:
-    """A column that is no feature, and is kept whatever it looks like."""
-    return read_columns(frame[[name]], notes, (), {name: ()})[name]
+def read_by_itself(frame: pd.DataFrame, name: str, hints: Notation) -> Reading:
+    """Read one column that is not a feature, and keep it even if it looks like an identifier."""
+    return read_columns(frame[[name]], hints, (), {name: ()})[name]
 
 
-def times_of(frame: pd.DataFrame, name: str, notes: Notation) -> np.ndarray:
-    """Numbers that order the rows; NaN where a row has no time."""
-    reading = read_by_itself(frame, name, notes)
+def times_of(frame: pd.DataFrame, name: str, hints: Notation) -> np.ndarray:
+    """Parse the time column into numbers that order the rows, with NaN where a row has no time."""
+    reading = read_by_itself(frame, name, hints)
     if not reading.column or reading.column.kind == "category":
         fault = "holds neither dates nor numbers" if reading.column else f"is {reading.detail}"
         raise DataError(f"Column '{name}' is dataset.time_column, but it {fault}.")
@@ -167,15 +186,18 @@ def times_of(frame: pd.DataFrame, name: str, notes: Notation) -> np.ndarray:
 
 
 def is_range(declared: Sequence[Any]) -> bool:
+    """Tell whether a column's bounds are two numbers, and not a list of categories."""
     return len(declared) == 2 and all(isinstance(end, Real) and not isinstance(end, bool) for end in declared)
 
 
-def _guess(name: str, values: Values, declared_number: bool) -> Column:
+def _guess_kind(name: str, values: Values, declared_number: bool) -> Column:
+    """Decide whether a text column holds dates, yes and no, numbers or categories."""
     if share_of_cells(values, notation.looks_like_date(values.texts)) >= _MOSTLY:
         return Column(name, "date")
     number = Column(name, "number", unit=notation.unit_of(values.measured))
     is_number = ~np.isnan(number.parse(values, limits=False))
-    if is_number.sum() >= _FEWEST_MEASURED:  # Otherwise "<30" and ">30" are the names of categories.
+    # Among few numbers, "<30" and ">30" are the names of categories.
+    if is_number.sum() >= _MIN_NUMBERS_BESIDE_LIMITS:
         is_number = ~np.isnan(number.parse(values))
     words = values.texts[values.present & ~is_number]
     truths = words[words.isin(TRUTH)]
@@ -193,8 +215,8 @@ def _guess(name: str, values: Values, declared_number: bool) -> Column:
     return Column(name, "category")
 
 
-def _settle(column: Column, key: str, example: str, shown: set[str], notes: Notation) -> str:
-    """A notation that the column does not show is taken from the other columns, or asked for."""
+def _notation_from_others(column: Column, key: str, example: str, shown: set[str], hints: Notation) -> str:
+    """Take the decimal mark or date order from the other columns, or else ask the user for it."""
     if len(shown) == 1:
         return next(iter(shown))
     if key == "date_order":
@@ -202,7 +224,7 @@ def _settle(column: Column, key: str, example: str, shown: set[str], notes: Nota
             f"In column '{column.name}', '{example}' could have the day or the month first. Say which with "
             "dataset.date_order=dmy or dataset.date_order=mdy."
         )
-    if not shown and "." in example and notes.delimiter in (",", None):
+    if not shown and "." in example and hints.delimiter in (",", None):
         return "."
     raise DataError(
         f"In column '{column.name}', '{example}' could have decimals or thousands. Say which mark comes "

@@ -27,7 +27,7 @@ _ATTRIBUTE = re.compile(r"""@attribute\s+(?:'((?:\\.|[^'])*)'|"([^"]*)"|([^\s{]+
 
 
 def from_frame(frame: pd.DataFrame, source: str) -> RawTable:
-    """A named index becomes a column, as it may be the one that groups the rows."""
+    """Wrap a DataFrame as a raw table. A named index becomes a column, as it may group the rows."""
     limits.check_shape(source, *frame.shape)
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
@@ -37,6 +37,7 @@ def from_frame(frame: pd.DataFrame, source: str) -> RawTable:
 
 
 def read_arrow(stream: IO[bytes], name: str, parquet: bool) -> RawTable:
+    """Read a Parquet or Feather file."""
     import pyarrow.parquet as pq
 
     try:
@@ -51,44 +52,52 @@ def read_arrow(stream: IO[bytes], name: str, parquet: bool) -> RawTable:
 
 
 def read_package(stream: IO[bytes], name: str, suffix: str, encoding: str | None, catalog: Path) -> RawTable:
-    """Declared missing codes come back as gaps. SAS keeps its value labels in a `catalog`, if anywhere."""
+    """Read a Stata, SPSS or SAS file, with its value labels.
+
+    Declared missing codes become missing values. SAS keeps its labels in a separate file, `catalog`.
+    """
     import pyreadstat
 
-    read = getattr(pyreadstat, f"read_{ {'.zsav': 'sav', '.xpt': 'xport'}.get(suffix, suffix[1:]) }")
+    file_format = {".zsav": "sav", ".xpt": "xport"}.get(suffix, suffix[1:])
+    read = getattr(pyreadstat, f"read_{file_format}")
     options = {"encoding": encoding} if encoding and suffix != ".por" else {}
     try:
         with tempfile.TemporaryDirectory() as folder:  # ReadStat wants a path, and on Windows a plain one
             with (file := Path(folder, "table")).open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
-            about = read(str(file), metadataonly=True, **options)[1]
-            limits.check_shape(name, about.number_rows or 0, about.number_columns)
-            frame, about = read(str(file), **options)
-        formats = about.value_labels
+            metadata = read(str(file), metadataonly=True, **options)[1]
+            limits.check_shape(name, metadata.number_rows or 0, metadata.number_columns)
+            frame, metadata = read(str(file), **options)
+        formats = metadata.value_labels
         if suffix == ".sas7bdat" and catalog.is_file():
             formats = pyreadstat.read_sas7bcat(str(catalog), encoding)[1].value_labels
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError) as error:
         raise DataError(
             f"{name} is damaged, or is not a file of {PACKAGES[suffix]} ({error}). If its text is the "
-            f"trouble, name dataset.encoding. Otherwise: {SAVE_AS}"
+            "cause, set dataset.encoding. Otherwise, save it as CSV, .xlsx or Parquet."
         ) from error
     table = from_frame(frame, name)
     table.labels = {
-        tidy(column): formats[key] for column, key in about.variable_to_label.items() if key in formats
+        tidy(column): formats[key] for column, key in metadata.variable_to_label.items() if key in formats
     }
     table.choices["format"] = f"{PACKAGES[suffix]}, with its missing codes and value labels"
     return table
 
 
 def is_arff(text: str) -> bool:
+    """Tell whether the text starts with `@relation`, after any comments."""
     return bool(re.match(r"(?:\s|%[^\r\n]*+)*+@relation\b", text, re.IGNORECASE))
 
 
 def read_arff(text: str, name: str) -> RawTable:
-    """SciPy's reader takes no strings and no letters beyond ASCII. The data are plain CSV."""
+    """Read an ARFF file, whose nominal attributes become categories.
+
+    SciPy's reader takes no strings and no letters beyond ASCII, so the data are read as plain CSV.
+    """
     lines = [line for line in map(str.strip, re.split("[\r\n]", text)) if line and line[0] != "%"]
     start = next((place for place, line in enumerate(lines) if line.lower() == "@data"), len(lines))
-    attributes = [found for line in lines[:start] if (found := _ATTRIBUTE.match(line))]
-    names = [each[1] or each[2] or each[3] for each in attributes]
+    attributes = [match for line in lines[:start] if (match := _ATTRIBUTE.match(line))]
+    names = [attribute[1] or attribute[2] or attribute[3] for attribute in attributes]
     data = lines[start + 1 :]
     limits.check_shape(name, len(data), len(names))
     quote = "'" if any(re.search(r"(?:^|,)\s*'", line) for line in data) else '"'
@@ -104,6 +113,6 @@ def read_arff(text: str, name: str) -> RawTable:
             )
     table = from_frame(pd.DataFrame(rows, columns=names, dtype="string[pyarrow]"), name)
     table.delimiter, table.choices["format"] = ",", "ARFF"
-    nominal = [place for place, each in enumerate(attributes) if each[4] == "{"]
+    nominal = [place for place, attribute in enumerate(attributes) if attribute[4] == "{"]
     table.categories = [tidy(names[place]) for place in nominal]
     return table

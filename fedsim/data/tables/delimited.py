@@ -1,4 +1,4 @@
-"""Reading a CSV or TSV file into raw cells."""
+"""Reading a text file, such as CSV or TSV, into raw cells."""
 
 import csv
 import io
@@ -35,8 +35,8 @@ def _decode(content: bytes, name: str, options: FileOptions) -> tuple[str, str]:
         encoding = "utf-8" if detected["encoding"] == "ascii" else detected["encoding"] or encoding
     if encoding is None:
         raise DataError(
-            f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Name its encoding with dataset.encoding, or, "
-            f"if it is not text: {SAVE_AS}"
+            f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Name its encoding with dataset.encoding. "
+            f"If it is not text, fedsim does not read its format. {SAVE_AS}"
         )
     try:
         return content.decode(encoding), encoding.lower().replace("_", "-")
@@ -45,6 +45,7 @@ def _decode(content: bytes, name: str, options: FileOptions) -> tuple[str, str]:
 
 
 def _detect_delimiter(text: str, name: str) -> str:
+    """Detect the delimiter from the text's first lines."""
     from clevercsv import Detector
 
     lines = text[:_DIALECT_CHARACTERS].replace("\0", "").splitlines()
@@ -59,6 +60,7 @@ def _detect_delimiter(text: str, name: str) -> str:
 
 
 def read_text(stream: IO[bytes], name: str, options: FileOptions, wanted: Sequence[str]) -> RawTable:
+    """Read a delimited or ARFF text file, and record the encoding that it was read in."""
     text, encoding = _decode(stream.read(), name, options)
     text = text.removeprefix("\ufeff")
     if not text.strip():
@@ -73,6 +75,7 @@ def read_text(stream: IO[bytes], name: str, options: FileOptions, wanted: Sequen
 
 
 def _read_delimited(text: str, name: str, options: FileOptions, wanted: Sequence[str]) -> RawTable:
+    """Split text into a table, at the user's delimiter, that of a `sep=` line, or the detected one."""
     if declared := _SEP_LINE.match(text):
         text = "\n" + text[declared.end() :]
     delimiter = options.delimiter or (declared[1] if declared else _detect_delimiter(text, name))
@@ -86,6 +89,7 @@ def _read_delimited(text: str, name: str, options: FileOptions, wanted: Sequence
 
 
 def _records(text: str, delimiter: str, name: str, lines: int) -> Generator[Line, None, None]:
+    """Yield each row's line number and cells. Refuse an unclosed quote, and a cell that is too long."""
     # StringIO would hold four bytes a character. Windows doubles the \r where a program wrote its own.
     content = io.BytesIO(text.encode().replace(b"\r\r\n", b"\r\n"))
     reader = csv.reader(
@@ -97,8 +101,8 @@ def _records(text: str, delimiter: str, name: str, lines: int) -> Generator[Line
         with bar("Reading rows", lines) as advance:
             for cells in reader:
                 spanned = reader.line_num - line
-                if spanned and any(_holds_rows(cell, delimiter, len(cells)) for cell in cells):
-                    raise DataError(f"Line {line} of {name} opens a quote that is not closed. Mend it.")
+                if spanned and any(_swallowed_rows(cell, delimiter, len(cells)) for cell in cells):
+                    raise DataError(f"Line {line} of {name} opens a quote that is not closed. Fix it.")
                 yield line, cells
                 line = reader.line_num + 1
                 if not line % step:
@@ -113,8 +117,13 @@ def _records(text: str, delimiter: str, name: str, lines: int) -> Generator[Line
         csv.field_size_limit(usual_limit)
 
 
-def _holds_rows(cell: str, delimiter: str, width: int) -> bool:
-    """Whether a cell of several lines swallowed rows: prose does not repeat the delimiter so evenly."""
-    inner = cell.splitlines()[1:]
-    full = [each for each in inner if each.count(delimiter) >= max(width - 1, 2)]
-    return len(full) > 0 and len(full) >= len(inner) - 1 and f"{delimiter} " not in full[0]
+def _swallowed_rows(cell: str, delimiter: str, width: int) -> bool:
+    """Tell whether a cell of several lines holds whole rows, as it does after an unclosed quote.
+
+    Prose does not repeat the delimiter so evenly.
+    """
+    later_lines = cell.splitlines()[1:]
+    full_rows = [line for line in later_lines if line.count(delimiter) >= max(width - 1, 2)]
+    return (
+        len(full_rows) > 0 and len(full_rows) >= len(later_lines) - 1 and f"{delimiter} " not in full_rows[0]
+    )

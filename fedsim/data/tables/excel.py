@@ -20,8 +20,8 @@ from fedsim.data.tables.raw_table import (
     FileOptions,
     Line,
     RawTable,
-    head_of,
-    named_row,
+    first_rows,
+    row_with_names,
     spellings,
     to_table,
 )
@@ -32,42 +32,49 @@ _LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*]')  # a % in these parts of a fo
 
 
 def read_excel(stream: IO[bytes], name: str, options: FileOptions, wanted: Sequence[str]) -> RawTable:
+    """Read the sheet that the user names, or else the one that has the wanted columns."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum
 
     try:
-        scanner = SheetScanner(stream, name)
+        scanner = _XlsxScanner(stream, name)
         stream.seek(0)
         book = CalamineWorkbook.from_filelike(stream)
 
         @lru_cache(maxsize=1)
-        def opened(title: str) -> tuple[Any, Mapping[int, list[int]]]:
+        def open_sheet(title: str) -> tuple[Any, Mapping[int, list[int]]]:
             percents = scanner.percent_cells(title)
             return book.get_sheet_by_name(title), percents
 
-        titles = [each.name for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
-        title = _choose_sheet(titles, lambda each: _records(*opened(each)), options.sheet, wanted, name)
-        merged = opened(title)[0].merged_cell_ranges or ()
+        titles = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+        title = _choose_sheet(titles, lambda title: _records(*open_sheet(title)), options.sheet, wanted, name)
+        merged = open_sheet(title)[0].merged_cell_ranges or ()
     except (CalamineError, zipfile.BadZipFile, ParseError, ExpatError, KeyError, ValueError) as error:
         raise DataError(
             f"{name} is empty, damaged, locked with a password or not a workbook ({error}). {SAVE_AS}"
         ) from error
-    table = to_table(f"{name}, sheet '{title}',", _records(*opened(title)), wanted, options, None, merged)
+    table = to_table(f"{name}, sheet '{title}',", _records(*open_sheet(title)), wanted, options, None, merged)
     table.sheet, table.choices["sheet"] = title, f"'{title}' (dataset.sheet)"
     return table
 
 
 def _records(sheet: Any, percents: Mapping[int, list[int]]) -> Iterator[Line]:
-    margin = [""] * (sheet.start or (0, 0))[1]
-    for line, cells in enumerate(sheet.iter_rows() if sheet.start else (), 1):
+    """Yield each row's number and cells, with percent cells as the text that they show."""
+    if not sheet.start:
+        return
+    margin = [""] * sheet.start[1]  # calamine leaves out the empty columns before the first value
+    for line, cells in enumerate(sheet.iter_rows(), 1):
         cells = margin + cells
         for place in percents.get(line, ()):
             if place < len(cells) and type(cells[place]) in (int, float):
-                cells[place] = _as_shown(cells[place])
+                cells[place] = _percent_text(cells[place])
         yield line, cells
 
 
-def _as_shown(share: float) -> str:
-    """As in a CSV file saved from the sheet. Never with three decimals, which could be thousands."""
+def _percent_text(share: float) -> str:
+    """Write 0.7 as "70%", as a CSV file saved from the sheet has it.
+
+    It never has three decimals, which could be taken for thousands.
+    """
     digits = np.format_float_positional(100.0 * share, precision=15, fractional=False, trim="-")
     return f"{digits}0%" if len(digits.partition(".")[2]) == 3 else f"{digits}%"
 
@@ -79,6 +86,7 @@ def _choose_sheet(
     wanted: Sequence[str],
     name: str,
 ) -> str:
+    """Return the title of the chosen sheet, or else of the one whose header has a wanted column."""
     if choice is not None:
         by_title = {canonical(title): title for title in titles}
         by_number = {str(number): title for number, title in enumerate(titles, 1)}
@@ -87,23 +95,26 @@ def _choose_sheet(
                 f"{name} has no sheet '{choice}' (dataset.sheet). {suggestion(str(choice), titles)}"
             )
         return title
-    heads = {title: [spellings(cells) for _, cells in head_of(records(title))[0]] for title in titles}
+    heads = {title: [spellings(cells) for _, cells in first_rows(records(title))[0]] for title in titles}
     widths = {
-        title: 0 if (row := named_row(head, wanted)) is None else sum(map(bool, head[row]))
+        title: 0 if (row := row_with_names(head, wanted)) is None else sum(map(bool, head[row]))
         for title, head in heads.items()
     }
     # A sheet of notes may name the column too, but in a narrower row.
-    fitting = [title for title, width in widths.items() if width > max(widths.values()) / 2]
-    if len(fitting) > 1:
+    candidates = [title for title, width in widths.items() if width > max(widths.values()) / 2]
+    if len(candidates) > 1:
         raise DataError(
-            f"Several sheets of {name} have the column '{wanted[0]}': {', '.join(map(repr, fitting))}. "
+            f"Several sheets of {name} have the column '{wanted[0]}': {', '.join(map(repr, candidates))}. "
             "Choose one with dataset.sheet."
         )
-    return fitting[0] if fitting else max(titles, key=lambda title: len(heads[title]))
+    return candidates[0] if candidates else max(titles, key=lambda title: len(heads[title]))
 
 
-class SheetScanner:
-    """Reads the XML of an .xlsx file. For other kinds of workbook it finds nothing."""
+class _XlsxScanner:
+    """Finds what calamine does not report of an .xlsx file: a sheet's size, and its percent cells.
+
+    In other kinds of workbook it finds nothing.
+    """
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         self._name = name

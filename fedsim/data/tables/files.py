@@ -39,9 +39,12 @@ _UNSUPPORTED = {
 
 
 def check_file(path: str | os.PathLike[str]) -> Path:
+    """Return a table's path, after checking that the file exists and is within the size limit."""
     file = Path(path).expanduser()
     if not file.is_file():
-        nearby = [each.name for each in file.parent.glob(f"*{file.suffix}") if file.suffix and each.is_file()]
+        nearby = [
+            other.name for other in file.parent.glob(f"*{file.suffix}") if file.suffix and other.is_file()
+        ]
         hint = suggestion(file.name, sorted(nearby)) if nearby else "Check dataset.path."
         raise DataError(f"There is no file {file.absolute()}. {hint}")
     if file.stat().st_size > limits.FILE_BYTES:
@@ -52,7 +55,10 @@ def check_file(path: str | os.PathLike[str]) -> Path:
 
 
 def read_file(path: str | os.PathLike[str], options: FileOptions, wanted: Sequence[str]) -> RawTable:
-    """`wanted` are names that the header should hold; they help to find it, and the sheet."""
+    """Read a file of any supported format, packed or not, into raw cells.
+
+    `wanted` are column names that the header should hold. They help to find the header, and the sheet.
+    """
     file = check_file(path)
     try:
         with file.open("rb") as packed:
@@ -60,22 +66,23 @@ def read_file(path: str | os.PathLike[str], options: FileOptions, wanted: Sequen
             inner = PurePath(file.name)
             for _ in range(_MAX_LAYERS):
                 stream, inner = _unpack(stream, inner, file.name)
-            return _read(stream, inner.suffix.lower(), file, options, wanted)
+            return _read_format(stream, inner.suffix.lower(), file, options, wanted)
     except _READ_ERRORS as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
         raise DataError(f"Cannot read {file}: {cause}. Check dataset.path.") from error
 
 
-def _start(stream: IO[bytes]) -> bytes:
+def _first_bytes(stream: IO[bytes]) -> bytes:
     start = stream.read(512)
     stream.seek(0)
     return start
 
 
-def _read(
+def _read_format(
     stream: IO[bytes], suffix: str, file: Path, options: FileOptions, wanted: Sequence[str]
 ) -> RawTable:
-    start, name = _start(stream), file.name
+    """Read an unpacked file with the reader that its first bytes or its suffix call for."""
+    start, name = _first_bytes(stream), file.name
     if start.startswith((b"PAR1", b"ARROW1")) or suffix == ".parquet":
         return read_arrow(stream, name, parquet=not start.startswith(b"ARROW1"))
     if suffix in PACKAGES:
@@ -91,23 +98,23 @@ def _read(
 
 def _unpack(stream: IO[bytes], inner: PurePath, name: str) -> tuple[IO[bytes], PurePath]:
     """Remove one layer of packing, if there is one, and return the content and its file name."""
-    start = _start(stream)
+    start = _first_bytes(stream)
     for magic, compression in _COMPRESSIONS.items():
         if start.startswith(magic):
             from fsspec.compression import compr
 
-            return _within_limit(compr[compression](stream), name), PurePath(inner.stem)
+            return _read_within_limit(compr[compression](stream), name), PurePath(inner.stem)
     # On archives, fsspec fails on a member with an absolute path, and pandas on a README beside the table.
     if start[257:263] in (b"ustar\0", b"ustar "):
         with tarfile.open(fileobj=stream) as tar:
             member = _only_table([entry.name for entry in tar if entry.isfile()], name)
-            return _within_limit(tar.extractfile(member), name), PurePath(member)
+            return _read_within_limit(tar.extractfile(member), name), PurePath(member)
     if start.startswith(b"PK\x03\x04") and inner.suffix.lower() not in {".xlsx", ".xlsm", *_UNSUPPORTED}:
         with zipfile.ZipFile(stream) as archive:
             if not _WORKBOOK_PARTS.intersection(archive.namelist()):
                 member = _only_table([path for path in archive.namelist() if not path.endswith("/")], name)
                 try:
-                    return _within_limit(archive.open(member), name), PurePath(member)
+                    return _read_within_limit(archive.open(member), name), PurePath(member)
                 except RuntimeError as error:  # a password, or a method that Python lacks
                     raise DataError(f"Cannot unpack {name} ({error}). Unpack it first.") from error
         stream.seek(0)
@@ -115,8 +122,9 @@ def _unpack(stream: IO[bytes], inner: PurePath, name: str) -> tuple[IO[bytes], P
 
 
 def _only_table(members: list[str], name: str) -> str:
+    """Pick the one member of an archive that is not a hidden file, a README or a licence."""
     notes = (".", "readme", "license", "licence")  # macOS adds a hidden twin of each file
-    tables = [each for each in members if not PurePath(each).name.lower().startswith(notes)]
+    tables = [member for member in members if not PurePath(member).name.lower().startswith(notes)]
     if len(tables) != 1:
         raise DataError(
             f"{name} holds {len(tables)} files ({', '.join(tables[:10])}). Unpack it, and give dataset.path "
@@ -125,7 +133,8 @@ def _only_table(members: list[str], name: str) -> str:
     return tables[0]
 
 
-def _within_limit(unpacking: Any, name: str) -> IO[bytes]:
+def _read_within_limit(unpacking: Any, name: str) -> IO[bytes]:
+    """Unpack a stream into memory, and stop as soon as it passes the size limit."""
     content = io.BytesIO()
     while chunk := unpacking.read(1 << 22):
         if content.tell() + len(chunk) > limits.UNPACKED_BYTES:

@@ -19,24 +19,28 @@ _NUMBERING = re.compile(r"(?:^|[^a-z])(?:number|num|no|nr|code|key|index|record)
 
 
 def site_warnings(rows: pd.DataFrame, sites: np.ndarray, site_names: Sequence[str]) -> list[str]:
+    """Warn of columns that a site never recorded, or filled with one value."""
     names = np.array(site_names, object)
-    found = []
+    warnings = []
     for name in rows.columns:
         by_site = rows[name].groupby(sites)
         recorded = by_site.count().to_numpy()
         if (never := recorded == 0).any():
-            found.append(
+            warnings.append(
                 f"Column '{name}' is never recorded at {_listed(names[never])}. A model can tell the site "
                 "from the gap, and explanations of this column will differ between sites."
             )
         if rows[name].dtype.kind == "f":
-            kinds = by_site.nunique().to_numpy()
-            if kinds.max() > 10 and (stuck := (kinds == 1) & (recorded >= _CONSTANT_SITE_ROWS)).any():
-                found.append(
-                    f"Column '{name}' has one value in every row at {_listed(names[stuck])}, and varies "
+            n_distinct = by_site.nunique().to_numpy()
+            if (
+                n_distinct.max() > 10
+                and (constant := (n_distinct == 1) & (recorded >= _CONSTANT_SITE_ROWS)).any()
+            ):
+                warnings.append(
+                    f"Column '{name}' has one value in every row at {_listed(names[constant])}, and varies "
                     "elsewhere. If that value stands for 'never recorded', empty those cells."
                 )
-    return found
+    return warnings
 
 
 def _listed(names: np.ndarray) -> str:
@@ -44,26 +48,34 @@ def _listed(names: np.ndarray) -> str:
 
 
 def _words_of(name: str) -> str:
+    """Lower a name's case, with a space between the words of camelCase."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
 
 
 def is_named_id(name: str) -> bool:
+    """Tell whether a column's name has a word such as "id" or "mrn"."""
     return bool(_ID.search(_words_of(name)))
 
 
-def names_identify(name: str, distinct: int, rows: int) -> bool:
-    """Values that seldom repeat; or under a name like "id", more than a list of codes has."""
-    most_codes = FEW_CODES if _OF_A_PERSON.search(_words_of(name)) else MAX_LEVELS
+def is_text_identifier(name: str, distinct: int, rows: int) -> bool:
+    """Tell whether a text column is an identifier, from its name and its number of distinct values.
+
+    It is one if its values seldom repeat, or if it is named like one and has more than a list of codes would.
+    """
+    max_codes = FEW_CODES if _OF_A_PERSON.search(_words_of(name)) else MAX_LEVELS
     seldom_repeats = distinct > max(FEW_CODES, rows / 2) or distinct == rows >= 10
-    return seldom_repeats or (is_named_id(name) and distinct > most_codes)
+    return seldom_repeats or (is_named_id(name) and distinct > max_codes)
 
 
-def numbers_identify(name: str, distinct: np.ndarray, rows: int) -> bool:
-    """Whole numbers that are named like ids, or that nearly never repeat although they lie close together."""
+def is_number_identifier(name: str, distinct: np.ndarray, rows: int) -> bool:
+    """Tell whether a numeric column is an identifier.
+
+    It is one if it has whole numbers that are named like ids, or that lie close together and hardly repeat.
+    """
     if (distinct != np.round(distinct)).any():
         return False
     unique = len(distinct) >= 0.95 * rows
-    if is_named_id(name) and (unique or names_identify(name, len(distinct), rows)):
+    if is_named_id(name) and (unique or is_text_identifier(name, len(distinct), rows)):
         return True
     span = distinct.max() - distinct.min() + 1
     dense = span <= (3 * rows if rows >= 100 else rows)
@@ -71,5 +83,5 @@ def numbers_identify(name: str, distinct: np.ndarray, rows: int) -> bool:
 
 
 def are_codes(name: str, distinct: np.ndarray) -> bool:
-    """Whole numbers under a name like "ward_id" have no order."""
+    """Tell whether numbers are codes with no order: whole numbers under a name like "ward_id"."""
     return len(distinct) > 2 and is_named_id(name) and bool((distinct == np.round(distinct)).all())

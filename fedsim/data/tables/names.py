@@ -1,4 +1,4 @@
-"""The names of a table's columns, and those that its file gives to their codes."""
+"""Column names, and the value labels that a file gives to a column's codes."""
 
 import re
 from collections.abc import Mapping
@@ -11,34 +11,39 @@ from fedsim.data.tables.cells import Values, as_list, as_text, canonical, key_of
 from fedsim.errors import DataError, suggestion
 
 REPEATED = re.compile(r"(.*) \(column \d+\)")
-"""The name of a column whose own an earlier one has."""
+"""Matches the name that a column gets when an earlier column has the same one."""
 _UNNAMED = re.compile(r"(unnamed: ?\d+)?")
 
 
 def find_columns(frame: pd.DataFrame, key: str, wanted: Any) -> list[str]:
-    """The columns that a key names, whatever its letter case and spaces."""
-    names, found = list(frame.columns), []
-    for name in (tidy(as_text(each)) for each in as_list(wanted)):
-        matches = [name] if name in names else [each for each in names if canonical(each) == canonical(name)]
+    """Look up the columns that `dataset.<key>` names, ignoring letter case and spaces."""
+    names, columns = list(frame.columns), []
+    for name in (tidy(as_text(entry)) for entry in as_list(wanted)):
+        matches = (
+            [name] if name in names else [other for other in names if canonical(other) == canonical(name)]
+        )
         if len(matches) != 1:
-            several = list_hint(key, name) if key in ("drop", "categories", "subgroups") else ""
+            hint = list_hint(key, name) if key in ("drop", "categories", "subgroups") else ""
             raise DataError(
-                f"The table has no column '{name}' (dataset.{key}). {suggestion(name, names)}{several}"
+                f"The table has no column '{name}' (dataset.{key}). {suggestion(name, names)}{hint}"
             )
-        found += matches
-    return found
+        columns += matches
+    return columns
 
 
 def list_hint(key: str, typed: str) -> str:
-    """For a list that was written without its brackets."""
+    """Suggest brackets, if a value looks like a list that was written without them."""
     return f' For several, write "dataset.{key}=[{typed}]".' if "," in typed else ""
 
 
 def with_names(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[int], list[str]]:
-    """The columns that have names, the numbers of those that have values but no name, and warnings."""
+    """Drop the unnamed columns, and tell repeated names apart.
+
+    Returns the frame, the numbers of the unnamed columns that had values, and warnings.
+    """
     places: dict[str, int] = {}
     unnamed, warnings = [], []
-    for place, name in enumerate(tidy(as_text(each)) for each in frame.columns):
+    for place, name in enumerate(tidy(as_text(cell)) for cell in frame.columns):
         if _UNNAMED.fullmatch(canonical(name)):
             if Values(frame.iloc[:, place]).present.any():
                 unnamed.append(place + 1)
@@ -57,16 +62,20 @@ def with_names(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[int], list[str]]
 
 
 def whole_labels(frame: pd.DataFrame, labels: Mapping[str, Mapping[Any, str]]) -> dict[str, dict[str, str]]:
-    """By column and key, where every value has a label. A scale that names only its ends stays a number."""
-    found = {}
+    """Select the value labels of the columns in which every value has one.
+
+    A scale that labels only its ends stays a number.
+    """
+    complete = {}
     for name in filter(frame.columns.__contains__, labels):
-        own = {key_of(as_text(code)): tidy(label) for code, label in labels[name].items() if tidy(label)}
-        if set(Values(frame[name]).keys) - {""} <= own.keys():
-            found[name] = own
-    return found
+        by_key = {key_of(as_text(code)): tidy(label) for code, label in labels[name].items() if tidy(label)}
+        if set(Values(frame[name]).keys) - {""} <= by_key.keys():
+            complete[name] = by_key
+    return complete
 
 
 def labelled(frame: pd.DataFrame, labels: Mapping[str, Mapping[str, str]]) -> pd.DataFrame:
+    """Replace codes with their value labels."""
     frame = frame.copy(deep=False)
     for name in filter(frame.columns.__contains__, labels):
         values = Values(frame[name])

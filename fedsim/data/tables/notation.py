@@ -10,13 +10,14 @@ import pyarrow.compute as pc
 
 
 def _number_pattern(mark: str, thousands: str) -> str:
+    """Build the pattern of a number with the given decimal and thousands marks."""
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+)"
     return rf"(?:[+-]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[+-]?\d+)?)"
 
 
 _NUMBER = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 _OTHER_MARK = {".": ",", ",": "."}
-_EITHER_WAY = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+_AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _PLAIN = r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d{1,2})?"
 _DIGITS = r"[\d.,'’ ]*\d[.,]?"
 _MEASURE = rf"^[+-]?((?:r?\$|[€£¥])?) ?[+-]?{_DIGITS} ?((?:[a-zμ°%€£$][a-zμ°%/. ]{{0,11}}[23]?)?)$"
@@ -30,13 +31,14 @@ _SAS_DATE = r"^(\d{1,2})(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(\d{4}|
 _SHORT_YEAR = (
     rf"^(\d{{1,2}}[-/.]\d{{1,2}}[-/.]|\d{{1,2}}[-/ ]{_MONTH}[-/ ,]+|{_MONTH} \d{{1,2}},? )(\d{{2}})({_TIME})$"
 )
-_FEW = 500
+_MIN_ARROW_TEXTS = 500
 FIRST_YEAR = 1930
-"""Of the century that two-digit years name. Left to pandas, it would move with today's date."""
+"""The earliest year that two digits can mean. Left to pandas, it would move with today's date."""
 
 
 def _matches(texts: pd.Series, pattern: str) -> np.ndarray:
-    if len(texts) < _FEW:  # Arrow compiles a pattern anew for each call.
+    """Mark the texts that match the pattern in full."""
+    if len(texts) < _MIN_ARROW_TEXTS:  # Arrow compiles a pattern anew for each call.
         return np.array([bool(re.fullmatch(pattern, text, re.ASCII)) for text in texts.tolist()], bool)
     return texts.str.fullmatch(f"(?:{pattern})").to_numpy(bool)
 
@@ -45,8 +47,8 @@ def has_digits(texts: pd.Series) -> bool:
     return any(re.search(r"\d", text) for text in texts[texts != ""])
 
 
-def _bare(texts: pd.Series, unit: str) -> pd.Series:
-    """Without the unit, and with a plain minus sign for −5, (5) and 5-."""
+def _strip_unit(texts: pd.Series, unit: str) -> pd.Series:
+    """Remove the unit, and write −5, (5) and 5- with a plain minus sign."""
     if unit:
         texts = texts.str.replace(unit, "", regex=False).str.strip().str.replace("- ", "-", regex=False)
     if texts.str.contains(r"^[−–(]|-$").any():
@@ -56,17 +58,20 @@ def _bare(texts: pd.Series, unit: str) -> pd.Series:
 
 
 def without_limits(texts: pd.Series) -> pd.Series:
+    """Remove the sign of a detection limit, as in "<0.01"."""
     return texts.str.replace(r"^(?:[<>]=?|[≤≥]) ?", "", regex=True)
 
 
 def looks_like_number(texts: pd.Series) -> np.ndarray:
+    """Mark the texts that are numbers under either decimal mark, limits and percentages included."""
     return _matches(without_limits(texts).str.removesuffix("%"), f"{_NUMBER['.']}|{_NUMBER[',']}")
 
 
 def plain_numbers(cells: pd.Series, gaps: pa.Array) -> tuple[np.ndarray, int, str | None] | None:
-    """Where each raw cell is a number as programs write it, or one of the `gaps`: far quicker than the rest.
+    """Parse raw cells quickly if each is a number as programs write it, or one of the `gaps`; else None.
 
-    With the numbers come how many of them show that the point is a decimal mark, and one that does not.
+    Returns the numbers, how many distinct ones show that the point is a decimal mark, and the first that
+    could also have thousands.
     """
     texts = pa.array(cells.array)
     texts = pc.if_else(pc.is_in(texts, gaps), None, texts)
@@ -74,44 +79,45 @@ def plain_numbers(cells: pd.Series, gaps: pa.Array) -> tuple[np.ndarray, int, st
         return None
     if not pc.all(pc.match_substring_regex(texts, f"^{_PLAIN}$"), min_count=0).as_py():
         return None
-    pointed = texts.filter(pc.match_substring(texts, "."))
-    either_way = pc.match_substring_regex(pointed, f"^{_EITHER_WAY}$")
-    telling, unclear = pointed.filter(pc.invert(either_way)), pointed.filter(either_way)
+    with_point = texts.filter(pc.match_substring(texts, "."))
+    is_ambiguous = pc.match_substring_regex(with_point, f"^{_AMBIGUOUS}$")
+    clear, ambiguous = with_point.filter(pc.invert(is_ambiguous)), with_point.filter(is_ambiguous)
     numbers = pc.cast(texts, pa.float64()).to_numpy(zero_copy_only=False)
-    return numbers, len(pc.unique(telling[:10_000])), unclear[0].as_py() if len(unclear) else None
+    return numbers, len(pc.unique(clear[:10_000])), ambiguous[0].as_py() if len(ambiguous) else None
 
 
 def to_numbers(texts: pd.Series, mark: str, unit: str = "") -> np.ndarray:
-    """NaN for what is no number. The decimal `mark` settles only what could be read both ways."""
+    """Parse texts into numbers, or NaN. The decimal `mark` settles only what could be read both ways."""
     numbers = np.full(len(texts), np.nan)
     if not has_digits(texts):
         return numbers
-    texts = _bare(texts, unit)
-    for each in (mark, _OTHER_MARK[mark]):
+    texts = _strip_unit(texts, unit)
+    for decimal in (mark, _OTHER_MARK[mark]):
         unread = np.flatnonzero(np.isnan(numbers))
-        found = unread[_matches(texts.iloc[unread], _NUMBER[each])]
-        if not found.size:
+        matching = unread[_matches(texts.iloc[unread], _NUMBER[decimal])]
+        if not matching.size:
             continue
-        plain = texts.iloc[found].str.replace(f"[{_OTHER_MARK[each]} '’+]", "", regex=True)
+        plain = texts.iloc[matching].str.replace(f"[{_OTHER_MARK[decimal]} '’+]", "", regex=True)
         plain = plain.str.replace(",", ".", regex=False)
-        numbers[found] = pc.cast(pa.array(plain, pa.string()), pa.float64()).to_numpy(zero_copy_only=False)
+        numbers[matching] = pc.cast(pa.array(plain, pa.string()), pa.float64()).to_numpy(zero_copy_only=False)
     return numbers
 
 
 def decimal_evidence(texts: pd.Series, unit: str = "") -> tuple[str | None, int]:
-    """The mark that most of the telling values have, or None if none tells; and by how many it leads."""
-    texts = _bare(texts, unit)
+    """Return the decimal mark that most unambiguous values have, or None, and by how many it leads."""
+    texts = _strip_unit(texts, unit)
     point, comma = (_matches(texts, _NUMBER[mark]) for mark in ".,")
     lead = int((point & ~comma).sum() - (comma & ~point).sum())
     return None if not lead else "." if lead > 0 else ",", abs(lead)
 
 
 def decimal_mark_of(texts: pd.Series, unit: str = "") -> str | None:
+    """Return the decimal mark that most unambiguous values have, or None."""
     return decimal_evidence(texts, unit)[0]
 
 
 def listed_answers(texts: pd.Series) -> list[str]:
-    """The values like 2,5, if all could be a survey's ticked boxes in their order; otherwise none."""
+    """List the values like 2,5, if all could be a survey's ticked boxes in ascending order."""
     texts = texts[texts != ""]
     if not _matches(texts, r"[1-9]\d?(?:, ?[1-9]\d?)*").all():
         return []
@@ -121,34 +127,35 @@ def listed_answers(texts: pd.Series) -> list[str]:
 
 
 def ambiguous_number(texts: pd.Series, unit: str = "") -> str | None:
-    """The first value like 1.234, which is a thousand times larger under the other decimal mark."""
-    return next(iter(texts[_matches(_bare(texts, unit), _EITHER_WAY)]), None)
+    """Find the first value like 1.234, which is a thousand times larger under the other decimal mark."""
+    return next(iter(texts[_matches(_strip_unit(texts, unit), _AMBIGUOUS)]), None)
 
 
 def unit_of(texts: pd.Series) -> str:
-    """The one unit or currency that most values carry, as in "72 kg" or "$5"; "" if there is none."""
+    """Find the one unit or currency that most values carry, as in "72 kg" or "$5"; "" if there is none."""
     if not has_digits(texts):
         return ""
-    sample = _bare(texts[texts != ""].iloc[:1000], "")
+    sample = _strip_unit(texts[texts != ""].iloc[:1000], "")
     sample = sample[~_matches(sample, f"{_NUMBER['.']}|{_NUMBER[',']}")]
-    found = sample.str.extract(_MEASURE).dropna()
-    units = (found[0] + found[1]).str.strip()
+    affixes = sample.str.extract(_MEASURE).dropna()
+    units = (affixes[0] + affixes[1]).str.strip()
     units = units[units != ""]
     common = len(units) > min(1000, (texts != "").sum()) / 2
     return str(units.iloc[0]) if common and units.nunique() == 1 else ""
 
 
-def _spaced(texts: pd.Series) -> pd.Series:
-    """SAS and Stata write 05MAR2020:10:30:00."""
+def _space_sas_dates(texts: pd.Series) -> pd.Series:
+    """Put spaces into dates such as 05MAR2020:10:30:00, which SAS and Stata write."""
     return texts.str.replace(_SAS_DATE, r"\1 \2 \3 \4", regex=True).str.rstrip()
 
 
 def looks_like_date(texts: pd.Series) -> np.ndarray:
+    """Mark the texts that have the form of a date."""
     return _matches(texts, f"{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED}|{_SAS_DATE}")
 
 
 def date_order_of(texts: pd.Series) -> str | None:
-    """ "dmy" or "mdy" where the dates that end in their year show it, otherwise None."""
+    """Return "dmy" or "mdy" if the dates that end in their year show their order, or else None."""
     parts = texts[_matches(texts, _YEAR_LAST)].str.extract(_YEAR_LAST)
     day_first, month_first = (parts[0].astype(int) > 12).any(), (parts[2].astype(int) > 12).any()
     if day_first != month_first:
@@ -157,11 +164,13 @@ def date_order_of(texts: pd.Series) -> str | None:
 
 
 def ambiguous_date(texts: pd.Series) -> str | None:
+    """Find the first date that ends in its year, and so needs an order of day and month."""
     return next(iter(texts[_matches(texts, _YEAR_LAST)]), None)
 
 
 def has_short_year(texts: pd.Series) -> np.ndarray:
-    return _matches(_spaced(texts), _SHORT_YEAR)
+    """Mark the dates that have a two-digit year."""
+    return _matches(_space_sas_dates(texts), _SHORT_YEAR)
 
 
 def _with_century(date: re.Match[str]) -> str:
@@ -169,8 +178,8 @@ def _with_century(date: re.Match[str]) -> str:
 
 
 def to_dates(texts: pd.Series, order: str) -> pd.Series:
-    """Moments in UTC; NaT for what is no date."""
-    texts = _spaced(texts)
+    """Parse texts into times in UTC, or NaT."""
+    texts = _space_sas_dates(texts)
     if has_short_year(texts).any():
         texts = texts.str.replace(_SHORT_YEAR, _with_century, regex=True)
     dates = pd.Series(pd.NaT, index=texts.index, dtype="datetime64[us, UTC]")
@@ -179,11 +188,15 @@ def to_dates(texts: pd.Series, order: str) -> pd.Series:
         (f"{_YEAR_FIRST}|{_NAMED}", "mixed", False),
         (_YEAR_LAST, "mixed", order == "dmy"),
     ):
-        found = _matches(texts, pattern) & dates.isna().to_numpy()
-        if found.any():
+        matching = _matches(texts, pattern) & dates.isna().to_numpy()
+        if matching.any():
             with warnings.catch_warnings(action="ignore"):  # of unknown time zones, which give NaT
-                read = pd.to_datetime(
-                    texts[found].str.upper(), format=notation, dayfirst=day_first, utc=True, errors="coerce"
+                parsed = pd.to_datetime(
+                    texts[matching].str.upper(),
+                    format=notation,
+                    dayfirst=day_first,
+                    utc=True,
+                    errors="coerce",
                 )
-            dates[found] = read.dt.as_unit("us")
+            dates[matching] = parsed.dt.as_unit("us")
     return dates

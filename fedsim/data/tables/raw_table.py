@@ -16,29 +16,30 @@ from fedsim.data.tables.cells import MISSING, PLACEHOLDERS, as_text, canonical, 
 from fedsim.data.tables.notation import looks_like_date, looks_like_number
 from fedsim.errors import DataError
 
+Line = tuple[int, Sequence[Any]]
+"""A row's line number in the file, and its cells."""
+
 Merged = tuple[tuple[int, int], tuple[int, int]]
 """The first and the last cell of a merged range, each as row and column from 0."""
 
-HEAD_ROWS = 100
+_HEAD_ROWS = 100
 SAVE_AS = "Save it as CSV, .xlsx or Parquet."
 # Why rows are left out. Stored runs hold these words.
 BLANK, REPEATS, SUMS = "hold nothing", "repeat the header", "sum up the others"
 WORDS = "words where numbers follow"
 _CHUNK_CELLS = 500_000
 _SUMMARY_WORDS = {"total", "totals", "grand total", "sum", "subtotal", "mean", "average"}
-Line = tuple[int, Sequence[Any]]
-"""A row's line number in the file, and its cells."""
 
-WITHIN = ": "
-"""Joins the name above several columns to each one's own."""
+_WITHIN = ": "
+"""Joins a name that spans several columns to the name of one of them."""
 
-_MOST_LOWER_ROWS = 6
+_MAX_LOWER_ROWS = 6
 _SAMPLE_CELLS, _SAMPLE_ROWS = 40_000, 20
 
 
 @dataclass(frozen=True)
 class FileOptions:
-    """The user's overrides; None leaves a choice to the reader.
+    """The user's settings for reading a file. None leaves a choice to the reader.
 
     For rows to predict, `known_header` holds the training file's `header_digests`, and rows of empty cells
     are kept.
@@ -71,8 +72,11 @@ class RawTable:
 
 
 @dataclass(frozen=True)
-class Header:
-    """The row at `place` holds the names. `lower` are the rows of units or questions under it."""
+class _Header:
+    """A table's header: the position of its row among the first rows, and the column names.
+
+    `lower` are further header rows under it, such as units or a survey's questions.
+    """
 
     place: int
     names: list[str]
@@ -80,18 +84,18 @@ class Header:
     looks_like_data: bool
 
 
-def has_content(cell: Any) -> bool:
-    """Dashes and the like only draw a line."""
+def _has_content(cell: Any) -> bool:
+    """Tell whether a cell holds anything but spaces, or dashes that only draw a line."""
     return bool(cell.strip(" \t\xa0-=_\x1a")) if isinstance(cell, str) else cell is not None
 
 
-def head_of(records: Iterator[Line]) -> tuple[list[Line], list[Line]]:
-    """The first rows that hold something, and all rows up to the last of those."""
+def first_rows(records: Iterator[Line]) -> tuple[list[Line], list[Line]]:
+    """Take the first 100 rows that have content. Also return all the rows that were taken to get them."""
     head: list[Line] = []
     passed = []
-    while len(head) < HEAD_ROWS and (record := next(records, None)):
+    while len(head) < _HEAD_ROWS and (record := next(records, None)):
         passed.append(record)
-        if any(map(has_content, record[1])):
+        if any(map(_has_content, record[1])):
             head.append(record)
     return head, passed
 
@@ -104,10 +108,13 @@ def to_table(
     delimiter: str | None,
     merged: Sequence[Merged] = (),
 ) -> RawTable:
-    """`delimiter` is None for a sheet, whose rows have no length of their own."""
+    """Build a raw table from numbered rows: find the header, and keep the rows of data under it.
+
+    `delimiter` is None for a sheet, whose rows all have the same length.
+    """
     rows = (record for record in records if record[0] >= (options.header_row or 0))
-    head, passed = head_of(rows)
-    header = _header(source, head, wanted, options)
+    head, passed = first_rows(rows)
+    header = _checked_header(source, head, wanted, options)
     line, top = head[header.place]
     names, last = header.names, header.lower[-1][0] if header.lower else line
     if delimiter and _has_unnamed_row_numbers(top, head[header.place + 1 :]):
@@ -118,27 +125,30 @@ def to_table(
             f"Row {line} is taken for the header, but looks like data. Is the header missing?"
         )
     for number, cells in header.lower:
-        table.header_digests |= digests(cells) | digests(top)
-        if not is_known(cells, options.known_header or ()):
+        table.header_digests |= _digests(cells) | _digests(top)
+        if not _is_known_header(cells, options.known_header or ()):
             table.left_out.setdefault(WORDS, []).append(number)
             table.warnings.append(
                 f"Row {number} has {WORDS}, or other values than any row of data. It is taken for part of "
                 "the header, like a row of units or of questions."
             )
-    body = _unmerged((record for record in chain(passed, rows) if record[0] > last), merged)
+    body = _fill_merged_cells((record for record in chain(passed, rows) if record[0] > last), merged)
     data = _data_rows(source, body, top, len(names), table, options.known_header is not None)
-    table.frame = _frame(source, data, len(names), bool(delimiter)).set_axis(names, axis=1)
+    table.frame = _to_frame(source, data, len(names), bool(delimiter)).set_axis(names, axis=1)
     return table
 
 
-def _header(source: str, head: Sequence[Line], wanted: Sequence[str], options: FileOptions) -> Header:
+def _checked_header(
+    source: str, head: Sequence[Line], wanted: Sequence[str], options: FileOptions
+) -> _Header:
+    """Find the header, and refuse a table that is empty or has no header."""
     line = options.header_row
     if not head:
         where = f" from dataset.header_row={line} on" if line else ""
         raise DataError(f"{source} is empty{where}. It needs a row of column names, and rows of data.")
     if line is not None and head[0][0] != line:
         raise DataError(f"dataset.header_row={line} names an empty row of {source}. Rows count from 1.")
-    header = find_header(head, wanted, line is not None, options.known_header or ())
+    header = _find_header(head, wanted, line is not None, options.known_header or ())
     if header.looks_like_data and not set(spellings(wanted)).intersection(spellings(header.names)):
         raise DataError(
             f"The header of {source} is missing: row {head[header.place][0]} holds data "
@@ -148,8 +158,11 @@ def _header(source: str, head: Sequence[Line], wanted: Sequence[str], options: F
     return header
 
 
-def _frame(source: str, rows: Iterator[Sequence[Any]], width: int, all_text: bool) -> pd.DataFrame:
-    """Text goes to Arrow chunk by chunk, since Python's strings take ten times the memory."""
+def _to_frame(source: str, rows: Iterator[Sequence[Any]], width: int, all_text: bool) -> pd.DataFrame:
+    """Collect rows into a DataFrame, within the size limits.
+
+    Text goes to Arrow chunk by chunk, since Python's strings take ten times the memory.
+    """
     columns: list[list[Any]] = [[] for _ in range(width)]
     count = 0
     while chunk := list(islice(rows, max(_CHUNK_CELLS // width, 100))):
@@ -157,7 +170,10 @@ def _frame(source: str, rows: Iterator[Sequence[Any]], width: int, all_text: boo
         limits.check_shape(source, count, width)
         beyond = [("",) * len(chunk)] * width
         for column, cells in zip(columns, chain(zip_longest(*chunk, fillvalue=""), beyond), strict=False):
-            column += [pa.array(cells, pa.large_string())] if all_text else cells
+            if all_text:
+                column.append(pa.array(cells, pa.large_string()))
+            else:
+                column.extend(cells)
     if not count:
         raise DataError(f"{source} has column names and no rows of data.")
     if all_text:
@@ -167,25 +183,26 @@ def _frame(source: str, rows: Iterator[Sequence[Any]], width: int, all_text: boo
 
 
 def _has_unnamed_row_numbers(header: Sequence[Any], body: Sequence[Line]) -> bool:
-    """R's write.table gives its row numbers no place in the header."""
+    """Tell whether the rows start with numbers that the header has no cell for, as R's write.table saves."""
     return len(body) > 1 and all(
         len(cells) == len(header) + 1 and cells[0] == str(number) and cells[-1].strip()
         for number, (_, cells) in enumerate(body[:5], 1)
     )
 
 
-def _unmerged(records: Iterable[Line], merged: Sequence[Merged]) -> Iterator[Line]:
-    """A merged cell's value holds for its whole range, unless it is a note that has its row to itself."""
+def _fill_merged_cells(records: Iterable[Line], merged: Sequence[Merged]) -> Iterator[Line]:
+    """Copy a merged cell's value to its whole range, unless it is a note that is alone in its row."""
     starting: dict[int, list[Merged]] = {}
-    for each in merged:
-        starting.setdefault(each[0][0] + 1, []).append(each)
+    for first, last in merged:
+        starting.setdefault(first[0] + 1, []).append((first, last))
     ranges: list[tuple[int, range, Any]] = []
     for line, cells in records:
         for (_, left), (bottom, right) in starting.get(line, ()):
-            if left < len(cells) and (left == right or sum(map(has_content, cells)) > 1):
+            if left < len(cells) and (left == right or sum(map(_has_content, cells)) > 1):
                 ranges.append((bottom + 1, range(left, min(right + 1, len(cells))), cells[left]))
-        ranges = [each for each in ranges if line <= each[0]] if ranges else ranges
-        if ranges and any(map(has_content, cells)):  # a row that is all merged only makes the last one taller
+        ranges = [(last_line, places, value) for last_line, places, value in ranges if line <= last_line]
+        # A row that is all merged only makes the one above it taller.
+        if ranges and any(map(_has_content, cells)):
             cells = list(cells)
             for _, places, value in ranges:
                 cells[places.start : places.stop] = [value] * len(places)
@@ -193,27 +210,28 @@ def _unmerged(records: Iterable[Line], merged: Sequence[Merged]) -> Iterator[Lin
 
 
 def _names_a_summary(cells: Sequence[Any]) -> bool:
+    """Tell whether one of the cells is a word such as "Total"."""
     return any(str(cell).strip(" :").lower() in _SUMMARY_WORDS for cell in cells)
 
 
 def _data_rows(
     source: str, records: Iterable[Line], header: Sequence[Any], width: int, table: RawTable, keep_empty: bool
 ) -> Iterator[Sequence[Any]]:
-    """The rows that are data. Rows that only look like it go into the table's `left_out` and warnings."""
+    """Yield the rows of data. Record blank rows, repeated headers and closing totals in `table`."""
     names = spellings(header)
     named_width = max(place for place, name in enumerate(names) if name or not place) + 1
     leading = next((place for place, name in enumerate(names) if name), 0) + 1
-    odd: dict[str, list[int]] = {}
+    short_rows: list[int] = []
     blanks: list[int] = []
     summaries: list[Line] = []
     words_are_data = False
     for line, cells in records:
-        if not any(map(has_content, cells)):
+        if not any(map(_has_content, cells)):
             is_row = len(cells) > 1 and not any(len(str(cell).strip()) > 2 for cell in cells)
             if not (keep_empty and is_row and not summaries):
                 blanks.append(line)
                 continue
-        if len(cells) > width and any(map(has_content, cells[width:])):
+        if len(cells) > width and any(map(_has_content, cells[width:])):
             raise DataError(
                 f"Line {line} of {source} has {len(cells)} values, and its header has {width}. Put "
                 f"quotes around values that hold {table.delimiter!r}, or set dataset.delimiter or "
@@ -225,9 +243,7 @@ def _data_rows(
             summaries.append((line, cells))  # a summary only if no data follow
         else:
             if len(cells) < named_width:
-                odd.setdefault(
-                    "are shorter than the header, and their last values count as missing", []
-                ).append(line)
+                short_rows.append(line)
             if blanks:  # those after the last row of data are no rows at all
                 table.left_out.setdefault(BLANK, []).extend(blanks)
                 blanks = []
@@ -237,30 +253,32 @@ def _data_rows(
             yield cells
     if summaries:
         table.left_out[SUMS] = [line for line, _ in summaries]
-    odd |= {
-        f"{why}, and are left out": table.left_out[why] for why in (REPEATS, SUMS) if why in table.left_out
-    }
-    table.warnings += [
-        f"Some rows ({len(lines):,}; the first is row {lines[0]}) {what}." for what, lines in odd.items()
-    ]
+    for fault, lines in (
+        ("are shorter than the header, and their last values count as missing", short_rows),
+        (f"{REPEATS}, and are left out", table.left_out.get(REPEATS)),
+        (f"{SUMS}, and are left out", table.left_out.get(SUMS)),
+    ):
+        if lines:
+            table.warnings.append(f"Some rows ({len(lines):,}; the first is row {lines[0]}) {fault}.")
 
 
 def spellings(cells: Sequence[Any]) -> list[str]:
+    """Convert cells to canonical text, in which names can be compared."""
     return [canonical(as_text(cell)) for cell in cells]
 
 
-def digests(cells: Sequence[Any]) -> set[str]:
-    """By which a stored run knows header rows again, without holding their text."""
+def _digests(cells: Sequence[Any]) -> set[str]:
+    """Hash a row's cells, so that a stored run can recognise its header without holding the text."""
     return {sha256(text.encode()).hexdigest()[:8] for text in spellings(cells) if text}
 
 
-def named_row(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int | None:
-    """The place of the first of the fullest rows that hold one of the `wanted` column names.
+def row_with_names(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int | None:
+    """Find the position of the fullest row that holds one of the `wanted` column names.
 
     A row of data may hold such a name as a value. It can have more words than a header of years, and one more
-    cell than a header above a saved index, so being fullest by either count will do.
+    cell than a header above a saved index. So the earlier of the fullest rows by either count is taken.
     """
-    plain_names = {canonical(part) for name in wanted for part in (name, name.partition(WITHIN)[0])}
+    plain_names = {canonical(part) for name in wanted for part in (name, name.partition(_WITHIN)[0])}
     places = [place for place, names in enumerate(rows) if plain_names.intersection(names)]
     if not places:
         return None
@@ -269,18 +287,23 @@ def named_row(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int | Non
     return min(by_words, by_cells)
 
 
-def find_header(head: Sequence[Line], wanted: Sequence[str], first: bool, known: Collection[str]) -> Header:
-    """With `first`, the first row holds the names. `known` are the `digests` of an earlier file's header."""
+def _find_header(
+    head: Sequence[Line], wanted: Sequence[str], is_first_row: bool, known: Collection[str]
+) -> _Header:
+    """Find the row of column names among the first rows, and any further header rows under it.
+
+    With `is_first_row`, the first row holds the names. `known` are the digests of an earlier file's header.
+    """
     rows = [spellings(cells) for _, cells in head]
-    place = 0 if first else _place(rows, wanted)
+    place = 0 if is_first_row else _header_position(rows, wanted)
     names, body = [as_text(cell) for cell in head[place][1]], rows[place + 1 :]
-    depth = min(_MOST_LOWER_ROWS, len(body) // 2) if len(body) >= 4 else 0
-    strange, usual = _resemblance(rows[place : place + 1 + depth], body[depth:])
-    alone = ~_under_one_name(rows[place], strange.shape[1])
+    depth = min(_MAX_LOWER_ROWS, len(body) // 2) if len(body) >= 4 else 0
+    unusual, usual = _compare_with_data(rows[place : place + 1 + depth], body[depth:])
+    has_single_name = ~_under_spanning_name(rows[place], unusual.shape[1])
     count = 0
     while count < len(body) and (
-        is_known(body[count], known)
-        or (count < depth and strange[count + 1].sum() >= 2 and not usual[count + 1, alone].any())
+        _is_known_header(body[count], known)
+        or (count < depth and unusual[count + 1].sum() >= 2 and not usual[count + 1, has_single_name].any())
     ):
         count += 1
     lower = head[place + 1 : place + 1 + count]
@@ -288,29 +311,33 @@ def find_header(head: Sequence[Line], wanted: Sequence[str], first: bool, known:
         names = _with_lower_names(names, [as_text(cell) for cell in lower[0][1]])
     if place and head[place - 1][0] == head[place][0] - 1:
         names = _with_upper_names(names, [as_text(cell) for cell in head[place - 1][1]])
-    counts_up = rows[place] in ([str(start + each) for each in range(len(names))] for start in (0, 1))
-    return Header(place, names, lower, usual[0].sum() >= 2 and not strange[0].any() and not counts_up)
+    is_numbered = rows[place] in ([str(start + offset) for offset in range(len(names))] for start in (0, 1))
+    return _Header(place, names, lower, usual[0].sum() >= 2 and not unusual[0].any() and not is_numbered)
 
 
-def is_known(cells: Sequence[Any], known: Collection[str]) -> bool:
-    own = digests(cells) if known else set()
-    return len(own.intersection(known)) > 0.8 * len(own)
+def _is_known_header(cells: Sequence[Any], known: Collection[str]) -> bool:
+    """Tell whether over 80% of a row's cells were in the training file's header."""
+    hashes = _digests(cells) if known else set()
+    return len(hashes.intersection(known)) > 0.8 * len(hashes)
 
 
-def _place(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
-    """Titles and notes are narrow. So is a header whose names each stand over several columns."""
+def _header_position(rows: Sequence[Sequence[str]], wanted: Sequence[str]) -> int:
+    """Choose the header's row: the one with a wanted name, or else the first wide one.
+
+    Titles and notes are narrow. So is a header whose names each span several columns.
+    """
     widths = [sum(map(bool, names)) for names in rows]
     wide = next(place for place, width in enumerate(widths) if width > max(widths) / 2 or not max(widths))
-    named = named_row(rows, wanted)
+    named = row_with_names(rows, wanted)
     if named is None:
         return wide
     return named if widths[named] > max(widths) / 2 or (widths[named] > 1 and wide - named <= 2) else wide
 
 
-def _resemblance(rows: Sequence[Sequence[str]], data: Sequence[Sequence[str]]) -> np.ndarray:
-    """For each cell of `rows`: whether it is strange to its column of `data`, and whether it is usual there.
+def _compare_with_data(rows: Sequence[Sequence[str]], data: Sequence[Sequence[str]]) -> np.ndarray:
+    """Mark the cells of `rows` that are unusual in their column of `data`, and those that are usual.
 
-    Only columns of numbers or dates, and columns whose values repeat, have a say.
+    A cell is unusual only in a column of numbers or dates, or in one whose values repeat.
     """
     width = max(map(len, [*rows, *data]))
     data = data[: max(_SAMPLE_CELLS // width, _SAMPLE_ROWS)]
@@ -319,34 +346,34 @@ def _resemblance(rows: Sequence[Sequence[str]], data: Sequence[Sequence[str]]) -
     present = ~texts.isin(MISSING | PLACEHOLDERS).to_numpy(bool).reshape(cells.shape)
     numeric = (looks_like_number(texts) | looks_like_date(texts)).reshape(cells.shape)
     top = len(rows)
-    has_say = numeric[top:].sum(axis=0) > 0.8 * present[top:].sum(axis=0)
+    informative = numeric[top:].sum(axis=0) > 0.8 * present[top:].sum(axis=0)
     usual = numeric[:top].copy()
-    for column in np.flatnonzero(~has_say):
-        seen = Counter(cells[top:, column][present[top:, column]])
-        has_say[column] = seen.total() >= max(4 * len(seen), 12)
-        usual[:, column] |= np.array([cell in seen for cell in cells[:top, column]])
-    return np.array([has_say & present[:top] & ~usual, usual])
+    for column in np.flatnonzero(~informative):
+        counts = Counter(cells[top:, column][present[top:, column]])
+        informative[column] = counts.total() >= max(4 * len(counts), 12)
+        usual[:, column] |= np.array([cell in counts for cell in cells[:top, column]])
+    return np.array([informative & present[:top] & ~usual, usual])
 
 
-def _under_one_name(names: Sequence[str], width: int) -> np.ndarray:
-    """The columns that have no name, and those that such a column follows."""
+def _under_spanning_name(names: Sequence[str], width: int) -> np.ndarray:
+    """Mark the columns that a name may span: those with no name, and the column before each."""
     unnamed = np.array([not name for name in names] + [True] * (width - len(names)))
     return unnamed | np.append(unnamed[1:], False)
 
 
 def _with_lower_names(names: list[str], lower: list[str]) -> list[str]:
-    """A survey's grid has its question over the first column, and an item under each."""
+    """Join a name that spans several columns to the item under it, as in a survey's grid."""
     pairs = [(tidy(name), tidy(item)) for name, item in zip_longest(names, lower, fillvalue="")]
     joined, above = [], ""
     for (name, item), (next_name, next_item) in zip(pairs, [*pairs[1:], ("", "")], strict=True):
         above = name or above
-        shares = above and item and (not name or (next_item and not next_name))
-        joined.append(f"{above}{WITHIN}{item}" if shares else name)
+        spans_columns = above and item and (not name or (next_item and not next_name))
+        joined.append(f"{above}{_WITHIN}{item}" if spans_columns else name)
     return joined
 
 
 def _with_upper_names(names: list[str], upper: list[str]) -> list[str]:
-    """A name that is two rows high stands in the upper one, with no room for a group beside it."""
+    """Fill empty names from the row above, where a name is two rows high and spans no other column."""
     upper = [*upper, *[""] * (len(names) - len(upper)), "end"]
     return [
         name if tidy(name) or not tidy(upper[place + 1]) else upper[place] for place, name in enumerate(names)

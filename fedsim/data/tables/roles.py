@@ -29,7 +29,10 @@ _LITERAL = "\u2060"  # It shows as nothing, and keeps a name such as NA from bei
 
 @dataclass(frozen=True)
 class Levels:
-    """A column of names. Row i has level `codes[i]`, or -1; `numbers` is NaN for a level that is a word."""
+    """A column as its sorted distinct values. Row i has level `codes[i]`, or -1 if it is missing.
+
+    `numbers` has each level as a number, and NaN for a word.
+    """
 
     codes: np.ndarray
     keys: tuple[str, ...]
@@ -38,13 +41,13 @@ class Levels:
 
 
 def missing(cells: pd.Series) -> np.ndarray:
-    """Rows that name no site or group: a placeholder such as "-" names none."""
+    """Mark the rows that name no site or group. A placeholder such as "-" names none."""
     values = Values(cells)
     return ~values.present[values.codes]
 
 
 def literally(cells: pd.Series) -> pd.Series:
-    """So that only an empty cell is missing."""
+    """Protect values such as NA from being read as missing, so that only an empty cell is."""
     values = Values(cells)
     spelt = np.array(values.spellings, object)
     spelt[~values.present & (np.array(list(map(tidy, spelt)), object) != "")] += _LITERAL
@@ -53,7 +56,10 @@ def literally(cells: pd.Series) -> pd.Series:
 
 
 def missing_labels(cells: pd.Series, declared: bool) -> np.ndarray:
-    """A placeholder is a gap among numbers or among yes and no, and a class among other words."""
+    """Mark the rows that have no target value.
+
+    A placeholder such as "-" is missing among numbers or among yes and no, and a class among other words.
+    """
     values = Values(cells)
     others = pd.Series(sorted(set(values.keys) - PLACEHOLDERS - {""}), dtype="string[pyarrow]")
     coded = len(others) > 1 and (others.isin(TRUTH) | ~np.isnan(to_numbers(others, "."))).all()
@@ -62,7 +68,7 @@ def missing_labels(cells: pd.Series, declared: bool) -> np.ndarray:
 
 
 def levels_of(cells: pd.Series) -> Levels:
-    """Numbers come first, by size, then words by alphabet. A word is shown in its commonest spelling."""
+    """Sort a column's distinct values: numbers first, by size, then words in their commonest spelling."""
     values = Values(cells)
     table = pd.DataFrame(
         {"key": values.keys, "name": list(map(tidy, values.spellings)), "rows": values.counts}
@@ -79,17 +85,17 @@ def levels_of(cells: pd.Series) -> Levels:
 
 
 def spellings(cells: pd.Series) -> dict[str, str]:
-    """By key, the commonest."""
+    """Map each category's key to its commonest spelling."""
     values, rows = Values(cells), Counter[tuple[str, str]]()
     for key, spelling, count in zip(values.keys, values.spellings, values.counts, strict=True):
         rows[key, tidy(spelling)] += int(count)
     numbers = to_numbers(pd.Series([key for key, _ in rows], dtype="string[pyarrow]"), ".")
-    ranked = sorted(zip(rows, numbers, strict=True), key=lambda each: (-rows[each[0]], each[0]))
+    ranked = sorted(zip(rows, numbers, strict=True), key=lambda pair: (-rows[pair[0]], pair[0]))
     return {key: name if np.isnan(number) else key for (key, name), number in reversed(ranked) if key}
 
 
 def target_column(name: str, cells: pd.Series, positive: Sequence[Any], declared: bool) -> TargetColumn:
-    """Cells of which none is missing, parsed for a task to read."""
+    """Parse a target that has no missing cells into the form that a task reads."""
     levels = levels_of(cells)
     letters = {key for key in levels.keys if len(key) == 1 and key.isalpha()}
     known = _ANSWERS if letters <= {"y", "n"} or letters <= {"t", "f"} else {}
@@ -99,21 +105,22 @@ def target_column(name: str, cells: pd.Series, positive: Sequence[Any], declared
 
 
 def _positive_levels(name: str, levels: Levels, positive: Sequence[Any]) -> np.ndarray:
+    """Mark the target's levels that dataset.positive names."""
     chosen = np.zeros(len(levels.keys), bool)
     all_yes_no = all(key in TRUTH for key in levels.keys)
     for value in positive:
         key = key_of(as_text(value))
         # YAML turns yes into true, so any word for yes finds the others.
-        found = np.array(
-            [each == key or (all_yes_no and TRUTH[each] == TRUTH.get(key)) for each in levels.keys]
+        matches = np.array(
+            [level == key or (all_yes_no and TRUTH[level] == TRUTH.get(key)) for level in levels.keys]
         )
-        if not found.any():
+        if not matches.any():
             raise DataError(
                 f"dataset.positive names '{as_text(value)}', which the target '{name}' never has. "
                 + suggestion(as_text(value), levels.names[:1000])
                 + list_hint("positive", as_text(value))
             )
-        chosen |= found
+        chosen |= matches
     if chosen.all():
         raise DataError(
             f"dataset.positive names every value of '{name}', which leaves one class. Name fewer."
@@ -122,7 +129,7 @@ def _positive_levels(name: str, levels: Levels, positive: Sequence[Any]) -> np.n
 
 
 def read_groups(cells: pd.Series) -> np.ndarray:
-    """Groups in order of appearance. A row that names none is a group by itself."""
+    """Number the groups in order of appearance. A row that names none is a group by itself."""
     values = Values(cells)
     codes = pd.factorize(values.keys)[0][values.codes]
     alone = ~values.present[values.codes]
@@ -132,7 +139,7 @@ def read_groups(cells: pd.Series) -> np.ndarray:
 def read_sites(
     cells: pd.Series, groups: np.ndarray | None, warnings: list[str]
 ) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Site numbers and names. A group's rows all count for the site of its first row."""
+    """Return each row's site number, and the sites' names. A group counts for the site of its first row."""
     levels = levels_of(cells)
     if groups is None:
         return levels.codes, levels.names
@@ -155,7 +162,7 @@ def read_sites(
 
 @dataclass(frozen=True)
 class NamedColumns:
-    """As the file spells them."""
+    """The columns that the data set's keys name, spelt as in the file."""
 
     target: str
     client: str | None
@@ -168,12 +175,12 @@ class NamedColumns:
 
     @classmethod
     def find(cls, frame: pd.DataFrame, keys: Mapping[str, Any]) -> Self:
-        """`keys` are those of `dataset=table`."""
+        """Look up the columns that the keys of `dataset=table` name, and refuse roles that conflict."""
 
-        def one(key: str) -> str | None:
+        def find_one(key: str) -> str | None:
             return next(iter(find_columns(frame, key, keys[key])), None)
 
-        target, client, group = map(one, ("target", "client_column", "group_column"))
+        target, client, group = map(find_one, ("target", "client_column", "group_column"))
         drop, categories = (find_columns(frame, key, keys[key]) for key in ("drop", "categories"))
         assert target is not None
         if target in (client, group, *drop):
@@ -181,11 +188,11 @@ class NamedColumns:
                 f"'{target}' is dataset.target, so it cannot also be in dataset.drop, dataset.client_column "
                 "or dataset.group_column."
             )
-        if (event := one("event")) is not None and event in (target, client, group, *drop):
+        if (event := find_one("event")) is not None and event in (target, client, group, *drop):
             raise SettingsError(f"'{event}' is dataset.event, so no other key of the data set can name it.")
-        if (time := one("time_column")) is not None and time in (target, event, client, group):
+        if (time := find_one("time_column")) is not None and time in (target, event, client, group):
             raise SettingsError(
-                f"'{time}' is dataset.time_column, which says when a row came about, so it cannot also be "
+                f"'{time}' is dataset.time_column, which gives each row's date or time, so it cannot also be "
                 "the target, the event, the site or the group."
             )
         subgroups = find_columns(frame, "subgroups", keys["subgroups"])
@@ -194,25 +201,29 @@ class NamedColumns:
         return cls(target, client, group, event, time, drop, categories, subgroups)
 
     def usable_rows(self, frame: pd.DataFrame, notation: Notation, warnings: list[str]) -> pd.DataFrame:
+        """Drop the rows that lack a target, event, time or site, and the sites that are too small."""
         target, event, time, client = self.target, self.event, self.time, self.client
         gaps = missing_labels(frame[target], target in self.categories)
-        frame = _without(frame, gaps, "target", target, warnings)
+        frame = _drop_rows(frame, gaps, "target", target, warnings)
         if event is not None:
-            frame = _without(frame, missing(frame[event]), "event", event, warnings)
+            frame = _drop_rows(frame, missing(frame[event]), "event", event, warnings)
         if time is not None:
-            frame = _without(frame, np.isnan(times_of(frame, time, notation)), "time_column", time, warnings)
+            frame = _drop_rows(
+                frame, np.isnan(times_of(frame, time, notation)), "time_column", time, warnings
+            )
         if client is not None:
-            frame = _without(frame, missing(frame[client]), "client_column", client, warnings)
-            frame = _without_tiny_sites(frame, client, self.group, warnings)
+            frame = _drop_rows(frame, missing(frame[client]), "client_column", client, warnings)
+            frame = _drop_tiny_sites(frame, client, self.group, warnings)
         return frame
 
     def groups(self, frame: pd.DataFrame, warnings: list[str]) -> np.ndarray | None:
+        """Number each row's group, and warn of rows that name none. None if there is no group column."""
         if (group := self.group) is None:
             return None
         groups = read_groups(frame[group])
         if ungrouped := missing(frame[group]).sum():
             warnings.append(
-                f"Rows with no '{group}' each count as a group by itself: {ungrouped:,} of {len(frame):,}. "
+                f"Rows with no '{group}' each count as a separate group: {ungrouped:,} of {len(frame):,}. "
                 "If they belong to the row above, fill the cells in, or one patient will lie in both the "
                 "training and the test rows."
             )
@@ -221,7 +232,7 @@ class NamedColumns:
     def described(
         self, task: Task, targets: np.ndarray, groups: np.ndarray | None, site_names: Sequence[str]
     ) -> dict[str, tuple[str, str]]:
-        """What each column that is no feature was read as, and a detail."""
+        """Describe the columns that are not features, for the table of how columns were read."""
         lines = dict.fromkeys(self.drop, ("left out", "named in dataset.drop"))
         if self.group is not None and groups is not None:
             lines[self.group] = ("group", f"{groups.max() + 1:,} groups")
@@ -234,7 +245,10 @@ class NamedColumns:
         return lines | {self.target: ("target", task.description)}
 
 
-def _without(frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, warnings: list[str]) -> pd.DataFrame:
+def _drop_rows(
+    frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, warnings: list[str]
+) -> pd.DataFrame:
+    """Drop the rows that `gaps` marks as missing in column `name`, with a warning."""
     if gaps.all():
         raise DataError(f"Column '{name}' is empty. Choose another dataset.{key}.")
     if not gaps.any():
@@ -248,9 +262,10 @@ def _without(frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, warning
     return frame[~gaps]
 
 
-def _without_tiny_sites(
+def _drop_tiny_sites(
     frame: pd.DataFrame, client: str, group: str | None, warnings: list[str]
 ) -> pd.DataFrame:
+    """Drop the sites that have one row or group. Refuse a column with too many values to name sites."""
     levels = levels_of(frame[client])
     units = np.arange(len(frame)) if group is None else read_groups(frame[group])
     tiny = pd.Series(units).groupby(levels.codes).nunique().to_numpy() < 2
