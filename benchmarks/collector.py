@@ -24,7 +24,7 @@ def job(variant):
     """Prints the CPU seconds in collections, and those of all before the exit."""
     marks = []
     gc.callbacks.append(lambda phase, details: marks.append(time.thread_time()))
-    from fedsim.runtime import garbage_collection
+    from fedsim.runtime import lifetime as garbage_collection
 
     if variant == "no_threshold":
         garbage_collection.collected_seldom = contextlib.nullcontext

@@ -15,7 +15,7 @@ from fedsim.cli.composer import Composer, is_hydras, names_foreign_code
 from fedsim.cli.conversion import to_experiment
 from fedsim.cli.launcher import JoblibLauncher, chosen_launcher
 from fedsim.errors import FedsimError, SettingsError, suggestion
-from fedsim.runtime.garbage_collection import collected_seldom
+from fedsim.runtime.lifetime import collected_seldom
 from fedsim.runtime.progress import notice, print_result
 from fedsim.settings.experiment import Experiment
 

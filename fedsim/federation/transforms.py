@@ -1,17 +1,120 @@
-"""The ordered steps between a client's training and its message."""
+"""The transforms of a client's update, among them its compression, and the order in which they apply."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from fedsim.clients.local_data import LocalData
+from fedsim.errors import SettingsError
 from fedsim.federation.attacks import Tamper
-from fedsim.federation.compression import Compress
 from fedsim.privacy.steps import AddNoise, ClientSteps
 from fedsim.settings.client_options import built_option
 from fedsim.settings.experiment import ResolvedExperiment
+from fedsim.settings.protocols import Compressor
 from fedsim.types import ArrayDict, Sender, Transform
+
+_BLOCK = 512
+"""So many values share a scale, since layers differ in how far they move."""
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The largest values by magnitude. Their places go as numbers, or as a bit each if that is shorter."""
+
+    share: float = 0.1
+
+    def encode(self, vector: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+        count = max(1, round(self.share * len(vector)))
+        kept = np.zeros(len(vector), bool)
+        kept[np.argpartition(np.abs(vector), -count)[-count:]] = True
+        numbers = np.flatnonzero(kept).astype(np.min_scalar_type(len(vector)))
+        return [vector[kept], np.packbits(kept) if self._as_bits(count, len(vector)) else numbers]
+
+    def decode(self, message: Sequence[np.ndarray], size: int) -> np.ndarray:
+        values, places = message
+        vector = np.zeros(size, values.dtype)
+        as_bits = self._as_bits(len(values), size)
+        vector[np.unpackbits(places, count=size).astype(bool) if as_bits else places] = values
+        return vector
+
+    @staticmethod
+    def _as_bits(count: int, size: int) -> bool:
+        return size / 8 < count * np.min_scalar_type(size).itemsize
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """Each value as one of 2^bits evenly spaced levels around zero. One bit leaves its sign.
+
+    A block's scale is fitted by least squares. The error is then never longer than the update, without which
+    error feedback would diverge at few bits.
+    """
+
+    bits: int = 8
+
+    def encode(self, vector: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+        starts, half = np.arange(0, len(vector), _BLOCK), 2 ** (self.bits - 1)
+        largest = np.maximum.reduceat(np.abs(vector), starts).repeat(_BLOCK)[: len(vector)]
+        codes = np.clip(np.floor(np.nan_to_num(vector / largest) * half) + half, 0, 2 * half - 1).astype(int)
+        levels = self._levels(codes)
+        scales = np.add.reduceat(levels * vector, starts) / np.add.reduceat(levels**2, starts)
+        digits = (codes[:, None] >> np.arange(self.bits) & 1).astype(bool)
+        return [np.packbits(digits), scales.astype(np.float32)]
+
+    def decode(self, message: Sequence[np.ndarray], size: int) -> np.ndarray:
+        packed, scales = message
+        digits = np.unpackbits(packed, count=size * self.bits).reshape(size, self.bits)
+        return self._levels(digits @ 2 ** np.arange(self.bits)) * scales.repeat(_BLOCK)[:size]
+
+    def _levels(self, codes: np.ndarray) -> np.ndarray:
+        return codes + 0.5 - 2 ** (self.bits - 1)
+
+
+@dataclass(frozen=True)
+class Compress:
+    """A client's last transform. With error feedback, what a message leaves out joins the next update."""
+
+    compressor: Compressor
+    error_feedback: bool
+
+    def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
+        """The message's arrays, by their number."""
+        with np.errstate(all="ignore"):  # A block may be all zeros, and noise may have destroyed the model.
+            vector = np.concatenate([array.ravel() for array in update.values()])
+            vector = vector + sender.state.get("error", 0)
+            message = self.compressor.encode(vector.copy(), sender.draws("compression"))
+            if not isinstance(message, list | tuple) or any(
+                np.asarray(each).dtype.kind not in "biuf" for each in message
+            ):
+                raise SettingsError(f"{self._name}.encode must return a list of numeric arrays.")
+            arrays = [np.asarray(each) for each in message]
+            if self.error_feedback:
+                sender.state["error"] = vector - self._decoded(arrays, len(vector)).astype(vector.dtype)
+        return {str(number): array for number, array in enumerate(arrays)}
+
+    def restored(self, message: Sequence[np.ndarray], start: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """At the server: the weights that a message stands for, from those that its client was sent."""
+        sizes = [array.size for array in start]
+        with np.errstate(all="ignore"):
+            parts = np.split(self._decoded(message, sum(sizes)), np.cumsum(sizes)[:-1])
+            return [
+                array + part.reshape(array.shape).astype(array.dtype)
+                for array, part in zip(start, parts, strict=True)
+            ]
+
+    def _decoded(self, message: Sequence[np.ndarray], size: int) -> np.ndarray:
+        vector = np.asarray(self.compressor.decode([array.copy() for array in message], size))
+        if vector.shape != (size,):
+            raise SettingsError(
+                f"{self._name}.decode must return a vector of {size} numbers, not the shape {vector.shape}."
+            )
+        return vector
+
+    @property
+    def _name(self) -> str:
+        return f"The compressor {type(self.compressor).__name__}"
 
 
 def ordered_transforms(experiment: ResolvedExperiment, privacy: ClientSteps) -> tuple[Transform, ...]:

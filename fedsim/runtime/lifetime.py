@@ -1,5 +1,6 @@
-"""Ending a sweep's processes together, so that none trains on, holds a lock or leaves a temporary folder."""
+"""A command's process: how it collects garbage, and how it ends when it is told to or orphaned."""
 
+import gc
 import os
 import shutil
 import signal
@@ -45,3 +46,27 @@ def end_with(parent: int) -> None:
 
 def remove_if_orphaned(folder: Path) -> None:
     _temporary.add(folder)
+
+
+_ALLOCATIONS = 50_000
+
+
+@contextmanager
+def collected_seldom() -> Iterator[None]:
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _ALLOCATIONS))  # 0 means that the caller turned it off
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from fedsim.runtime.turns import turn_kept
+from fedsim.runtime.side_by_side import turn_kept
 
 Seed = int | bytes
 """A number, so that draws repeat; or a secret key, for the draws that a privacy guarantee rests on."""

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-from fedsim.runtime.garbage_collection import uncollected
-from fedsim.runtime.turns import has_turn, turn_given_up
+from fedsim.runtime.lifetime import uncollected
+from fedsim.runtime.side_by_side import has_turn, turn_given_up
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -22,12 +22,12 @@ BUILT_IN = {
         "table": "fedsim.data.table.Table",
     },
     "partition": {
-        "uni": "fedsim.partition.uni.Uni",
+        "uni": "fedsim.partition.built_in.Uni",
         "nonuni": "fedsim.partition.nonuni.NonUni",
-        "shards": "fedsim.partition.shards.Shards",
-        "dirichlet": "fedsim.partition.dirichlet.Dirichlet",
-        "labels": "fedsim.partition.labels.Labels",
-        "natural": "fedsim.partition.natural.Natural",
+        "shards": "fedsim.partition.built_in.Shards",
+        "dirichlet": "fedsim.partition.built_in.Dirichlet",
+        "labels": "fedsim.partition.built_in.Labels",
+        "natural": "fedsim.partition.built_in.Natural",
     },
     "attack": {
         "none": "builtins.object",
@@ -44,8 +44,8 @@ BUILT_IN = {
     },
     "compression": {
         "none": "builtins.object",
-        "topk": "fedsim.federation.compression.TopK",
-        "quantize": "fedsim.federation.compression.Quantize",
+        "topk": "fedsim.federation.transforms.TopK",
+        "quantize": "fedsim.federation.transforms.Quantize",
     },
     "model": {
         "near_linear": "fedsim.models.neural.architectures.mlp.near_linear",

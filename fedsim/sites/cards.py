@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from fedsim.errors import SettingsError
-from fedsim.sites.agreement import require_printable
 from fedsim.sites.keys import checked_public_text
+from fedsim.sites.study_file import require_printable
 from fedsim.store.files import write_json
 
 Content = TypeVar("Content")

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from fedsim.errors import FedsimError, SettingsError
-from fedsim.runtime.garbage_collection import collected_seldom
-from fedsim.runtime.lifetime import tidy_when_terminated
+from fedsim.runtime.lifetime import collected_seldom, tidy_when_terminated
 from fedsim.runtime.progress import print_result
 
 if TYPE_CHECKING:

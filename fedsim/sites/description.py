@@ -21,8 +21,8 @@ from fedsim.data.tables.names import find_columns, with_names
 from fedsim.data.tables.raw_table import RawTable
 from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError
-from fedsim.sites.agreement import KINDS, require_printable
 from fedsim.sites.small_groups import group_size, without_rare_cells
+from fedsim.sites.study_file import KINDS, require_printable
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival

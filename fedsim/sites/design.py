@@ -21,7 +21,7 @@ from fedsim.privacy.groups import Records, RowCap
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import Resolved, resolve
-from fedsim.sites.agreement import Agreement
+from fedsim.sites.study_file import StudyFile
 from fedsim.store.files import strict
 from fedsim.study.identity import Identity, identify
 from fedsim.tasks.registry import stored_task
@@ -36,17 +36,17 @@ class DeclaredTable(Dataset):
     `files` is a digest of the sites' files, which only a rehearsal has.
     """
 
-    agreement: Agreement
+    study_file: StudyFile
     files: str
 
     at_sites: ClassVar[bool] = True
 
     def __len__(self) -> int:
-        return self.agreement.rows
+        return self.study_file.rows
 
     @property
     def checksum(self) -> str:  # type: ignore[override]
-        return hashlib.sha256(f"{self.agreement.digest}{self.files}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.study_file.digest}{self.files}".encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,9 @@ class DeclaredFold(Fold):
         return np.array(self.declared, np.int64)
 
 
-def declared_table(agreement: Agreement, files: str = "") -> DeclaredTable:
-    columns = tuple(Column(name, kind) for name, kind in agreement.columns.items())
-    bounds, task = agreement.table.get("bounds") or {}, stored_task(agreement.task)
+def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
+    columns = tuple(Column(name, kind) for name, kind in study_file.columns.items())
+    bounds, task = study_file.table.get("bounds") or {}, stored_task(study_file.task)
     public = {each.name: declared_part(each, bounds[each.name]) for each in columns if each.name in bounds}
     none = np.zeros(0, np.int64)
     return DeclaredTable(
@@ -74,24 +74,24 @@ def declared_table(agreement: Agreement, files: str = "") -> DeclaredTable:
         rows=pd.DataFrame({each.name: np.zeros(0) for each in columns}),
         targets=np.zeros((0, 2)) if task.name == "survival" else none,
         task=task,
-        features=tuple(agreement.columns),
+        features=tuple(study_file.columns),
         ids=none,
         preparation=TablePreparation(columns, public, cuts_outliers=True),
         sites=none,
-        site_names=tuple(agreement.sites),
-        groups=none if agreement.table.get("group_column") else None,
+        site_names=tuple(study_file.sites),
+        groups=none if study_file.table.get("group_column") else None,
         reading=tuple(
             {"column": name, "read_as": kind, "detail": "as the study file says"}
-            for name, kind in agreement.columns.items()
+            for name, kind in study_file.columns.items()
         ),
-        agreement=agreement,
+        study_file=study_file,
         files=files,
     )
 
 
-def resolve_agreement(agreement: Agreement, **local: Any) -> Resolved:
+def resolve_study_file(study_file: StudyFile, **local: Any) -> Resolved:
     """`local` are a party's own settings that change no result, such as `workers`."""
-    return resolve(replace(agreement.experiment, **local), declared_table(agreement))
+    return resolve(replace(study_file.experiment, **local), declared_table(study_file))
 
 
 def declared_fold(experiment: ResolvedExperiment, index: int, sizes: Sequence[int]) -> DeclaredFold:
@@ -107,8 +107,8 @@ def design_of(resolved: Resolved, dataset: Dataset, folds: list[Fold]) -> Design
     return settle(resolved, dataset, folds, plan_privacy(experiment, dataset, folds))
 
 
-def identity_of(design: Design, agreement: Agreement) -> Identity:
-    return identify(design.resolved, Plugin("table", **agreement.table), design.dataset)
+def identity_of(design: Design, study_file: StudyFile) -> Identity:
+    return identify(design.resolved, Plugin("table", **study_file.table), design.dataset)
 
 
 def preparation_of(encoded: EncodedFold) -> dict[str, Any]:

@@ -36,7 +36,7 @@ MEANINGS = {
     Code.SMALL_GROUPS: "without noise, sums over fewer rows than its policy's minimum would leave",
     Code.LEDGER: "the study's ε or δ is more than its ledger has left",
     Code.OUT_OF_PLAN: "the study has no such request, or the site has answered another in its place",
-    Code.DIVERGED: "its training diverged, which a lower optimizer.lr may mend",
+    Code.DIVERGED: "its training diverged, which a lower optimizer.lr may fix",
     Code.FAILED: "an error stopped it",
 }
 

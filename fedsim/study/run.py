@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fedsim.errors import memory_explained
 from fedsim.privacy import secret
-from fedsim.runtime.garbage_collection import collected_seldom
+from fedsim.runtime.lifetime import collected_seldom
 from fedsim.runtime.progress import bar, notice
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.settings.experiment import Experiment
@@ -119,9 +119,8 @@ def _train_and_analyse(
     from fedsim.analyses import listed  # noqa: F401 - to import them lists them
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
     from fedsim.study.outputs import write_model
-    from fedsim.training.personal import train_personal
     from fedsim.training.prepare import prepare_fold
-    from fedsim.training.train import train_models
+    from fedsim.training.train import train_models, train_personal
 
     results = Results()
     analyses = [analysis(design, workspace, results) for analysis in analyses_for(design)]

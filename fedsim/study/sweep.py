@@ -17,8 +17,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fedsim.errors import FedsimError, SettingsError, TrainingError, cause_of
 from fedsim.results import Run
-from fedsim.runtime.garbage_collection import collected_seldom
-from fedsim.runtime.lifetime import remove_if_orphaned, tidy_when_terminated
+from fedsim.runtime.lifetime import collected_seldom, remove_if_orphaned, tidy_when_terminated
 from fedsim.runtime.progress import bar, notice
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.runtime.threads import usable_cores

@@ -1,31 +1,36 @@
 """The checks that need torch or Flower, made before anything trains."""
 
+import copy
 import inspect
 from dataclasses import replace
 
 import numpy as np
 
+from fedsim.clients.local_data import LocalData
 from fedsim.clients.private_scaling import OCTAVE_BINS, NumberHistograms, private_encoder, stands_out
 from fedsim.clients.query import Released, SumQuery
 from fedsim.clients.target import TargetHistogram
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.errors import SettingsError
+from fedsim.federation.attacks import Tamper, attackers, poisoned
 from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.refusals import check_strategy, refuse_idle_strategy
 from fedsim.federation.flower.strategies import build_strategy, client_rule
+from fedsim.federation.personal import kept_weights
 from fedsim.federation.rules import needs_autograd
-from fedsim.models.family import AuditedModel, PrivateModel
+from fedsim.federation.transforms import compression_of
+from fedsim.models.family import AuditedModel, Model, PrivateModel
 from fedsim.runtime.process import borrowed_process
-from fedsim.settings.client_options import NONE
+from fedsim.runtime.seeds import generator
+from fedsim.settings.client_options import NONE, built_option
 from fedsim.settings.model_choice import start_model
 from fedsim.settings.parts import callable_part
-from fedsim.study.validate_clients import check_clients, check_personal
-from fedsim.study.validate_module import check_module
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import offered_clients, round_steps
 from fedsim.training.prepare import scale_exactly
 from fedsim.training.simulated import SimulatedClients
+from fedsim.types import TRAIN, ArrayDict, Sender
 from fedsim.validation import whole
 
 _HOOK_INTERFACE = "(model, rows, request, generator)"
@@ -203,3 +208,159 @@ def _check_hook(name: str, hook: object) -> None:
         ) from None
     if (every := getattr(hook, "every", None)) is not None:
         whole(f"The attribute `every` of the hook {name}", every)
+
+
+def check_clients(design: Design, model: Model, shared: ArrayDict) -> None:
+    """A user's attack or compressor is tried once, on the `shared` start weights as an update."""
+    sender = Sender(0, 0, lambda purpose: generator(0, purpose), {})
+    _check_attack(design, model, shared, sender)
+    _check_compression(design, model, shared, sender)
+    _check_stragglers(design, model)
+
+
+def check_personal(design: Design, model: Model, start: ArrayDict, has_rule: bool) -> None:
+    experiment = design.experiment
+    if (method := built_option(experiment.personal, "personal")) is None:
+        return
+    setting = f"personal={experiment.personal.name}"
+    if model.trains_on_sums or not hasattr(model, "module"):
+        raise SettingsError(f"{setting} needs a network, which a client can train on. Take model=logistic.")
+    if experiment.split == "site":
+        raise SettingsError(
+            f"{setting} cannot apply under split=site, where a tested site has no training rows."
+        )
+    if not kept_weights(method, model.module, model.layout(start)):
+        return
+    if design.plan.enabled:
+        raise SettingsError(
+            f"{setting} trains a second federation, which would spend ε again. Under privacy use "
+            "personal=finetune or personal=ditto, which send nothing more."
+        )
+    if has_rule:
+        raise SettingsError(
+            f"{setting} keeps layers from the server, and the client rule of {experiment.strategy.name} "
+            "counts on all of them. Use a strategy without one, or personal=ditto."
+        )
+
+
+def refuse_without_steps(design: Design, model: Model, setting: str) -> None:
+    """For a setting that needs clients who train, and send an update."""
+    if model.trains_on_sums:
+        raise SettingsError(
+            f"{setting} cannot apply to model={design.experiment.model.name}: its clients send sums over "
+            "their rows, and have no local training or update. Take a network, such as model=logistic."
+        )
+    if design.plan.by_record and design.plan.pooled:
+        raise SettingsError(
+            f"{setting} cannot apply under privacy.trust={design.plan.settings.trust} with "
+            "privacy.unit=record: clients take no steps, and send one sum of clipped gradients, which must "
+            "stay as it is. Use privacy.trust=local."
+        )
+
+
+def _refuse_masked(design: Design, setting: str, reason: str) -> None:
+    if design.plan.enabled and design.plan.settings.trust == "secagg":
+        raise SettingsError(
+            f"{setting} cannot apply under privacy.trust=secagg: {reason}. Use privacy.trust=local or "
+            "central."
+        )
+
+
+def _check_attack(design: Design, model: Model, update: ArrayDict, sender: Sender) -> None:
+    plugin, fold = design.experiment.attack, design.folds[0]
+    if (attack := built_option(plugin, "attack")) is None:
+        return
+    setting = f"attack={plugin.name}"
+    if not hasattr(attack, "labels") and not hasattr(attack, "update"):
+        raise SettingsError(
+            f"The attack {plugin.name} has the wrong interface: it needs a method labels(labels, n_classes, "
+            "generator), or update(update, generator), or both."
+        )
+    client = attackers(plugin, fold.cohorts)[0]
+    rows = design.dataset.raw_rows(fold.positions(TRAIN, client))
+    poisoned(
+        LocalData(client, fold.index, design.experiment.seed, rows, rows[:0]), attack, design.dataset.task
+    )
+    if hasattr(attack, "update"):
+        refuse_without_steps(design, model, setting)
+        _refuse_masked(design, setting, "ε counts on every client's share of the noise, an attacker's too")
+        Tamper(attack)(update, sender)
+
+
+def _check_compression(design: Design, model: Model, update: ArrayDict, sender: Sender) -> None:
+    if (compress := compression_of(design.experiment)) is None:
+        return
+    name = design.experiment.compression.name
+    if not hasattr(compress.compressor, "encode") or not hasattr(compress.compressor, "decode"):
+        raise SettingsError(
+            f"The compressor {name} has the wrong interface: it needs the methods encode(vector, generator) "
+            "and decode(message, size)."
+        )
+    refuse_without_steps(design, model, f"compression={name}")
+    _refuse_masked(design, f"compression={name}", "a masked message is random throughout, and cannot shrink")
+    compress.restored(list(compress(update, sender).values()), list(update.values()))
+
+
+def _check_stragglers(design: Design, model: Model) -> None:
+    experiment = design.experiment
+    if not experiment.stragglers:
+        return
+    refuse_without_steps(design, model, "stragglers")
+    most_rows = max(int(fold.sizes.max()) for fold in design.folds)
+    if experiment.local_epochs == 1 and (experiment.optimizer.batch_size or most_rows) >= most_rows:
+        raise SettingsError(
+            "stragglers finish only part of their work, and a turn here is a single step. Raise "
+            "local_epochs, or lower optimizer.batch_size."
+        )
+
+
+_TRIAL_ROWS = 16
+
+
+def check_module(encoded: EncodedFold) -> list[str]:
+    """Returns warnings."""
+    design, model, name = encoded.design, encoded.model, encoded.plugin.name
+    dataset, explain = design.dataset, design.experiment.explain
+    _refuse_for_rows(encoded)
+    if encoded.plugin.is_built_in("model") or not hasattr(model, "module"):
+        return []
+    from fedsim.models.neural import module_checks  # Other families need no torch.
+
+    [rows] = encoded.rows([encoded.fold.positions(TRAIN)[:_TRIAL_ROWS]])
+    x, module = np.asarray(rows.x), copy.deepcopy(model.module)  # A module can keep the rows that it meets.
+    if dataset.holds_integers:
+        lazy = isinstance(dataset.rows, LazyRows)
+        extremes = dataset.rows.extremes if lazy else (dataset.rows.min(), dataset.rows.max())
+        module_checks.check_tokens(module, name, x[:2], extremes)
+    warnings = module_checks.check_ending(module, name, encoded.task, x)
+    if explain and explain.method in ("expected_gradients", "gradient"):
+        blind = encoded.encoder.to_columns(module_checks.without_gradient(module, x)[None])[0]
+        if names := [f"'{dataset.features[place]}'" for place in np.flatnonzero(blind)]:
+            warnings.append(
+                f"The model {name} uses {', '.join(names[:5])}{' and more' * (len(names) > 5)} through an "
+                "embedding, a comparison or another step with no gradient. So gradients give them an "
+                "importance of 0, which is wrong, and more samples cannot help. Use "
+                "explain.method=permutation."
+            )
+    return warnings
+
+
+def _refuse_for_rows(encoded: EncodedFold) -> None:
+    experiment, dataset, model = encoded.design.experiment, encoded.design.dataset, encoded.model
+    lazy, explain = isinstance(dataset.rows, LazyRows), experiment.explain
+    if not (lazy or dataset.holds_integers):
+        return
+    plain_module = hasattr(model, "module") and not hasattr(model.module, "precomputed")
+    asked = {
+        f"model={experiment.model.name}": not plain_module,
+        "warmup": experiment.warmup,
+        "privacy.audit": experiment.privacy.audit,
+        "explain.mend": explain and explain.mend,
+        "explain.private_importance": explain and explain.private_importance,
+        "explain.method=gradient": explain and explain.method == "gradient" and dataset.holds_integers,
+    }
+    if key := next(filter(asked.get, asked), None):
+        rows = "integers" if dataset.holds_integers else "augmented, or too many to hold in memory"
+        raise SettingsError(
+            f"{key} needs rows of real numbers in memory, and these are {rows}. Leave it out."
+        )

@@ -201,5 +201,5 @@ def _class_warnings(name: str, labels: np.ndarray, classes: Sequence[str]) -> li
         return []
     return [
         f"The target '{name}' has classes with fewer than {_RARE_CLASS_ROWS} rows, too few to learn or to "
-        f"score: {', '.join(rare[:10])}. If they are slips, mend them."
+        f"score: {', '.join(rare[:10])}. If they are slips, fix them."
     ]

@@ -20,7 +20,7 @@ import numpy as np
 from fedsim.federation.pace import pace_of
 from fedsim.federation.sampling import Cohorts
 from fedsim.runtime.seeds import generator, replicate_seed
-from fedsim.runtime.turns import side_by_side
+from fedsim.runtime.side_by_side import side_by_side
 from fedsim.settings.client_options import WITHOUT_FAULTS, faults_of
 from fedsim.settings.plugins import Plugin
 from fedsim.training.design import Design, Fold

@@ -51,20 +51,11 @@ def test_the_only_accent_may_come_after_a_megabyte(encoding, tmp_path):
     assert cells(file)["site"].iloc[-1] == "Köln"
 
 
-@pytest.mark.parametrize(
-    ("site", "shown"),
-    [
-        (b"Lyon", "utf-8"),
-        ("Zürich".encode(), "utf-8"),
-        ("Zürich".encode("cp1252"), "windows-1252, with the characters 'ü'"),
-        ("Москва".encode("cp1251"), "windows-1252, with the characters 'Ì î ñ ê â à'"),
-        ("Köln".encode() + " Süd".encode("cp1252"), "windows-1252, with the characters 'Ã ¶ ü'"),
-    ],
-)
-def test_the_user_sees_what_windows_1252_made_of_the_bytes(site, shown, tmp_path):
+@pytest.mark.parametrize("site", ["Москва".encode("cp1251"), "Köln".encode() + " Süd".encode("cp1252")])
+def test_text_that_windows_1252_would_garble_is_refused(site, tmp_path):
     (file := tmp_path / "t.csv").write_bytes(b"site,ill\n" + (site + b",1\nOslo,0\n") * 10)
-    details = [line["detail"] for line in load(file).reading if line["read_as"] == "encoding"]
-    assert details == [f"{shown} (dataset.encoding)"]
+    with pytest.raises(FedsimError, match=r"has text like .*dataset\.encoding"):
+        load(file)
 
 
 @pytest.mark.parametrize(

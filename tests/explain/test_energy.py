@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from fedsim.stats.agreement import gini_correlation, rank_intervals
 from fedsim.stats.energy import energy_verdict, shift_interval
-from fedsim.stats.ranks import gini_correlation, rank_intervals
 
 
 def pairs_of(control, model):

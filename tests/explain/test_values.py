@@ -11,8 +11,7 @@ from torch import nn
 from fedsim import FedsimError, shap_values
 from fedsim.models.neural.architectures.mlp import ehms_mlp, logistic, mlp
 from fedsim.models.neural.inference import Readout
-from fedsim.models.neural.shap.dense import dense_layers
-from fedsim.models.neural.shap.expected_gradients import expected_gradients
+from fedsim.models.neural.shap.expected_gradients import dense_layers, expected_gradients
 from fedsim.models.neural.shap.library import library_values
 from fedsim.models.neural.shap.paths import Paths
 from fedsim.stats.agreement import median_distance

@@ -15,8 +15,8 @@ from hypothesis.extra.numpy import arrays
 import fedsim
 from fedsim import Optimizer, Plugin, Privacy
 from fedsim.federation.attacks import attackers
-from fedsim.federation.compression import Quantize, TopK
 from fedsim.federation.sampling import Cohorts
+from fedsim.federation.transforms import Quantize, TopK
 from fedsim.federation.workload import effective_steps
 from fedsim.study.run import prepare
 

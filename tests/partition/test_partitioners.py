@@ -3,13 +3,9 @@ import pytest
 from scipy.stats import ks_2samp
 
 from fedsim.errors import SettingsError
-from fedsim.partition.dirichlet import Dirichlet
-from fedsim.partition.labels import Labels
-from fedsim.partition.natural import Natural
+from fedsim.partition.built_in import Dirichlet, Labels, Natural, Shards, Uni
 from fedsim.partition.nonuni import NonUni
 from fedsim.partition.partitioner import partition_rows
-from fedsim.partition.shards import Shards
-from fedsim.partition.uni import Uni
 from fedsim.types import TEST, TRAIN, VALIDATION
 
 

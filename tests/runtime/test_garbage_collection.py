@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from fedsim.runtime.garbage_collection import collected_seldom
+from fedsim.runtime.lifetime import collected_seldom
 
 
 @pytest.fixture(autouse=True)

@@ -87,12 +87,12 @@ class Consortium:
         return draft(experiment, keys, described)[0]
 
     def approved(self, *words):
-        agreement = self.draft(*words)
-        self.reviews = [approve(self.folders[name], agreement, self.file(name), {}) for name in self.frames]
-        return agreement
+        study_file = self.draft(*words)
+        self.reviews = [approve(self.folders[name], study_file, self.file(name), {}) for name in self.frames]
+        return study_file
 
     @contextmanager
-    def connected(self, agreement, forgetful=False):
+    def connected(self, study_file, forgetful=False):
         """A `forgetful` site starts anew for each request, with only what is on its disk."""
         with ExitStack() as stack:
             folders = list(self.folders.values())
@@ -109,14 +109,14 @@ class Consortium:
                 self.heard += [(site, requests[site], replies[site]) for site in requests]
                 return replies
 
-            yield Sites(agreement, carry, 60)
+            yield Sites(study_file, carry, 60)
 
-    def carry_out(self, agreement, output="out", report=False, forgetful=False):
-        study = checked_study(agreement, output=self.root / output, report=report, workers=1)
+    def carry_out(self, study_file, output="out", report=False, forgetful=False):
+        study = checked_study(study_file, output=self.root / output, report=report, workers=1)
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # Nor the owners', which take longer than the study.
                 patch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: None)
-            run_at_sites(study, lambda: self.connected(agreement, forgetful))
+            run_at_sites(study, lambda: self.connected(study_file, forgetful))
         return fedsim.load(study.folder)
 
     def run(self, *words, **options):

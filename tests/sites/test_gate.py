@@ -339,7 +339,7 @@ def test_a_connection_that_stalls_is_closed(tmp_path):
 @ON_LINUX
 def test_keyless_requests_of_800_mb_leave_the_link_small_and_a_study_as_usual(consortium, hospitals, keys):
     sites, sent = consortium(hospitals((200, 150))), []
-    agreement = sites.approved(*keys("ill"), "model=glm", "folds=1", "explain=none", "alone=false")
+    study_file = sites.approved(*keys("ill"), "model=glm", "folds=1", "explain=none", "alone=false")
     site_keys = {name: read_key(folder.path / "site.key") for name, folder in sites.folders.items()}
     others = set(psutil.Process().children())
     with ExitStack() as stack:
@@ -373,12 +373,12 @@ def test_keyless_requests_of_800_mb_leave_the_link_small_and_a_study_as_usual(co
             assert [each.result() for each in floods] == [None] * 4
             return replies
 
-        study = checked_study(agreement, output=sites.root / "beside", report=False, workers=1)
-        run_at_sites(study, lambda: nullcontext(Sites(agreement, carry, PATIENCE)))
+        study = checked_study(study_file, output=sites.root / "beside", report=False, workers=1)
+        run_at_sites(study, lambda: nullcontext(Sites(study_file, carry, PATIENCE)))
         status = Path(f"/proc/{process.pid}/status").read_text()
         assert int(status.partition("VmHWM:")[2].split()[0]) * 1024 < 300e6
         assert len(sent) >= 20 and max(sent) < HUGE / 10
-    assert fedsim.load(study.folder).scores.equals(sites.carry_out(agreement).scores)
+    assert fedsim.load(study.folder).scores.equals(sites.carry_out(study_file).scores)
 
 
 def test_the_hessian_of_the_largest_glm_passes(tmp_path):

@@ -16,12 +16,12 @@ from fedsim.clients.scaling import ColumnSummaries
 from fedsim.clients.target import ClassCounts, TargetSums
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.sites.agreement import parse_agreement
 from fedsim.sites.link.relay import whole_seed_masks
 from fedsim.sites.messages import Refusal, SiteRequest
 from fedsim.sites.queries import Explanations, InputMoments, Join
 from fedsim.sites.site.answers import approve, open_site
 from fedsim.sites.site.command import main as site_command
+from fedsim.sites.study_file import parse_study_file
 from fedsim.store.records import from_bytes, read_weights, to_bytes
 
 QUICK = ("folds=1", "rounds=2", "explain=none", "alone=false")
@@ -29,11 +29,11 @@ PRIVATE = ("privacy.epsilon=2", "rounds=2", "explain=none", "alone=false")
 OCTAVES = NumberHistograms(["age", "pressure"])
 
 
-def ask(sites, agreement, query, place=(1,), fold=0, **more):
+def ask(sites, study_file, query, place=(1,), fold=0, **more):
     """North's reply, from a site that has just started."""
     with open_site(sites.folders["north"]) as site:
         return from_bytes(
-            site.answer(to_bytes(SiteRequest(agreement.digest, fold, list(place), query, **more)))
+            site.answer(to_bytes(SiteRequest(study_file.digest, fold, list(place), query, **more)))
         )
 
 
@@ -105,7 +105,7 @@ def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys
     assert run.summary["tables"] == ["client_scores.csv", "coefficients.csv", "history.csv", "scores.csv"]
     assert "under an ε they stay at the sites" in (run.folder / "findings.txt").read_text("utf-8")
     for query in (InputMoments(), Explanations([])):
-        assert ask(sites, sites.reviews[0].agreement, query).code == "out_of_plan"
+        assert ask(sites, sites.reviews[0].study_file, query).code == "out_of_plan"
     for (name, folder), rows in zip(sites.folders.items(), sites.tested().values(), strict=True):
         [own] = map(fedsim.load, (folder.path / "models").iterdir())
         assert own.scores.auroc.item() == pytest.approx(roc_auc_score(rows.ill, run.predict(rows)[:, 1]))
@@ -119,19 +119,19 @@ def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys
 
 def test_only_the_approved_study_on_the_approved_file_is_answered(consortium, keys):
     sites = consortium()
-    agreement = sites.draft(*keys("ill"), *QUICK)
-    assert ask(sites, agreement, Join()).code == "not_approved"
+    study_file = sites.draft(*keys("ill"), *QUICK)
+    assert ask(sites, study_file, Join()).code == "not_approved"
     with pytest.raises(LinkError, match="north refused: its owner has not approved"):
-        sites.carry_out(agreement)
+        sites.carry_out(study_file)
     sites.approved(*keys("ill"), *QUICK)
-    assert ask(sites, agreement, Join()).answer["rows"] == 240
+    assert ask(sites, study_file, Join()).answer["rows"] == 240
     assert ask(sites, sites.draft(*keys("ill"), *QUICK, "seed=1"), Join()).code == "not_approved"
     original = sites.file("north").read_bytes()
     sites.frames["north"][1:].to_csv(sites.file("north"), index=False)
-    assert ask(sites, agreement, Join()).code == "file_changed"
+    assert ask(sites, study_file, Join()).code == "file_changed"
     sites.file("north").write_bytes(original)
-    assert site_command(["withdraw", agreement.code, "--folder", str(sites.folders["north"].path)]) == 0
-    assert ask(sites, agreement, Join()).code == "not_approved"
+    assert site_command(["withdraw", study_file.code, "--folder", str(sites.folders["north"].path)]) == 0
+    assert ask(sites, study_file, Join()).code == "not_approved"
 
 
 @pytest.mark.parametrize(
@@ -150,11 +150,11 @@ def test_the_policy_holds_at_approval_and_at_each_request(consortium, hospitals,
     frames = hospitals()
     frames["north"].loc[:1, "age"] = np.nan
     sites = consortium(frames)
-    agreement = sites.approved(*keys("ill"), *words)
+    study_file = sites.approved(*keys("ill"), *words)
     sites.set_policy("north", **policy)
-    assert ask(sites, agreement, Join()).code == code.replace("small_groups", "not_approved")
+    assert ask(sites, study_file, Join()).code == code.replace("small_groups", "not_approved")
     with pytest.raises(Refusal) as refusal:
-        approve(sites.folders["north"], agreement, sites.file("north"), {})
+        approve(sites.folders["north"], study_file, sites.file("north"), {})
     assert refusal.value.code == code
 
 
@@ -190,10 +190,10 @@ def test_folds_are_charged_in_full_and_a_group_as_one_row(consortium, hospitals,
 @pytest.mark.parametrize("trust", ["local", "secagg"])
 def test_a_repeated_request_gets_the_same_bytes_and_spends_nothing(consortium, keys, trust):
     sites = consortium()
-    agreement = sites.approved(*keys("ill"), *PRIVATE, f"privacy.trust={trust}")
-    sites.carry_out(agreement)
+    study_file = sites.approved(*keys("ill"), *PRIVATE, f"privacy.trust={trust}")
+    sites.carry_out(study_file)
     first, before, sites.heard = sites.heard, spent(sites), []
-    sites.carry_out(agreement, output="again")
+    sites.carry_out(study_file, output="again")
     assert sites.heard == first and spent(sites) == before
     log = [json.loads(line) for line in sites.folders["north"].log_file.read_text().splitlines()]
     assert len(log) == 2 * sum(site == 0 for site, *_ in first)
@@ -202,8 +202,8 @@ def test_a_repeated_request_gets_the_same_bytes_and_spends_nothing(consortium, k
 
 def test_a_hub_gets_no_release_beyond_the_plan(consortium, keys):
     sites = consortium()
-    agreement = sites.approved(*keys("ill"), *PRIVATE)
-    sites.carry_out(agreement)
+    study_file = sites.approved(*keys("ill"), *PRIVATE)
+    sites.carry_out(study_file)
     trained = next(
         each for each in (from_bytes(asked) for _, asked, _ in sites.heard) if each.step == "train"
     )
@@ -226,21 +226,21 @@ def test_a_hub_gets_no_release_beyond_the_plan(consortium, keys):
         (message, [1], {}),
         ("rows", [1], {}),
     ]:
-        reply = ask(sites, agreement, query, place, **more)
+        reply = ask(sites, study_file, query, place, **more)
         assert (reply.code, reply.answer) == ("out_of_plan", None), (query, place)
 
 
 def test_a_sum_that_the_study_masks_never_leaves_unmasked(consortium, keys):
     sites = consortium()
-    agreement = sites.approved(*keys("stay"), *QUICK, "model=glm", "privacy.trust=secagg")
-    assert ask(sites, agreement, TargetSums()).code == "out_of_plan"
+    study_file = sites.approved(*keys("stay"), *QUICK, "model=glm", "privacy.trust=secagg")
+    assert ask(sites, study_file, TargetSums()).code == "out_of_plan"
 
 
 def test_noise_has_the_planned_size_and_comes_from_a_secret(consortium, keys):
     noises = []
     for sites in (consortium(), consortium()):
-        agreement = sites.approved(*keys("ill"), *PRIVATE)
-        noises.append(ask(sites, agreement, OCTAVES).answer[:, 64:128].ravel())
+        study_file = sites.approved(*keys("ill"), *PRIVATE)
+        noises.append(ask(sites, study_file, OCTAVES).answer[:, 64:128].ravel())
     # No age or pressure is negative, so those bins hold noise alone. Replacing a row moves two columns by 2.
     planned = 2 * sites.reviews[0].design.plan.side_multipliers["statistics"]
     assert np.concatenate(noises).std() == pytest.approx(planned, rel=0.25)
@@ -313,13 +313,13 @@ def test_a_study_file_can_name_no_code_and_no_file(consortium, keys, change, cau
     study = json.loads(consortium().draft(*keys("ill"), *PRIVATE).text)
     change(study)
     with pytest.raises(SettingsError, match=cause):
-        parse_agreement(json.dumps(study), "study.json")
+        parse_study_file(json.dumps(study), "study.json")
 
 
 def test_a_study_whose_shown_settings_are_not_its_own_is_refused(consortium, keys):
     sites = consortium()
-    agreement = sites.draft(*keys("ill"), *PRIVATE)
-    edited = replace(agreement, resolved=agreement.resolved | {"rounds": 1})
+    study_file = sites.draft(*keys("ill"), *PRIVATE)
+    edited = replace(study_file, resolved=study_file.resolved | {"rounds": 1})
     with pytest.raises(Refusal, match="edited"):
         approve(sites.folders["north"], edited, sites.file("north"), {})
 

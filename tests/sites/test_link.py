@@ -25,7 +25,6 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 import fedsim
-from fedsim.sites.agreement import read_agreement
 from fedsim.sites.hub.command import main as hub
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.keys import new_key, public_text
@@ -34,6 +33,7 @@ from fedsim.sites.link.parcels import connect
 from fedsim.sites.link.site_end import SiteEnd
 from fedsim.sites.site.command import main as site
 from fedsim.sites.site.folder import SiteFolder
+from fedsim.sites.study_file import read_study_file
 from fedsim.store.records import read_weights
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(fedsim.__file__).parents[1])}
@@ -139,7 +139,7 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
     calm.folders = {
         name: SiteFolder(shutil.copytree(tmp_path / name, calm.root / f"copy of {name}")) for name in frames
     }
-    assert_same_model(run, calm.carry_out(read_agreement(tmp_path / "study.json")))
+    assert_same_model(run, calm.carry_out(read_study_file(tmp_path / "study.json")))
     assert [round(each.epsilon, 1) for each in SiteFolder(tmp_path / "north").ledger().charges()] == [4]
 
 

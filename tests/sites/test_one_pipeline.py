@@ -115,8 +115,8 @@ def test_a_statistic_in_one_file_runs_everywhere(
 ):
     sites = consortium()
     settings = [*keys("ill"), *QUICK, "folds=1", "rounds=1", *["privacy.epsilon=3"] * noised]
-    agreement = sites.approved(*settings)
-    real, simulated = sites.carry_out(agreement), simulate(sites, *settings)
+    study_file = sites.approved(*settings)
+    real, simulated = sites.carry_out(study_file), simulate(sites, *settings)
 
     old = sum((rows.age >= 60).sum() for rows in sites.frames.values())
     at_sites = old - sum((rows.age >= 60).sum() for rows in sites.tested().values())
@@ -131,7 +131,7 @@ def test_a_statistic_in_one_file_runs_everywhere(
         assert noise_sd == pytest.approx(paid["noise_multiplier"] * 3**0.5, rel=0.01)
         assert 0 < abs(count - true) < 5 * noise_sd
 
-    (study := sites.root / "study.json").write_text(agreement.text, "utf-8")
+    (study := sites.root / "study.json").write_text(study_file.text, "utf-8")
     capsys.readouterr()
     site_command(
         ["check", str(study), str(sites.file("north")), "--folder", str(sites.folders["north"].path)]

@@ -67,7 +67,7 @@ class Play:
     charged: float = 0.0
 
 
-def play(sites, agreement, earlier=None):
+def play(sites, study_file, earlier=None):
     """Run the study. With an `earlier` play, each noised release takes the value that it had there."""
     found, draws, asked = Play(), np.random.default_rng(0), []
     take, mask = Steps.take, secagg.secaggplus_mod
@@ -95,11 +95,11 @@ def play(sites, agreement, earlier=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("secrets.token_bytes", lambda size: bytes(range(size)))
-        review, _ = (approve(sites.folders[name], agreement, sites.file(name), {}) for name in sites.frames)
+        review, _ = (approve(sites.folders[name], study_file, sites.file(name), {}) for name in sites.frames)
         patch.setattr(Steps, "take", taking)
         patch.setattr(discrete, "noised_on_grid", noising)
         patch.setattr(secagg, "secaggplus_mod", masking)
-        sites.carry_out(agreement, report=bool(agreement.experiment.explain))
+        sites.carry_out(study_file, report=bool(study_file.experiment.explain))
     for site, request, reply in sites.heard:
         request = from_bytes(request)
         masked = review.trust == "secagg" and request.step == "train" and request.message.kind == "train"
@@ -156,12 +156,12 @@ def twins(consortium, hospitals, keys):
         grouped = any("group_column" in word for word in words)
         frames = {name: with_patients(frame) for name, frame in hospitals((90, 70), seed).items()}
         sites = consortium(frames)
-        agreement = sites.draft(*keys(target), *words)
-        first = play(sites, agreement)
-        [review] = [approve(sites.folders["north"], agreement, sites.file("north"), {})]
+        study_file = sites.draft(*keys(target), *words)
+        first = play(sites, study_file)
+        [review] = [approve(sites.folders["north"], study_file, sites.file("north"), {})]
         row = np.random.default_rng(seed).choice(review.design.folds[0].positions(2 if tested else 0))
         other = consortium(frames | {"north": twin_of(frames["north"], row, change, target, grouped)})
-        return first, play(other, agreement, first)
+        return first, play(other, study_file, first)
 
     return play_both
 
@@ -267,8 +267,8 @@ def test_no_request_makes_a_refusal_depend_on_a_value(consortium, hospitals, key
     """Each of these failed, or broke its bound, for some tables only."""
     frames = hospitals((90, 70))
     honest = consortium(frames)
-    agreement = honest.approved(*keys("grade"), *SHORT, "model=glm")
-    honest.carry_out(agreement)
+    study_file = honest.approved(*keys("grade"), *SHORT, "model=glm")
+    honest.carry_out(study_file)
     asked = {each.step: each for each in (from_bytes(request) for _, request, _ in honest.heard)}
     told, age = asked["centring"].encoding, float(frames["north"].age[0])
     width = len(asked["centring"].query.centre)
@@ -288,7 +288,7 @@ def test_no_request_makes_a_refusal_depend_on_a_value(consortium, hospitals, key
     ]
     for query, encoding in requests:
         sites = consortium(frames)
-        approve(sites.folders["north"], agreement, sites.file("north"), {})
-        request = SiteRequest(agreement.digest, 0, [1], query, encoding)
+        approve(sites.folders["north"], study_file, sites.file("north"), {})
+        request = SiteRequest(study_file.digest, 0, [1], query, encoding)
         with open_site(sites.folders["north"]) as site:
             assert from_bytes(site.answer(to_bytes(request))).code == "out_of_plan", query

@@ -11,11 +11,11 @@ import pytest
 
 import fedsim
 from fedsim.errors import LinkError
-from fedsim.sites.agreement import read_agreement
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.messages import Refusal
 from fedsim.sites.site.answers import approve
 from fedsim.sites.site.folder import SiteFolder
+from fedsim.sites.study_file import read_study_file
 
 STORED = Path(__file__).parents[1] / "format1" / "sites"
 NAMES = ("north", "south")
@@ -36,7 +36,7 @@ def upgraded(consortium):
 
 def test_a_stored_site_takes_part_with_its_ledger_whole_and_sends_no_score(upgraded):
     assert upgraded.folders["north"].policy.exact_scores
-    run = upgraded.carry_out(read_agreement(STORED / "waiting.json"))
+    run = upgraded.carry_out(read_study_file(STORED / "waiting.json"))
     assert [answer for _, answer in upgraded.answers("scores")] == [{"withheld": "privacy"}] * 2
     assert run.scores.auroc.isna().all() and not upgraded.answers("explain")
     with closing(upgraded.folders["north"].ledger()) as ledger:
@@ -45,11 +45,11 @@ def test_a_stored_site_takes_part_with_its_ledger_whole_and_sends_no_score(upgra
 
 
 def test_the_stored_replies_of_a_study_that_began_earlier_are_not_sent_again(upgraded):
-    agreement = read_agreement(STORED / "private.json")
+    study_file = read_study_file(STORED / "private.json")
     with pytest.raises(LinkError, match="newer than the study"):
-        upgraded.carry_out(agreement)
+        upgraded.carry_out(study_file)
     with pytest.raises(Refusal, match="began under an earlier fedsim"):
-        approve(upgraded.folders["north"], agreement, upgraded.file("north"), {})
+        approve(upgraded.folders["north"], study_file, upgraded.file("north"), {})
 
 
 @pytest.mark.parametrize("name", ["private", "exact"])

@@ -9,8 +9,8 @@ import fedsim
 from fedsim import Explain, Optimizer, Privacy, Table
 from fedsim.errors import SettingsError
 from fedsim.keys import Agreed, Decides, Only, Place, facts_of
-from fedsim.sites.agreement import plain_settings
 from fedsim.sites.hub.limits import refuse_at_sites
+from fedsim.sites.study_file import plain_settings
 from fedsim.store.records import read_weights
 
 GROUPS = {"optimizer": Optimizer, "privacy": Privacy, "explain": Explain}

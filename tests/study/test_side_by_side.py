@@ -8,8 +8,8 @@ import pytest
 from fedsim import Explain
 from fedsim.federation.flower import client_app
 from fedsim.runtime.seeds import generator, seeded_globals
+from fedsim.runtime.side_by_side import side_by_side
 from fedsim.runtime.threads import spread
-from fedsim.runtime.turns import side_by_side
 from fedsim.training import train
 
 

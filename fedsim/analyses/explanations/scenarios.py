@@ -1,18 +1,29 @@
-"""The three scenarios of one fold, and then whatever else the settings ask for."""
+"""The three scenarios of one fold, their drift over the rounds, and the shared backgrounds."""
+
+from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
-from fedsim.analyses.explanations.drift import add_drift
-from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer
+from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer, FoldExplanations, importance
 from fedsim.analyses.explanations.floors import add_floors
-from fedsim.analyses.explanations.fold_explanations import FoldExplanations, importance
-from fedsim.analyses.explanations.shared_backgrounds import add_shared_backgrounds
 from fedsim.analyses.explanations.tables import explanation_tables
-from fedsim.clients.explanations import ImportanceShares
+from fedsim.clients.explanations import BackgroundSummary, ImportanceShares
 from fedsim.clients.protocol import Clients
+from fedsim.explain.backgrounds import FEWEST_ROWS, SHARED
 from fedsim.explain.private_importance import rows_used
-from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_LOCAL, LOCAL_GAP, PERSONAL_GAP, PERSONAL_LOCAL
+from fedsim.stats import comparisons
+from fedsim.stats.agreement import cosine_distance, ranks, row_measures, summarise
+from fedsim.stats.comparisons import (
+    CENTRAL_GAP,
+    CENTRAL_POOLED,
+    FEDERATED_LOCAL,
+    FEDERATED_POOLED,
+    LOCAL_GAP,
+    PERSONAL_GAP,
+    PERSONAL_LOCAL,
+)
 from fedsim.training.controls import Controls, train_controls
 from fedsim.training.design import Design
 from fedsim.training.encode import Encodings
@@ -99,3 +110,85 @@ def _add_private_importance(explainer: FoldExplainer, found: FoldExplanations, w
     total, noise_sd = explainer.workspace.jobs.once(explainer.key("private-importance"), release)
     count = sum(rows_used(size, share) for size in fold.sizes)
     found.add_importance("private", np.maximum(total / count, 0), noise_sd=noise_sd / count)
+
+
+def add_drift(explainer: FoldExplainer, found: FoldExplanations, snapshots: dict[int, ArrayDict]) -> None:
+    """Works on copies of the weights, after training, so watching cannot change a weight."""
+    places = explainer.sampled
+    final = {name: each.at(places) for name, each in found.scenarios.items()}
+    if not snapshots:
+        found.warnings.append(
+            f"Training in fold {found.index} ended before round {explainer.settings.every}, so it shows no "
+            "drift. Lower explain.every."
+        )
+    for number, weights in snapshots.items():
+        pooled = explainer.pooled(f"{FEDERATED_POOLED}-round{number}", FEDERATED, weights, places).values
+        local = explainer.local(f"{FEDERATED_LOCAL}-round{number}", weights, places).values
+        pairs = {
+            comparisons.FINAL_GAP: (pooled, final[FEDERATED_POOLED]),
+            comparisons.LOCAL_GAP: (local, pooled),
+        }
+        if CENTRAL_POOLED in final:
+            pairs[comparisons.CENTRAL_GAP] = (pooled, final[CENTRAL_POOLED])
+        for comparison, pair in pairs.items():
+            found.add("drift.csv", summarise(row_measures(*pair)), round=number, comparison=comparison)
+        sizes = importance(pooled)
+        ranked = {"feature": explainer.dataset.features, "importance": sizes, "rank": ranks(sizes) + 1}
+        found.add("drift_ranks.csv", pd.DataFrame(ranked), round=number)
+
+
+_SMALLEST_GAP = 1e-3
+_OWN_DISCLOSES = "Each client's mean |SHAP| of each feature and its count of rows, without noise."
+
+
+def add_shared_backgrounds(explainer: FoldExplainer, found: FoldExplanations, weights: ArrayDict) -> None:
+    pooled = found.scenarios[FEDERATED_POOLED].values
+    own = _gaps(found.scenarios[FEDERATED_LOCAL].values, pooled, found.clients)
+
+    def add(name: str, gaps: dict[str, float], discloses: str) -> None:
+        row = gaps | {
+            "closed": _closed(gaps["median"], own["median"]),
+            "importance_closed": _closed(gaps["importance_distance"], own["client_importance_distance"]),
+        }
+        found.add("mending.csv", pd.DataFrame([row]).assign(discloses=discloses), background=name)
+
+    add("own", own, _OWN_DISCLOSES)
+    for name, shared in SHARED.items():
+        build = partial(_shared_background, explainer, name)
+        arrays = explainer.workspace.jobs.once(explainer.key(f"{name}-background"), build)
+        if not arrays:
+            found.warnings.append(
+                f"No client has {FEWEST_ROWS} test rows in fold {found.index}, so there is no shared "
+                "background: a summary of fewer rows would give them away. Use fewer clients or folds."
+            )
+            return
+        label = f"{FEDERATED_LOCAL}-{name}"
+        values = explainer.local(label, weights, explainer.explained, arrays["background"]).values
+        add(name, _gaps(values, pooled, found.clients), shared.discloses)
+        found.add_importance(name, importance(values))
+
+
+def _shared_background(explainer: FoldExplainer, name: str) -> ArrayDict:
+    replies = explainer.federation.ask(BackgroundSummary(name), explainer.federated, purpose=name)
+    if not (replies := [reply for reply in replies if reply["count"].any()]):
+        return {}
+    draws = explainer.generator(f"{name} background")
+    flat = SHARED[name].combine(replies, explainer.settings.background, draws)
+    return {"background": flat.reshape(-1, *explainer.federated.encoder.input_shape).astype(np.float32)}
+
+
+def _gaps(local: np.ndarray, pooled: np.ndarray, clients: np.ndarray) -> dict[str, float]:
+    """Distances to the global explanation: of rows, of the combined importance, and of one client's own."""
+    rows, target = pd.Series(cosine_distance(local, pooled)), importance(pooled)
+    present, owner = np.unique(clients, return_inverse=True)
+    by_client = cosine_distance(np.stack([importance(local[clients == each]) for each in present]), target)
+    return {
+        "mean": rows.mean(),
+        "median": rows.dropna().median(),
+        "importance_distance": float(cosine_distance(importance(local), target)),
+        "client_importance_distance": pd.Series(by_client[owner]).mean(),
+    }
+
+
+def _closed(left: float, gap: float) -> float:
+    return 1 - left / gap if gap >= _SMALLEST_GAP else np.nan

@@ -1,18 +1,22 @@
-"""The stored tables of a run's explanations, and what the summary says of them."""
+"""The stored tables of a run's explanations: importances, directions and verdicts, over all folds."""
 
 from collections.abc import Sequence
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.analyses.explanations.directions import directions
-from fedsim.analyses.explanations.fold_explanations import FoldExplanations
-from fedsim.analyses.explanations.verdicts import ONE_FEATURE, verdict_tables
+from fedsim.analyses.explanations.explainer import Contest, FoldExplanations
 from fedsim.data.dataset import Dataset
 from fedsim.explain.settings import Explain
-from fedsim.stats.energy import energy_verdict
-from fedsim.stats.verdict import METHOD
+from fedsim.stats import verdict as method
+from fedsim.stats.agreement import gini_correlation
+from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_POOLED, FLOOR_OF
+from fedsim.stats.energy import energy_verdict, seed_verdict
+from fedsim.stats.support import count_units, units_off_the_mode
+from fedsim.stats.verdict import METHOD, Verdict
+from fedsim.stats.wording import ONE_FEATURE, verdict_note
 
 _LARGE_RESIDUAL = 0.05
 
@@ -108,3 +112,76 @@ def _median_residual_share(folds: Sequence[FoldExplanations]) -> float | None:
             rebuilt = (each.values.sum(axis=1, dtype=np.float64) + each.base_values)[each.finite]
             shares.append(np.abs(rebuilt - outputs) / outputs.std())
     return float(np.median(np.concatenate(shares))) if shares else None
+
+
+# A category of fewer rows would give those rows away, and would lead by chance.
+_FEWEST_ROWS = 20
+
+
+def directions(dataset: Dataset, folds: Sequence[FoldExplanations]) -> pd.DataFrame:
+    """A number's `correlation` with its SHAP value; of categories, the `highest` and the `lowest`.
+
+    `support` counts the rows, or groups, that a line rests on: those that differ from a number's commonest
+    value, or those of the rarer of the two categories.
+    """
+    positions = np.concatenate([fold.positions for fold in folds])
+    cells, rows = dataset.take(positions), []
+    units = positions if dataset.groups is None else dataset.groups[positions]
+    values = np.concatenate([fold.scenarios[FEDERATED_POOLED].values for fold in folds])
+    fold_rows = np.split(np.arange(len(values)), np.cumsum([len(fold.positions) for fold in folds])[:-1])
+    numbers = dataset.preparation.display(cells)
+    for at, feature in enumerate(dataset.features):
+        row: dict[str, object] = {"feature": feature}
+        if isinstance(cells[feature].dtype, pd.CategoricalDtype):
+            by_category = pd.Series(values[:, at]).groupby(cells[feature].array, observed=True)
+            means = by_category.mean()[by_category.size() >= _FEWEST_ROWS]
+            if means.nunique() > 1:
+                row |= {"highest": f"{feature} = {means.idxmax()}", "lowest": f"{feature} = {means.idxmin()}"}
+                named = [(cells[feature] == each).to_numpy() for each in (means.idxmax(), means.idxmin())]
+                row["support"] = min(count_units(units[own]) for own in named)
+        else:
+            by_fold = [gini_correlation(numbers[own, at], values[own, at]) for own in fold_rows]
+            row["correlation"] = pd.Series(by_fold).mean()
+            row["support"] = units_off_the_mode(numbers[:, at], units)
+        rows.append(row)
+    table = pd.DataFrame(rows, columns=["feature", "correlation", "highest", "lowest", "support"])
+    return table.astype({"support": "Int64"})
+
+
+def verdict_tables(
+    folds: Sequence[FoldExplanations], features: Sequence[str], seeds: int
+) -> dict[str, pd.DataFrame]:
+    """Make verdicts.csv and gap_features.csv, for the comparisons that have a floor."""
+    rows, gaps = [], []
+    for comparison, floor in FLOOR_OF.items():
+        contests = [fold.contests[comparison] for fold in folds if comparison in fold.contests]
+        if not contests:
+            continue
+        row = {"comparison": comparison, "floor": floor}
+        usable = [each for each in contests if np.isfinite([*each.distances, *each.floors]).all()]
+        if len(features) == 1 or not usable:
+            note = "Attributions are all zero or not finite, so whether they differ cannot be told."
+            replicates = seeds if comparison == CENTRAL_GAP else len(contests[0].floors)
+            blank = {"verdict": "undecided", "replicates": replicates}
+            rows.append(row | blank | {"note": ONE_FEATURE if len(features) == 1 else note})
+            continue
+        by_fold = Contest(*map(np.stack, zip(*usable, strict=True)))
+        mean = Contest(*(each.mean(axis=0) for each in by_fold))
+        if comparison == CENTRAL_GAP:
+            verdict = seed_verdict(by_fold.distances, by_fold.floors, seeds)
+        else:
+            verdict = method.partition_verdict(mean.distances[0], mean.floors)
+        shares = pd.Series(method.gap_shares(mean.parts, mean.floor_parts), features)
+        shares = shares[shares > 0].sort_values(ascending=False, kind="stable")
+        gaps.append(pd.DataFrame({"comparison": comparison, "feature": shares.index, "share": shares.array}))
+        sentences = [verdict_note(comparison, verdict, shares)]
+        if unusable := len(contests) - len(usable):
+            sentences.append(f"{unusable} of {len(contests)} folds had nothing to compare.")
+        if len(usable) == 1:
+            sentences.append("From one fold, whether this holds for other splits of the data cannot be told.")
+        rows.append(row | asdict(verdict) | {"note": " ".join(sentences)})
+    if not rows:
+        return {}
+    columns = ["comparison", "floor", *(each.name for each in fields(Verdict)), "note"]
+    verdicts = pd.DataFrame(rows, columns=columns).astype({"more_needed": "Int64"}).assign(level=method.LEVEL)
+    return {"verdicts.csv": verdicts} | ({"gap_features.csv": pd.concat(gaps)} if gaps else {})

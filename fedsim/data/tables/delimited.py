@@ -15,6 +15,7 @@ from fedsim.runtime.progress import bar
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WESTERN = "windows-1252"
+_UNLIKE_WESTERN = re.compile(r"[^\0-\x7f\xa0–—…]{3}|[ÂÃ][\x80-\xbf]|[a-z][³¹¿][a-z]")
 _DELIMITERS = [",", ";", "\t", "|"]
 _DIALECT_CHARACTERS, _DIALECT_LINES = 65_536, 200
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?:\r\n|\r|\n)', re.IGNORECASE)
@@ -65,11 +66,14 @@ def read_text(stream: IO[bytes], name: str, options: FileOptions, wanted: Sequen
     text = text.removeprefix("\ufeff")
     if not text.strip():
         raise DataError(f"{name} is empty. It needs a row of column names, and rows of data.")
+    # Nearly any bytes are valid Windows-1252, and a file that mixes encodings would split its categories.
+    if encoding == _WESTERN and not options.encoding and (odd := _UNLIKE_WESTERN.search(text)):
+        raise DataError(
+            f"{name} is not UTF-8, and as Windows-1252 it has text like {text[odd.start() :][:12]!r}. Name "
+            "its encoding with dataset.encoding, such as cp1250, cp1251, gbk or shift_jis, or cp1252 if "
+            "that text is right."
+        )
     table = read_arff(text, name) if is_arff(text) else _read_delimited(text, name, options, wanted)
-    if encoding == _WESTERN and not options.encoding:
-        # Nearly any bytes are valid Windows-1252, so the user is shown what they became.
-        beyond_ascii = text.encode().translate(None, bytes(range(128))).decode()
-        encoding += f", with the characters {' '.join(list(dict.fromkeys(beyond_ascii))[:12])!r}"
     table.choices["encoding"] = f"{encoding} (dataset.encoding)"
     return table
 

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from fedsim.federation.flower.compat import RUN_ID, asks_to_train
 from fedsim.federation.flower.packing import TURN
-from fedsim.runtime.meeting import meet
+from fedsim.runtime.batching import map_batched
 from fedsim.runtime.threads import spread
 
 DROPPED, REFUSED = 101, 102
@@ -106,7 +106,7 @@ class LocalGrid(ClientGrid):
     def deliver(self, messages: list[Message]) -> list[Message]:
         if self._meet:
             parts = (messages[at : at + _MOST_MEETING] for at in range(0, len(messages), _MOST_MEETING))
-            return [reply for part in parts for reply in meet(self._call, part)]
+            return [reply for part in parts for reply in map_batched(self._call, part)]
         return spread(self._call, messages, self._workers)
 
     def _call(self, message: Message) -> Message:

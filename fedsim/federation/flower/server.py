@@ -23,7 +23,6 @@ from safetensors.numpy import load
 
 from fedsim.errors import SettingsError, TrainingError
 from fedsim.federation.client import BUFFERS, CLIP, ROUND
-from fedsim.federation.compression import Compress
 from fedsim.federation.flower import compat
 from fedsim.federation.flower.central_dp import PrivateMean
 from fedsim.federation.flower.dp_wrappers import clipping_mods
@@ -34,6 +33,7 @@ from fedsim.federation.flower.stages import Totals, bare_totals, require_all
 from fedsim.federation.flower.strategies import loss_seekers, wants_client_scores
 from fedsim.federation.loop import Traffic, require_finite
 from fedsim.federation.sampling import Cohorts
+from fedsim.federation.transforms import Compress
 from fedsim.models.family import ServerStep, StagedStep, WeightLayout
 from fedsim.privacy.steps import SecureSum, ServerSteps
 from fedsim.runtime.seeds import Seed, generator, seeded_globals

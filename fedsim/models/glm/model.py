@@ -1,4 +1,4 @@
-"""A GLM without privacy, which trains by Newton steps."""
+"""A GLM without privacy, which trains by Newton steps, and the exact SHAP values of any linear model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedsim.errors import SettingsError
-from fedsim.explain.attributions import Explainer
+from fedsim.explain.attributions import Attributions, Explainer
 from fedsim.models.family import WeightLayout
 from fedsim.models.glm import newton, sums
-from fedsim.models.glm.shapley import linear_explainer
-from fedsim.models.glm.sums import INTERCEPTS, SLOPES
+from fedsim.models.glm.sums import INTERCEPTS, SLOPES, linear
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit
 from fedsim.tasks.task import Task
@@ -102,3 +101,20 @@ class NewtonTrainer:
 
     def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
         return sums.linear(weights, x)
+
+
+def linear_explainer(task: Task, weights: ArrayDict) -> Explainer:
+    """An input's value is its slope times its distance from the background's mean."""
+    slopes = task.explained(weights[SLOPES].T.astype(np.float64)).T
+    offset = task.explained_offset(len(weights[INTERCEPTS]))
+
+    def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
+        x, index = rows.x.reshape(len(rows), -1), task.explained_index(rows.y)
+        centre = background.reshape(len(background), -1).mean(axis=0, dtype=np.float64)
+        with np.errstate(all="ignore"):  # noise may have destroyed the weights
+            values = (x - centre) * slopes[index]
+            base = task.explained(linear(weights, centre[None]))[0, index] + offset
+            outputs = task.explained(linear(weights, x))[np.arange(len(rows)), index] + offset
+        return Attributions(values.reshape(rows.x.shape), base, outputs)
+
+    return explain

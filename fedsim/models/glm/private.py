@@ -6,7 +6,7 @@ import numpy as np
 
 from fedsim.explain.attributions import Explainer
 from fedsim.models.family import ModelSpec
-from fedsim.models.glm.shapley import linear_explainer
+from fedsim.models.glm.model import linear_explainer
 from fedsim.models.neural.architectures.mlp import centred_logistic
 from fedsim.models.neural.build import load_weights, weights_of
 from fedsim.models.neural.model import NeuralModel

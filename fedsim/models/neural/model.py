@@ -1,4 +1,4 @@
-"""A torch module as a model: its trainer, its outputs and its explainer."""
+"""A torch module as a model: its warm-up, its trainer, its outputs, its explainer and its audit."""
 
 import copy
 import math
@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 from torch import nn
 
 from fedsim.data.cache import data_folder
@@ -21,7 +22,6 @@ from fedsim.models.neural.build import (
     unpenalised,
     weights_of,
 )
-from fedsim.models.neural.canaries import WithCanaries
 from fedsim.models.neural.fixed_features import FixedFeatures, fixed_features
 from fedsim.models.neural.inference import AsType, Readout, module_outputs
 from fedsim.models.neural.kernels.chunked import ChunkedTrainer
@@ -31,7 +31,6 @@ from fedsim.models.neural.shap.expected_gradients import expected_gradients
 from fedsim.models.neural.shap.library import library_values
 from fedsim.models.neural.torch_compat import is_dropout
 from fedsim.models.neural.tracing import NoFastPath
-from fedsim.models.neural.warmup import warm_up
 from fedsim.models.optimizers import GradientStep
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Trainer
@@ -181,3 +180,47 @@ class NeuralModel:
         module = WithCanaries(self._trained_part, feature_shape, count)
         weights = weights_of(module) | {f"model.{name}": array for name, array in start.items()}
         return replace(self, module=module), weights
+
+
+class WithCanaries(nn.Module):
+    """A model with one more weight for each canary, which changes no output.
+
+    A row's last two inputs are its canary's number and loudness. A canary's gradient lies on its own weight
+    and is far too long, so the real clipping has to cut it, and only the real noise can hide its sign.
+    """
+
+    def __init__(self, model: nn.Module, input_shape: tuple[int, ...], canaries: int) -> None:
+        super().__init__()
+        self.model = model
+        self.input_shape = input_shape
+        self.probe = nn.utils.skip_init(nn.Linear, canaries, 1, bias=False)
+        nn.init.zeros_(self.probe.weight)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        number, loudness = x[:, -2:-1], x[:, -1:]
+        outputs = self.model(x[:, :-2].reshape(len(x), *self.input_shape)).reshape(len(x), -1)
+        signal = self.probe(loudness * (number == torch.arange(self.probe.in_features, device=x.device)))
+        # A canary's outputs are zero and its target is fixed, so its gradient never fades.
+        return outputs * (number < 0) + nn.functional.pad(signal - signal.detach(), (outputs.shape[1] - 1, 0))
+
+
+_ROWS = 1024
+_OPTIMIZER = Optimizer(name="adam", lr=1e-3, batch_size=64, momentum=0, weight_decay=0, decay=1)
+
+
+def warm_up(
+    model: nn.Module, weights: ArrayDict, spec: ModelSpec, epochs: int, generator: np.random.Generator
+) -> ArrayDict:
+    """Teach the model one random pattern for each stratum, under noise. Images are blurred."""
+    from scipy.ndimage import gaussian_filter
+
+    task, input_shape = spec.task, spec.input_shape
+    targets = task.made_up_targets(_ROWS)
+    strata = task.strata(targets)
+    patterns = generator.normal(size=(strata.max() + 1, *input_shape))
+    x = patterns[strata] + generator.normal(size=(_ROWS, *input_shape))
+    if len(input_shape) > 1:
+        x = gaussian_filter(x, sigma=1, axes=(-2, -1))
+    rows = Rows((x / x.std()).astype(np.float32), targets, np.arange(_ROWS))
+    trainer = AutogradTrainer(model, task, _OPTIMIZER, None, "cpu")
+    return trainer.fit(weights, {}, rows, generator.spawn(epochs), turn=0, class_weights=None).weights

@@ -22,7 +22,7 @@ from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, StepRule
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.runtime.meeting import in_meeting, served
+from fedsim.runtime.batching import in_meeting, served
 from fedsim.runtime.seeds import seeded_globals
 from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows

@@ -93,7 +93,7 @@ def remove(options: Namespace) -> str:
 
 def study(options: Namespace) -> str:
     """Write the study file, from the sites' descriptions and the usual keys."""
-    from fedsim.sites.agreement import READING_KEYS
+    from fedsim.sites.study_file import READING_KEYS
 
     files, words = files_and_keys(options.words)
     for word in (word for word in words if word.partition("=")[0] in _own_keys()):
@@ -110,37 +110,37 @@ def study(options: Namespace) -> str:
 
     described = [read_card(file, Description, "site describe") for file in files]
     _folder(options).keys_of([each.site for each in described])
-    agreement, notices = draft(experiment, keys, described)
-    Table("each site's", **keys | agreement.table)
-    if options.out.exists() and options.out.read_bytes() != agreement.text.encode():
+    study_file, notices = draft(experiment, keys, described)
+    Table("each site's", **keys | study_file.table)
+    if options.out.exists() and options.out.read_bytes() != study_file.text.encode():
         raise SettingsError(
             f"{options.out} holds another study, which a resumed run needs. Choose another --out."
         )
 
     from fedsim.sites.hub.study import checked_study
 
-    checked = checked_study(agreement)
+    checked = checked_study(study_file)
     for each in (*notices, *checked.notices):
         notice(f"Note: {each}")
     for each in checked.warnings:
         notice(f"Warning: {each}")
-    write_bytes(options.out, agreement.text.encode())
-    return f"Send {options.out} to each site, for its owner to approve. Its code is {agreement.code}."
+    write_bytes(options.out, study_file.text.encode())
+    return f"Send {options.out} to each site, for its owner to approve. Its code is {study_file.code}."
 
 
 def run(options: Namespace) -> str:
     """Open the link, run a study that the sites have approved, and draw its report. It can resume."""
-    from fedsim.sites.agreement import read_agreement
     from fedsim.sites.cards import parse_address
+    from fedsim.sites.study_file import read_study_file
 
     require_only(options.words, _own_keys(), f"The study file fixes all but {', '.join(_own_keys())}.")
     own, _ = _checked_settings(options.words)
-    folder, agreement, wait = (
+    folder, study_file, wait = (
         _folder(options),
-        read_agreement(Path(options.study)),
+        read_study_file(Path(options.study)),
         number("--wait", options.wait),
     )
-    folder.keys_of(agreement.sites)  # A missing card should show now.
+    folder.keys_of(study_file.sites)  # A missing card should show now.
     invitation = folder.invitation
     address = parse_address(options.listen) if options.listen else (invitation.host, invitation.port)
 
@@ -149,11 +149,11 @@ def run(options: Namespace) -> str:
 
     @contextmanager
     def connect() -> Iterator[Sites]:
-        with folder.link_for_sites(agreement.sites, address) as end:
+        with folder.link_for_sites(study_file.sites, address) as end:
             notice(f"Listening for the sites at {address[0]}:{end.port}.")
-            yield Sites(agreement, end.exchange, wait)
+            yield Sites(study_file, end.exchange, wait)
 
-    checked = checked_study(agreement, **{key: getattr(own, key) for key in _own_keys()})
+    checked = checked_study(study_file, **{key: getattr(own, key) for key in _own_keys()})
     run_at_sites(checked, connect)
     return _closing(checked.folder, own.report)
 

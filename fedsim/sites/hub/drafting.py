@@ -14,9 +14,9 @@ from fedsim.data.tables.columns import is_range
 from fedsim.data.tables.roles import levels_of
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.settings.experiment import Experiment
-from fedsim.sites.agreement import FORMAT, KINDS, TABLE_KEYS, Agreement, parse_agreement, plain_settings
 from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
-from fedsim.sites.design import resolve_agreement
+from fedsim.sites.design import resolve_study_file
+from fedsim.sites.study_file import FORMAT, KINDS, TABLE_KEYS, StudyFile, parse_study_file, plain_settings
 from fedsim.store.files import strict
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
@@ -30,7 +30,7 @@ _ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
 
 def draft(
     experiment: Experiment, keys: Mapping[str, Any], sites: Sequence[Description]
-) -> tuple[Agreement, list[str]]:
+) -> tuple[StudyFile, list[str]]:
     """The study, and notices. `keys` are those of `dataset`."""
     names = [each.site for each in sites]
     if len(set(names)) < max(len(names), 2):
@@ -52,15 +52,15 @@ def draft(
             table[key] = [spelt[name] for name in _named(given) if name in spelt]
     task, values = _task(keys, table, sites, notices)
     rows, settings = sum(each.rows for each in sites), plain_settings(experiment)
-    agreement = Agreement(FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {})
-    resolved = resolve_agreement(agreement)
+    study_file = StudyFile(FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {})
+    resolved = resolve_study_file(study_file)
     if experiment.privacy.trust == "secagg" != resolved.experiment.privacy.trust:
         raise SettingsError(
             "Without privacy.epsilon, privacy.trust=secagg masks only the sums of model=glm and model=trees: "
             "a network's weights would leave unmasked. Give privacy.epsilon, or leave privacy.trust out."
         )
-    agreement = replace(agreement, resolved=plain_settings(resolved.experiment))
-    return parse_agreement(agreement.text, "that these keys make"), notices
+    study_file = replace(study_file, resolved=plain_settings(resolved.experiment))
+    return parse_study_file(study_file.text, "that these keys make"), notices
 
 
 def study_order(names: Sequence[str]) -> list[int]:

@@ -8,7 +8,7 @@ from fedsim.errors import SettingsError
 from fedsim.keys import refusals_at_sites
 from fedsim.settings.experiment import OWN_CODE, Experiment
 from fedsim.settings.plugins import BUILT_IN, Plugin
-from fedsim.sites.agreement import STRATEGIES, refuse_simulation_keys
+from fedsim.sites.study_file import STRATEGIES, refuse_simulation_keys
 from fedsim.validation import AUTO
 
 

@@ -102,18 +102,18 @@ def rehearse(
                 )
             )
         described = [site.hear() for site in sites]
-        agreement, notices = draft(
+        study_file, notices = draft(
             experiment, keys, [Description(**each["description"]) for each in described]
         )
         hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for site in sites:
-            site.child.tell({"text": agreement.text, "invitation": asdict(hub.invitation)})
+            site.child.tell({"text": study_file.text, "invitation": asdict(hub.invitation)})
 
         from fedsim.sites.hub.sites import Sites, Waiting
         from fedsim.sites.hub.study import checked_study, run_at_sites
 
         local = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
-        study = checked_study(agreement, " ".join(each["digest"] for each in described), **local)
+        study = checked_study(study_file, " ".join(each["digest"] for each in described), **local)
         approved = [site.hear() for site in sites]
         study.notices.extend(notices)
         if experiment.privacy.noisy:  # No ε would cover them in the hub's folder.
@@ -146,7 +146,7 @@ def rehearse(
 
                 for site in sites:
                     site.child.tell({"port": end.port})
-                yield Sites(agreement, carry, wait)
+                yield Sites(study_file, carry, wait)
 
         run_at_sites(study, connect)
     return study.folder

@@ -54,7 +54,7 @@ class SiteScores(Analysis):
         results.facts |= {
             "sites": sites,
             "released": what_leaves(design),
-            "study": design.dataset.agreement.code,
+            "study": design.dataset.study_file.code,
             "rehearsal": bool(design.dataset.files),
         }
         turns = [(each.fold, each.trainings[FEDERATED][0].turns) for each in self._folds]

@@ -11,10 +11,10 @@ from fedsim.clients.query import Query, SumQuery
 from fedsim.errors import LinkError
 from fedsim.federation.flower.query_app import masked_total
 from fedsim.runtime.progress import notice
-from fedsim.sites.agreement import Agreement
 from fedsim.sites.design import preparation_of
 from fedsim.sites.link.relay import RelayEngine
 from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
+from fedsim.sites.study_file import StudyFile
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold
@@ -29,26 +29,26 @@ _TELL_AFTER = 10
 class Sites:
     """`wait` is the time limit for one request, in seconds. It includes the site's work."""
 
-    def __init__(self, agreement: Agreement, carry: Carrier, wait: float) -> None:
-        self._agreement, self._carry, self._wait = agreement, carry, wait
+    def __init__(self, study_file: StudyFile, carry: Carrier, wait: float) -> None:
+        self._study_file, self._carry, self._wait = study_file, carry, wait
         self._told: list[int] = []
 
     def ask(self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None) -> list[Any]:
         """Collect all sites' answers to a query."""
-        request = SiteRequest(self._agreement.digest, fold, [number], query, encoding)
-        return list(self._send(dict.fromkeys(range(len(self._agreement.sites)), request)).values())
+        request = SiteRequest(self._study_file.digest, fold, [number], query, encoding)
+        return list(self._send(dict.fromkeys(range(len(self._study_file.sites)), request)).values())
 
     def engine(self, fold: int, query: Query | None = None, encoding: Any = None) -> RelayEngine:
         """Carry Flower's messages: of a fold's training, or of a `query` whose sum is masked."""
 
         def exchange(place: list[int], messages: Mapping[int, FlowerMessage]) -> dict[int, bytes]:
-            request = SiteRequest(self._agreement.digest, fold, place, query, encoding)
+            request = SiteRequest(self._study_file.digest, fold, place, query, encoding)
             return self._send({site: replace(request, message=each) for site, each in messages.items()})
 
-        return RelayEngine(len(self._agreement.sites), exchange)
+        return RelayEngine(len(self._study_file.sites), exchange)
 
     def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
-        names, self._told = self._agreement.sites, []
+        names, self._told = self._study_file.sites, []
         requests = {site: to_bytes(request) for site, request in asked.items()}
         sent = self._carry(requests, self._waiting)
         replies: dict[int, SiteReply] = {site: from_bytes(sent[site]) for site in asked}
@@ -56,13 +56,13 @@ class Sites:
             f"{names[site]} refused: {_meaning(each.code)}." for site, each in replies.items() if each.code
         ]:
             raise LinkError(
-                f"{' '.join(refused)} The site's own log says more. Once that is mended, run the same "
+                f"{' '.join(refused)} The site's own log says more. Once that is fixed, run the same "
                 "command again to resume."
             )
         return {site: each.answer for site, each in replies.items()}
 
     def _waiting(self, silent: list[int], seconds: float) -> None:
-        names = listed([self._agreement.sites[site] for site in silent], 20)
+        names = listed([self._study_file.sites[site] for site in silent], 20)
         if seconds > self._wait:
             raise LinkError(
                 f"No answer came from {names} within {self._wait:g} s (--wait). Each site must be running "

@@ -15,7 +15,6 @@ from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.simulation import Simulation
 from fedsim.runtime.process import borrowed_process
 from fedsim.settings.resolve import Resolved
-from fedsim.sites.agreement import Agreement
 from fedsim.sites.design import (
     DeclaredFold,
     declared_fold,
@@ -23,12 +22,13 @@ from fedsim.sites.design import (
     design_of,
     identity_of,
     preparation_of,
-    resolve_agreement,
+    resolve_study_file,
 )
 from fedsim.sites.hub import scores  # noqa: F401 - to import it lists its analysis
 from fedsim.sites.hub.sites import SiteClients, Sites
 from fedsim.sites.link.relay import strong_masks
 from fedsim.sites.queries import Join, KeepEncoding
+from fedsim.sites.study_file import StudyFile
 from fedsim.study.lifecycle import Study
 from fedsim.study.run import run_study
 from fedsim.study.validate_parts import blank_histograms, check_federation, design_warnings
@@ -38,11 +38,11 @@ from fedsim.training.federate import Federation
 from fedsim.training.workspace import Consortium
 
 
-def checked_study(agreement: Agreement, files: str = "", **local: Any) -> Study:
+def checked_study(study_file: StudyFile, files: str = "", **local: Any) -> Study:
     """Every check that needs no site, with the rows shared evenly. `local` are the hub's own keys."""
-    resolved, dataset = resolve_agreement(agreement, **local), declared_table(agreement, files)
-    folds, sites = resolved.experiment.folds, len(agreement.sites)
-    rows = max(1, round(agreement.rows / sites * (1 - 1 / (folds if folds > 1 else 5))))
+    resolved, dataset = resolve_study_file(study_file, **local), declared_table(study_file, files)
+    folds, sites = resolved.experiment.folds, len(study_file.sites)
+    rows = max(1, round(study_file.rows / sites * (1 - 1 / (folds if folds > 1 else 5))))
     design = _design_for(resolved, dataset, [[rows] * sites] * folds)
     assert isinstance(dataset.preparation, TablePreparation)
     encoder = TableEncoder(tuple(Scaled(column, 0.0, 1.0) for column in dataset.preparation.columns))
@@ -51,7 +51,7 @@ def checked_study(agreement: Agreement, files: str = "", **local: Any) -> Study:
         warnings = check_federation(EncodedFold(design, design.folds[0], encoder, task))
     return Study(
         design,
-        identity_of(design, agreement),
+        identity_of(design, study_file),
         list(design.resolved.notices),
         warnings + design_warnings(design),
     )

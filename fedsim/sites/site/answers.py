@@ -15,7 +15,6 @@ from fedsim.federation.flower.engines import open_engine
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
-from fedsim.sites.agreement import Agreement, parse_agreement
 from fedsim.sites.link.relay import strong_masks
 from fedsim.sites.messages import Code, Refusal, SiteReply, SiteRequest
 from fedsim.sites.site.folder import SiteFolder
@@ -23,6 +22,7 @@ from fedsim.sites.site.ledger import Approval, Ledger
 from fedsim.sites.site.ledger_file import LedgerError
 from fedsim.sites.site.review import Review
 from fedsim.sites.site.steps import Steps
+from fedsim.sites.study_file import StudyFile, parse_study_file
 from fedsim.store.files import strict
 from fedsim.store.records import from_bytes, to_bytes
 
@@ -32,17 +32,17 @@ _BEGAN_EARLIER = (
 )
 
 
-def approve(folder: SiteFolder, agreement: Agreement, file: Path, reading: dict[str, Any]) -> Review:
+def approve(folder: SiteFolder, study_file: StudyFile, file: Path, reading: dict[str, Any]) -> Review:
     """Raises the first of the policy's objections, if it has any."""
     digest = sha256(file)
-    review = Review.of(agreement, folder.card.name, file, reading, folder.policy)
+    review = Review.of(study_file, folder.card.name, file, reading, folder.policy)
     with closing(folder.ledger()) as ledger:
-        if ledger.began_in_first_format(agreement.digest):
+        if ledger.began_in_first_format(study_file.digest):
             raise Refusal(Code.VERSION, _BEGAN_EARLIER)
         for objection in review.objections(ledger):
             raise objection
-        ledger.approve(agreement.digest, agreement.text, file.absolute(), digest, reading)
-        [approval] = ledger.approvals(agreement.digest)
+        ledger.approve(study_file.digest, study_file.text, file.absolute(), digest, reading)
+        [approval] = ledger.approvals(study_file.digest)
     return review.with_secret(approval.secret)
 
 
@@ -81,7 +81,7 @@ class Respondent:
         if request.step == "join":  # It tells only sizes, so a study that another site refuses costs nothing.
             entry["content"] = strict(answer := steps.take(request))
             return to_bytes(SiteReply(answer))
-        ledger.charge(study, review.agreement.title, review.cost, review.policy, review.noised)
+        ledger.charge(study, review.study_file.title, review.cost, review.policy, review.noised)
         if stored := ledger.claim(study, slot, digest):
             entry["repeated"] = True
             return stored
@@ -104,14 +104,19 @@ class Respondent:
         return self._open[1]
 
     def _opened(self, approval: Approval, policy: Any) -> Steps:
-        agreement, file = parse_agreement(approval.text, "in the ledger"), Path(approval.file)
-        review = Review.of(agreement, self._folder.card.name, file, approval.reading, policy)
+        study_file, file = parse_study_file(approval.text, "in the ledger"), Path(approval.file)
+        review = Review.of(study_file, self._folder.card.name, file, approval.reading, policy)
         if review.design.dataset.file_sha256 != approval.file_sha256:
-            raise Refusal(Code.FILE_CHANGED, f"{file} has changed since study {agreement.code} was approved.")
-        notice(f"Taking part in study {agreement.code}: {agreement.title}.")
+            raise Refusal(
+                Code.FILE_CHANGED, f"{file} has changed since study {study_file.code} was approved."
+            )
+        notice(f"Taking part in study {study_file.code}: {study_file.title}.")
         recall = partial(self._ledger.state, approval.study)
         return Steps(
-            review.with_secret(approval.secret), approval.secret, recall, self._folder.results(agreement.code)
+            review.with_secret(approval.secret),
+            approval.secret,
+            recall,
+            self._folder.results(study_file.code),
         )
 
 

@@ -22,7 +22,7 @@ def _folder(options: Namespace) -> "SiteFolder":
 
 
 def _reading(words: Sequence[str]) -> dict[str, Any]:
-    from fedsim.sites.agreement import READING_KEYS
+    from fedsim.sites.study_file import READING_KEYS
 
     keys = [f"dataset.{key}" for key in READING_KEYS]
     require_only(words, keys, f"The study fixes all but how your file is saved: {', '.join(keys)}.")
@@ -68,11 +68,11 @@ def describe(options: Namespace) -> str:
 
 def check(options: Namespace) -> str:
     """Hold a study against a file and the policy, and say what would leave. Nothing is stored or sent."""
-    from fedsim.sites.agreement import read_agreement
+    from fedsim.sites.study_file import read_study_file
 
-    folder, agreement, reading = (
+    folder, study_file, reading = (
         _folder(options),
-        read_agreement(Path(options.study)),
+        read_study_file(Path(options.study)),
         _reading(options.words),
     )
 
@@ -80,7 +80,7 @@ def check(options: Namespace) -> str:
     from fedsim.sites.site.review import Review
     from fedsim.sites.site.review_text import review_text
 
-    review = Review.of(agreement, folder.card.name, Path(options.file).expanduser(), reading, folder.policy)
+    review = Review.of(study_file, folder.card.name, Path(options.file).expanduser(), reading, folder.policy)
     with closing(folder.ledger()) as book:
         print_result(review_text(review, book))
         if objections := [f"\n- {each}" for each in review.objections(book)]:
@@ -90,18 +90,18 @@ def check(options: Namespace) -> str:
 
 def approve(options: Namespace) -> str:
     """Let this study, exactly as it is, read this file, exactly as it is."""
-    from fedsim.sites.agreement import read_agreement
+    from fedsim.sites.study_file import read_study_file
 
-    folder, agreement, reading = (
+    folder, study_file, reading = (
         _folder(options),
-        read_agreement(Path(options.study)),
+        read_study_file(Path(options.study)),
         _reading(options.words),
     )
 
     from fedsim.sites.site import answers
 
-    answers.approve(folder, agreement, Path(options.file).expanduser(), reading)
-    return f"Approved study {agreement.code}: {agreement.title}. `python -m fedsim.site serve` takes part."
+    answers.approve(folder, study_file, Path(options.file).expanduser(), reading)
+    return f"Approved study {study_file.code}: {study_file.title}. `python -m fedsim.site serve` takes part."
 
 
 def withdraw(options: Namespace) -> str:

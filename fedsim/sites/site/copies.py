@@ -35,7 +35,7 @@ def write_owners_report(
     design, client = review.design, review.client
     scored = {client: scoring.score_summary(review, federated, alone, least=1)}
     sizes = {"rows": len(design.dataset), "tested": sum(len(each.tested) for each in federated)}
-    sites = tables.site_facts(review.agreement.sites, {client: sizes}, scored)
+    sites = tables.site_facts(review.study_file.sites, {client: sizes}, scored)
     found = tables.score_tables(design, sites, scored)
     if design.experiment.explain:
         explained = scoring.explanation_summary(review, federated, alone, shared=None, least=1)
@@ -62,7 +62,7 @@ def _write_run(
     stored: dict[str, pd.DataFrame],
     facts: dict[str, Any],
 ) -> None:
-    design, identity = review.design, identity_of(review.design, review.agreement)
+    design, identity = review.design, identity_of(review.design, review.study_file)
     for model, trained in ((FEDERATED, federated), (ModelId("local_only", review.client), alone)):
         for each in trained:
             encoder = each.encoded.encoder
@@ -80,7 +80,7 @@ def _write_run(
     models = [f"models/{each.name}" for each in sorted((folder / "models").glob("fold*"))]
     done = {
         "status": "complete",
-        "study": review.agreement.code,
+        "study": review.study_file.code,
         "tables": sorted(stored),
         "checksums": checksums(folder, ["privacy.json", *models, *stored]),
     }

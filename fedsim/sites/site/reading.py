@@ -17,9 +17,9 @@ from fedsim.data.tables.columns import Notation, read_columns
 from fedsim.data.tables.raw_table import RawTable
 from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError
-from fedsim.sites.agreement import Agreement
 from fedsim.sites.description import SiteRows, cells_read, with_records
 from fedsim.sites.design import declared_table
+from fedsim.sites.study_file import StudyFile
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.registry import stored_task
 from fedsim.tasks.task import Task
@@ -31,18 +31,18 @@ _MOSTLY = 0.8
 class _AsAgreed(Table):
     """A column that is empty or constant here stays, since it is not at other sites."""
 
-    agreement: Agreement = field(kw_only=True)
+    study_file: StudyFile = field(kw_only=True)
 
     def _build(self, raw: RawTable, digest: str | None) -> Dataset:
-        agreed = {canonical(name): name for name in self.agreement.used_columns}
+        agreed = {canonical(name): name for name in self.study_file.used_columns}
         names = [agreed.get(canonical(as_text(name)), name) for name in raw.frame.columns]
         if lacking := [name for name in agreed.values() if name not in names]:
             raise DataError(f"The file lacks columns of the study: {', '.join(map(repr, lacking))}.")
         raw = replace(raw, frame=raw.frame.set_axis(names, axis=1))
         frame, warnings, other = raw.frame, list(raw.warnings), np.zeros(len(raw.frame), bool)
-        if self.agreement.target_values:
+        if self.study_file.target_values:
             values = Values(frame.iloc[:, names.index(self.target)])
-            known = np.isin(values.keys, ["", *map(key_of, self.agreement.target_values)])
+            known = np.isin(values.keys, ["", *map(key_of, self.study_file.target_values)])
             if self.positive is not None:  # Any other value is negative, but for a placeholder such as "-".
                 known |= values.present
             if (other := ~known[values.codes]).any():
@@ -60,7 +60,7 @@ class _AsAgreed(Table):
     def _read_outcome(
         self, outcome: Outcome, labels: Mapping[str, str]
     ) -> tuple[Task, np.ndarray, list[str]]:
-        agreed, values = stored_task(self.agreement.task), self.agreement.target_values
+        agreed, values = stored_task(self.study_file.task), self.study_file.target_values
         with cells_read(outcome.frame):
             if not isinstance(agreed, Classification):
                 return agreed, *replace(outcome, one_site=True).read()[1:]
@@ -74,7 +74,7 @@ class _AsAgreed(Table):
     def _read_columns(
         self, frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Any]
     ) -> dict[str, Reading]:
-        kinds = self.agreement.columns
+        kinds = self.study_file.columns
         of_kind = {kind: [name for name in kinds if kinds[name] == kind] for kind in ("category", "number")}
         ranges: dict[str, Sequence[Any]] = dict.fromkeys(of_kind["number"], (0, 1))  # A range makes a number.
         with cells_read(frame):
@@ -95,10 +95,10 @@ def _as_kind(column: Column, cells: pd.Series, own: Reading) -> Reading:
     return Reading(column, own.detail, cells.to_numpy() if column.kind == "date" else numbers)
 
 
-def _both(agreement: Agreement, *given: Any) -> dict[str, list[Any]]:
+def _both(study_file: StudyFile, *given: Any) -> dict[str, list[Any]]:
     """The study's codes for missing values and the site's own, by column."""
     codes: dict[str, list[Any]] = {}
-    every = [name for name in agreement.used_columns if name != agreement.table.get("group_column")]
+    every = [name for name in study_file.used_columns if name != study_file.table.get("group_column")]
     for each in given:
         for name, own in (each if isinstance(each, Mapping) else dict.fromkeys(every, each)).items():
             codes.setdefault(canonical(name), []).extend(as_list(own))
@@ -106,18 +106,18 @@ def _both(agreement: Agreement, *given: Any) -> dict[str, list[Any]]:
 
 
 def read_as_agreed(
-    agreement: Agreement, file: Path, reading: Mapping[str, Any]
+    study_file: StudyFile, file: Path, reading: Mapping[str, Any]
 ) -> tuple[SiteRows, dict[str, Column]]:
     """The rows, and how the file spells each column. `reading` has the site's keys for how it is saved."""
-    keys = agreement.table | dict(reading)
-    if "missing" in reading and "missing" in agreement.table:
-        keys["missing"] = _both(agreement, agreement.table["missing"], reading["missing"])
+    keys = study_file.table | dict(reading)
+    if "missing" in reading and "missing" in study_file.table:
+        keys["missing"] = _both(study_file, study_file.table["missing"], reading["missing"])
     keys["positive"] = as_list(keys.get("positive")) or None
-    task = stored_task(agreement.task).name
-    if agreement.target_values:  # Or other rows' labels would decide whether "none" is a class.
+    task = stored_task(study_file.task).name
+    if study_file.target_values:  # Or other rows' labels would decide whether "none" is a class.
         keys["categories"] = [*as_list(keys.get("categories")), keys["target"]]
-    own = _AsAgreed(path=file, task=task, **keys, agreement=agreement).load(0, None)
-    declared = declared_table(agreement)
+    own = _AsAgreed(path=file, task=task, **keys, study_file=study_file).load(0, None)
+    declared = declared_table(study_file)
     assert isinstance(own, SiteRows) and isinstance(own.preparation, TablePreparation)
     notation = {column.name: column for column in own.preparation.columns}
     return replace(own, preparation=declared.preparation, site_names=declared.site_names), notation

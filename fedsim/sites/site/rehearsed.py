@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import FedsimError
-from fedsim.sites.agreement import READING_KEYS, parse_agreement
 from fedsim.sites.cards import Invitation
 from fedsim.sites.description import CellError, describe, named_in
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.site.policy import DEFAULT
+from fedsim.sites.study_file import READING_KEYS, parse_study_file
 
 _POLICY = """\
 trust = ["local", "secagg", "none"]
@@ -49,7 +49,7 @@ def _rehearse() -> None:
     folder = SiteFolder.create(Path(given["folder"]), name, invitation)
     folder.policy_file.write_text(_POLICY, "utf-8")
     reading = {key: value for key, value in keys.items() if key in READING_KEYS and key != "missing"}
-    review = approve(folder, parse_agreement(study["text"], "of the rehearsal"), file, reading)
+    review = approve(folder, parse_study_file(study["text"], "of the rehearsal"), file, reading)
     with closing(folder.ledger()) as ledger:
         objections = [each.code for each in replace(review, policy=DEFAULT).objections(ledger)]
     warnings = review.design.dataset.warnings

@@ -17,14 +17,14 @@ from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class
-from fedsim.sites.agreement import Agreement, plain_settings
 from fedsim.sites.description import SiteRows, units_of
-from fedsim.sites.design import declared_fold, design_of, resolve_agreement
+from fedsim.sites.design import declared_fold, design_of, resolve_study_file
 from fedsim.sites.messages import Code, Refusal
 from fedsim.sites.site.ledger import Cost, Ledger
 from fedsim.sites.site.policy import Policy
 from fedsim.sites.site.reading import read_as_agreed
 from fedsim.sites.small_groups import group_size, is_small, small_inputs
+from fedsim.sites.study_file import StudyFile, plain_settings
 from fedsim.training.design import Design, Fold
 from fedsim.types import TEST, TRAIN
 from fedsim.wording import listed
@@ -37,7 +37,7 @@ class Review:
     Its `size`, and how many are `tested`, count the file's records under noise, and else its usable rows.
     """
 
-    agreement: Agreement
+    study_file: StudyFile
     policy: Policy
     client: int
     design: Design
@@ -47,22 +47,22 @@ class Review:
 
     @classmethod
     def of(
-        cls, agreement: Agreement, name: str, file: Path, reading: Mapping[str, Any], policy: Policy
+        cls, study_file: StudyFile, name: str, file: Path, reading: Mapping[str, Any], policy: Policy
     ) -> "Review":
-        if name not in agreement.sites:
-            raise Refusal(Code.NOT_APPROVED, f"The study is for {listed(agreement.sites)}, not for {name}.")
-        resolved = resolve_agreement(agreement, workers=1)
-        if plain_settings(resolved.experiment) != agreement.resolved:
+        if name not in study_file.sites:
+            raise Refusal(Code.NOT_APPROVED, f"The study is for {listed(study_file.sites)}, not for {name}.")
+        resolved = resolve_study_file(study_file, workers=1)
+        if plain_settings(resolved.experiment) != study_file.resolved:
             raise Refusal(
                 Code.VERSION,
                 "The study's `resolved` settings are not those that this fedsim makes of its `settings`. It "
                 "was edited, or written by another release: install the coordinator's.",
             )
         try:
-            dataset, notation = read_as_agreed(agreement, file, reading)
+            dataset, notation = read_as_agreed(study_file, file, reading)
         except FedsimError as error:
             raise Refusal(Code.FILE, str(error)) from error
-        experiment, client = resolved.experiment, agreement.sites.index(name)
+        experiment, client = resolved.experiment, study_file.sites.index(name)
         private = experiment.privacy.noisy
         units = dataset.size if private else group_size(units_of(dataset))
         if units < (least := max(policy.min_rows, experiment.folds)):
@@ -73,7 +73,7 @@ class Review:
             )
         folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
         tested = sum(size - int(fold.sizes[client]) for fold in folds)
-        return cls(agreement, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
+        return cls(study_file, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
 
     def with_secret(self, secret: bytes) -> "Review":
         """With the split that the site trains on. Under noise it is secret; its sizes stay as they are."""
@@ -175,7 +175,7 @@ class Review:
         return [words for words, holds in found.items() if holds]
 
     def objections(self, ledger: Ledger) -> Iterator[Refusal]:
-        policy, used = self.policy, self.agreement.used_columns
+        policy, used = self.policy, self.study_file.used_columns
         if policy.columns is not None:
             allowed = {name.casefold() for name in policy.columns}
             if barred := [repr(name) for name in used if name.casefold() not in allowed]:
@@ -192,7 +192,7 @@ class Review:
             )
         try:
             if self.noised:
-                ledger.require_room(self.agreement.digest, self.cost, policy)
+                ledger.require_room(self.study_file.digest, self.cost, policy)
         except Refusal as refusal:
             yield refusal
 

@@ -26,11 +26,11 @@ def reading_text(dataset: Dataset) -> str:
 def review_text(review: "Review", ledger: Ledger) -> str:
     from fedsim.sites.disclosure import what_leaves  # It imports torch.
 
-    agreement = review.agreement
+    study_file = review.study_file
     at_this_site = _with_noise(review, ledger) if review.noised else _without_noise(review)
     return "\n".join(
         [
-            f"Study {agreement.code}: {agreement.title} ({listed(agreement.sites, 50)}).",
+            f"Study {study_file.code}: {study_file.title} ({listed(study_file.sites, 50)}).",
             reading_text(review.design.dataset),
             "What would leave:",
             *_points(what_leaves(review.design)),
@@ -41,7 +41,7 @@ def review_text(review: "Review", ledger: Ledger) -> str:
 
 
 def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
-    spent, grouped = ledger.spent(without=review.agreement.digest), review.design.plan.grouped
+    spent, grouped = ledger.spent(without=review.study_file.digest), review.design.plan.grouped
     protected = "one group with all its rows" if grouped else "one row"
     yield (
         f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "

@@ -21,7 +21,7 @@ from fedsim.sites.link.relay import answer_message
 from fedsim.sites.messages import Code, FlowerMessage, Refusal, SiteRequest
 from fedsim.sites.site import scoring
 from fedsim.sites.site.copies import write_copy, write_owners_report
-from fedsim.sites.site.preparation import require_row_by_row
+from fedsim.sites.site.encoding_checks import require_row_by_row
 from fedsim.sites.site.review import Review
 from fedsim.sites.site.scoring import Trained
 from fedsim.store.jobs import Jobs
@@ -161,12 +161,12 @@ class Steps:
             self._report_to_owner(federated)
             return {"withheld": review.withheld}
         write_copy(review, self._results, federated, self._alone)
-        notice(f"The models of study {review.agreement.code} are in {self._results}.")
+        notice(f"The models of study {review.study_file.code} are in {self._results}.")
         return scoring.score_summary(review, federated, self._alone, review.policy.min_cell)
 
     def _report_to_owner(self, federated: list[Trained]) -> None:
         """Whether this fails can depend on the rows, so the hub must not hear of it."""
-        code = self.review.agreement.code
+        code = self.review.study_file.code
         try:
             write_copy(self.review, self._results, federated, [])  # It stays if the rest fails.
             notice(f"The models of study {code} are in {self._results}.")

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedsim.models.neural.kernels import compilation, convolutions, dense
+from fedsim.models.neural.kernels import chunked as dense
+from fedsim.models.neural.kernels import compilation, convolutions
 from fedsim.models.neural.kernels.dropout import draw_mask
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.runtime.threads import spread

@@ -9,7 +9,7 @@ from fedsim.errors import SettingsError
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.build import weights_of
 from fedsim.models.neural.inference import module_outputs
-from fedsim.models.neural.warmup import warm_up
+from fedsim.models.neural.model import warm_up
 from fedsim.models.optimizers import GradientStep
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.runtime.process import resolve_device

@@ -12,7 +12,7 @@ from fedsim.models.neural import together
 from fedsim.models.neural.model import NeuralModel
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.runtime.meeting import meet, served
+from fedsim.runtime.batching import map_batched, served
 from fedsim.study.run import prepare
 
 ADAM = {"name": "adam", "lr": 1e-3, "batch_size": 16, "weight_decay": 1e-2, "decay": 0.5}
@@ -46,7 +46,7 @@ def test_two_turns_of_unequal_clients_equal_the_plain_path(known, mechanism, set
         first = known.fit(trainer, [client], turn=client, **options)
         return known.fit(trainer, [5, 6 + client], weights=first.weights, state=first.state, **options)
 
-    for client, found in enumerate(meet(lambda client: train(joint, client), range(3))):
+    for client, found in enumerate(map_batched(lambda client: train(joint, client), range(3))):
         expected = train(plain, client)
         moved = np.linalg.norm(flat(expected.weights) - flat(known.weights))
         assert np.linalg.norm(flat(found.weights) - flat(expected.weights)) < 1e-3 * moved
@@ -62,7 +62,9 @@ def test_clipped_sums_and_counts_equal_the_plain_path_and_drop_a_broken_row(know
         sgd = replace(trainer._sgd, tally=[])
         return known.gradient_sum(trainer.with_sgd(sgd), known.rows[part]), sum(sgd.tally)
 
-    for part, (total, count) in zip(PARTS, meet(lambda part: summed(trainers[0], part), PARTS), strict=True):
+    for part, (total, count) in zip(
+        PARTS, map_batched(lambda part: summed(trainers[0], part), PARTS), strict=True
+    ):
         expected, within = summed(trainers[1], part)
         assert_close(total, expected)
         assert count == within
@@ -116,9 +118,9 @@ def test_an_error_in_a_meeting_is_raised_and_ends_every_caller():
     def caller(number):
         return 1 / served(lambda requests: [each - 2 for each in requests], number)
 
-    assert meet(caller, [1, 3, 4]) == [-1, 1, 0.5]
+    assert map_batched(caller, [1, 3, 4]) == [-1, 1, 0.5]
     with pytest.raises(ZeroDivisionError):
-        meet(caller, [1, 2, 3])
+        map_batched(caller, [1, 2, 3])
 
 
 def large_network():

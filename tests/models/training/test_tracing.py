@@ -13,7 +13,7 @@ import fedsim
 from fedsim.federation.rules import BoundRule
 from fedsim.models.family import ModelSpec
 from fedsim.models.neural.model import NeuralModel
-from fedsim.models.neural.shap.dense import dense_layers
+from fedsim.models.neural.shap.expected_gradients import dense_layers
 from fedsim.privacy.mechanism import Mechanism
 
 SGD = {"lr": 0.05, "batch_size": 140, "momentum": 0.8, "weight_decay": 1e-2}

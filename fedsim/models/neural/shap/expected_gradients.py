@@ -1,14 +1,18 @@
 """Expected gradients for inputs that are already checked."""
 
+from dataclasses import dataclass
+
 import numpy as np
+import torch
 from torch import nn
 
 from fedsim.explain.attributions import Attributions
 from fedsim.models.neural.batches import chunks
-from fedsim.models.neural.inference import evaluating
+from fedsim.models.neural.inference import Readout, evaluating
+from fedsim.models.neural.sequential import is_flatten, read_blocks
 from fedsim.models.neural.shap.autograd import Autograd
-from fedsim.models.neural.shap.dense import Dense, dense_layers
-from fedsim.models.neural.shap.paths import Paths
+from fedsim.models.neural.shap.paths import Paths, Points
+from fedsim.models.neural.tracing import NoFastPath
 from fedsim.runtime.threads import spread
 
 
@@ -42,3 +46,90 @@ def expected_gradients(
     with np.errstate(invalid="ignore"):
         base_values = background_outputs.mean(axis=0)[targets]
     return Attributions(values, base_values, outputs[np.arange(len(rows)), targets])
+
+
+_NEGLIGIBLE = 1e-15
+
+
+@dataclass
+class Affine:
+    weight: torch.Tensor
+    bias: torch.Tensor
+    relu: bool = False
+
+
+def _acting(modules: list[nn.Module]) -> list[nn.Module]:
+    """Those that change a flat row in evaluation mode."""
+    return [each for each in modules if not is_flatten(each) and type(each) is not nn.Dropout]
+
+
+def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine] | None:
+    """The model in evaluation mode as layers, of which the last is linear; None if it is anything else."""
+    readout = (
+        [model[1]] if type(model) is nn.Sequential and len(model) == 2 and type(model[1]) is Readout else []
+    )
+    try:
+        before, blocks = read_blocks(next(model.children()) if readout else model, input_shape)
+    except NoFastPath:
+        return None
+    if not blocks or _acting(before) or not (len(input_shape) == 1 or any(map(is_flatten, before))):
+        return None
+    blocks[-1].after.extend(readout)
+    layers: list[Affine] = []
+    for block in blocks:
+        weight, bias = block.module.weight.detach(), block.module.bias
+        if type(block.module) is not nn.Linear or weight.dtype != torch.float32 or not weight.is_cpu:
+            return None
+        # Weight decay leaves dead units with weights whose products are denormal, and those are slow.
+        kept = weight * (weight.abs() >= _NEGLIGIBLE * weight.abs().max())
+        layer = Affine(kept, weight.new_zeros(len(weight)) if bias is None else bias.detach())
+        for module in _acting(block.after):
+            if layer.relu or type(module) not in (nn.ReLU, Readout):
+                return None
+            if type(module) is nn.ReLU:
+                layer.relu = True
+            else:
+                layer = Affine(module(layer.weight.T).T, module(layer.bias[None])[0])
+        layers.append(layer)
+    return layers if layers and not layers[-1].relu else None
+
+
+class Dense:
+    """Hands the layers to the kernel. Along a line the first layer is linear: its two ends suffice."""
+
+    thread_safe = True
+    batch = 2**14
+
+    def __init__(self, layers: list[Affine], background: np.ndarray) -> None:
+        if len(layers) == 1:
+            outputs = len(layers[0].bias)
+            layers = [*layers, Affine(torch.eye(outputs), torch.zeros(outputs))]
+        self._widths = np.array([layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)])
+        self._weights = np.concatenate([layer.weight.numpy().ravel() for layer in layers])
+        self._biases = np.concatenate([layer.bias.numpy() for layer in layers])
+        self._relus = np.array([layer.relu for layer in layers])
+        self._background = np.array(background.reshape(len(background), -1), order="C")
+        self._projected = nn.functional.linear(
+            torch.from_numpy(self._background), layers[0].weight, layers[0].bias
+        ).numpy()
+
+    def values(self, rows: np.ndarray, targets: np.ndarray, points: Points) -> np.ndarray:
+        from fedsim.models.neural.shap.dense_kernel import add_values, scratch
+
+        values = np.zeros((len(rows), self._widths[0]))
+        add_values(
+            values,
+            np.array(rows.reshape(len(rows), -1), order="C"),
+            np.array(targets, np.int64),
+            points.start,
+            points.along.astype(np.float32),
+            points.weight.astype(np.float32),
+            self._background,
+            self._projected,
+            self._widths,
+            self._weights,
+            self._biases,
+            self._relus,
+            *scratch(self._widths, len(points.weight)),
+        )
+        return values.reshape(rows.shape)

@@ -15,9 +15,9 @@ from fedsim.report.runs.explanations import Explained, seed_entry
 from fedsim.report.sections.captions import interval_note
 from fedsim.report.sections.explanations.marks import dots, title
 from fedsim.report.words import about
+from fedsim.stats.agreement import rank_intervals
 from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_LOCAL, FEDERATED_POOLED, SCENARIOS
 from fedsim.stats.intervals import Estimate
-from fedsim.stats.ranks import rank_intervals
 from fedsim.wording import counted, file_name, listed
 
 TOP = 15

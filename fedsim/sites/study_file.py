@@ -38,7 +38,7 @@ STRATEGIES |= {name: f"fedsim.{name}" for name in ("Scaffold", "FedNova")}
 
 
 @dataclass(frozen=True)
-class Agreement:
+class StudyFile:
     """`rows` are about as many rows, or groups, as all sites have. `target_values` are those that they name.
 
     `settings` are as the coordinator gave them, and `resolved` is what their "auto" came to there.
@@ -150,22 +150,22 @@ def require_printable(content: Any) -> None:
             raise ValueError(f"{text!r} holds a control character")
 
 
-def parse_agreement(text: str | bytes, source: str) -> Agreement:
+def parse_study_file(text: str | bytes, source: str) -> StudyFile:
     try:
         content = json.loads(text)
         if content["format"] != FORMAT:
             raise SettingsError(f"It has format {content['format']!r}. Install the coordinator's fedsim.")
         require_printable(content)
-        agreement = Agreement(**content)
-        whole("Its rows", agreement.rows)
-        if len(set(agreement.sites)) < max(len(agreement.sites), 2):
+        study_file = StudyFile(**content)
+        whole("Its rows", study_file.rows)
+        if len(set(study_file.sites)) < max(len(study_file.sites), 2):
             raise ValueError("it needs two or more sites with different names")
-        if unknown := {*agreement.columns.values()} - {*KINDS} | {*agreement.table} - {*TABLE_KEYS}:
+        if unknown := {*study_file.columns.values()} - {*KINDS} | {*study_file.table} - {*TABLE_KEYS}:
             raise ValueError(f"it has the unknown entry {min(unknown)!r}")
         _ = (
-            agreement.experiment,
-            agreement.title,
-            stored_task(agreement.task),
+            study_file.experiment,
+            study_file.title,
+            stored_task(study_file.task),
         )  # Each raises if it is damaged.
     except FedsimError as error:
         raise SettingsError(f"The study {source} cannot be used. {error}") from None
@@ -174,11 +174,11 @@ def parse_agreement(text: str | bytes, source: str) -> Agreement:
             f"{source} is not a study file, or is damaged ({error!r}). `python -m fedsim.hub study` writes "
             "one."
         ) from None
-    return agreement
+    return study_file
 
 
-def read_agreement(path: Path) -> Agreement:
+def read_study_file(path: Path) -> StudyFile:
     try:
-        return parse_agreement(path.read_bytes(), str(path))
+        return parse_study_file(path.read_bytes(), str(path))
     except OSError as error:
         raise SettingsError(f"Cannot read the study {path}: {error.strerror}.") from None

@@ -13,7 +13,7 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fedsim.runtime.garbage_collection import uncollected
+from fedsim.runtime.lifetime import uncollected
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

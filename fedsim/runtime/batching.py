@@ -52,7 +52,7 @@ def served(serve: Serve, request: Any) -> Any:
     return caller.value
 
 
-def meet(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def map_batched(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map` in order."""
 
     def run(caller: _Caller, item: Item) -> None:
