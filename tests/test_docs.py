@@ -47,3 +47,10 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch):
     runs = [fedsim.load(path.parent) for path in tmp_path.glob("*/summary.json")]
     assert len(runs) == 6
     assert all(run.scores.auroc.min() > 0.65 for run in runs)
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_files_that_a_developer_is_sent_to_exist(page):
+    named = set(re.findall(r"`((?:[a-z_]+/)+(?:[a-z_]+\.(?:py|yaml|md))?)`", prose(ROOT / page)))
+    assert len(named) > 10
+    assert [name for name in named if not ((ROOT / name).exists() or (ROOT / "fedsim" / name).exists())] == []

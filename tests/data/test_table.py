@@ -214,7 +214,7 @@ def test_prediction_takes_raw_rows_as_pandas_reads_them(tmp_path):
     encoder = encoder_from_json(json.loads(json.dumps(data.fit_encoder(np.arange(40)).to_json())))
     raw = pd.read_csv(file).iloc[:, ::-1].assign(extra=1)
     for rows in (raw, file):
-        inputs = model_inputs(rows, encoder.to_json(), {"data": {}})
+        inputs = model_inputs(rows, encoder.to_json(), {"data": {"for_new_rows": {}}})
         np.testing.assert_array_equal(inputs, encoder.encode(data.rows))
     assert data.features == ("site", "dose (mg)", "pain", "smoker", "seen")
     assert encoder.to_columns(np.ones((1, 9))).tolist() == [[2, 2, 3, 1, 1]]

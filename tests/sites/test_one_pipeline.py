@@ -141,7 +141,7 @@ def test_a_statistic_in_one_file_runs_everywhere(
 
 
 def test_a_sum_with_no_bound_is_refused_under_privacy(count_of_the_old, study, monkeypatch):
-    frame = pd.DataFrame({"age": np.arange(100), "ill": np.arange(100) % 2})
+    frame = pd.DataFrame({"age": 50 + np.arange(100) % 17, "ill": np.arange(100) % 2})
     monkeypatch.setattr(QUERIES["old patients"], "sensitivity", lambda self: None)
     with pytest.raises(Exception, match="budget does not cover sum 1 of old patients"):
         study(dataset=fedsim.Table(frame, "ill"), privacy=fedsim.Privacy(epsilon=3))

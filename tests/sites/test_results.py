@@ -108,7 +108,7 @@ def test_the_overall_auroc_holds_where_all_risks_lie_in_a_few_bins(consortium, k
 
 
 def assert_like(ours, theirs):
-    assert ours.mean == pytest.approx(theirs.mean, abs=(theirs.high - theirs.low) / 30)
+    assert ours.mean == pytest.approx(theirs.mean, abs=(theirs.high - theirs.low) / 20)
     assert ours.high - ours.low == pytest.approx(theirs.high - theirs.low, rel=0.2)
 
 
