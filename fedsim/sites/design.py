@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from fedsim.analyses import listed  # noqa: F401 - it lists the analyses, and the queries that ε pays for
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.bounds import declared_part
 from fedsim.data.encoding.stored import encoder_from_json

@@ -72,6 +72,9 @@ def prepare(experiment: Experiment) -> "Study":
     resolved = resolve(experiment, dataset)
     dataset = design.as_studied(dataset, resolved.experiment)
     folds = design.split_and_partition(resolved.experiment, dataset)
+
+    from fedsim.analyses import listed  # noqa: F401 - it lists the analyses, and the queries that ε pays for
+
     plan = design.plan_privacy(resolved.experiment, dataset, folds)
     designed = design.settle(resolved, dataset, folds, plan)
 
@@ -116,7 +119,6 @@ def run_study(study: "Study", consortium: "Consortium | None" = None, shared: Pa
 def _train_and_analyse(
     study: "Study", design: "Design", workspace: "Workspace", listener: "RoundListener"
 ) -> "Results":
-    from fedsim.analyses import listed  # noqa: F401 - to import them lists them
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
     from fedsim.study.outputs import write_model
     from fedsim.training.prepare import prepare_fold

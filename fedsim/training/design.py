@@ -118,9 +118,6 @@ class Design:
 
 def settle(resolved: Resolved, dataset: Dataset, folds: list[Fold], plan: PrivacyPlan) -> Design:
     """The design, with the model's arguments and the device settled. From here on torch is loaded."""
-    if resolved.experiment.model.is_built_in("model"):  # Its arguments may come from a start's run.
-        check_arguments(resolved.experiment.model)
-    check_input(resolved.experiment.model, dataset.row_shape, plan.enabled)
     return Design(with_torch(resolved), dataset, folds, plan)
 
 
@@ -132,7 +129,10 @@ def whole_fold(design: Design) -> Fold:
 
 
 def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
-    """Give the data set with the study's metric, and its family's way with outliers."""
+    """Check that the model takes the data set, and give that the study's metric and way with outliers."""
+    if experiment.model.is_built_in("model"):  # Its arguments may come from a start's run.
+        check_arguments(experiment.model)
+    check_input(experiment.model, dataset.row_shape, experiment.privacy.enabled)
     if not family_class(experiment.model).cuts_outliers and isinstance(dataset.preparation, TablePreparation):
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))
     task = dataset.task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)
