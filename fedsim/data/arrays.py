@@ -98,6 +98,7 @@ class Arrays:
             raise DataError("Arrays needs test to be True for the test rows and False for the others.")
 
     def _values(self) -> np.ndarray:
+        """Give `x` as an array of numbers, after checking its shape."""
         try:
             x = np.asarray(self.x)
             x = x if x.dtype.kind in "biuf" else x.astype(np.float64)
@@ -173,6 +174,7 @@ class Arrays:
         )
 
     def _features(self, count: int) -> list[str]:
+        """Give the names of the `count` columns of `x`."""
         given = getattr(self.x, "columns", None) if self.features is None else self.features
         names = [f"x{place}" for place in range(count)] if given is None else [str(name) for name in given]
         if len(names) != count or len(set(names)) != count:
@@ -181,6 +183,7 @@ class Arrays:
 
 
 def _complete(key: str, given: Any) -> pd.Series:
+    """Give an argument as a Series, and refuse missing values in it."""
     cells = pd.Series(np.asarray(given))
     gaps = roles.missing_labels(cells, declared=False) if key == "y" else roles.missing(cells)
     if gaps.any():
@@ -191,7 +194,10 @@ def _complete(key: str, given: Any) -> pd.Series:
 
 
 def _images(x: np.ndarray) -> tuple[np.ndarray, ImageEncoder]:
-    """The pixels' range follows from their type, and not from the rows, so privacy pays nothing for it."""
+    """Check grey images, and give their pixels and their encoder.
+
+    The pixels' range follows from their type, and not from the rows, so privacy pays nothing for it.
+    """
     full = 255 if x.dtype == np.uint8 else 1
     if not 0 <= x.min() <= x.max() <= full:
         raise DataError(

@@ -14,6 +14,7 @@ _last: dict[str, Dataset] = {}
 
 
 def data_folder() -> Path:
+    """The folder for downloads and cached features: FEDSIM_DATA, or the user's cache folder."""
     return Path(os.environ.get("FEDSIM_DATA") or user_cache_path("fedsim")).expanduser()
 
 
@@ -26,7 +27,10 @@ def sha256(path: Path) -> str:
 
 
 def cached(read: Callable[[], Dataset], *key: object) -> Dataset:
-    """So that a sweep parses its files once. `key` holds digests, since a file's date can hide a change."""
+    """Read a data set, unless the last one read had this `key`. A sweep thus parses its files once.
+
+    `key` holds digests, since a file's date can hide a change.
+    """
     dataset = _last.get(repr(key))
     if dataset is None:
         _last.clear()

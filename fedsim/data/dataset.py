@@ -16,6 +16,7 @@ from fedsim.types import TEST, UNUSED, Rows
 
 
 class Encoder(Protocol):
+    """Turns raw rows into model inputs."""
     @property
     def input_shape(self) -> tuple[int, ...]: ...
 
@@ -32,9 +33,11 @@ class Preparation(Protocol):
     """How one kind of raw rows gets its encoder. Only a table's depends on the rows."""
 
     @property
-    def private_not_covered(self) -> tuple[str, ...]: ...
+    def private_not_covered(self) -> tuple[str, ...]:
+        """Notes on what it takes as public, and so what a privacy guarantee does not cover."""
 
-    def fit(self, rows: Any, /) -> Encoder: ...
+    def fit(self, rows: Any, /) -> Encoder:
+        """Fit an encoder to these rows, without privacy."""
 
     def display(self, rows: Any, /) -> np.ndarray:
         """One number for each row and feature, to colour a plot; NaN where a value is missing."""
@@ -141,9 +144,11 @@ class Dataset:
         return pd.util.hash_pandas_object(self.rows, index=False).to_numpy()
 
     def take(self, positions: np.ndarray | slice) -> Any:
+        """Give the raw features of the rows at `positions`."""
         return self.rows.iloc[positions] if self.kind == "table" else self.rows[positions]
 
     def raw_rows(self, positions: np.ndarray) -> Rows:
+        """Give the rows at `positions` with their targets and ids, not encoded."""
         return Rows(self.take(positions), self.targets[positions], self.ids[positions])
 
     def fit_encoder(self, positions: np.ndarray) -> Encoder:
@@ -151,17 +156,18 @@ class Dataset:
         return self.preparation.fit(self.take(positions))
 
     def fold_warnings(self, splits: Sequence[np.ndarray]) -> tuple[str, ...]:
+        """Warn if test rows have exact duplicates among the training rows."""
         if self.kind != "table":
             return ()
         labels = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(self.targets), index=False))[0]
-        kinds = pd.factorize(self._row_hashes)[0] * (labels.max() + 1) + labels
-        twinned = np.zeros(len(self), bool)
+        contents = pd.factorize(self._row_hashes)[0] * (labels.max() + 1) + labels
+        duplicated = np.zeros(len(self), bool)
         for split in splits:
-            twinned |= (split == TEST) & np.isin(kinds, kinds[(split != TEST) & (split != UNUSED)])
-        if not twinned.any():
+            duplicated |= (split == TEST) & np.isin(contents, contents[(split != TEST) & (split != UNUSED)])
+        if not duplicated.any():
             return ()
         return (
-            f"Duplicate rows lie across folds: {twinned.sum():,} test rows of {len(self):,} rows have a "
+            f"Duplicate rows lie across folds: {duplicated.sum():,} test rows of {len(self):,} rows have a "
             "twin, with the same features and label, among the training rows. If they are copies of one "
             "record, scores are too high: remove them, or keep them together with dataset.group_column.",
         )

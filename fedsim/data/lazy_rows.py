@@ -22,7 +22,9 @@ Reader = Callable[[np.ndarray, bool], np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class LazyRows:
-    """Indexed like an array along its first axis, and read by `np.asarray`, which always gives the same.
+    """Rows that are read on demand. Index them like an array, and read them with `np.asarray`.
+
+    That always gives the same values.
 
     `digest` is that of all rows of the source, and `extremes` their least and largest value.
     """
@@ -55,20 +57,26 @@ class LazyRows:
         return self._filled(False).astype(dtype or self.dtype, copy=False)
 
     def for_training(self) -> np.ndarray:
+        """Read the rows, with new random augmentation."""
         return self._filled(True)
 
     def chunks(self) -> list[slice]:
+        """Cut the rows into slices that are small enough to read at once."""
         step = max(1, _CHUNK_BYTES // (math.prod(self.row_shape) * self.dtype.itemsize))
         return [slice(start, start + step) for start in range(0, len(self), step)]
 
     def _filled(self, anew: bool) -> np.ndarray:
+        """Read all rows into one array."""
         rows = np.empty(self.shape, self.dtype)
         for part in self.chunks():
             rows[part] = self.read(self.places[part], anew)
         return rows
 
     def checked(self) -> "LazyRows":
-        """One pass over all rows, so that a fault shows before training, and the run's id knows them."""
+        """Read all rows once, to refuse values that are not finite and to fill in `digest` and `extremes`.
+
+        A fault thus shows before training, and the run's id depends on the rows.
+        """
         digest, low, high = hashlib.sha256(), math.inf, -math.inf
         with bar("Reading rows", len(self)) as advance:
             for part in self.chunks():
@@ -86,6 +94,7 @@ class LazyRows:
 
 @dataclass(frozen=True)
 class FromArray:
+    """A `Reader` of an array, which may be mapped to a file."""
     x: np.ndarray
 
     def __call__(self, places: np.ndarray, anew: bool) -> np.ndarray:

@@ -17,6 +17,7 @@ INPUT_VALUES = 1_000_000_000
 
 
 def check_shape(source: str, rows: int, columns: int) -> None:
+    """Refuse a table with too many rows, columns or cells."""
     for count, limit, what, remedy in (
         (rows, ROWS, "rows", "Use a sample of the rows"),
         (columns, COLUMNS, "columns", "Keep only the columns that you need"),

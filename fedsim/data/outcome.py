@@ -46,7 +46,7 @@ def check_task(task: Any, has_event: bool, horizon: Any, has_positive: bool = Fa
 
 @dataclass(frozen=True)
 class Outcome:
-    """A table's target and event, of which no cell is missing, and the keys that say how to read them.
+    """Reads a table's target, and its event if any, as a task. No cell of them may be missing.
 
     `declared` marks a target in `dataset.categories`. `bounds` are its public ones.
     """
@@ -68,7 +68,7 @@ class Outcome:
         return self.frame[self.name]
 
     def read(self) -> tuple[Task, np.ndarray, list[str]]:
-        """The task, each row's target, and warnings."""
+        """Return the task, each row's target, and warnings."""
         warnings: list[str] = []
         if self.event is not None:
             return *self._times(self.event, warnings), warnings
@@ -77,17 +77,22 @@ class Outcome:
             column = roles.target_column(self.name, self.cells, self.positive, declared)
             if declared or self.positive or not self.is_continuous(column):
                 task, labels, warnings = read_classes(column)
-                counted = not (declared or self.positive) and _looks_like_count(column)
-                return task, labels, warnings + [_COUNT.format(self.name, len(column.names))] * counted
+                if not (declared or self.positive) and _looks_like_count(column):
+                    warnings.append(_COUNT.format(self.name, len(column.names)))
+                return task, labels, warnings
         return *self._values(warnings), warnings
 
     def is_continuous(self, column: TargetColumn) -> bool:
-        """Numbers with a unit, or with marks for thousands, show only once their notation is known."""
+        """Whether the target holds a measured number, and not classes.
+
+        Numbers with a unit, or with marks for thousands, show only once their notation is known.
+        """
         if looks_continuous(column) or len(column.names) <= MOST_CLASSES:
             return looks_continuous(column)
         return bool(np.isnan(target_numbers(self.frame, self.name, self.notation)).mean() < 0.5)
 
     def _values(self, warnings: list[str]) -> tuple[Task, np.ndarray]:
+        """Read the target for regression."""
         values = self._numbers("a number to predict")
         if values.min() == values.max() and not self.one_site:
             raise DataError(f"The target '{self.name}' is {values[0]:g} in every row. Choose another.")
@@ -101,6 +106,7 @@ class Outcome:
         return Regression(self.name, self._bounds(values, warnings)), values
 
     def _times(self, event: str, warnings: list[str]) -> tuple[Task, np.ndarray]:
+        """Read the target and the event for survival."""
         times = self._numbers("a time")
         if (negative := times < 0).any():
             raise DataError(
@@ -128,21 +134,26 @@ class Outcome:
         return task, np.stack([times, events], axis=1)
 
     def _numbers(self, role: str) -> np.ndarray:
+        """Parse the target as numbers, and refuse any cell that is not one."""
         if self.declared:
             raise SettingsError(f"'{self.name}' is {role}, so it cannot also be in dataset.categories.")
         numbers = target_numbers(self.frame, self.name, self.notation)
         if (unread := np.isnan(numbers)).any():
+            for_classes = " For classes, give dataset.task=classification." if self.event is None else ""
             raise DataError(
                 f"The target '{self.name}' is {role}, but {unread.sum():,} of {len(numbers):,} values are "
                 f"not numbers, such as '{self.cells[unread].iloc[0]}'. Mend them, or empty them to leave "
-                "those rows out." + " For classes, give dataset.task=classification." * (self.event is None)
+                f"those rows out.{for_classes}"
             )
         return numbers
 
     def _events(self, name: str, warnings: list[str]) -> np.ndarray:
+        """Read the event column: 1 where the event happened, and 0 where the time is censored."""
         column = roles.target_column(name, self.frame[name], self.positive, False)
         names, happened = np.array(column.names, object), column.positive
-        shown = ", ".join(f"'{each}'" for each in names[:6]) + ", ..." * (len(names) > 6)
+        shown = ", ".join(f"'{value}'" for value in names[:6])
+        if len(names) > 6:
+            shown += ", ..."
         if happened is None and len(names) == 1 and self.positive:
             happened = np.array([roles.levels_of(pd.Series(self.positive)).names == column.names])
         elif happened is None:
@@ -163,12 +174,14 @@ class Outcome:
         return happened[column.codes].astype(np.float64)
 
     def _bounds(self, values: np.ndarray, warnings: list[str]) -> tuple[float, float] | None:
+        """Give the target's public range, and warn if many values lie outside it."""
         ends = self.public_range()
         if ends and (outside := np.mean((values < ends[0]) | (values > ends[1]))) > 0.05:
             warnings.append(f"In '{self.name}', {outside:.0%} of the values lie outside dataset.bounds.")
         return ends
 
     def public_range(self) -> tuple[float, float] | None:
+        """The target's [low, high] from `dataset.bounds`, if it has one."""
         if self.bounds is None:
             return None
         ends = Column(self.name, "number").numbers(pd.Series(list(self.bounds), dtype=object))
@@ -186,14 +199,20 @@ _COUNT = (
 
 
 def _looks_like_count(column: TargetColumn) -> bool:
-    """Whole numbers from 0 up. Codes for classes, such as the digits, are few and about equally common."""
+    """Whether a target that is read as classes looks like a count.
+
+    Counts are whole numbers from 0 up. Codes for classes, such as digits, are few and about equally common.
+    """
     numbers, rows = column.numbers, np.bincount(column.codes)
     whole = len(numbers) >= _COUNT_VALUES and ((numbers >= 0) & (numbers % 1 == 0)).all()
     return bool(whole and (len(numbers) > 10 or rows.max() > 2 * rows.min()))
 
 
 def _horizon(times: np.ndarray, events: np.ndarray) -> float:
-    """A round time by which most events have happened, and to which a fifth of the rows were followed."""
+    """Choose the default horizon.
+
+    It is a round time by which most events have happened, and to which a fifth of the rows were followed.
+    """
     happened = times[events == 1] if events.any() else times
     time = max(min(np.quantile(happened, 0.9), np.quantile(times, 0.8)), np.quantile(happened, 0.25))
     time = time or times[times > 0].min()

@@ -16,6 +16,7 @@ STOPPING_SHARE = 0.1
 
 
 class Splitter(Protocol):
+    """A way to split a data set into folds."""
     @property
     def holds_clients_out(self) -> bool:
         """Whether a client may have test rows only. Such a client is scored, and never trains."""
@@ -34,22 +35,25 @@ class RandomSplitter:
             return [_tested(dataset.test)]
         parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
         if sites := _real_sites(dataset, parts):
-            turns, seed = np.empty(len(dataset), int), _seed_of_sites(draws)
+            places, seed = np.empty(len(dataset), int), _seed_of_sites(draws)
             for site, rows in enumerate(sites):
-                turns[rows] = _line_up_site(dataset, rows, site, seed)
-            return [_tested(turns % parts == fold) for fold in range(folds)]
-        turns, _ = _line_up(dataset, np.arange(len(dataset)), draws)
-        units, word = turns.max() + 1, "rows" if dataset.groups is None else "groups"
+                places[rows] = _line_up_site(dataset, rows, site, seed)
+            return [_tested(places % parts == fold) for fold in range(folds)]
+        places, _ = _line_up(dataset, np.arange(len(dataset)), draws)
+        units, word = places.max() + 1, "rows" if dataset.groups is None else "groups"
         if units < max(folds, 2):
             remedy = f"Use at most folds={units}." if units > 1 else "Choose another dataset.group_column."
             raise SettingsError(
                 f"folds={folds} needs {max(folds, 2)} {word}, and there are {units}. {remedy}"
             )
-        return [_tested(turns % parts == fold) for fold in range(folds)]
+        return [_tested(places % parts == fold) for fold in range(folds)]
 
 
 class SiteSplitter:
-    """Each site is tested in one fold, and trains in the others. One fold tests a fifth of the sites."""
+    """Holds out whole sites.
+
+    Each site is tested in one fold, and trains in the others. One fold tests a fifth of the sites.
+    """
 
     holds_clients_out = True
 
@@ -71,7 +75,9 @@ class SiteSplitter:
 
 
 class TimeSplitter:
-    """The later half is cut into one period a fold, which trains on all that came before it.
+    """Trains on earlier rows, and tests on later ones.
+
+    The later half is cut into one period a fold, which trains on all that came before it.
 
     One fold tests the last fifth. Rows of one time stay together, and a group that trains is not tested.
     """
@@ -103,6 +109,7 @@ SPLITTERS: dict[str, Splitter] = {"random": RandomSplitter(), "site": SiteSplitt
 
 
 def _tested(rows: np.ndarray) -> np.ndarray:
+    """Make a split in which the marked rows are TEST, and all others TRAIN."""
     return np.where(rows, TEST, TRAIN).astype(np.int8)
 
 
@@ -120,9 +127,9 @@ def split_folds(
 
 def split_own_rows(dataset: Dataset, site: int, folds: int, seed: int) -> list[np.ndarray]:
     """Split the rows of the real site with this number, just as a simulation of all sites' rows does."""
-    turns = _line_up_site(dataset, np.arange(len(dataset)), site, _seed_of_sites(generator(seed, "folds")))
+    places = _line_up_site(dataset, np.arange(len(dataset)), site, _seed_of_sites(generator(seed, "folds")))
     parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
-    return [_tested(turns % parts == fold) for fold in range(folds)]
+    return [_tested(places % parts == fold) for fold in range(folds)]
 
 
 def _real_sites(dataset: Dataset, parts: int) -> list[np.ndarray]:
@@ -135,11 +142,12 @@ def _real_sites(dataset: Dataset, parts: int) -> list[np.ndarray]:
 
 
 def _seed_of_sites(draws: np.random.Generator) -> int:
+    """Draw the seed from which each site orders its own rows."""
     return int(draws.integers(2**62))
 
 
 def _line_up_site(dataset: Dataset, rows: np.ndarray, site: int, seed: int) -> np.ndarray:
-    """Each row's place in one site's line, as `_line_up` has it, from nothing but the site's own rows.
+    """Give each row's place as `_line_up` does, but from nothing except one site's own rows.
 
     Each site starts one place later, so that no fold gets all the rows that are left over.
     """
@@ -151,16 +159,16 @@ def _line_up_site(dataset: Dataset, rows: np.ndarray, site: int, seed: int) -> n
 
 
 def split_by_position(records: int, folds: int, seed: Seed) -> list[np.ndarray]:
-    """For each fold, the split of each record. It looks at no value."""
+    """Split records into folds at random, without looking at any value."""
     parts = generator(seed, "folds").permutation(records) % (folds if folds > 1 else _SINGLE_SPLIT_PARTS)
     return [_tested(parts == fold) for fold in range(folds)]
 
 
 def _line_up(dataset: Dataset, rows: np.ndarray, draws: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's place in a line of groups (or rows), and the places at which a site begins.
+    """Order the groups (or rows) for stratified sampling. Give each row's place, and where each site begins.
 
-    The line is sorted by site, class and size, and is random otherwise, so every k-th place is a stratified
-    sample. Unlike scikit-learn's splitters, this takes strata of any size and a million groups.
+    The order is by site, class and size, and is random otherwise, so every k-th place is a stratified sample.
+    Unlike scikit-learn's splitters, this takes strata of any size and a million groups.
     """
     groups = rows if dataset.groups is None else dataset.groups[rows]
     _, first, unit, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
@@ -172,11 +180,12 @@ def _line_up(dataset: Dataset, rows: np.ndarray, draws: np.random.Generator) -> 
 def _validation_rows(
     dataset: Dataset, split: np.ndarray, share: float, draws: np.random.Generator
 ) -> np.ndarray:
+    """Choose a stratified `share` of the training rows to hold out for validation."""
     rows = np.flatnonzero(split == TRAIN)
-    turns, site_starts = _line_up(dataset, rows, draws)
-    evenly_spaced = np.floor((turns + 1) * share + 0.45) > np.floor(turns * share + 0.45)
+    places, site_starts = _line_up(dataset, rows, draws)
+    evenly_spaced = np.floor((places + 1) * share + 0.45) > np.floor(places * share + 0.45)
     # A site's first place stays in training, so that no site is left without.
-    held = evenly_spaced & ~np.isin(turns, site_starts)
+    held = evenly_spaced & ~np.isin(places, site_starts)
     if not held.any():
         raise SettingsError(
             f"{len(rows)} training rows are too few to hold {100 * share:g}% out for validation or early "

@@ -26,6 +26,7 @@ def subgroups_of(cells: pd.Series, reading: Reading) -> pd.Categorical:
 
 
 def _values(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Make a subgroup of each common value, and one of all others. Give the rows' codes, and the names."""
     levels = roles.levels_of(cells)
     counts = np.bincount(levels.codes[levels.codes >= 0], minlength=len(levels.names))
     if len(counts) <= MOST_VALUES:
@@ -37,7 +38,7 @@ def _values(cells: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 def _bands(parsed: pd.Series, dates: bool) -> tuple[np.ndarray, list[str]]:
-    """Quarters of the rows, as nearly as cuts at round values allow."""
+    """Cut numbers or dates into quartiles, at round values. Give the rows' codes, and the names."""
     quartiles = parsed.dropna().quantile([0.25, 0.5, 0.75])
     if dates:
         cuts = quartiles.dt.floor("D").drop_duplicates()

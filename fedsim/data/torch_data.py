@@ -22,13 +22,16 @@ def torch_parts(given: Any) -> Sequence[Any]:
     """The data sets in what a user gave; none if it is something else."""
     parts = given if isinstance(given, tuple) and len(given) == 2 else (given,)
     plain = (str, bytes, dict, np.ndarray, pd.DataFrame, pd.Series)
-    indexed = (hasattr(each, "__getitem__") and not isinstance(each, plain) for each in parts)
+    indexed = (hasattr(part, "__getitem__") and not isinstance(part, plain) for part in parts)
     return parts if all(indexed) else ()
 
 
 @dataclass(frozen=True)
 class _Items:
-    """A `Reader`. Outside training, a row's place seeds its augmentation. Reading fills `targets`."""
+    """A `Reader` of torch data sets, which fills `targets` as it reads.
+
+    Outside training, a row's place seeds its augmentation.
+    """
 
     parts: Sequence[Any]
     shape: tuple[int, ...] | None = None
@@ -45,6 +48,7 @@ class _Items:
         return np.stack(rows)
 
     def item(self, place: int) -> np.ndarray:
+        """Read and check one item's input, and note its target."""
         first = len(self.parts[0])
         item = self.parts[0][place] if place < first else self.parts[1][place - first]
         x, y = map(np.asarray, item) if isinstance(item, tuple | list) and len(item) == 2 else (None, None)
@@ -62,7 +66,7 @@ class _Items:
         return x
 
     def varies(self, first: int, count: int) -> bool:
-        """Whether any of some rows from `first` on comes out otherwise under another seed."""
+        """Whether the `count` rows from `first` on are randomly augmented, judged by a sample of them."""
         places = first + np.linspace(0, count - 1, _TRIAL_ROWS).astype(int)
         with seeded_globals(generator(0, "augmentation trial")):
             return not np.array_equal(self(places, True), self(places, True), equal_nan=True)
@@ -70,12 +74,13 @@ class _Items:
 
 @dataclass(frozen=True)
 class TorchData:
+    """The user's torch data set, or a (train, test) pair of them, as a source of rows."""
     parts: Sequence[Any]
 
     def load(self, seed: int, clients: int | None) -> Dataset:
-        if not all(hasattr(each, "__len__") and len(each) for each in self.parts):
+        if not all(hasattr(part, "__len__") and len(part) for part in self.parts):
             raise DataError("A torch data set needs a length above 0, so that its rows can be shared out.")
-        sizes = [len(each) for each in self.parts]
+        sizes = [len(part) for part in self.parts]
         [first] = _Items(self.parts)(np.zeros(1, int), False)
         items = _Items(self.parts, first.shape)
         varies = [items.varies(start, size) for start, size in zip((0, sizes[0]), sizes, strict=False)]

@@ -10,7 +10,10 @@ from fedsim.types import Rows
 
 @dataclass(frozen=True)
 class Attributions:
-    """`values` has the rows' shape; `base_values` and `outputs` have one entry a row."""
+    """The SHAP values of some rows, with the base values and outputs that they connect.
+
+    `values` has the rows' shape; `base_values` and `outputs` have one entry a row.
+    """
 
     values: np.ndarray
     base_values: np.ndarray
@@ -18,11 +21,12 @@ class Attributions:
 
     @property
     def finite(self) -> np.ndarray:
+        """Mark the rows whose numbers are all finite."""
         whole = np.isfinite(self.values).all(axis=tuple(range(1, self.values.ndim)))
         return whole & np.isfinite(self.base_values) & np.isfinite(self.outputs)
 
     def shifted(self, offset: float) -> "Attributions":
-        """Those of the model plus a constant, in float64, since it may be far larger than the values."""
+        """Add a constant to the model's output, in float64, since it may be far larger than the values."""
         if not offset:
             return self
         return Attributions(
@@ -35,7 +39,7 @@ Explainer = Callable[[Rows, np.ndarray, np.random.Generator], Attributions]
 
 
 def sample(total: int, size: int | None, generator: np.random.Generator) -> np.ndarray:
-    """`size` of the numbers below `total`, ascending; all of them if there are no more than that."""
+    """Draw `size` of the numbers below `total`, ascending; all of them if there are no more than that."""
     if size is None or size >= total:
         return np.arange(total)
     return np.sort(generator.choice(total, size, replace=False))

@@ -19,6 +19,7 @@ def _flat(rows: Rows) -> np.ndarray:
 
 
 def client_moments(rows: Rows, generator: np.random.Generator) -> ArrayDict:
+    """Summarise one client's rows by their count, mean and scatter."""
     if len(rows) < FEWEST_ROWS:
         return {"count": np.zeros(1, np.int64)}
     x = _flat(rows)
@@ -43,7 +44,10 @@ def pooled_moments(replies: Sequence[ArrayDict]) -> tuple[np.ndarray, np.ndarray
 
 
 def from_moments(replies: Sequence[ArrayDict], size: int, generator: np.random.Generator) -> np.ndarray:
-    """Gaussian draws in mirrored pairs, so that their mean is the pooled mean exactly."""
+    """Draw a background from a Gaussian with the clients' pooled moments.
+
+    The draws come in mirrored pairs, so that their mean is the pooled mean exactly.
+    """
     mean, covariance = pooled_moments(replies)
     variances = covariance if covariance.ndim == 1 else np.diag(covariance)
     draws = generator.standard_normal((size // 2, len(mean)))
@@ -57,6 +61,7 @@ def from_moments(replies: Sequence[ArrayDict], size: int, generator: np.random.G
 
 
 def client_centres(rows: Rows, generator: np.random.Generator) -> ArrayDict:
+    """Summarise one client's rows by k-means centres, each of at least FEWEST_ROWS rows."""
     if len(rows) < FEWEST_ROWS:
         return {"count": np.zeros(1, np.int64)}
     from scipy.cluster.vq import kmeans2, vq
@@ -73,7 +78,7 @@ def client_centres(rows: Rows, generator: np.random.Generator) -> ArrayDict:
 
 
 def from_centres(replies: Sequence[ArrayDict], size: int, generator: np.random.Generator) -> np.ndarray:
-    """All clients' centres, each repeated in proportion to the rows that it stands for."""
+    """Make a background of all clients' centres, each repeated in proportion to its rows."""
     edges = np.cumsum(np.concatenate([reply["count"] for reply in replies]))
     centres = np.concatenate([reply["centres"] for reply in replies])
     places = (np.arange(size) + generator.random()) * edges[-1] / size
@@ -82,6 +87,7 @@ def from_centres(replies: Sequence[ArrayDict], size: int, generator: np.random.G
 
 @dataclass(frozen=True)
 class SharedBackground:
+    """One way to build a background: each client's summary, how they combine, and what that discloses."""
     summarise: Callable[[Rows, np.random.Generator], ArrayDict]
     combine: Callable[[Sequence[ArrayDict], int, np.random.Generator], np.ndarray]
     discloses: str

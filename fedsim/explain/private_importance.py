@@ -15,6 +15,7 @@ L2_BOUND = math.sqrt(2)
 
 
 def rows_used(size: int, share: float) -> int:
+    """How many of `size` rows make up this `share`, rounded up."""
     return math.ceil(size * share)
 
 

@@ -29,6 +29,7 @@ class Uni:
 
 
 class Natural:
+    """One client for each site that the data name."""
     def __call__(
         self,
         labels: np.ndarray,

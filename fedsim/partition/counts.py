@@ -6,7 +6,7 @@ from fedsim.types import TEST, TRAIN, VALIDATION
 
 
 def apportion(weights: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """Whole counts near `weights` in each class, that add up to the class's total (largest remainders).
+    """Share each class's total among the clients in proportion to `weights`, by largest remainders.
 
     A class that has no weight at any client follows the clients' sizes.
     """
@@ -34,21 +34,21 @@ def by_label(labels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 def follow_training(
     owners: np.ndarray, labels: np.ndarray, splits: np.ndarray, clients: int, generator: np.random.Generator
 ) -> np.ndarray:
-    """`owners`, with each class's held-out rows shared among the clients as its training rows are."""
+    """Fill in `owners` for held-out rows, sharing each class among the clients as its training rows are."""
     rows = np.flatnonzero((splits == TRAIN) & (owners >= 0))
     held = np.zeros((clients, labels.max() + 1))
     np.add.at(held, (owners[rows], labels[rows]), 1)
     for split in (VALIDATION, TEST):
-        own = labels[splits == split]
-        counts = apportion(held, np.bincount(own, minlength=held.shape[1]))
-        owners[splits == split] = hand_out(own, counts, generator)
+        split_labels = labels[splits == split]
+        counts = apportion(held, np.bincount(split_labels, minlength=held.shape[1]))
+        owners[splits == split] = hand_out(split_labels, counts, generator)
     return owners
 
 
 def assigned(
     counts: np.ndarray, labels: np.ndarray, splits: np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
-    """The client of each row, from the training rows' `counts`."""
+    """Assign every row to a client, given the training rows' `counts` by client and class."""
     owners = np.empty(len(labels), np.int64)
     owners[splits == TRAIN] = hand_out(labels[splits == TRAIN], counts, generator)
     return follow_training(owners, labels, splits, len(counts), generator)

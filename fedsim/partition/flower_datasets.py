@@ -21,14 +21,19 @@ def is_flower_partitioner(target: object) -> bool:
 
 
 def named_clients(target: object, arguments: Mapping[str, Any]) -> int | None:
-    """The number that such a partitioner was given. Its property would first partition a data set."""
+    """Give the number of clients that a Flower partitioner was told to make, if any.
+
+    Its own property would first partition a data set.
+    """
     given = arguments.get("num_partitions") or getattr(target, "_num_partitions", None)
     return given if isinstance(given, int) and given > 0 else None
 
 
 @dataclass(frozen=True)
 class FlowerPartitioner:
-    """`make` gives a new partitioner, and is offered `num_partitions`, `partition_by` and `seed`.
+    """A partitioner of Flower Datasets, behind fedsim's interface.
+
+    `make` gives a new partitioner, and is offered `num_partitions`, `partition_by` and `seed`.
 
     The partitioner sees the training rows in random order, as `FederatedDataset` would show them, with the
     columns "label" and "site", and those of `table`. A training row that it leaves out gets the client -1.
@@ -70,6 +75,7 @@ class FlowerPartitioner:
         return follow_training(owners, _like_training(columns[by], rows), splits, clients, generator)
 
     def _parts(self, partitioner: Any, columns: dict[str, np.ndarray], clients: int) -> list[np.ndarray]:
+        """Run the partitioner, and give each client's row positions."""
         from datasets import Dataset
 
         if "Vertical" in type(partitioner).__name__:
@@ -83,11 +89,11 @@ class FlowerPartitioner:
                 f"The partition {self.name} makes {count} clients, and clients={clients}. "
                 f"Use clients={count}."
             )
-        return [np.array(partitioner.load_partition(each)[_ROW][:], np.int64) for each in range(clients)]
+        return [np.array(partitioner.load_partition(client)[_ROW][:], np.int64) for client in range(clients)]
 
 
 def _like_training(column: Any, rows: np.ndarray) -> np.ndarray:
-    """A code for each value. One that no training row has takes that of the next larger one."""
+    """Code a column by the training rows' values. Any other value takes the next larger one's code."""
     import pandas as pd
 
     codes = pd.factorize(column, sort=True, use_na_sentinel=False)[0]

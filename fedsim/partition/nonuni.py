@@ -16,7 +16,7 @@ _FITTING_STEPS = 200
 
 @dataclass(frozen=True)
 class NonUni:
-    """Unequal clients. A smaller alpha makes them more unequal.
+    """Clients of unequal sizes and class mixes. A smaller alpha makes them more unequal.
 
     Each client gets at least `min_rows` training rows, and `min_class_rows` in each of two classes. Left at
     None, these are 200 and 20, scaled down where the data are too few. Nothing is drawn again: rows are
@@ -76,6 +76,7 @@ class NonUni:
         return counts
 
     def _least_rows(self, split: int, rows: int, clients: int) -> int:
+        """The fewest rows that a client may have in this split."""
         word, divisor, _ = _SHARES[split]
         if self.min_rows is None:
             # At most half of the rows are tied up, so that the sizes can still differ.
@@ -110,17 +111,17 @@ class NonUni:
             takers = -(-2 * clients // max(np.count_nonzero(totals), 2))
             share = np.maximum(totals // (4 * takers), 1)
             share = np.minimum(share, max(totals.sum() // (8 * clients), int(totals.sum() >= 2 * clients)))
-            each = np.minimum(share, MIN_CLASS_ROWS // divisor)
+            class_minimums = np.minimum(share, MIN_CLASS_ROWS // divisor)
         else:
-            each = np.full(classes, self.min_class_rows // divisor)
+            class_minimums = np.full(classes, self.min_class_rows // divisor)
         floors = np.zeros(weights.shape, np.int64)
-        if not each.any():
+        if not class_minimums.any():
             return floors
         # A class serves a client once; `places` counts the clients that it can still serve.
-        places = np.minimum(totals // each, clients)
+        places = np.minimum(totals // class_minimums, clients)
         if self.min_class_rows is not None and places.sum() < 2 * clients:
             raise SettingsError(
-                f"partition.min_class_rows={self.min_class_rows} asks for {each[0]} {word} rows in each of "
+                f"partition.min_class_rows={self.min_class_rows} asks for {class_minimums[0]} {word} rows in each of "
                 f"two classes at each of {clients} clients, and the smallest class has {totals.min()}. Use "
                 f"partition.min_class_rows={totals.min() // clients * divisor}, or fewer clients, or null to "
                 "let it scale down."
@@ -132,7 +133,7 @@ class NonUni:
             urgent = (places >= waiting) & (spare < 2)
             chosen = np.lexsort((-weights[client], ~urgent, places == 0))[:2]
             chosen = chosen[places[chosen] > 0]
-            floors[client, chosen] = each[chosen]
+            floors[client, chosen] = class_minimums[chosen]
             places[chosen] -= 1
         return floors
 
@@ -142,7 +143,10 @@ def _dirichlet(alpha: float, parts: int, draws: int, generator: np.random.Genera
 
 
 def _lift_classes(counts: np.ndarray, floors: np.ndarray) -> None:
-    """Each move fills a gap or empties a client's surplus, so the loops end."""
+    """Move rows between clients, in place, until each has its minimum in each class.
+
+    Each move fills a gap or empties a client's surplus, so the loops end.
+    """
     for client, label in np.argwhere(counts < floors):
         while (gap := floors[client, label] - counts[client, label]) > 0:
             surplus = counts[:, label] - floors[:, label]
@@ -150,6 +154,7 @@ def _lift_classes(counts: np.ndarray, floors: np.ndarray) -> None:
 
 
 def _lift_sizes(counts: np.ndarray, floors: np.ndarray, least: np.ndarray) -> None:
+    """Move rows between clients, in place, until each has its `least` number of rows."""
     for client in np.flatnonzero(counts.sum(axis=1) < least).tolist():
         while (gap := least[client] - counts[client].sum()) > 0:
             surplus = counts.sum(axis=1) - least

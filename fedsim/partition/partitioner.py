@@ -29,7 +29,7 @@ def partition_rows(
     holds_clients_out: bool = False,
     table: Any = None,
 ) -> np.ndarray:
-    """The client of each row. Of each group the partitioner sees the first row, and the others follow it.
+    """Assign each row to a client. The partitioner sees a group's first row, and the others follow it.
 
     Only Flower Datasets' partitioners see `table`, and only they may leave rows out: those get the client -1.
     """
@@ -63,6 +63,7 @@ def partition_rows(
 
 
 def _owners(result: Any, name: str, rows: int, clients: int) -> np.ndarray:
+    """Check what a partitioner returned, and turn it into each row's client."""
     try:
         by_client = len(result) > 0 and np.ndim(next(iter(result))) > 0
     except TypeError:
@@ -81,6 +82,7 @@ def _owners(result: Any, name: str, rows: int, clients: int) -> np.ndarray:
 
 
 def _integers(values: Any, name: str, end: int, what: str) -> np.ndarray:
+    """Check that `values` are a flat array of integers from 0 to below `end`."""
     array = np.asarray(values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise SettingsError(
@@ -95,6 +97,7 @@ def _integers(values: Any, name: str, end: int, what: str) -> np.ndarray:
 
 
 def _from_parts(parts: list[np.ndarray], name: str, rows: int, clients: int) -> np.ndarray:
+    """Turn each client's row positions into each row's client. Every row must appear once."""
     if len(parts) != clients:
         raise SettingsError(f"The partition {name} returned {len(parts)} parts for {clients} clients.")
     positions = np.concatenate(parts)

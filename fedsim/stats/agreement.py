@@ -1,7 +1,7 @@
-"""How far two explanations of the same rows agree, row by row.
+"""Measures that compare explanations: row by row, by the features' ranks, and against a feature's values.
 
 A row whose explanation is all zeros (or not finite) on either side has no direction and no top features:
-every measure of it is NaN, and summaries leave it out.
+every row measure of it is NaN, and summaries leave it out.
 """
 
 import numpy as np
@@ -35,7 +35,9 @@ def ranks(values: np.ndarray) -> np.ndarray:
 
 
 def row_measures(a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
-    """`cosine`, and for each l `overlap@l`, `sign@l` and `sign_fraction@l`, on (n, features) arrays.
+    """Measure how far two explanations, each (rows, features), agree in each row.
+
+    The columns are `cosine`, and for each l `overlap@l`, `sign@l` and `sign_fraction@l`.
 
     A feature whose value is 0 is never among the top l, so the overlap is at most the number of features
     that have a value. With an empty overlap `sign@l` is 0 and `sign_fraction@l` is NaN.
@@ -57,7 +59,7 @@ def row_measures(a: np.ndarray, b: np.ndarray) -> pd.DataFrame:
 
 
 def summarise(measures: pd.DataFrame) -> pd.DataFrame:
-    """`metric, mean, median, rows` over the rows where each measure is defined, for those that ever are."""
+    """Give each measure's `mean`, `median` and count of `rows`, over the rows where it is defined."""
     defined = measures.dropna(axis="columns", how="all")
     summary = {"mean": defined.mean(), "median": defined.median(), "rows": defined.count()}
     return pd.DataFrame(summary).rename_axis("metric").reset_index()
@@ -71,7 +73,10 @@ def median_distance(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def rank_intervals(importances: pd.DataFrame, features: list[str]) -> pd.DataFrame:
-    """`importance, rank, best, worst` of `features`, from a row for each model and a column for each feature.
+    """Rank `features` by mean importance, and give each rank an interval.
+
+    `importances` has a row for each model and a column for each feature. The result has the columns
+    `importance`, `rank`, `best` and `worst`.
 
     A feature ranks below all that are surely above it, and above all that are surely below. Those are paired
     t tests with Bonferroni's allowance, so that each feature's interval holds its rank 95 times in 100.
@@ -82,15 +87,17 @@ def rank_intervals(importances: pd.DataFrame, features: list[str]) -> pd.DataFra
     rows = []
     for feature in features:
         leads = importances.sub(importances[feature], axis="index")
-        reach = quantile * leads.std() / np.sqrt(models)
-        rows.append((1 + (leads.mean() > reach).sum(), count - (leads.mean() < -reach).sum()))
+        half_width = quantile * leads.std() / np.sqrt(models)
+        rows.append((1 + (leads.mean() > half_width).sum(), count - (leads.mean() < -half_width).sum()))
     ranks = mean.rank(ascending=False, method="first").astype(int)
-    found = pd.DataFrame(rows, index=features, columns=["best", "worst"])
-    return found.assign(importance=mean, rank=ranks)
+    intervals = pd.DataFrame(rows, index=features, columns=["best", "worst"])
+    return intervals.assign(importance=mean, rank=ranks)
 
 
 def gini_correlation(feature: np.ndarray, shap: np.ndarray) -> float:
-    """1 if SHAP values rise with the feature, in any shape, and -1 if they fall. NaN if either is constant.
+    """Measure how steadily a feature's SHAP values rise or fall with its value.
+
+    1 if SHAP values rise with the feature, in any shape, and -1 if they fall. NaN if either is constant.
 
     Rows count by the size of their value: Spearman's would be led by the many whose values are all but 0.
     """

@@ -12,7 +12,9 @@ from fedsim.stats.intervals import Estimate
 
 
 class Spread(NamedTuple):
-    """`mean` is that of the sites' true values, and `sd` their SD: τ. `share` is I², and `p_value` Cochran's.
+    """The result of a random-effects meta-analysis of the sites' estimates.
+
+    `mean` is that of the sites' true values, and `sd` their SD: τ. `share` is I², and `p_value` Cochran's.
 
     `new_site` is the 95% prediction interval for the true value at one more such site. It needs three sites.
     """
@@ -26,7 +28,10 @@ class Spread(NamedTuple):
 
 
 def between_sites(estimates: ArrayLike, errors: ArrayLike) -> Spread | None:
-    """By Paule and Mandel's τ, with t intervals. None unless two sites have an estimate and an error."""
+    """Pool the sites' estimates by random effects, with Paule and Mandel's τ and t intervals.
+
+    None unless two sites have an estimate and an error.
+    """
     values, variances = np.asarray(estimates, float), np.asarray(errors, float) ** 2
     usable = np.isfinite(values) & np.isfinite(variances) & (variances > 0)
     values, variances = values[usable], variances[usable]
@@ -41,13 +46,13 @@ def between_sites(estimates: ArrayLike, errors: ArrayLike) -> Spread | None:
     between = scipy.optimize.brentq(excess, 0, most, xtol=1e-12 * most) if q > sites - 1 else 0.0
     weights = 1 / (variances + between)
     mean, variance = float(np.average(values, weights=weights)), 1 / weights.sum()
-    half = stdtrit(sites - 1, 0.975) * math.sqrt(variance)
-    reach = stdtrit(sites - 2, 0.975) * math.sqrt(variance + between)
+    half_width = stdtrit(sites - 1, 0.975) * math.sqrt(variance)
+    prediction_half_width = stdtrit(sites - 2, 0.975) * math.sqrt(variance + between)
     return Spread(
         sites,
-        Estimate(mean, mean - half, mean + half),
+        Estimate(mean, mean - half_width, mean + half_width),
         math.sqrt(between),
         max(0.0, 1 - (sites - 1) / q) if q else 0.0,
         float(chdtrc(sites - 1, q)),
-        Estimate(mean, mean - reach, mean + reach),
+        Estimate(mean, mean - prediction_half_width, mean + prediction_half_width),
     )

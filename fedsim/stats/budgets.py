@@ -13,7 +13,10 @@ KEPT_SHARE = 0.9
 
 
 class Range(NamedTuple):
-    """`high` is None if the score still rises at the largest ε; `sure`, if no interval clears the bar."""
+    """A recommended range of ε, and the least ε that is `sure` to be useful.
+
+    `high` is None if the score still rises at the largest ε; `sure`, if no interval clears the bar.
+    """
 
     low: float
     high: float | None
@@ -37,13 +40,13 @@ def recommended_range(
     margin: float,
     barred: Container[float] = (),
 ) -> Range | None:
-    """From the ε at which scores clear `bar` for good, to the one past which they gain under `margin`.
+    """Find the range from the ε whose scores stay above `bar`, to the one past which they gain under `margin`.
 
     A `barred` ε does not clear it, whatever its score.
     """
     means, last = [score.mean for score in scores], len(scores) - 1
     first = _holds_from(
-        [mean >= bar and each not in barred for each, mean in zip(epsilons, means, strict=True)]
+        [mean >= bar and epsilon not in barred for epsilon, mean in zip(epsilons, means, strict=True)]
     )
     if first > last:
         return None
@@ -53,7 +56,7 @@ def recommended_range(
 
 
 def break_even(epsilons: Sequence[float], gains: Sequence[Estimate]) -> tuple[float, float]:
-    """The smallest ε from which every gain is positive, and the smallest of those whose interval is too.
+    """Find the smallest ε from which every gain is positive, and the smallest of those whose interval is too.
 
     NaN stands for no such ε.
     """

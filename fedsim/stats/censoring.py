@@ -22,25 +22,27 @@ def kaplan_meier(times: np.ndarray, events: np.ndarray, at: np.ndarray) -> tuple
 
 
 def censoring_weights(times: np.ndarray, events: np.ndarray, at: np.ndarray) -> np.ndarray:
-    """(rows, at): one over the chance that a row's state at that time is known; 0 where it is not known.
+    """Give inverse probability of censoring weights, (rows, at): 0 where a row's state is not known.
 
     A column is NaN where follow-up ended for all rows before its time. The others have a mean of 1.
     """
     distinct, at_risk, failed = life_table(times, events)
     left = at_risk - failed
     followed = np.append(1, np.cumprod(np.append(at_risk[1:], 0) / np.maximum(left, 1) + (left == 0)))
-    own, then = followed[np.searchsorted(distinct, times)], followed[np.searchsorted(distinct, at)]
+    at_row_time, at_asked_time = followed[np.searchsorted(distinct, times)], followed[np.searchsorted(distinct, at)]
     # Follow-up that ends at that very time has shown the row to be free of the event until then.
     ended = (times[:, None] < at) | ((times[:, None] == at) & (events[:, None] == 1))
-    return np.where(ended, (events / own)[:, None], 1 / np.where(then > 0, then, 1)) * np.where(
-        then > 0, 1, np.nan
+    return np.where(ended, (events / at_row_time)[:, None], 1 / np.where(at_asked_time > 0, at_asked_time, 1)) * np.where(
+        at_asked_time > 0, 1, np.nan
     )
 
 
 def concordant_pairs(
     times: np.ndarray, events: np.ndarray, risks: np.ndarray, both_rows: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """By row: the pairs in which the earlier event has the higher risk (a tie counts half), and all pairs.
+    """Count each row's concordant pairs and comparable pairs, for the C-index.
+
+    A pair is concordant if the earlier event has the higher risk. A tie counts half.
 
     A pair counts for the row with the earlier event, and with `both_rows` for the other too.
     """
@@ -57,7 +59,9 @@ def concordant_pairs(
 def _dominated(
     x: np.ndarray, y: np.ndarray, asked_x: np.ndarray, asked_y: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each point asked: those with a lower x and a lower y (an equal y counts half), and with a lower x.
+    """For each point asked, count the points with a lower x and y, and those with a lower x.
+
+    An equal y counts half.
 
     The points with a lower x are a prefix, cut into sorted runs of 1, 2, 4, ... as in a Fenwick tree.
     """

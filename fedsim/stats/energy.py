@@ -21,7 +21,10 @@ Interval = Callable[[int], tuple[float, float]]
 
 
 class Effect(NamedTuple):
-    """`effect` is `distance` less `floor`. `seeds_needed` would settle an open case if the estimates held."""
+    """How far a distance between explanations exceeds its floor, with an interval and a verdict.
+
+    `effect` is `distance` less `floor`. `seeds_needed` would settle an open case if the estimates held.
+    """
 
     verdict: str = "undecided"
     distance: float = math.nan
@@ -34,12 +37,18 @@ class Effect(NamedTuple):
 
 
 def floor_of(subject: str, control: Any, model: Any) -> Any:
-    """From each side's distance between seeds. The scatter that noise or an attack adds is no floor."""
+    """Give the floor, from the distances between seeds of the control and of the model.
+
+    The scatter that noise or an attack adds is no floor.
+    """
     return control if subject in _SCATTERING else (control + model) / 2
 
 
 def energy_verdict(subject: str, pairs: pd.DataFrame) -> Effect:
-    """From a subject's rows of control_pairs.csv. A fold with a distance that is not defined is left out."""
+    """Judge a model's explanations against its control's, from a subject's rows of control_pairs.csv.
+
+    A fold with a distance that is not defined is left out.
+    """
     columns = ["distance", "control_floor", "model_floor"]
     seeds = int(pairs["second"].max()) + 1
     by_fold = pairs[columns].to_numpy(float).reshape(-1, math.comb(seeds, 2), len(columns))
@@ -55,22 +64,22 @@ def seed_verdict(crossed: np.ndarray, floors: np.ndarray, seeds: int) -> Verdict
 
     The floor is the central model's alone, as for noise: the federated model may hold noise or an attack.
     """
-    found = _judged(crossed, floors, seeds, _jackknife)
+    judged = _judged(crossed, floors, seeds, _jackknife)
     p_value = math.nan
     if seeds >= FEWEST_SEEDS:
         error = math.sqrt(_variance_of_one_seed(crossed - floors, seeds) / seeds)
-        p_value = one_sided_p(found.effect, error, len(crossed) * (seeds - 1))
+        p_value = one_sided_p(judged.effect, error, len(crossed) * (seeds - 1))
     return Verdict(
-        verdict=found.verdict,
-        distance=found.distance,
-        floor_distance=found.floor,
-        effect=found.effect,
-        low=found.low,
-        high=found.high,
-        margin=found.margin,
+        verdict=judged.verdict,
+        distance=judged.distance,
+        floor_distance=judged.floor,
+        effect=judged.effect,
+        low=judged.low,
+        high=judged.high,
+        margin=judged.margin,
         p_value=p_value,
         replicates=seeds,
-        more_needed=None if found.seeds_needed is None else found.seeds_needed - seeds,
+        more_needed=None if judged.seeds_needed is None else judged.seeds_needed - seeds,
     )
 
 
@@ -79,19 +88,20 @@ def _judged(
 ) -> Effect:
     """Estimate the excess of distances over their floors, by fold and pair of seeds, and give its verdict."""
     excess, margin = distance - floor, margin_of(floor.mean())
-    found = Effect("undecided", distance.mean(), floor.mean(), excess.mean(), margin=margin)
+    estimate = Effect("undecided", distance.mean(), floor.mean(), excess.mean(), margin=margin)
     if seeds < FEWEST_SEEDS:
-        return found._replace(seeds_needed=FEWEST_SEEDS)
+        return estimate._replace(seeds_needed=FEWEST_SEEDS)
     interval = interval_of(excess, seeds)
     counts = range(seeds, MOST_SEEDS + 1)
-    verdicts = ((count, decide(found.effect, *interval(count), margin)) for count in counts)
-    count, verdict = next((each for each in verdicts if each[1] != "undecided"), (None, "undecided"))
+    verdicts = ((count, decide(estimate.effect, *interval(count), margin)) for count in counts)
+    count, verdict = next((pair for pair in verdicts if pair[1] != "undecided"), (None, "undecided"))
     low, high = interval(seeds)
-    found = found._replace(low=low, high=high)
-    return found._replace(verdict=verdict) if count == seeds else found._replace(seeds_needed=count)
+    estimate = estimate._replace(low=low, high=high)
+    return estimate._replace(verdict=verdict) if count == seeds else estimate._replace(seeds_needed=count)
 
 
 def _score_interval(excess: np.ndarray, seeds: int) -> Interval:
+    """Give the effect's interval by `shift_interval`, as a function of the number of seeds."""
     scatter = math.sqrt(excess.var(axis=1, ddof=1).mean())
     # No shift is negative, so further seeds would bring a negative estimate to 0.
     effect, expected = excess.mean(), max(excess.mean(), 0)
@@ -99,24 +109,26 @@ def _score_interval(excess: np.ndarray, seeds: int) -> Interval:
 
 
 def shift_interval(effect: float, scatter: float, seeds: int, folds: int) -> tuple[float, float]:
-    """The shifts from which `effect` is no surprise. `scatter` is the SD of the excess over a fold's pairs.
+    """Give a score interval for the true shift: the values under which `effect` is no surprise.
+
+    `scatter` is the SD of the excess over a fold's pairs.
 
     With no shift the pairs are uncorrelated. With one, those that share a seed have a covariance of at most
-    shift * scatter, so the variance grows along a line, as in Wilson's interval for a share.
+    shift * scatter, so the variance grows linearly, as in Wilson's interval for a share.
     A shift is a squared length, which chance raises whichever way it errs, so the lower end takes both tails.
     """
 
-    def reach(level: float) -> tuple[float, float]:
+    def half_width_and_offset(level: float) -> tuple[float, float]:
         quantile = float(stdtrit(folds * (seeds - 1), level))
         at_zero = quantile * scatter / math.sqrt(math.comb(seeds, 2) * folds)
         return at_zero, 2 * quantile**2 * scatter / (seeds * folds)
 
-    def end(sign: int, at_zero: float, pull: float) -> float:
-        return max(effect + pull + sign * math.sqrt(max(at_zero**2 + pull * (pull + 2 * effect), 0)), 0)
+    def end(sign: int, at_zero: float, offset: float) -> float:
+        return max(effect + offset + sign * math.sqrt(max(at_zero**2 + offset * (offset + 2 * effect), 0)), 0)
 
-    at_zero, pull = reach(1 - (1 - LEVEL) / 4)
-    low = end(-1, at_zero, pull) if effect > at_zero else effect - at_zero
-    return low, end(1, *reach((1 + LEVEL) / 2))
+    at_zero, offset = half_width_and_offset(1 - (1 - LEVEL) / 4)
+    low = end(-1, at_zero, offset) if effect > at_zero else effect - at_zero
+    return low, end(1, *half_width_and_offset((1 + LEVEL) / 2))
 
 
 def _variance_of_one_seed(excess: np.ndarray, seeds: int) -> float:

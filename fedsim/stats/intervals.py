@@ -22,6 +22,7 @@ class Estimate(NamedTuple):
         return math.isfinite(self.low) and math.isfinite(self.high)
 
     def inside(self, least: float, most: float) -> bool:
+        """Whether the whole interval lies from `least` to `most`."""
         return least <= self.low and self.high <= most
 
     def excludes(self, value: float) -> bool:
@@ -31,6 +32,7 @@ class Estimate(NamedTuple):
         return Estimate(self.mean + by, self.low + by, self.high + by)
 
     def times(self, sign: int) -> "Estimate":
+        """Multiply the value and its interval by a `sign` of 1 or -1."""
         return self if sign > 0 else Estimate(-self.mean, -self.high, -self.low)
 
     def within(self, least: float, most: float) -> "Estimate":
@@ -53,7 +55,10 @@ def half_width(values: ArrayLike, folds: int = 1) -> np.ndarray:
 
 
 def mean_interval(values: ArrayLike, folds: int = 1) -> Estimate:
-    """The mean of one value for each seed and fold. Values that are not finite are left out."""
+    """Give the mean of one value for each seed and fold, with its t interval.
+
+    Values that are not finite are left out.
+    """
     array = np.asarray(values, dtype=float)
     array = array[np.isfinite(array)]
     if not len(array):
@@ -67,10 +72,10 @@ def proportion(share: float, count: float, tests: int = 1) -> Estimate:
     if not count:
         return Estimate(math.nan)
     z = float(ndtri(1 - 0.025 / tests))
-    pull = z**2 / count
-    centre = (share + pull / 2) / (1 + pull)
-    half = z * math.sqrt(share * (1 - share) / count + pull / (4 * count)) / (1 + pull)
-    return Estimate(share, min(centre - half, share), max(centre + half, share)).within(0, 1)
+    z2_over_n = z**2 / count
+    centre = (share + z2_over_n / 2) / (1 + z2_over_n)
+    half_width = z * math.sqrt(share * (1 - share) / count + z2_over_n / (4 * count)) / (1 + z2_over_n)
+    return Estimate(share, min(centre - half_width, share), max(centre + half_width, share)).within(0, 1)
 
 
 def auroc_interval(area: float, positives: int, negatives: int) -> Estimate:
@@ -78,5 +83,5 @@ def auroc_interval(area: float, positives: int, negatives: int) -> Estimate:
     variance = area * (1 - area)
     variance += (positives - 1) * (area / (2 - area) - area**2)
     variance += (negatives - 1) * (2 * area**2 / (1 + area) - area**2)
-    half = Z95 * math.sqrt(max(variance, 0) / (positives * negatives))
-    return Estimate(area, area - half, area + half).within(0, 1)
+    half_width = Z95 * math.sqrt(max(variance, 0) / (positives * negatives))
+    return Estimate(area, area - half_width, area + half_width).within(0, 1)

@@ -35,7 +35,9 @@ def curve_times(horizon: float) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Predictions:
-    """One model's answers. Rows that share a `unit` (a row id, or a patient) are resampled together.
+    """One model's predictions, with the targets. Rows that share a `unit` are resampled together.
+
+    A unit is a row id, or a patient.
 
     Of classes, `log_likelihoods` are the logarithms of the probabilities given to the labels. Where there are
     two, `positive` is the probability of class 1, and `log_odds` its logit. Where there are more,
@@ -67,13 +69,17 @@ class Predictions:
     def of_times(
         cls, units: np.ndarray, times: np.ndarray, events: np.ndarray, risks: np.ndarray, horizon: float
     ) -> "Predictions":
+        """Make survival predictions, from each row's `risks` at the `curve_times`."""
         return cls(units, times, risks[:, -1], events=events, risks=risks, horizon=horizon)
 
     @classmethod
     def of(
         cls, units: np.ndarray, labels: np.ndarray, logs: np.ndarray, threshold: float = THRESHOLD
     ) -> "Predictions":
-        """From log-probabilities (rows, classes). At the usual threshold an even guess counts as negative."""
+        """Make class predictions from log-probabilities (rows, classes).
+
+        At the usual threshold an even guess counts as negative.
+        """
         likelihoods = logs[np.arange(len(labels)), labels]
         if logs.shape[1] != 2:
             return cls(units, labels, logs.argmax(axis=1), likelihoods, confidence=np.exp(logs.max(axis=1)))
@@ -85,7 +91,7 @@ class Predictions:
     def of_columns(
         cls, units: np.ndarray, columns: Mapping[str, np.ndarray], threshold: float, horizon: float | None
     ) -> "Predictions":
-        """From those of predictions.parquet."""
+        """Make predictions from the columns of predictions.parquet."""
         if "probabilities" in columns:
             logs = np.log(np.maximum(columns["probabilities"], _LEAST_PROBABILITY), dtype=np.float64)
             return cls.of(units, columns["label"].astype(np.int64), logs, threshold)
@@ -106,33 +112,34 @@ class Predictions:
 
     @property
     def _arrays(self) -> list[str]:
-        return [name for name, each in vars(self).items() if isinstance(each, np.ndarray)]
+        return [name for name, value in vars(self).items() if isinstance(value, np.ndarray)]
 
     @property
     def kinds(self) -> np.ndarray:
-        """Each row's class; of survival its event; and of numbers 0."""
+        """Each row's class; for survival its event, and for regression 0."""
         if self.task == "classification":
             return self.labels
         return np.zeros(len(self.labels), int) if self.events is None else self.events.astype(int)
 
     @property
     def informative(self) -> np.ndarray:
-        """The rows whose number bounds what can be told: outside the commonest class, or with the event."""
+        """Mark the rows that limit a score's precision: outside the commonest class, or with the event."""
         if self.task == "classification":
             return np.asarray(self.labels != np.bincount(self.labels).argmax())
         return np.asarray(self.kinds == (self.task == "survival"))
 
     def outcomes_by(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of survival, each (rows, times): whether the event has happened, and the weight for censoring."""
+        """Give whether each row's event has happened by each time, and its censoring weight: (rows, times)."""
         assert self.events is not None
         happened = (self.labels[:, None] <= times) & (self.events[:, None] == 1)
         return happened, censoring_weights(self.labels, self.events, times)
 
 
 class Resamples:
-    """Sums over predictions, with a line for each line of `weights`, which says how often a block counts.
+    """Sums over predictions in each bootstrap replicate, from which the metrics are computed.
 
-    `blocks` gives each row's block. By default there is one line, in which every row counts once.
+    `weights` is (replicates, blocks), and says how often a block counts. `blocks` gives each row's block. By
+    default there is one replicate, in which every row counts once.
     """
 
     def __init__(self, rows: Predictions, blocks: np.ndarray | int = 0, weights: np.ndarray = _ONCE) -> None:
@@ -141,8 +148,9 @@ class Resamples:
             self.total = self.sums(np.zeros(len(rows.labels), int), 1)[:, 0]
             return
         classes = max(int(rows.labels.max()), int(rows.predicted.max()), 1) + 1
-        # By class: the rows that have it, that are given it, and both.
-        self.true, self.said = self.sums(rows.labels, classes), self.sums(rows.predicted, classes)
+        # Each is (replicates, classes).
+        self.n_actual = self.sums(rows.labels, classes)
+        self.n_predicted = self.sums(rows.predicted, classes)
         self.hits = self.sums(rows.labels, classes, rows.labels == rows.predicted)
         self.total = self.true.sum(axis=1)
 
@@ -152,6 +160,7 @@ class Resamples:
 
     @property
     def shares(self) -> np.ndarray:
+        """Each class's share of the rows, (replicates, classes)."""
         return np.asarray(self.true / self.total[:, None])
 
     def sums(self, bins: np.ndarray, count: int, values: np.ndarray | None = None) -> np.ndarray:
@@ -162,12 +171,14 @@ class Resamples:
         return np.asarray(self._weights @ by_block.reshape(-1, count).astype(float))
 
     def mean(self, values: np.ndarray) -> np.ndarray:
+        """The mean of one value a row, in each replicate."""
         if not self.resampled and self.rows.weights is None:
             return np.asarray(values.mean(dtype=np.float64, keepdims=True))
         return np.asarray(self.sums(np.zeros(len(values), int), 1, values)[:, 0] / self.total)
 
     @property
     def positive(self) -> np.ndarray:
+        """Each row's predicted probability of class 1."""
         return np.asarray(self.rows.positive, float)
 
     @cached_property
@@ -178,6 +189,7 @@ class Resamples:
 
     @cached_property
     def _merged_levels(self) -> np.ndarray:
+        """The negatives and positives in at most _LEVELS bands of probability, (replicates, 2, bands)."""
         level, exact = self._levels
         if len(exact) > _LEVELS:
             # By the share of each class that lies above, so that a rare one keeps its resolution.
@@ -187,7 +199,10 @@ class Resamples:
         return self.sums(level + count * self.rows.labels, 2 * count).reshape(-1, 2, count)
 
     def ranked(self, area: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
-        """An `area` from 0 to 1, of the negatives and the positives at each probability, highest first."""
+        """Compute a ranking metric, such as the AUROC, in each replicate.
+
+        `area` takes the negatives and the positives at each probability, highest first, and lies from 0 to 1.
+        """
         exact = area(*self._levels[1].T[:, None])
         if not self.resampled:
             return exact
@@ -198,12 +213,12 @@ class Resamples:
 
 @cache
 def _weights() -> np.ndarray:
-    """How often each block is drawn: once each in the first line, then resampled."""
+    """How often each block is drawn: once each in the first replicate, and at random in the others."""
     times = generator(0, "bootstrap").multinomial(BLOCKS, np.full(BLOCKS, 1 / BLOCKS), RESAMPLES)
     return np.vstack([np.ones(BLOCKS), times])
 
 
 def resample(rows: Predictions) -> Resamples:
-    """The bootstrap of some rows. Its first line has them as they are."""
+    """Bootstrap some predictions. The first replicate has the rows as they are."""
     present, blocks = np.unique(pd.util.hash_array(rows.units) % BLOCKS, return_inverse=True)
     return Resamples(rows, blocks, _weights()[:, present])

@@ -34,7 +34,10 @@ METHOD = (
 
 @dataclass(frozen=True)
 class Verdict:
-    """`effect` is `distance` less `floor_distance`, and lies between `low` and `high`."""
+    """Whether a distance between explanations lies beyond its floor, with the evidence.
+
+    `effect` is `distance` less `floor_distance`, and lies between `low` and `high`.
+    """
 
     verdict: str
     distance: float

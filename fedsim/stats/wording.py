@@ -34,10 +34,10 @@ def verdict_note(comparison: str, verdict: Verdict, shares: pd.Series) -> str:
     """The sentence that verdicts.csv stores. `shares` are the features' shares of the excess."""
     cause = _CHANCE[comparison]
     if verdict.verdict == "within":
-        limit = " That bounds the gap's size; a steady shift can still lie inside it." * (
-            comparison == CENTRAL_GAP
-        )
-        return f"The gap exceeds that of {cause} by less than {verdict.margin:.2g}, if at all.{limit}"
+        note = f"The gap exceeds that of {cause} by less than {verdict.margin:.2g}, if at all."
+        if comparison == CENTRAL_GAP:
+            note += " That bounds the gap's size; a steady shift can still lie inside it."
+        return note
     if verdict.verdict == "beyond":
         named = main_features(shares)
         source = f" {named.sum():.0%} of the excess is in {', '.join(named.index)}." if len(named) else ""

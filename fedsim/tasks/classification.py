@@ -23,7 +23,10 @@ _RARE_CLASS_ROWS = 5
 
 @dataclass(frozen=True)
 class Classification:
-    """Of two classes the second is the positive one, and a single logit is its log-odds."""
+    """The task of predicting a class.
+
+    Of two classes the second is the positive one, and a single logit is its log-odds.
+    """
 
     classes: tuple[str, ...]
     stopping_metrics: tuple[str, ...] = ("f1_macro", "loss")
@@ -50,14 +53,14 @@ class Classification:
 
     def judged_by(self, metric: str, threshold: float, weighted: bool) -> "Classification":
         refuse_other_task(metric, self.name)
-        has = f"is for two classes, and this target has {len(self.classes)}. Make two with dataset.positive"
+        needs_two_classes = f"is for two classes, and this target has {len(self.classes)}. Make two with dataset.positive"
         if not self._binary and threshold != THRESHOLD:
-            raise SettingsError(f"threshold {has}, or leave threshold out.")
+            raise SettingsError(f"threshold {needs_two_classes}, or leave threshold out.")
         if is_auto(metric):
             # The loss rewards discrimination and calibration both; but class weights give up the second.
             metric = "f1_macro" if not self._binary else "auroc" if weighted else "loss"
         elif not self._binary and METRICS[metric].two_classes:
-            raise SettingsError(f"metric={metric} {has}, or choose accuracy, f1_macro or loss.")
+            raise SettingsError(f"metric={metric} {needs_two_classes}, or choose accuracy, f1_macro or loss.")
         return replace(self, stopping_metrics=tuple(dict.fromkeys([metric, "loss"])), threshold=threshold)
 
     def to_json(self) -> dict[str, Any]:
@@ -70,7 +73,10 @@ class Classification:
         return np.arange(count) % len(self.classes)
 
     def balanced_weights(self, targets: np.ndarray) -> np.ndarray:
-        """Each class that is present gets the same total. Two classes: [1, negatives / positives]."""
+        """Give class weights under which each class that is present has the same total.
+
+        For two classes they are [1, negatives / positives].
+        """
         counts = np.bincount(targets, minlength=len(self.classes))
         present = counts > 0
         weights = np.ones(len(self.classes), np.float32)
@@ -114,7 +120,7 @@ class Classification:
         return {"probabilities": list(self.predict(outputs))}
 
     def explained(self, outputs: Outputs) -> Outputs:
-        """Without what a softmax ignores: a term common to all logits, which no training pins down.
+        """Centre the logits: a softmax ignores a term common to all, and so no training pins it down.
 
         One logit stays as it is, two become their difference, and each of more loses the mean of all.
         """
@@ -131,7 +137,7 @@ class Classification:
         return np.zeros(len(targets), np.int64) if self._binary else targets.astype(np.int64)
 
     def explained_columns(self, targets: np.ndarray) -> dict[str, Any]:
-        """The positive class of two; otherwise each row's true class, which no model can change."""
+        """Name the class explained: the positive one of two, or else each row's true class."""
         return {"explained_class": np.ones_like(targets) if self._binary else targets}
 
     def explained_words(self) -> dict[str, str]:
@@ -144,7 +150,7 @@ class Classification:
 
 
 def _log_probabilities(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(rows, classes), and which rows were finite. The others become even guesses."""
+    """Give log-probabilities (rows, classes), and which rows were finite. The others become even guesses."""
     with np.errstate(all="ignore"):
         logs = cross_entropy.log_softmax(logits.astype(np.float32))
     finite = np.isfinite(logs).all(axis=1)
@@ -153,6 +159,7 @@ def _log_probabilities(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def read_classes(column: TargetColumn) -> tuple[Classification, np.ndarray, list[str]]:
+    """Read a target column as classes. Return the task, each row's label, and warnings."""
     name, names, is_positive = column.name, np.array(column.names, object), column.positive
     if len(names) < 2:
         raise DataError(
@@ -182,10 +189,12 @@ def read_classes(column: TargetColumn) -> tuple[Classification, np.ndarray, list
 
 
 def _joined(names: np.ndarray, otherwise: str) -> str:
+    """Name a class by the values that it joins, or as `otherwise` if they are many."""
     return ", ".join(names) if len(names) <= 5 else otherwise
 
 
 def looks_continuous(column: TargetColumn) -> bool:
+    """Whether a target has too many different numbers to be classes."""
     numbers = column.numbers[~np.isnan(column.numbers)]
     fractional = (numbers != np.round(numbers)).any()
     seldom_repeats = len(numbers) > max(len(column.codes) / 2, 2)
@@ -193,9 +202,10 @@ def looks_continuous(column: TargetColumn) -> bool:
 
 
 def _class_warnings(name: str, labels: np.ndarray, classes: Sequence[str]) -> list[str]:
+    """Warn of classes that have very few rows."""
     counts = np.bincount(labels)
     rare = [
-        f"'{each}' ({count})" for each, count in zip(classes, counts, strict=True) if count < _RARE_CLASS_ROWS
+        f"'{label}' ({count})" for label, count in zip(classes, counts, strict=True) if count < _RARE_CLASS_ROWS
     ]
     if not rare:
         return []

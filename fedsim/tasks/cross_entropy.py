@@ -21,7 +21,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def of_tensors(logits: "Tensor", labels: "Tensor") -> "Tensor":
-    """Each row's loss."""
+    """Each row's cross-entropy, in torch."""
     from torch.nn import functional
 
     logits = logits.reshape(len(labels), -1)
@@ -31,7 +31,7 @@ def of_tensors(logits: "Tensor", labels: "Tensor") -> "Tensor":
 
 
 def of_arrays(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's loss, and its gradient at the logits."""
+    """Each row's cross-entropy and its gradient at the logits, in NumPy."""
     logs = log_softmax(logits)
     chosen = np.arange(len(labels)), labels
     gradients = np.exp(logs)
@@ -53,11 +53,11 @@ def in_kernel(
         gradients[first, row] = sign * weight * (small if margin < 0 else one) / (one + small)
         return (0 if margin < 0 else margin) + math.log(one + small)
     largest, mass = values[first, row], np.float32(0)
-    for line in range(first, first + outputs):
-        largest = values[line, row] if values[line, row] > largest else largest
-    for line in range(first, first + outputs):
-        gradients[line, row] = math.exp(values[line, row] - largest)
-        mass += gradients[line, row]
-    for line in range(first, first + outputs):
-        gradients[line, row] = weight * (gradients[line, row] / mass - np.float32(line == first + label))
+    for unit in range(first, first + outputs):
+        largest = values[unit, row] if values[unit, row] > largest else largest
+    for unit in range(first, first + outputs):
+        gradients[unit, row] = math.exp(values[unit, row] - largest)
+        mass += gradients[unit, row]
+    for unit in range(first, first + outputs):
+        gradients[unit, row] = weight * (gradients[unit, row] / mass - np.float32(unit == first + label))
     return math.log(mass) + (largest - values[first + label, row])

@@ -22,7 +22,7 @@ class Metric:
     """A score of predictions.
 
     `name` is its column in the stored files and `label` its name for a reader. `higher_is_better` is None
-    where neither end is best. `value` gives one number for each line of the resamples, and `guess` the best
+    where neither end is best. `value` gives one number for each bootstrap replicate, and `guess` the best
     that can be had from the targets alone. Where it is a share of rows, `share_of` counts them for
     Wilson's interval. A `stored` metric is in scores.csv, and a sentence gives a `percent` one as such.
     One `in_units` is in the target's, and so may have any size.
@@ -47,11 +47,12 @@ class Metric:
     task: str = "classification"
 
     def of(self, resamples: Resamples) -> np.ndarray:
-        """NaN where the rows leave it undefined."""
+        """Compute the metric in each replicate; NaN where the rows leave it undefined."""
         with np.errstate(invalid="ignore", divide="ignore"):
             return self.value(resamples)
 
     def fits(self, rows: Predictions) -> bool:
+        """Whether the metric applies to these predictions."""
         return rows.task == self.task and (not self.two_classes or rows.positive is not None)
 
     @property
@@ -61,7 +62,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """Times this, more is better."""
+        """1 if higher is better, and else -1."""
         return 1 if self.higher_is_better else -1
 
     @cached_property
@@ -72,11 +73,11 @@ class Metric:
 
 
 def _macro_f1(counts: Resamples) -> np.ndarray:
-    """Over the classes that occur or are predicted, as in scikit-learn."""
-    claims = counts.true + counts.said
+    """The mean F1 over the classes that occur or are predicted, as in scikit-learn."""
+    denominators = counts.true + counts.said
     # Zeros in the sum would change its rounding, and with it the round at which training stops.
-    by_class = (2 * counts.hits / claims).compress(claims[0] > 0, axis=1)
-    return np.asarray(np.nansum(by_class, axis=1) / np.count_nonzero(claims, axis=1))
+    by_class = (2 * counts.hits / denominators).compress(denominators[0] > 0, axis=1)
+    return np.asarray(np.nansum(by_class, axis=1) / np.count_nonzero(denominators, axis=1))
 
 
 def _auroc(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
@@ -85,9 +86,9 @@ def _auroc(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
 
 
 def _average_precision(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
-    false, found = negatives.cumsum(axis=1), positives.cumsum(axis=1)
-    area = (positives * found / np.maximum(found + false, 1)).sum(axis=1) / found[:, -1]
-    return np.where(false[:, -1] > 0, area, math.nan)
+    false_positives, true_positives = negatives.cumsum(axis=1), positives.cumsum(axis=1)
+    area = (positives * true_positives / np.maximum(true_positives + false_positives, 1)).sum(axis=1) / true_positives[:, -1]
+    return np.where(false_positives[:, -1] > 0, area, math.nan)
 
 
 def _calibration_slope(counts: Resamples) -> np.ndarray:
@@ -113,6 +114,7 @@ def _calibration_slope(counts: Resamples) -> np.ndarray:
 
 
 def _recall(name: str, label: int) -> Metric:
+    """Make the metric for the recall of one of two classes."""
     def value(counts: Resamples) -> np.ndarray:
         return np.asarray(counts.hits[:, label] / counts.true[:, label])
 
@@ -120,10 +122,12 @@ def _recall(name: str, label: int) -> Metric:
 
 
 def _errors(counts: Resamples) -> np.ndarray:
+    """Each row's predicted risk less its label."""
     return np.asarray(counts.positive - counts.rows.labels)
 
 
 def _always(value: float) -> Callable[[Resamples], np.ndarray]:
+    """Make a metric's function that has this value in every replicate."""
     return lambda counts: np.full(len(counts.total), value)
 
 
@@ -225,8 +229,8 @@ STORED = tuple(name for name, metric in METRICS.items() if metric.stored)
 
 
 def deciding_metric(key: str, name: str) -> str:
-    """Refuses a name that cannot say which of two models is better."""
-    directed = [each for each in STORED if METRICS[each].higher_is_better is not None]
+    """Check the name of a metric that must say which of two models is better."""
+    directed = [stored for stored in STORED if METRICS[stored].higher_is_better is not None]
     if name in STORED and name not in directed:
         raise SettingsError(
             f"{key}={name} cannot rank models, since neither more nor less of it is better. Every report "
@@ -236,19 +240,21 @@ def deciding_metric(key: str, name: str) -> str:
 
 
 def target_metric(metric: str, scored: Collection[str]) -> Metric:
-    """What `target_score` is a value of: the study's `metric`, or the usual one of the rounds' scores."""
+    """Give the metric that `target_score` refers to: the study's `metric`, or the task's usual one."""
     usual = next((name for name in ("accuracy", "c_index", "rmse") if name in scored), "loss")
     return METRICS[usual if metric == "auto" else metric]
 
 
 def checked_target(metric: Metric, target_score: float) -> float:
+    """Check that `target_score` lies in the metric's range."""
     return number(f"target_score, a value of {metric.name},", target_score, *metric.range, "[]")
 
 
 def refuse_other_task(metric: str, task: str) -> None:
+    """Refuse a metric that belongs to another task."""
     if not is_auto(metric) and METRICS[metric].task != task:
-        own = [name for name in STORED if METRICS[name].task == task]
-        directed = ", ".join(name for name in own if METRICS[name].higher_is_better is not None)
+        of_task = [name for name in STORED if METRICS[name].task == task]
+        directed = ", ".join(name for name in of_task if METRICS[name].higher_is_better is not None)
         raise SettingsError(
             f"metric={metric} is for {METRICS[metric].task}, and this target is read for {task}. Choose one "
             f"of {directed}, or change dataset.task."
@@ -256,7 +262,7 @@ def refuse_other_task(metric: str, task: str) -> None:
 
 
 def stopping_metrics(task: str, metric: str, threshold: float, weighted: bool, usual: str) -> tuple[str, ...]:
-    """For a task without classes. Refuses the keys that need them."""
+    """Give the early-stopping metrics of a task without classes, and refuse the keys that need classes."""
     refuse_other_task(metric, task)
     for key, given in {"threshold": threshold != THRESHOLD, "balance_classes": weighted}.items():
         if given:
@@ -278,6 +284,7 @@ def score(
 
 
 def score_rows(rows: Predictions, names: Sequence[str] = STORED) -> dict[str, float]:
+    """Compute those of the named metrics that apply to these predictions."""
     counts = Resamples(rows) if len(rows.labels) else None
     fitting = [name for name in names if METRICS[name].fits(rows)]
     return {name: float(METRICS[name].of(counts)[0]) if counts else math.nan for name in fitting}

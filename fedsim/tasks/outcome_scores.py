@@ -1,4 +1,4 @@
-"""The values of the metrics for numbers and for survival, for each line of the resamples."""
+"""The metrics for regression and survival. Each gives one value for each bootstrap replicate."""
 
 import math
 
@@ -9,6 +9,7 @@ from fedsim.stats.resampling import Resamples, curve_times
 
 
 def errors(counts: Resamples) -> np.ndarray:
+    """Each row's prediction less its observed value."""
     return np.asarray(counts.rows.predicted - counts.rows.labels)
 
 
@@ -18,6 +19,7 @@ def covariance(counts: Resamples, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def sd(counts: Resamples) -> np.ndarray:
+    """The SD of the observed values, which is the RMSE of always predicting their mean."""
     return np.sqrt(np.maximum(covariance(counts, counts.rows.labels, counts.rows.labels), 0))
 
 
@@ -30,6 +32,7 @@ def mae(counts: Resamples) -> np.ndarray:
 
 
 def mae_of_median(counts: Resamples) -> np.ndarray:
+    """The MAE of always predicting the median."""
     return counts.mean(np.abs(counts.rows.labels - np.median(counts.rows.labels)))
 
 
@@ -39,14 +42,14 @@ def r2(counts: Resamples) -> np.ndarray:
 
 
 def slope(counts: Resamples) -> np.ndarray:
-    """Of the observed values on the predicted ones."""
+    """The calibration slope: that of the observed values on the predicted ones."""
     predicted = counts.rows.predicted
     spread = covariance(counts, predicted, predicted)
     return np.where(spread > 0, covariance(counts, predicted, counts.rows.labels) / spread, math.nan)
 
 
 def c_index(counts: Resamples) -> np.ndarray:
-    """Harrell's. A resample moves it by its rows' influences, which spares counting the pairs again."""
+    """Harrell's C-index. A resample moves it by its rows' influences, so pairs are counted only once."""
     rows = counts.rows
     concordant, pairs = concordant_pairs(
         rows.labels, np.asarray(rows.events), rows.predicted, counts.resampled
@@ -68,4 +71,5 @@ def integrated_brier(counts: Resamples, guessing: bool = False) -> np.ndarray:
 
 
 def brier_of_kaplan_meier(counts: Resamples) -> np.ndarray:
+    """The integrated Brier score of giving every row the Kaplan-Meier risk."""
     return integrated_brier(counts, guessing=True)

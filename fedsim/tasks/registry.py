@@ -12,7 +12,10 @@ TASKS = (Classification.name, Regression.name, Survival.name)
 
 
 def stored_task(stored: Mapping[str, Any]) -> Task:
-    """From `Task.to_json`: a run's summary has the task as it was read, and a model's file the fitted one."""
+    """Make a task again from what `Task.to_json` gave.
+
+    A run's summary has the task as it was read, and a model's file the fitted one.
+    """
     bounds = tuple(stored["bounds"]) if stored.get("bounds") else None
     if stored.get("task") == Regression.name:
         return Regression(stored["target"], bounds, stored.get("centre", 0.0), stored.get("scale"))

@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 
 
 def quartiles(values: np.ndarray) -> np.ndarray:
-    """From 0 to 3. Equal values stay together."""
+    """Each value's quartile, from 0 to 3. Equal values stay together."""
     _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray(4 * (counts.cumsum() - counts / 2) / len(values)).astype(np.int64)[place]
 
 
 @dataclass(frozen=True)
 class Regression:
-    """The prediction is `centre + scale * output`, and the loss half the squared error of the output.
+    """The task of predicting a number.
+
+    The prediction is `centre + scale * output`, and the loss half the squared error of the output.
 
     `bounds` are the target's public ones. `scale` is None until the task is fitted.
     """

@@ -19,7 +19,9 @@ _LARGEST_LOGIT = 50.0
 
 @dataclass(frozen=True)
 class Survival:
-    """Interval k ends at `edges[k]`, inclusive, and the first begins at 0. There are two or more.
+    """The task of predicting the time to an event.
+
+    Interval k ends at `edges[k]`, inclusive, and the first begins at 0. There are two or more.
 
     A model gives a logit hazard for each interval; or one score, which is added to `baseline`. Those are the
     logit hazards of the training rows as a whole. Both are empty until the task is fitted.
@@ -51,7 +53,7 @@ class Survival:
 
     @property
     def model_arguments(self) -> Mapping[str, int]:
-        """A network gives the one score, unless it asks for `n_intervals`."""
+        """What a model's factory may ask for. A network gives one score, unless it takes `n_intervals`."""
         return {"n_outputs": 1, "n_intervals": len(self.edges)}
 
     def judged_by(self, metric: str, threshold: float, weighted: bool) -> "Survival":
@@ -65,7 +67,7 @@ class Survival:
         return {"task": self.name, "classes": (), **about, **fitted}
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """1 for an event. Where no time is censored, 1 for the earlier half."""
+        """Each row's stratum: 1 for an event or, where no time is censored, for the earlier half."""
         times, events = targets.T
         return (times < np.median(times) if events.all() else events).astype(np.int64)
 
@@ -76,7 +78,7 @@ class Survival:
         return None
 
     def person_periods(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each (rows, intervals): a row's weight in the interval, and 1 where its event lies there.
+        """Expand targets to (rows, intervals): a row's weight in each interval, and 1 where its event lies.
 
         The weight is 1 in an interval that the row outlives or has its event in, and 0 in one that it never
         enters. Where follow-up ends, it is the share of the interval that was seen.
@@ -91,6 +93,7 @@ class Survival:
         return np.asarray(np.clip((times - ends[:-1]) / np.diff(ends), 0, 1))
 
     def logit_hazards(self, outputs: np.ndarray) -> np.ndarray:
+        """Each row's logit hazard in each interval. A single output is added to the baseline."""
         return outputs if outputs.shape[1] > 1 else outputs + np.array(self.baseline, outputs.dtype)
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
@@ -103,7 +106,7 @@ class Survival:
 
     def losses_and_gradients(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         logits = self.logit_hazards(outputs)
-        weights, failed = (each.astype(logits.dtype) for each in self.person_periods(targets))
+        weights, failed = (array.astype(logits.dtype) for array in self.person_periods(targets))
         losses = (weights * np.logaddexp(0, logits) - failed * logits).sum(axis=1)
         return losses, _by_output(weights * expit(logits) - failed, outputs)
 
@@ -115,11 +118,12 @@ class Survival:
         return _by_output(expected - failed, outputs), _by_output(expected * (1 - hazards), outputs)
 
     def _usable_logits(self, outputs: np.ndarray) -> np.ndarray:
+        """The logit hazards, with the baseline in place of a row that is not finite."""
         logits = self.logit_hazards(outputs.astype(np.float64))
         return np.where(np.isfinite(logits).all(axis=1, keepdims=True), logits, self.baseline)
 
     def risks(self, outputs: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """(rows, times): the chance of an event by then. After the last edge it rises no further.
+        """The chance of an event by each time, (rows, times). After the last edge it rises no further.
 
         Within an interval the odds of an event grow evenly, which is what `person_periods` assumes.
         """
@@ -181,4 +185,5 @@ class Survival:
 
 
 def _by_output(by_interval: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+    """Turn derivatives by interval into those by output: their sum, where there is one score."""
     return by_interval if outputs.shape[1] > 1 else by_interval.sum(axis=1, keepdims=True)

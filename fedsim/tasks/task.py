@@ -50,7 +50,10 @@ class TargetColumn:
 
 
 class Task(Protocol):
-    """`targets` are as the task read them, an entry a row. `outputs` are a model's, (rows, outputs)."""
+    """What is predicted: its loss, its predictions, its scores, and the output that is explained.
+
+    `targets` are as the task read them, an entry a row. `outputs` are a model's, (rows, outputs).
+    """
 
     @property
     def name(self) -> str:
@@ -73,16 +76,19 @@ class Task(Protocol):
         """What a model's factory may ask for, by name."""
 
     def judged_by(self, metric: str, threshold: float, weighted: bool) -> "Task":
-        """The task under a study's `metric`, `threshold` and `balance_classes`. Refuses what it lacks."""
+        """Apply a study's `metric`, `threshold` and `balance_classes`, and refuse those that do not fit."""
 
     def to_json(self) -> dict[str, Any]:
         """Its entries in summary.json, from which `registry.stored_task` makes it again."""
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """A number from 0 for each row. Folds balance these, and partitioners see them as labels."""
+        """Each row's stratum, numbered from 0. Folds balance these, and partitioners see them as labels."""
 
     def made_up_targets(self, count: int) -> np.ndarray:
-        """For synthetic rows. At outputs of zero, a higher last output must raise the first row's loss."""
+        """Make targets for synthetic rows.
+
+        At outputs of zero, a higher last output must raise the first row's loss.
+        """
 
     def balanced_weights(self, targets: np.ndarray) -> np.ndarray | None:
         """The class weights of `balance_classes`, fitted on these rows."""
@@ -91,7 +97,7 @@ class Task(Protocol):
         """Each example's loss, for autograd. It must not depend on any other example."""
 
     def losses_and_gradients(self, outputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same losses, and their gradients at the outputs, for a backward pass without autograd."""
+        """Each example's loss and its gradient at the outputs, for a backward pass without autograd."""
 
     def gradients_and_curvatures(
         self, outputs: np.ndarray, targets: np.ndarray
@@ -99,16 +105,16 @@ class Task(Protocol):
         """The loss's first and diagonal second derivatives at the outputs, each (rows, outputs)."""
 
     def predict(self, outputs: np.ndarray) -> np.ndarray:
-        """The link: what `Run.predict` gives. Outputs that are not usable become a neutral guess."""
+        """Turn raw outputs into what `Run.predict` gives. Those that are not usable become a neutral guess."""
 
     def usable(self, outputs: np.ndarray) -> bool:
-        """Whether no row needs that guess."""
+        """Whether the outputs of all rows are finite."""
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         """The scores that are cheap enough for every round. They include the `stopping_metrics`."""
 
     def final_scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """The columns of scores.csv."""
+        """Compute all the scores that scores.csv stores."""
 
     def log_likelihoods(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """How well each row is fitted, which a membership attack goes by."""

@@ -24,13 +24,15 @@ class Published:
         optional(path)("dataset.path", self.path)
 
     def users_copy(self) -> Path | None:
-        found = None if self.path is None else Path(self.path).expanduser()
-        if found and not found.exists():
-            raise DataError(f"dataset.path names {found.absolute()}, which does not exist. Check the path.")
-        return found
+        """The path that the user named, which must exist; None if none was named."""
+        copy = None if self.path is None else Path(self.path).expanduser()
+        if copy and not copy.exists():
+            raise DataError(f"dataset.path names {copy.absolute()}, which does not exist. Check the path.")
+        return copy
 
 
 def require_online(name: str, remedy: str) -> None:
+    """Refuse to download if FEDSIM_OFFLINE is set."""
     if os.environ.get("FEDSIM_OFFLINE", "").strip().lower() not in ("", "0", "false", "no"):
         raise DataError(f"The data set {name} is not on this machine, and FEDSIM_OFFLINE is set. {remedy}")
 
@@ -63,6 +65,7 @@ def fetch(name: str, target: Path, urls: Sequence[str], checksum: str, remedy: s
 
 
 def _download(name: str, url: str, file: str, registry: object) -> None:
+    """Download one file for pooch, with fedsim's progress bar."""
     import pooch
 
     Path(file).unlink()  # pooch made it for its owner alone; made anew, it follows the umask

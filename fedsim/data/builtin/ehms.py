@@ -62,6 +62,7 @@ CONSTANTS = {
 
 
 class Ehms(Published):
+    """The WUSTL-EHMS-2020 data set: normal network flows and attacks."""
     name = "ehms"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
@@ -71,7 +72,10 @@ class Ehms(Published):
         return cached(lambda: self._read(file, digest), self.name, self.path, digest)
 
     def _read(self, file: Path, digest: str) -> Dataset:
-        """Copies with other line ends circulate, so a file is checked by its content and not by its hash."""
+        """Read and check the CSV file.
+
+        Copies with other line ends circulate, so a file is checked by its content and not by its hash.
+        """
         remedy = f"Replace it with {URLS[0]}, or read a table of your own with dataset=table."
         try:
             frame = pd.read_csv(file, usecols=[*CONSTANTS, "Label"], dtype=np.float64)

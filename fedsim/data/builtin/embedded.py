@@ -51,6 +51,7 @@ ROWS = {"breast_cancer": 569, "digits": 1797}
 
 
 def _check_clients(name: str, clients: int | None) -> None:
+    """Refuse more clients than the data set has rows for."""
     if clients is not None and clients >= ROWS[name]:
         raise SettingsError(
             f"clients={clients} is too many: each client needs training rows, and {name} has only "
@@ -59,6 +60,7 @@ def _check_clients(name: str, clients: int | None) -> None:
 
 
 class BreastCancer:
+    """The Wisconsin diagnostic breast cancer table, with malignant as the positive class."""
     name = "breast_cancer"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
@@ -76,6 +78,7 @@ class BreastCancer:
 
 
 class Digits:
+    """Handwritten digits of 8 x 8 pixels."""
     name = "digits"
 
     def load(self, seed: int, clients: int | None) -> Dataset:

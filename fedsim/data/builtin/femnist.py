@@ -31,7 +31,10 @@ _USERS = re.compile(rb'"users"\s*:\s*(\[[^\]]*\])')
 
 
 class Femnist(Published):
-    """`path` is the parquet file, or a folder with that file or with LEAF's train and test folders."""
+    """The FEMNIST data set, with one site for each writer drawn.
+
+    `path` is the parquet file, or a folder with that file or with LEAF's train and test folders.
+    """
 
     name = "femnist"
 
@@ -55,6 +58,7 @@ class Femnist(Published):
 
 
 def _draw_writers(available: Iterable[str], seed: int, clients: int | None) -> list[str]:
+    """Draw one writer for each client."""
     writers = sorted(set(available))
     if clients is not None and clients > len(writers):
         raise SettingsError(
@@ -66,6 +70,7 @@ def _draw_writers(available: Iterable[str], seed: int, clients: int | None) -> l
 
 
 def _read_parquet(file: Path, digest: str, seed: int, clients: int | None) -> Dataset:
+    """Read the drawn writers' images from the parquet file. A tenth of each one's are test rows."""
     import pyarrow as pa
     import pyarrow.parquet as pq
     from PIL import Image
@@ -79,7 +84,7 @@ def _read_parquet(file: Path, digest: str, seed: int, clients: int | None) -> Da
             for batch in parquet.iter_batches(8192, columns=["image"]):
                 encoded = batch["image"].filter(pa.array(chosen[start : start + len(batch)])).field("bytes")
                 images += [
-                    np.asarray(Image.open(io.BytesIO(each)).convert("L")) for each in encoded.to_pylist()
+                    np.asarray(Image.open(io.BytesIO(image)).convert("L")) for image in encoded.to_pylist()
                 ]
                 start += len(batch)
         pixels = np.stack(images).reshape(len(images), 28, 28)
@@ -91,8 +96,8 @@ def _read_parquet(file: Path, digest: str, seed: int, clients: int | None) -> Da
     sites = np.searchsorted(writers, index["writer_id"][chosen].to_numpy(str))
     test = np.zeros(len(sites), bool)
     for site in range(len(writers)):
-        own = generator(seed, "writer's test rows", site).permutation(np.flatnonzero(sites == site))
-        test[own[max(len(own) * 9 // 10, 1) :]] = True
+        writer_rows = generator(seed, "writer's test rows", site).permutation(np.flatnonzero(sites == site))
+        test[writer_rows[max(len(writer_rows) * 9 // 10, 1) :]] = True
     labels, ids = index["character"].to_numpy()[chosen], np.flatnonzero(chosen)
     by_writer = {"sites": sites, "site_names": tuple(writers), "test": test}
     return published_images(
@@ -101,6 +106,7 @@ def _read_parquet(file: Path, digest: str, seed: int, clients: int | None) -> Da
 
 
 def _load_leaf(folder: Path, seed: int, clients: int | None) -> Dataset:
+    """Draw writers from LEAF's JSON files, and load those files that hold them."""
     users = {
         file: _leaf_users(file)
         for part in ("train", "test")
@@ -118,6 +124,7 @@ def _load_leaf(folder: Path, seed: int, clients: int | None) -> Dataset:
 
 
 def _leaf_damage(file: Path, error: Exception) -> DataError:
+    """Make the error for a LEAF file that cannot be read."""
     return DataError(
         f"{file} is damaged, or is not one of LEAF's FEMNIST files ({error!r}). Replace or remove it."
     )
@@ -127,15 +134,16 @@ def _leaf_users(file: Path) -> list[str]:
     """A file's writers, without parsing its images."""
     try:
         with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            found = _USERS.search(content)
-            if found is None:
+            match = _USERS.search(content)
+            if match is None:
                 raise ValueError("it lists no users")
-            return [str(user) for user in json.loads(found[1])]
+            return [str(user) for user in json.loads(match[1])]
     except (OSError, ValueError) as error:
         raise _leaf_damage(file, error) from error
 
 
 def _read_leaf(files: list[Path], writers: list[str]) -> Dataset:
+    """Read these writers' images from LEAF's JSON files, with LEAF's own split."""
     images, labels, sites, test = [], [], [], []
     for file in files:
         try:

@@ -27,7 +27,7 @@ _WANTED = ", ".join(FILES) + " (plain or .gz)"
 
 @dataclass(frozen=True)
 class Mnist(Published):
-    """With `scale=False` the model gets pixels from 0 to 1."""
+    """The MNIST data set. With `scale=False` the model gets pixels from 0 to 1."""
 
     scale: bool = True
 
@@ -54,12 +54,14 @@ class Mnist(Published):
         return cached(lambda: self._read(files), self.name, self.scale, self.path, *map(sha256, files))
 
     def _users_files(self, root: Path) -> list[Path]:
+        """Find the four files in the user's folder."""
         for folder in (root, root / "raw", root / self.torchvision_name / "raw"):
             if files := _files_in(folder):
                 return files
         raise DataError(f"dataset.path must be a folder that holds {_WANTED}, and {root} is not.")
 
     def _downloaded(self) -> list[Path]:
+        """Give the four files in the data folder, after downloading those that are absent."""
         raw = data_folder() / self.torchvision_name / "raw"
         remedy = f"Put {_WANTED} from {self.home} into {raw}, or name their folder with dataset.path=."
         for name, (md5, _) in zip(FILES, self.checksums, strict=True):
@@ -116,13 +118,16 @@ class FashionMnist(Mnist):
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """All four files, or none."""
+    """Give the four files if this folder has them all, and else none."""
     files = [folder / name if (folder / name).is_file() else folder / f"{name}.gz" for name in FILES]
     return files if all(file.is_file() for file in files) else []
 
 
 def _read_idx(file: Path, item_shape: tuple[int, ...]) -> tuple[np.ndarray, str]:
-    """The items and a SHA-256. Importing torchvision would take longer than reading all four files."""
+    """Read an IDX file, and give its items and its SHA-256.
+
+    Importing torchvision would take longer than reading all four files.
+    """
     try:
         content = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
         magic, count, *shape = np.frombuffer(content, ">u4", 2 + len(item_shape)).tolist()

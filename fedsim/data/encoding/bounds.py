@@ -16,15 +16,19 @@ _STRAY_SHARE = 0.05
 
 
 def check_bounds(bounds: Any) -> None:
+    """Refuse a `dataset.bounds` that does not give a list for each column."""
     if bounds is not None and not (
         isinstance(bounds, Mapping)
-        and all(isinstance(each, Sequence) and not isinstance(each, str) and each for each in bounds.values())
+        and all(isinstance(declared, Sequence) and not isinstance(declared, str) and declared for declared in bounds.values())
     ):
         raise SettingsError(f"dataset.bounds must give, by column, {_FORM}; not {bounds!r}.")
 
 
 def declared_part(column: Column, declared: Sequence[Any]) -> Part:
-    """A range maps to -2 to 2, and values beyond it are cut off."""
+    """Make a column's part of the encoder from its declared bounds or categories.
+
+    A range maps to -2 to 2, and values beyond it are cut off.
+    """
     if column.kind == "category":
         return OneHot(column, tuple(sorted({"", *(key_of(as_text(level)) for level in declared)})))
     ends = Column(column.name, column.kind).numbers(pd.Series(list(declared), dtype=object))
@@ -38,8 +42,11 @@ def declared_part(column: Column, declared: Sequence[Any]) -> Part:
 
 
 def bounds_warnings(parts: Mapping[str, Part], rows: pd.DataFrame) -> list[str]:
-    """Bounds in another unit or spelling than the column's would blank it out under privacy."""
-    found = []
+    """Warn of columns with many values outside their declared bounds.
+
+    Bounds in another unit or spelling than the column's would blank it out under privacy.
+    """
+    warnings = []
     for name, part in parts.items():
         known = rows[name].dropna()
         if isinstance(part, OneHot):
@@ -50,8 +57,8 @@ def bounds_warnings(parts: Mapping[str, Part], rows: pd.DataFrame) -> list[str]:
             outside = np.abs(part.column.numbers(known) - part.centre) > part.limit * part.scale * (1 + 1e-9)
             fate = "are cut off"
         if outside.sum() > _STRAY_SHARE * len(known):
-            found.append(
+            warnings.append(
                 f"In column '{name}', {outside.mean():.0%} of the values lie outside dataset.bounds, such as "
                 f"'{as_text(known[outside].iloc[0])}'. Under privacy they {fate}. Check the bounds."
             )
-    return found
+    return warnings

@@ -13,7 +13,7 @@ from fedsim.tasks.task import Task
 
 @dataclass(frozen=True)
 class ImageEncoder:
-    """(pixel / full - mean) / sd. Nothing is fitted, so it is its own preparation."""
+    """Scales images as (pixel / full - mean) / sd. Nothing is fitted, so it is its own preparation."""
 
     height: int
     width: int
@@ -62,6 +62,7 @@ def published_images(
     encoder: ImageEncoder,
     **rest: Any,
 ) -> Dataset:
+    """Make a built-in data set of images, after checking its labels."""
     if len(labels) != len(images) or not len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
         raise DataError(
             f"The files of {name} are damaged: each image needs one label, from 0 to {len(classes) - 1}. "
@@ -73,6 +74,7 @@ def published_images(
 def image_dataset(
     name: str, images: np.ndarray, targets: np.ndarray, task: Task, encoder: ImageEncoder, **rest: Any
 ) -> Dataset:
+    """Make a data set of grey images, with a feature for each pixel."""
     return Dataset(
         name=name,
         rows=images,

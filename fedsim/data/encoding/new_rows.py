@@ -25,6 +25,7 @@ _FAR = 10
 
 
 def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping[str, Any]) -> np.ndarray:
+    """Encode new rows for a stored model, and warn of columns that look unlike those in training."""
     encoder, data = encoder_from_json(stored_encoder), summary["data"]
     if not isinstance(encoder, TableEncoder):
         return encoder.encode(table)
@@ -43,7 +44,10 @@ def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping
 
 
 def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.DataFrame:
-    """By the training file's keys; or, where the columns are not found that way, by its encoding alone."""
+    """Read a file of new rows with the training file's options.
+
+    Where the columns are not found that way, only the training file's encoding is kept.
+    """
     stored = data["for_new_rows"]
     known, given = frozenset(stored.get("header", ())), stored.get("file", {})
     failures = []
@@ -57,24 +61,27 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
             failures.append(error)
     else:
         raise failures[0]
-    for why, lines in raw.left_out.items():
+    for why, row_numbers in raw.left_out.items():
         what = f"has {why}" if why == WORDS else f"is one of the rows that {why}"
         # Totals come last, and so move no other row. The training file's rows keep their `row_id`.
         if why != SUMS and sha256(file) != data.get("file_sha256"):
             raise DataError(
-                f"Row {lines[0]} of {file.name} {what}. If it were left out, later predictions would belong "
+                f"Row {row_numbers[0]} of {file.name} {what}. If it were left out, later predictions would belong "
                 "to other rows. Delete or fix it."
             )
-        notice(f"Warning: row {lines[0]} of {file.name} {what}, and gets no prediction.")
+        notice(f"Warning: row {row_numbers[0]} of {file.name} {what}, and gets no prediction.")
     return frame
 
 
 def _with_repeats_named(frame: pd.DataFrame, data: Mapping[str, Any]) -> pd.DataFrame:
-    """The second column of a name is the training file's second, wherever it stands."""
+    """Give repeated columns the names that they got in the training file.
+
+    The second column of a name is the training file's second, wherever it stands.
+    """
     later = defaultdict(list)
-    for line in data.get("reading", ()):
-        if repeated := REPEATED.fullmatch(line["column"]):
-            later[canonical(repeated[1])].append(line["column"])
+    for entry in data.get("reading", ()):
+        if repeated := REPEATED.fullmatch(entry["column"]):
+            later[canonical(repeated[1])].append(entry["column"])
     names, seen = [], set()
     for name in map(as_text, frame.columns):
         repeats = name in seen
@@ -84,7 +91,7 @@ def _with_repeats_named(frame: pd.DataFrame, data: Mapping[str, Any]) -> pd.Data
 
 
 def _doubt(part: Part, cells: pd.Series) -> str | None:
-    """Another spelling or unit than in training would otherwise pass in silence."""
+    """Describe how a column seems to differ in spelling or unit from training; None if it does not."""
     if isinstance(part, OneHot):
         codes, keys = part.column.categories(cells)
         given = keys[codes][keys[codes] != ""]

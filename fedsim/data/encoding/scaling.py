@@ -24,7 +24,8 @@ FEWEST_VALUES = 10
 """Fewer values than this have no usual range."""
 _WIDTHS_TO_OUTLIERS = 2
 _OUTVOTED_SHARE = 0.1
-_LEAST_LIMIT, _REACHES = 5.0, 3
+_LEAST_LIMIT = 5.0
+_LIMIT_FACTOR = 3
 
 
 def own_range(x: np.ndarray, least: int) -> Summary:
@@ -42,14 +43,15 @@ def own_range(x: np.ndarray, least: int) -> Summary:
 
 def usual_range(ranges: Sequence[Summary]) -> Range | None:
     """Join the parties' ranges. Parties with up to a tenth of the rows cannot widen it by themselves."""
-    if not (ranges := [each for each in ranges if each]):
+    if not (ranges := [party for party in ranges if party]):
         return None
-    lows, highs, rows = (np.array([each[key] for each in ranges]) for key in ("low", "high", "rows"))
+    lows, highs, rows = (np.array([party[key] for party in ranges]) for key in ("low", "high", "rows"))
     low, high = -_nearly_highest(-lows, rows), _nearly_highest(highs, rows)
     return [low, high] if high > low else None
 
 
 def _nearly_highest(values: np.ndarray, rows: np.ndarray) -> float:
+    """The highest value, after passing over the highest parties that hold up to a tenth of the rows."""
     order = np.argsort(-values)
     return float(values[order][np.argmax(rows[order].cumsum() > _OUTVOTED_SHARE * rows.sum())])
 
@@ -68,18 +70,22 @@ def number_summary(x: np.ndarray, usual: Range | None) -> Summary:
 
 
 def scaled_number(column: Column, summaries: Sequence[Summary], usual: Range | None, cuts: bool) -> Scaled:
-    """Scale by the pooled mean and SD. If it `cuts`, values end at three times the usual range's reach."""
-    gaps, counted = any(each["gaps"] for each in summaries), [each for each in summaries if each["count"]]
+    """Scale a number by the parties' pooled mean and SD.
+
+    If it `cuts`, values are clipped at three times the distance from the mean to the usual range's far end.
+    """
+    gaps = any(party["gaps"] for party in summaries)
+    counted = [party for party in summaries if party["count"]]
     if not counted:
         return Scaled(column, 0.0, 1.0, limit=0.0, flag=gaps)
-    count, first = sum(each["count"] for each in counted), counted[0]["mean"]
-    mean = first + sum(each["count"] * (each["mean"] - first) for each in counted) / count
-    squares = sum(each["squares"] + each["count"] * (each["mean"] - mean) ** 2 for each in counted)
+    count, first = sum(party["count"] for party in counted), counted[0]["mean"]
+    mean = first + sum(party["count"] * (party["mean"] - first) for party in counted) / count
+    squares = sum(party["squares"] + party["count"] * (party["mean"] - mean) ** 2 for party in counted)
     scale = math.sqrt(squares / count) or 1.0
     if not cuts:
         return Scaled(column, mean, scale, flag=gaps)
     # Without a range no training row is cut off: none can lie more than √count SDs from the mean.
-    limit = _REACHES * max(abs(end - mean) for end in usual) / scale if usual else math.sqrt(count)
+    limit = _LIMIT_FACTOR * max(abs(end - mean) for end in usual) / scale if usual else math.sqrt(count)
     return Scaled(column, mean, scale, max(_LEAST_LIMIT, limit), gaps)
 
 
@@ -95,18 +101,18 @@ def category_summary(
         units = np.bincount(np.unique(np.stack([codes, groups]), axis=1)[0], minlength=len(names))
     held = {str(names[code]): (int(rows[code]), units[code]) for code in np.flatnonzero(rows)}
     gaps = held.pop("", None) is not None
-    levels = {name: count for name, (count, own) in sorted(held.items()) if own >= least}
+    levels = {name: count for name, (count, n_units) in sorted(held.items()) if n_units >= least}
     return {"gaps": gaps, "levels": levels, "unnamed": len(levels) < len(held)}
 
 
 def one_hot(column: Column, summaries: Sequence[Mapping[str, Any]], declared: Collection[str]) -> OneHot:
     """Give an input to each of the commonest categories. The `declared` ones stand in for unnamed ones."""
     counts = Counter[str]()
-    for each in summaries:
-        counts.update(each["levels"])
+    for party in summaries:
+        counts.update(party["levels"])
     levels = sorted(counts, key=lambda name: (-counts[name], name))
-    if not levels or any(each["gaps"] for each in summaries):
+    if not levels or any(party["gaps"] for party in summaries):
         levels.insert(0, "")
-    if any(each["unnamed"] for each in summaries):
+    if any(party["unnamed"] for party in summaries):
         levels += [name for name in declared if name and name not in counts]
     return OneHot(column, tuple(sorted(levels[:MAX_LEVELS])))

@@ -18,7 +18,7 @@ def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
     if stored["kind"] == "unscaled":
         return Unscaled(tuple(stored["input_shape"]), stored["dtype"])
     parts = []
-    for each in stored["parts"]:
-        fields = {key: tuple(value) if key == "levels" else value for key, value in each.items()}
-        parts.append(_PARTS[str(fields.pop("part"))](**{**fields, "column": Column(**each["column"])}))
+    for part in stored["parts"]:
+        fields = {key: tuple(value) if key == "levels" else value for key, value in part.items()}
+        parts.append(_PARTS[str(fields.pop("part"))](**{**fields, "column": Column(**part["column"])}))
     return TableEncoder(tuple(parts), tuple(stored.get("centre", ())), stored.get("gain", 1.0))

@@ -36,6 +36,7 @@ class Scaled:
         return 1 + self.flag
 
     def write(self, cells: pd.Series, out: np.ndarray) -> None:
+        """Write the column's inputs into `out`, which is (rows, width)."""
         x = self.column.numbers(cells)
         missing = np.isnan(x)
         scaled = ((np.arcsinh(x) if self.squash else x) - self.centre) / self.scale
@@ -106,7 +107,10 @@ Part = Scaled | OneHot | Hashed
 
 @dataclass(frozen=True)
 class TableEncoder:
-    """One part for each feature. With a `centre`, their inputs x become (x - centre) * gain."""
+    """Turns a table's rows into model inputs.
+
+    One part for each feature. With a `centre`, their inputs x become (x - centre) * gain.
+    """
 
     parts: tuple[Part, ...]
     centre: tuple[float, ...] = ()
@@ -122,7 +126,7 @@ class TableEncoder:
 
     @property
     def flags(self) -> np.ndarray:
-        """For each input, the one that marks it as missing, or -1."""
+        """For each input, the index of the input that marks it as missing, or -1."""
         flags = np.full(self.input_shape, -1)
         flagged = self._starts[[isinstance(part, Scaled) and part.flag for part in self.parts]]
         flags[flagged] = flagged + 1
@@ -145,7 +149,7 @@ class TableEncoder:
         return inputs
 
     def columns(self, rows: Any) -> list[pd.Series]:
-        """Each part's cells, from a DataFrame in any order or from an array in the parts' own."""
+        """Pick each part's column: by name from a DataFrame, or by position from an array."""
         names = [part.column.name for part in self.parts]
         if not isinstance(rows, pd.DataFrame):
             array = np.asarray(rows)
@@ -155,12 +159,12 @@ class TableEncoder:
                     f"got an array of shape {array.shape}."
                 )
             rows = pd.DataFrame(array, columns=names)
-        found = [str(name) for name in rows.columns]
-        places = {canonical(name): place for place, name in enumerate(found)}
-        places |= {name: place for place, name in enumerate(found) if name in names}
+        given_names = [str(name) for name in rows.columns]
+        places = {canonical(name): place for place, name in enumerate(given_names)}
+        places |= {name: place for place, name in enumerate(given_names) if name in names}
         absent = [name for name in names if name not in places and canonical(name) not in places]
         if absent:
-            others = [name for name in found if name not in names]
+            others = [name for name in given_names if name not in names]
             raise DataError(
                 f"The rows lack columns that the model needs: {', '.join(map(repr, absent[:10]))}. "
                 + (suggestion(absent[0], others) if others else "Add them, empty if unknown.")

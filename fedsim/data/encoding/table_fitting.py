@@ -24,7 +24,10 @@ SCHEMA_NOTE = (
 
 @dataclass(frozen=True)
 class TablePreparation:
-    """`public` holds, by column, the parts that privacy may use for free: constants or declared bounds."""
+    """Fits a table's encoder: from rows, from the parties' summaries, or from public constants.
+
+    `public` holds, by column, the parts that privacy may use for free: constants or declared bounds.
+    """
 
     columns: tuple[Column, ...]
     public: Mapping[str, Part] = field(default_factory=dict)
@@ -56,12 +59,12 @@ class TablePreparation:
         """Make the encoder from all parties' summaries."""
         parts: list[Part] = []
         for column in self.columns:
-            own = [each[column.name] for each in summaries]
+            of_column = [party[column.name] for party in summaries]
             if column.kind == "category":
                 declared = getattr(self.public.get(column.name), "levels", ())
-                parts.append(scaling.one_hot(column, own, declared))
+                parts.append(scaling.one_hot(column, of_column, declared))
             else:
-                parts.append(scaling.scaled_number(column, own, usual.get(column.name), self.cuts_outliers))
+                parts.append(scaling.scaled_number(column, of_column, usual.get(column.name), self.cuts_outliers))
         return TableEncoder(tuple(parts))
 
     @property
@@ -100,7 +103,7 @@ class TablePreparation:
 
 def usual_ranges(ranges: Sequence[ByColumn]) -> ByColumn:
     """Join all parties' ranges, column by column."""
-    return {name: scaling.usual_range([each[name] for each in ranges]) for name in ranges[0]}
+    return {name: scaling.usual_range([party[name] for party in ranges]) for name in ranges[0]}
 
 
 def published_table(

@@ -15,7 +15,7 @@ _MOST_CHANNELS = 4
 
 
 def input_type(given: np.dtype) -> np.dtype:
-    """Integers stay integers, of a kind that torch has. All else is float32."""
+    """Choose the model's input type: integers stay integers that torch has, and all else is float32."""
     if given.kind not in "iu":
         return np.dtype(np.float32)
     return given if given.kind == "i" or given == np.uint8 else np.dtype(np.int64)
@@ -23,7 +23,10 @@ def input_type(given: np.dtype) -> np.dtype:
 
 @dataclass(frozen=True)
 class Unscaled:
-    """Nothing is fitted, so it is its own preparation. An image's channels count as one feature a pixel."""
+    """An encoder that hands rows on unchanged.
+
+    Nothing is fitted, so it is its own preparation. An image's channels count as one feature a pixel.
+    """
 
     input_shape: tuple[int, ...]
     dtype: str
@@ -37,6 +40,7 @@ class Unscaled:
 
     @property
     def feature_shape(self) -> tuple[int, ...]:
+        """A row's shape without its axis of channels."""
         return tuple(side for axis, side in enumerate(self.input_shape) if axis != self._channel_axis)
 
     def encode(self, rows: Any) -> Any:
@@ -69,7 +73,10 @@ class Unscaled:
 def unscaled_dataset(
     name: str, rows: LazyRows, targets: np.ndarray, task: Task, features: Any = None, **rest: Any
 ) -> Dataset:
-    """Rows that are few enough, and not augmented, are held in memory, where the fast paths can take them."""
+    """Make a data set whose rows reach the model unscaled.
+
+    Rows that are few enough, and not augmented, are held in memory, where the fast paths can take them.
+    """
     encoder = Unscaled(rows.shape[1:], rows.dtype.name)
     shape = encoder.feature_shape
     stem = "pixel_" if len(shape) == 2 else "x"
