@@ -82,6 +82,7 @@ class Arrays:
     name: ClassVar[str] = "arrays"
 
     def __post_init__(self) -> None:
+        """Check the options, and that each array has one value for every row of `x`."""
         check_bounds(self.bounds)
         if not flag("scale", self.scale) and set(self.bounds or ()) - {"y"}:
             raise DataError("Arrays with scale=False scales nothing, so only 'y' can have bounds.")
@@ -117,6 +118,7 @@ class Arrays:
         return x
 
     def load(self, seed: int, clients: int | None) -> Dataset:
+        """Make a data set of the arrays: a table, grey images, or rows that stay unscaled."""
         event = None if self.event is None else "event"
         frame = pd.DataFrame({key: _complete(key, getattr(self, key)) for key in ("y", event) if key})
         declared = self.scale and self._values().ndim == 3 and self.task == "auto" and event is None

@@ -19,6 +19,7 @@ def data_folder() -> Path:
 
 
 def sha256(path: Path) -> str:
+    """Compute a file's SHA-256, in hexadecimal."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()

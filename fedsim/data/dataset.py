@@ -17,6 +17,7 @@ from fedsim.types import TEST, UNUSED, Rows
 
 class Encoder(Protocol):
     """Turns raw rows into model inputs."""
+
     @property
     def input_shape(self) -> tuple[int, ...]: ...
 

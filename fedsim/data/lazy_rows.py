@@ -95,9 +95,11 @@ class LazyRows:
 @dataclass(frozen=True)
 class FromArray:
     """A `Reader` of an array, which may be mapped to a file."""
+
     x: np.ndarray
 
     def __call__(self, places: np.ndarray, anew: bool) -> np.ndarray:
+        """Copy the rows at `places`, and release the pages of a mapped file."""
         rows, base = np.array(self.x[places]), self.x
         while isinstance(base.base, np.ndarray):
             base = base.base

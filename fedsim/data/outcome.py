@@ -142,7 +142,7 @@ class Outcome:
             for_classes = " For classes, give dataset.task=classification." if self.event is None else ""
             raise DataError(
                 f"The target '{self.name}' is {role}, but {unread.sum():,} of {len(numbers):,} values are "
-                f"not numbers, such as '{self.cells[unread].iloc[0]}'. Mend them, or empty them to leave "
+                f"not numbers, such as '{self.cells[unread].iloc[0]}'. Fix them, or empty them to leave "
                 f"those rows out.{for_classes}"
             )
         return numbers

@@ -17,6 +17,7 @@ STOPPING_SHARE = 0.1
 
 class Splitter(Protocol):
     """A way to split a data set into folds."""
+
     @property
     def holds_clients_out(self) -> bool:
         """Whether a client may have test rows only. Such a client is scored, and never trains."""
@@ -31,6 +32,7 @@ class RandomSplitter:
     holds_clients_out = False
 
     def __call__(self, dataset: Dataset, folds: int, draws: np.random.Generator) -> list[np.ndarray]:
+        """Split the rows into stratified folds. A single fold takes the data's own test rows, if any."""
         if folds == 1 and dataset.test is not None:
             return [_tested(dataset.test)]
         parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
@@ -58,6 +60,7 @@ class SiteSplitter:
     holds_clients_out = True
 
     def __call__(self, dataset: Dataset, folds: int, draws: np.random.Generator) -> list[np.ndarray]:
+        """Share the sites among folds of about equal size."""
         assert dataset.sites is not None
         sizes = np.bincount(dataset.sites)
         if folds > len(sizes):
@@ -85,6 +88,7 @@ class TimeSplitter:
     holds_clients_out = True
 
     def __call__(self, dataset: Dataset, folds: int, draws: np.random.Generator) -> list[np.ndarray]:
+        """Make a fold for each period. A group that trains is not tested."""
         times = np.arange(len(dataset)) if dataset.times is None else dataset.times
         shares = (
             0.5 + np.arange(folds) / (2 * folds) if folds > 1 else np.array([1 - 1 / _SINGLE_SPLIT_PARTS])

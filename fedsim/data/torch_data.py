@@ -38,6 +38,7 @@ class _Items:
     targets: dict[int, Any] = field(default_factory=dict)
 
     def __call__(self, places: np.ndarray, anew: bool) -> np.ndarray:
+        """Read the items at `places`: with new augmentation if `anew`, and else with a seeded one."""
         if anew:
             return np.stack([self.item(place) for place in places.tolist()])
         rows = []
@@ -75,9 +76,11 @@ class _Items:
 @dataclass(frozen=True)
 class TorchData:
     """The user's torch data set, or a (train, test) pair of them, as a source of rows."""
+
     parts: Sequence[Any]
 
     def load(self, seed: int, clients: int | None) -> Dataset:
+        """Read all items once for their targets, and make a data set of unscaled rows."""
         if not all(hasattr(part, "__len__") and len(part) for part in self.parts):
             raise DataError("A torch data set needs a length above 0, so that its rows can be shared out.")
         sizes = [len(part) for part in self.parts]

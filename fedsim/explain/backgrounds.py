@@ -88,6 +88,7 @@ def from_centres(replies: Sequence[ArrayDict], size: int, generator: np.random.G
 @dataclass(frozen=True)
 class SharedBackground:
     """One way to build a background: each client's summary, how they combine, and what that discloses."""
+
     summarise: Callable[[Rows, np.random.Generator], ArrayDict]
     combine: Callable[[Sequence[ArrayDict], int, np.random.Generator], np.ndarray]
     discloses: str

@@ -21,6 +21,7 @@ class Uni:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Deal each split's rows out to the clients, class by class."""
         owners = np.empty(len(labels), np.int64)
         for split in np.unique(splits):
             rows = np.flatnonzero(splits == split)
@@ -30,6 +31,7 @@ class Uni:
 
 class Natural:
     """One client for each site that the data name."""
+
     def __call__(
         self,
         labels: np.ndarray,
@@ -38,6 +40,7 @@ class Natural:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Give each row to the client of its site."""
         if sites is None:
             raise SettingsError(
                 "partition=natural needs data that say where each row comes from: femnist, or a table with "
@@ -69,6 +72,7 @@ class Shards:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Sort the training rows by label, cut them into shards, and deal the shards out."""
         rows = np.flatnonzero(splits == TRAIN)
         shards = clients * self.per_client
         if shards > len(rows):
@@ -101,6 +105,7 @@ class Labels:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Draw each client's labels, and share each label's rows among the clients that drew it."""
         totals = np.bincount(labels[splits == TRAIN])
         present = np.flatnonzero(totals)
         classes = len(present)
@@ -160,6 +165,7 @@ class Dirichlet:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Draw the clients' class counts until each client has `min_rows`, and assign the rows."""
         totals = np.bincount(labels[splits == TRAIN])
         if clients * self.min_rows > totals.sum():
             raise SettingsError(
@@ -178,6 +184,7 @@ class Dirichlet:
         )
 
     def _draw(self, totals: np.ndarray, clients: int, generator: np.random.Generator) -> np.ndarray:
+        """Draw training counts by client and class. A client that has its even share gets no more."""
         counts, sizes = np.zeros((clients, len(totals)), np.int64), np.zeros(clients, np.int64)
         for label in np.flatnonzero(totals):
             # Some of a Dirichlet draw's shares, scaled to 1, are a Dirichlet draw again.

@@ -51,6 +51,7 @@ class FlowerPartitioner:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Partition the training rows with Flower's partitioner, and the held-out rows likewise."""
         columns = {} if self.table is None else dict(self.table.items())
         columns |= {"label": labels} | ({} if sites is None else {"site": sites})
         rows = generator.permutation(np.flatnonzero(splits == TRAIN))

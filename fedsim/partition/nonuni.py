@@ -46,6 +46,7 @@ class NonUni:
         clients: int,
         generator: np.random.Generator,
     ) -> np.ndarray:
+        """Draw each split's counts by client and class, and assign the rows."""
         totals = [np.bincount(labels[splits == split], minlength=labels.max() + 1) for split in range(3)]
         train = self._counts(TRAIN, totals[TRAIN], clients, None, generator)
         like = None if self.separate_test_draw else train
@@ -121,8 +122,9 @@ class NonUni:
         places = np.minimum(totals // class_minimums, clients)
         if self.min_class_rows is not None and places.sum() < 2 * clients:
             raise SettingsError(
-                f"partition.min_class_rows={self.min_class_rows} asks for {class_minimums[0]} {word} rows in each of "
-                f"two classes at each of {clients} clients, and the smallest class has {totals.min()}. Use "
+                f"partition.min_class_rows={self.min_class_rows} asks for {class_minimums[0]} {word} rows in "
+                f"each of two classes at each of {clients} clients, and the smallest class has "
+                f"{totals.min()}. Use "
                 f"partition.min_class_rows={totals.min() // clients * divisor}, or fewer clients, or null to "
                 "let it scale down."
             )

@@ -40,7 +40,7 @@ def recommended_range(
     margin: float,
     barred: Container[float] = (),
 ) -> Range | None:
-    """Find the range from the ε whose scores stay above `bar`, to the one past which they gain under `margin`.
+    """Find the range from the ε whose scores stay above `bar` to that past which they gain under `margin`.
 
     A `barred` ε does not clear it, whatever its score.
     """

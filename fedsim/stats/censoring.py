@@ -29,12 +29,15 @@ def censoring_weights(times: np.ndarray, events: np.ndarray, at: np.ndarray) -> 
     distinct, at_risk, failed = life_table(times, events)
     left = at_risk - failed
     followed = np.append(1, np.cumprod(np.append(at_risk[1:], 0) / np.maximum(left, 1) + (left == 0)))
-    at_row_time, at_asked_time = followed[np.searchsorted(distinct, times)], followed[np.searchsorted(distinct, at)]
+    at_row_time, at_asked_time = (
+        followed[np.searchsorted(distinct, times)],
+        followed[np.searchsorted(distinct, at)],
+    )
     # Follow-up that ends at that very time has shown the row to be free of the event until then.
     ended = (times[:, None] < at) | ((times[:, None] == at) & (events[:, None] == 1))
-    return np.where(ended, (events / at_row_time)[:, None], 1 / np.where(at_asked_time > 0, at_asked_time, 1)) * np.where(
-        at_asked_time > 0, 1, np.nan
-    )
+    return np.where(
+        ended, (events / at_row_time)[:, None], 1 / np.where(at_asked_time > 0, at_asked_time, 1)
+    ) * np.where(at_asked_time > 0, 1, np.nan)
 
 
 def concordant_pairs(

@@ -129,7 +129,10 @@ class Predictions:
         return np.asarray(self.kinds == (self.task == "survival"))
 
     def outcomes_by(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Give whether each row's event has happened by each time, and its censoring weight: (rows, times)."""
+        """Give whether each row's event has happened by each time, and its censoring weight.
+
+        Both are (rows, times).
+        """
         assert self.events is not None
         happened = (self.labels[:, None] <= times) & (self.events[:, None] == 1)
         return happened, censoring_weights(self.labels, self.events, times)
@@ -151,8 +154,8 @@ class Resamples:
         # Each is (replicates, classes).
         self.n_actual = self.sums(rows.labels, classes)
         self.n_predicted = self.sums(rows.predicted, classes)
-        self.hits = self.sums(rows.labels, classes, rows.labels == rows.predicted)
-        self.total = self.true.sum(axis=1)
+        self.true_positives = self.sums(rows.labels, classes, rows.labels == rows.predicted)
+        self.total = self.n_actual.sum(axis=1)
 
     @property
     def resampled(self) -> bool:
@@ -161,7 +164,7 @@ class Resamples:
     @property
     def shares(self) -> np.ndarray:
         """Each class's share of the rows, (replicates, classes)."""
-        return np.asarray(self.true / self.total[:, None])
+        return np.asarray(self.n_actual / self.total[:, None])
 
     def sums(self, bins: np.ndarray, count: int, values: np.ndarray | None = None) -> np.ndarray:
         """The sum of `values`, or the number of rows, in each of `count` bins."""

@@ -53,7 +53,9 @@ class Classification:
 
     def judged_by(self, metric: str, threshold: float, weighted: bool) -> "Classification":
         refuse_other_task(metric, self.name)
-        needs_two_classes = f"is for two classes, and this target has {len(self.classes)}. Make two with dataset.positive"
+        needs_two_classes = (
+            f"is for two classes, and this target has {len(self.classes)}. Make two with dataset.positive"
+        )
         if not self._binary and threshold != THRESHOLD:
             raise SettingsError(f"threshold {needs_two_classes}, or leave threshold out.")
         if is_auto(metric):
@@ -205,7 +207,9 @@ def _class_warnings(name: str, labels: np.ndarray, classes: Sequence[str]) -> li
     """Warn of classes that have very few rows."""
     counts = np.bincount(labels)
     rare = [
-        f"'{label}' ({count})" for label, count in zip(classes, counts, strict=True) if count < _RARE_CLASS_ROWS
+        f"'{label}' ({count})"
+        for label, count in zip(classes, counts, strict=True)
+        if count < _RARE_CLASS_ROWS
     ]
     if not rare:
         return []

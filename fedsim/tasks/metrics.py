@@ -74,9 +74,9 @@ class Metric:
 
 def _macro_f1(counts: Resamples) -> np.ndarray:
     """The mean F1 over the classes that occur or are predicted, as in scikit-learn."""
-    denominators = counts.true + counts.said
+    denominators = counts.n_actual + counts.n_predicted
     # Zeros in the sum would change its rounding, and with it the round at which training stops.
-    by_class = (2 * counts.hits / denominators).compress(denominators[0] > 0, axis=1)
+    by_class = (2 * counts.true_positives / denominators).compress(denominators[0] > 0, axis=1)
     return np.asarray(np.nansum(by_class, axis=1) / np.count_nonzero(denominators, axis=1))
 
 
@@ -87,7 +87,9 @@ def _auroc(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
 
 def _average_precision(negatives: np.ndarray, positives: np.ndarray) -> np.ndarray:
     false_positives, true_positives = negatives.cumsum(axis=1), positives.cumsum(axis=1)
-    area = (positives * true_positives / np.maximum(true_positives + false_positives, 1)).sum(axis=1) / true_positives[:, -1]
+    area = (positives * true_positives / np.maximum(true_positives + false_positives, 1)).sum(
+        axis=1
+    ) / true_positives[:, -1]
     return np.where(false_positives[:, -1] > 0, area, math.nan)
 
 
@@ -115,10 +117,11 @@ def _calibration_slope(counts: Resamples) -> np.ndarray:
 
 def _recall(name: str, label: int) -> Metric:
     """Make the metric for the recall of one of two classes."""
-    def value(counts: Resamples) -> np.ndarray:
-        return np.asarray(counts.hits[:, label] / counts.true[:, label])
 
-    return _binary(name, name, True, value, share_of=lambda counts: counts.true[0, label], stored=False)
+    def value(counts: Resamples) -> np.ndarray:
+        return np.asarray(counts.true_positives[:, label] / counts.n_actual[:, label])
+
+    return _binary(name, name, True, value, share_of=lambda counts: counts.n_actual[0, label], stored=False)
 
 
 def _errors(counts: Resamples) -> np.ndarray:
@@ -140,14 +143,18 @@ ACCURACY = Metric(
     "accuracy",
     "accuracy",
     True,
-    lambda counts: counts.hits.sum(axis=1) / counts.total,
+    lambda counts: counts.true_positives.sum(axis=1) / counts.total,
     guess=lambda counts: counts.shares.max(axis=1),
     share_of=lambda counts: counts.total[0],
     percent=True,
 )
 # Drawing each answer by the classes' shares scores more than always giving the commonest.
 MACRO_F1 = Metric(
-    "f1_macro", "macro-F1", True, _macro_f1, guess=lambda counts: 1 / np.count_nonzero(counts.true, axis=1)
+    "f1_macro",
+    "macro-F1",
+    True,
+    _macro_f1,
+    guess=lambda counts: 1 / np.count_nonzero(counts.n_actual, axis=1),
 )
 LOSS = Metric(
     "loss",
@@ -187,7 +194,7 @@ MEAN_RISK = _binary(
     "mean_predicted", "mean risk", None, lambda counts: counts.mean(counts.positive), percent=True
 )
 OBSERVED = _binary(
-    "observed", "observed share", None, lambda counts: counts.true[:, 1] / counts.total, percent=True
+    "observed", "observed share", None, lambda counts: counts.n_actual[:, 1] / counts.total, percent=True
 )
 EXCESS_RISK = _binary(
     "calibration",

@@ -97,6 +97,7 @@ class Survival:
         return outputs if outputs.shape[1] > 1 else outputs + np.array(self.baseline, outputs.dtype)
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        """Compute each row's negative log-likelihood under discrete-time hazards."""
         from torch.nn.functional import softplus
 
         logits = outputs.reshape(len(targets), -1)

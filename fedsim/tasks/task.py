@@ -105,7 +105,7 @@ class Task(Protocol):
         """The loss's first and diagonal second derivatives at the outputs, each (rows, outputs)."""
 
     def predict(self, outputs: np.ndarray) -> np.ndarray:
-        """Turn raw outputs into what `Run.predict` gives. Those that are not usable become a neutral guess."""
+        """Turn raw outputs into what `Run.predict` gives. Unusable ones become a neutral guess."""
 
     def usable(self, outputs: np.ndarray) -> bool:
         """Whether the outputs of all rows are finite."""

@@ -89,7 +89,7 @@ def test_a_new_metric_needs_only_its_line_in_the_table(stored, monkeypatch):
         "errors",
         "error rate",
         False,
-        lambda counts: 1 - counts.hits.sum(axis=1) / counts.total,
+        lambda counts: 1 - counts.true_positives.sum(axis=1) / counts.total,
         guess=lambda counts: 1 - counts.shares.max(axis=1),
     )
     monkeypatch.setitem(METRICS, "errors", errors)

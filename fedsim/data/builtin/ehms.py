@@ -63,9 +63,11 @@ CONSTANTS = {
 
 class Ehms(Published):
     """The WUSTL-EHMS-2020 data set: normal network flows and attacks."""
+
     name = "ehms"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
+        """Read the user's copy, or download the published file."""
         place = self.users_copy() or fetch(self.name, data_folder() / "ehms" / FILE, URLS, SHA256)
         file = place / FILE if place.is_dir() else place
         digest = sha256(file)

@@ -61,6 +61,7 @@ def _check_clients(name: str, clients: int | None) -> None:
 
 class BreastCancer:
     """The Wisconsin diagnostic breast cancer table, with malignant as the positive class."""
+
     name = "breast_cancer"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
@@ -79,6 +80,7 @@ class BreastCancer:
 
 class Digits:
     """Handwritten digits of 8 x 8 pixels."""
+
     name = "digits"
 
     def load(self, seed: int, clients: int | None) -> Dataset:

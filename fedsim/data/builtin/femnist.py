@@ -39,6 +39,7 @@ class Femnist(Published):
     name = "femnist"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
+        """Read the drawn writers from LEAF's files or the parquet file, which is downloaded if absent."""
         place = self.users_copy() or data_folder() / "femnist"
         for folder in (place, place / "data"):
             if any(folder.glob("train/*.json")) and not (place / FILE).is_file():

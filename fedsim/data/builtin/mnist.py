@@ -71,6 +71,7 @@ class Mnist(Published):
         return _files_in(raw)
 
     def _read(self, files: list[Path]) -> Dataset:
+        """Make the data set from the four IDX files, and warn of any that is not the published one."""
         arrays, digests = zip(*map(_read_idx, files, [(28, 28), (28, 28), (), ()]), strict=True)
         train, test, labels = arrays[0], arrays[1], np.concatenate(arrays[2:])
         warnings = tuple(

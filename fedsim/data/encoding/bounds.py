@@ -19,7 +19,10 @@ def check_bounds(bounds: Any) -> None:
     """Refuse a `dataset.bounds` that does not give a list for each column."""
     if bounds is not None and not (
         isinstance(bounds, Mapping)
-        and all(isinstance(declared, Sequence) and not isinstance(declared, str) and declared for declared in bounds.values())
+        and all(
+            isinstance(declared, Sequence) and not isinstance(declared, str) and declared
+            for declared in bounds.values()
+        )
     ):
         raise SettingsError(f"dataset.bounds must give, by column, {_FORM}; not {bounds!r}.")
 

@@ -28,6 +28,7 @@ class ImageEncoder:
         return (1, self.height, self.width)
 
     def encode(self, rows: Any) -> np.ndarray:
+        """Check the images' shape, and scale their pixels."""
         pixels = np.asarray(rows)
         shapes = ((self.height, self.width), self.input_shape, (self.height * self.width,))
         if pixels.shape[1:] not in shapes or pixels.dtype.kind not in "biuf":

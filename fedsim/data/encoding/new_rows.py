@@ -66,8 +66,8 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
         # Totals come last, and so move no other row. The training file's rows keep their `row_id`.
         if why != SUMS and sha256(file) != data.get("file_sha256"):
             raise DataError(
-                f"Row {row_numbers[0]} of {file.name} {what}. If it were left out, later predictions would belong "
-                "to other rows. Delete or fix it."
+                f"Row {row_numbers[0]} of {file.name} {what}. If it were left out, later predictions "
+                "would belong to other rows. Delete or fix it."
             )
         notice(f"Warning: row {row_numbers[0]} of {file.name} {what}, and gets no prediction.")
     return frame

@@ -13,6 +13,7 @@ _PARTS: dict[str, Any] = {"Scaled": Scaled, "OneHot": OneHot, "Hashed": Hashed, 
 
 
 def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
+    """Rebuild the encoder that a run stored."""
     if stored["kind"] == "image":
         return ImageEncoder(**{key: value for key, value in stored.items() if key != "kind"})
     if stored["kind"] == "unscaled":

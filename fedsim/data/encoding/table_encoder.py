@@ -54,6 +54,7 @@ class Stepped(Scaled):
         return len(CUTS) + self.flag
 
     def write(self, cells: pd.Series, out: np.ndarray) -> None:
+        """Write an input for each cut, which is set if the value lies beyond that cut."""
         scaled = np.zeros((len(out), 2), np.float32)
         super().write(cells, scaled)
         # Only a step away from the centre sets an input, which keeps rows short, and a missing value at 0.
@@ -74,6 +75,7 @@ class OneHot:
         return len(self.levels)
 
     def write(self, cells: pd.Series, out: np.ndarray) -> None:
+        """Write a 1 for each row's category. An unknown category gets only zeros."""
         codes, keys = self.column.categories(cells)
         if "" not in self.levels:  # pandas reads the category "None" as missing
             keys = np.where(keys == "", "none", keys)
@@ -94,6 +96,7 @@ class Hashed:
     width = 2 * HASH_BUCKETS
 
     def write(self, cells: pd.Series, out: np.ndarray) -> None:
+        """Write each row's category into two hash buckets, for a norm of 1."""
         codes, keys = self.column.categories(cells)
         # pandas reads the category "None" as missing, so the two share their buckets.
         digests = np.array([hashlib.sha256((key or "none").encode()).digest()[0] for key in keys], int)[codes]
@@ -133,6 +136,7 @@ class TableEncoder:
         return flags
 
     def encode(self, rows: Any) -> np.ndarray:
+        """Turn a table's rows into float32 model inputs."""
         columns = self.columns(rows)
         count, (width,) = len(columns[0]), self.input_shape
         if count * width > limits.INPUT_VALUES:

@@ -64,7 +64,9 @@ class TablePreparation:
                 declared = getattr(self.public.get(column.name), "levels", ())
                 parts.append(scaling.one_hot(column, of_column, declared))
             else:
-                parts.append(scaling.scaled_number(column, of_column, usual.get(column.name), self.cuts_outliers))
+                parts.append(
+                    scaling.scaled_number(column, of_column, usual.get(column.name), self.cuts_outliers)
+                )
         return TableEncoder(tuple(parts))
 
     @property
@@ -86,6 +88,7 @@ class TablePreparation:
         return TableEncoder(tuple(parts.values()))
 
     def display(self, rows: pd.DataFrame) -> np.ndarray:
+        """Give the rows as unscaled numbers for figures, with a code for each category."""
         shown = np.empty((len(rows), len(self.columns)))
         for place, column in enumerate(self.columns):
             cells = rows[column.name]

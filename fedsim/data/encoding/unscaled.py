@@ -44,6 +44,7 @@ class Unscaled:
         return tuple(side for axis, side in enumerate(self.input_shape) if axis != self._channel_axis)
 
     def encode(self, rows: Any) -> Any:
+        """Check the rows' shape and type, and convert them to the model's type."""
         if isinstance(rows, LazyRows):
             return rows
         x = np.asarray(rows)
