@@ -12,6 +12,7 @@ MOST_COMPONENTS = 500
 
 
 def widths(key: str, value: Any) -> None:
+    """Check a list of hidden layers' widths."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise SettingsError(f"{key} must be a list of layer widths, such as [64,32], not {value!r}.")
     for width in value:
@@ -20,7 +21,7 @@ def widths(key: str, value: Any) -> None:
 
 
 def check_size(widths: Sequence[int]) -> None:
-    """Of a fully connected model with these layers, its inputs and outputs among them."""
+    """Refuse a fully connected model with too many weights. `widths` includes inputs and outputs."""
     weights = sum((int(inputs) + 1) * int(outputs) for inputs, outputs in pairwise(widths))
     if weights > MOST_WEIGHTS:
         raise SettingsError(
@@ -30,15 +31,18 @@ def check_size(widths: Sequence[int]) -> None:
 
 
 def channels(key: str, value: Any) -> None:
+    """Check the number of scattering channels."""
     if value not in (17, 81):
         raise SettingsError(f"{key} must be 81, or 17 for the first order alone, not {value!r}.")
 
 
 def between(key: str, value: Any, least: int, most: int) -> None:
+    """Check that a value is a whole number from `least` to `most`."""
     if not least <= whole(key, value) <= most:
         raise SettingsError(f"{key} must be from {least} to {most}, not {value!r}.")
 
 
 def pixel_spread(key: str, value: Any) -> None:
+    """Check that the pixels' SD is a number other than 0."""
     if not number(key, value, -math.inf):
         raise SettingsError(f"{key} cannot be 0: x * model.std + model.mean must give the pixels.")

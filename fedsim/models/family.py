@@ -46,7 +46,7 @@ class ModelSpec:
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """Which of a model's weights travel. What does not keeps its value in `start`.
+    """Which of a model's weights clients and server exchange. The others keep their value in `start`.
 
     Strategies see only the `shared` ones, so that no server optimizer steps one of the `buffers`. Tied
     weights travel once, under the name that `aliases` gives.
@@ -64,7 +64,10 @@ class WeightLayout:
         return {name: weights[name] for name in self.buffers}
 
     def assembled(self, shared: Sequence[np.ndarray], buffers: ArrayDict) -> ArrayDict:
-        """Whole weights, in the model's own types: strategies often hand back float64."""
+        """Join shared weights and buffers into a model's whole weights.
+
+        They get the model's own types, since strategies often hand back float64.
+        """
         shapes = [self.start[name].shape for name in self.shared]
         if [np.shape(array) for array in shared] != shapes:
             raise TrainingError(
@@ -73,8 +76,8 @@ class WeightLayout:
             )
         given = {**self.start, **buffers, **dict(zip(self.shared, shared, strict=True))}
         return {
-            name: np.asarray(given[self.aliases.get(name, name)], like.dtype)
-            for name, like in self.start.items()
+            name: np.asarray(given[self.aliases.get(name, name)], initial.dtype)
+            for name, initial in self.start.items()
         }
 
 
@@ -85,12 +88,12 @@ class ServerStep(Protocol):
     """
 
     def sums_like(self, shared: ArrayDict) -> ArrayDict:
-        """Arrays with the names and shapes of those that `Trainer.gradient_sum` gives."""
+        """Give arrays with the names and shapes of those that `Trainer.gradient_sum` returns."""
 
     def __call__(
         self, shared: ArrayDict, mean: ArrayDict, state: ArrayDict, turn: int, /
     ) -> tuple[ArrayDict, ArrayDict]:
-        """New shared weights and state, from the sums' mean over the rows. `state` is empty at first."""
+        """Compute new shared weights and state from the sums' mean. `state` is empty at first."""
 
 
 @runtime_checkable
@@ -112,27 +115,33 @@ class Model(Protocol):
         """Whether clients send sums for the server's step even without privacy, in place of training."""
 
     def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
-        """Its initial weights or those `given`, after `warmup` epochs on synthetic rows."""
+        """Give the initial weights, or those `given`, after `warmup` epochs on synthetic rows."""
 
-    def layout(self, start: ArrayDict) -> WeightLayout: ...
+    def layout(self, start: ArrayDict) -> WeightLayout:
+        """Say which weights are shared, which are buffers, and which are tied."""
 
     def features(
         self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
     ) -> np.ndarray:
-        """What its trainer takes for the rows at `positions`. For most models that is `encode(positions)`."""
+        """Give the trainer's inputs for the rows at `positions`: mostly just `encode(positions)`."""
 
     def trainer(self, optimizer: Optimizer, sgd: PrivateSgd | None = None, custom: bool = False) -> Trainer:
-        """With `sgd`, every step is private for records. With `custom`, `fit` calls all of a `StepRule`."""
+        """Make the trainer for this model.
 
-    def server_step(self, optimizer: Optimizer) -> ServerStep: ...
+        With `sgd`, every step is private for records. With `custom`, `fit` calls all of a `StepRule`.
+        """
+
+    def server_step(self, optimizer: Optimizer) -> ServerStep:
+        """Make the step that the server takes on the clients' sums."""
 
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
-        """Raw outputs, (rows, outputs), for encoded rows."""
+        """Compute the raw outputs, (rows, outputs), for encoded rows."""
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer: ...
+    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+        """Make the function that computes SHAP values at these weights."""
 
     def restored(self, weights: ArrayDict, training: bool = False) -> Any:
-        """A copy for the user's code: for hooks and `Run.model`, or with `training` for a client rule."""
+        """Copy the model for the user's code: hooks and `Run.model`, or with `training` a client rule."""
 
 
 @runtime_checkable
@@ -155,8 +164,8 @@ class AuditedModel(PrivateModel, Protocol):
     ) -> tuple[Model, ArrayDict]:
         """Give the audit's model and its start: this one, with a weight in PROBE for each canary.
 
-        It takes flat features, then a canary's number (-1 for other rows) and loudness. A canary's gradient
-        has its loudness's sign and size, and lies on its own weight alone.
+        It takes flat features, then a canary's number (-1 for other rows) and gradient magnitude. A
+        canary's gradient has that signed magnitude, and lies on its own weight alone.
         """
 
 
@@ -202,6 +211,7 @@ class Family(ABC):
 
     @classmethod
     def centring(cls, private: bool) -> Centring:
+        """Say which statistics of the rows the model needs before it trains."""
         return Centring.NONE
 
     @classmethod
@@ -213,16 +223,16 @@ class Family(ABC):
 
     @classmethod
     def defaults(cls, at: Situation) -> Iterator[Recipe]:
-        """Give its own rules, which win over the general ones."""
+        """Give the family's default settings, which win over the general ones."""
         return iter(())
 
     @classmethod
     def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
-        """Give its own rules for record-level privacy, which win over all others."""
+        """Give the family's defaults for record-level privacy, which win over all others."""
         return iter(())
 
     def settled(self, before: ArrayDict, after: ArrayDict) -> bool:
-        """Without privacy, whether a round that took the weights from `before` to `after` is the last."""
+        """Whether training without privacy has converged, given the weights around the last round."""
         return False
 
     @abstractmethod

@@ -18,18 +18,19 @@ STEPS = "steps"
 
 
 def learning_rate(optimizer: Optimizer, turn: int) -> float:
+    """Give the learning rate after `turn` decays."""
     return optimizer.lr * optimizer.decay**turn
 
 
 def moment_names(optimizer: Optimizer) -> tuple[str, ...]:
-    """The state holds "<moment>/<parameter>" for each of these, and the count of steps."""
+    """Name the optimizer's moments. The state holds "<moment>/<parameter>" for each, and the steps."""
     if optimizer.name == "adam":
         return ("mean", "square")
     return ("velocity",) if optimizer.momentum else ()
 
 
 def working_state(optimizer: Optimizer, state: ArrayDict, parameters: ArrayDict) -> ArrayDict:
-    """A copy of `state` that `step` may change; zeros in place of the first, empty one."""
+    """Copy `state` for `step` to change. The first, empty state becomes zeros."""
     if state:
         return {name: np.array(array) for name, array in state.items()}
     moments = {
@@ -48,7 +49,9 @@ def step(
     turn: int,
     penalised: Mapping[str, Any],
 ) -> None:
-    """Change `parameters` and `state` in place. Parameters with no gradient stay as they are.
+    """Take one optimizer step, changing `parameters` and `state` in place.
+
+    Parameters with no gradient stay as they are.
 
     `penalised` multiplies the weight decay of the parameters that it names: by 0, or by a mask.
     """
@@ -64,8 +67,8 @@ def step(
             mean += (1 - BETA_1) * (direction - mean)
             square *= BETA_2
             square += (1 - BETA_2) * direction * direction
-            spread = square**0.5 / math.sqrt(1 - BETA_2**steps) + EPSILON
-            direction = mean / spread / (1 - BETA_1**steps)
+            denominator = square**0.5 / math.sqrt(1 - BETA_2**steps) + EPSILON
+            direction = mean / denominator / (1 - BETA_1**steps)
         elif optimizer.momentum:
             velocity = state[f"velocity/{name}"]
             velocity *= optimizer.momentum

@@ -64,19 +64,23 @@ class Situation:
 
 
 def adam(lr: float, batch_size: int | None, weight_decay: float = 0.0) -> Recipe:
+    """Make a recipe for Adam."""
     return optimizer("adam", lr, batch_size, 0.0, weight_decay)
 
 
 def sgd(lr: float, batch_size: int | None, momentum: float = 0.0) -> Recipe:
+    """Make a recipe for SGD."""
     return optimizer("sgd", lr, batch_size, momentum, 0.0)
 
 
 def optimizer(*values: Any) -> Recipe:
+    """Make a recipe from an optimizer's name, rate, batch size, momentum and weight decay."""
     keys = ("name", "lr", "batch_size", "momentum", "weight_decay")
     return {f"optimizer.{key}": value for key, value in zip(keys, values, strict=True)}
 
 
 def schedule(rounds: int, local_epochs: int, central_epochs: int) -> Recipe:
+    """Make a recipe for the length of training."""
     return {"rounds": rounds, "local_epochs": local_epochs, "central_epochs": central_epochs}
 
 

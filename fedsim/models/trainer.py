@@ -16,23 +16,26 @@ class StepRule(Protocol):
     """How a strategy changes each step of a torch module's training. Only autograd calls the last three."""
 
     def correction(self) -> ArrayDict | None:
-        """By parameter, what is added to the gradient of each step. A trainer that gets one calls `tell`."""
+        """Give what to add to each step's gradient, by parameter. A trainer that gets it calls `tell`."""
 
     def tell(self, mean_gradient: ArrayDict, /) -> None:
-        """The mean of the steps' gradients, after any noise and before the correction."""
+        """Receive the mean of the steps' gradients, after any noise and before the correction."""
 
     def losses(self, losses: "Tensor", outputs: "Tensor", labels: "Tensor", /) -> "Tensor":
-        """One loss for each example, before class weights. Private steps do not call this."""
+        """Change each example's loss, before class weights. Private steps do not call this."""
 
     def penalty(self, model: "nn.Module", /) -> "Tensor | None":
-        """A term that is added to the batch's mean loss. It sees no rows."""
+        """Give a term to add to the batch's mean loss. It sees no rows."""
 
     def gradients(self, model: "nn.Module", /) -> None:
         """Edit `.grad` in place, after any noise and before the optimizer's step."""
 
 
 class Fit(NamedTuple):
-    """`loss` is the mean over the rows seen. It has no noise: under privacy it stays on the client."""
+    """The result of training on one set of rows.
+
+    `loss` is the mean over the rows seen. It has no noise: under privacy it stays on the client.
+    """
 
     weights: ArrayDict
     state: ArrayDict
@@ -60,7 +63,7 @@ class Trainer(Protocol):
         anchor: ArrayDict | None = None,
         rule: StepRule | None = None,
     ) -> Fit:
-        """One epoch for each generator. `state` is the optimizer's, and is empty at first.
+        """Train for one epoch with each generator. `state` is the optimizer's, and is empty at first.
 
         The proximal term pulls towards `anchor`, or else towards `weights`.
 
@@ -71,10 +74,10 @@ class Trainer(Protocol):
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
-        """What a `ServerStep` steps on: the sum of the rows' finite gradients, clipped, with no noise."""
+        """Sum the rows' finite gradients, clipped but with no noise, for a `ServerStep`."""
 
     def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
-        """The model's raw outputs, (rows, outputs)."""
+        """Compute the model's raw outputs, (rows, outputs)."""
 
 
 class SgdTrainer(Trainer, Protocol):

@@ -22,7 +22,9 @@ DEFAULT_L2 = 1.0
 
 @dataclass(frozen=True)
 class Glm(Family):
-    """`l2` weighs half the slopes' squared norm against the loss summed over all rows.
+    """The family of generalised linear models.
+
+    `l2` weighs half the slopes' squared norm against the loss summed over all rows.
 
     With None, the folds' models take a light penalty, and the coefficients are fitted without one.
     """
@@ -48,6 +50,7 @@ class Glm(Family):
         return CentredLogistic.private_defaults(at)
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
+        """Make a GLM that takes Newton steps, or under privacy a linear model of centred rows."""
         if spec.private:
             from fedsim.models.glm.private import centred_linear  # It imports torch.
 

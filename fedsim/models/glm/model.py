@@ -19,6 +19,8 @@ from fedsim.types import ArrayDict, Rows
 
 @dataclass(frozen=True)
 class GlmModel:
+    """A GLM without privacy, as a `Model`."""
+
     task: Task
     inputs: int
     l2: float
@@ -34,12 +36,17 @@ class GlmModel:
         return {SLOPES: slopes, INTERCEPTS: intercepts}
 
     def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
+        """Give zero weights, or those `given` after checking their shapes."""
         zeros = self.zeros
         if given is None:
             return zeros
-        shapes, found = ({name: array.shape for name, array in each.items()} for each in (zeros, given))
-        if found != shapes:
-            raise SettingsError(f"The weights in start do not fit this GLM: it has {shapes}, not {found}.")
+        shapes, given_shapes = (
+            {name: array.shape for name, array in weights.items()} for weights in (zeros, given)
+        )
+        if given_shapes != shapes:
+            raise SettingsError(
+                f"The weights in start do not fit this GLM: it has {shapes}, not {given_shapes}."
+            )
         return {name: given[name].astype(np.float64) for name in zeros}
 
     def layout(self, start: ArrayDict) -> WeightLayout:
@@ -61,6 +68,7 @@ class GlmModel:
         return linear_explainer(self.task, weights)
 
     def restored(self, weights: ArrayDict, training: bool = False) -> Any:
+        """Copy the weights into a torch module with one linear layer."""
         import torch
 
         layer = torch.nn.utils.skip_init(torch.nn.Linear, self.inputs, len(weights[INTERCEPTS]))
@@ -72,7 +80,10 @@ class GlmModel:
 
 @dataclass
 class NewtonTrainer:
-    """A client sends its derivatives. One set of rows takes the server's step itself, once an epoch."""
+    """Trains a GLM by Newton steps.
+
+    A client sends its derivatives. One set of rows takes the server's step itself, once an epoch.
+    """
 
     task: Task
     step: newton.NewtonStep
@@ -92,8 +103,9 @@ class NewtonTrainer:
         epochs: Sequence[np.random.Generator],
         *,
         class_weights: np.ndarray | None,
-        **idle: Any,
+        **unused: Any,
     ) -> Fit:
+        """Take one Newton step on these rows for each epoch."""
         for generator in epochs:
             totals = self.gradient_sum(weights, rows, generator, class_weights)
             weights, state = self.step(weights, totals, state)
@@ -104,7 +116,10 @@ class NewtonTrainer:
 
 
 def linear_explainer(task: Task, weights: ArrayDict) -> Explainer:
-    """An input's value is its slope times its distance from the background's mean."""
+    """Make the exact SHAP explainer of a linear model.
+
+    An input's value is its slope times its distance from the background's mean.
+    """
     slopes = task.explained(weights[SLOPES].T.astype(np.float64)).T
     offset = task.explained_offset(len(weights[INTERCEPTS]))
 

@@ -18,11 +18,11 @@ _SMALL_STEP, _LONGEST_STEP = 1e-5, 3.0
 
 
 def whitening(hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A basis in which this Hessian is the identity, and the directions in which it is flat."""
-    spread = np.sqrt(np.maximum(np.diag(hessian), 0))
-    spread[spread <= _SINGULAR * spread.max()] = 1
-    values, vectors = np.linalg.eigh(hessian / spread / spread[:, None])
-    curved, vectors = values > _SINGULAR * values[-1], vectors / spread[:, None]
+    """Find a basis in which this Hessian is the identity, and the directions in which it is flat."""
+    scales = np.sqrt(np.maximum(np.diag(hessian), 0))
+    scales[scales <= _SINGULAR * scales.max()] = 1
+    values, vectors = np.linalg.eigh(hessian / scales / scales[:, None])
+    curved, vectors = values > _SINGULAR * values[-1], vectors / scales[:, None]
     return vectors[:, curved] / np.sqrt(values[curved]), vectors[:, ~curved]
 
 
@@ -45,6 +45,7 @@ class NewtonStep:
     def __call__(
         self, shared: ArrayDict, totals: ArrayDict, state: ArrayDict, turn: int = 0
     ) -> tuple[ArrayDict, ArrayDict]:
+        """Take one damped Newton step, or halve the last one if it raised the loss."""
         if "converged" in state:
             return shared, state
         point = flat(shared)
@@ -66,5 +67,8 @@ class NewtonStep:
 
 
 def settled(before: ArrayDict, after: ArrayDict) -> bool:
-    """Newton's method squares its error, so what a small step leaves is far smaller still."""
+    """Whether the last step was small enough to stop.
+
+    Newton's method squares its error, so what a small step leaves is far smaller still.
+    """
     return bool(np.abs(flat(after) - flat(before)).max() < _SMALL_STEP)

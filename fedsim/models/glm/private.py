@@ -16,11 +16,14 @@ from fedsim.types import ArrayDict
 
 @dataclass(frozen=True)
 class CentredLinear(NeuralModel):
+    """A linear torch model with exact SHAP values."""
+
     def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
         return linear_explainer(self.spec.task, weights)
 
 
 def centred_linear(spec: ModelSpec, generator: np.random.Generator) -> CentredLinear:
+    """Make the linear model that trains under privacy, with the spec's fitted weights."""
     with seeded_globals(generator):
         module = centred_logistic(spec.input_shape, spec.task.model_arguments["n_outputs"])
     load_weights(module, weights_of(module) | spec.fitted)

@@ -24,8 +24,8 @@ def with_support(table: pd.DataFrame, encoder: Encoder, terms: Sequence[Term], r
     by_name: dict[str, int] = {}
     of_intercept = count_units(rows.ids)
     for term in terms:
-        own, reference = inputs.counts(term)
-        by_name[term.name] = min(own, reference, by_name.get(term.name, own))
+        with_term, reference = inputs.counts(term)
+        by_name[term.name] = min(with_term, reference, by_name.get(term.name, with_term))
         of_intercept = min(of_intercept, reference)
     support = table["term"].map(by_name).fillna(of_intercept)
     return table.assign(support=support.astype("int64"))
@@ -47,18 +47,19 @@ class _Inputs:
             start = self._starts[term.feature]
             reference = self._column(start + part.levels.index(term.reference)) != 0
             if term.level == OTHER:
-                own = np.asarray(self._x[:, start : start + part.width].sum(axis=1)).ravel() == 0
+                has_level = np.asarray(self._x[:, start : start + part.width].sum(axis=1)).ravel() == 0
             else:
-                own = self._column(term.own) != 0
-            return count_units(self._units[own]), count_units(self._units[reference])
-        values = self._column(term.own)
+                has_level = self._column(term.input_index) != 0
+            return count_units(self._units[has_level]), count_units(self._units[reference])
+        values = self._column(term.input_index)
         if term.level is not None:  # The marker of missing values.
             return count_units(self._units[values != 0]), count_units(self._units[values == 0])
         if isinstance(part, Scaled) and part.flag:
-            values = np.where(self._column(term.own + 1) != 0, np.nan, values)
-        apart = units_off_the_mode(values, self._units)
-        return apart, apart
+            values = np.where(self._column(term.input_index + 1) != 0, np.nan, values)
+        off_the_mode = units_off_the_mode(values, self._units)
+        return off_the_mode, off_the_mode
 
     def _column(self, place: int) -> np.ndarray:
+        """Give one input's values as a dense array."""
         column = self._x[:, [place]]
         return np.ravel(column.toarray() if sparse.issparse(column) else column)

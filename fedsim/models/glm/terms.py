@@ -14,21 +14,24 @@ MISSING, OTHER = "(missing)", "(other)"
 
 @dataclass(frozen=True)
 class Term:
-    """One unit more of a number; or a `level` in place of the `reference`, both as the encoder's keys.
+    """What a coefficient is for: one unit more of a number, or a `level` in place of the `reference`.
 
-    `feature` is its column's place. `own` is the input without which it cannot be estimated. A number's level
-    is "", for its missing values. The level OTHER stands for the categories that have no input.
+    Levels are the encoder's keys.
+
+    `feature` is its column's index, and `input_index` that of the input without which it cannot be estimated.
+    A number's level is "", for its missing values. The level OTHER stands for categories that have no input.
     """
 
     name: str
     feature: int
-    own: int
+    input_index: int
     level: str | None = None
     reference: str | None = None
     reference_name: str = ""
 
 
-def _placed(encoder: TableEncoder) -> Iterator[tuple[Part, int]]:
+def _parts_with_starts(encoder: TableEncoder) -> Iterator[tuple[Part, int]]:
+    """Give each part of the encoder with the index of its first input."""
     ends = np.cumsum([part.width for part in encoder.parts])
     return ((part, int(end) - part.width) for part, end in zip(encoder.parts, ends, strict=True))
 
@@ -36,7 +39,9 @@ def _placed(encoder: TableEncoder) -> Iterator[tuple[Part, int]]:
 def terms_of(
     encoder: Encoder, counts: np.ndarray, features: Sequence[str], spellings: Mapping[str, Mapping[str, str]]
 ) -> list[Term]:
-    """For an encoder without privacy. `counts` are the number of rows, and then the sum of each input.
+    """List the terms of an encoder without privacy.
+
+    `counts` are the number of rows, and then the sum of each input.
 
     A category's reference is its commonest known value, which keeps the other values' intervals narrow.
     """
@@ -44,7 +49,7 @@ def terms_of(
         names = features if len(features) == len(counts) - 1 else [f"x{at}" for at in range(len(counts) - 1)]
         return [Term(name, at, at) for at, name in enumerate(names)]
     terms = []
-    for feature, (part, start) in enumerate(_placed(encoder)):
+    for feature, (part, start) in enumerate(_parts_with_starts(encoder)):
         column = part.column.name
         if isinstance(part, Scaled):
             terms.append(Term(column, feature, start))
@@ -57,7 +62,8 @@ def terms_of(
         reference, spelt = part.levels[place], {**spellings.get(column, {}), "": MISSING}
         levels = [(level, at) for at, level in enumerate(part.levels) if at != place]
         # The reference's input is spare, unless some rows have no input at all.
-        levels += [(OTHER, place)] * bool(rows.sum() < round(counts[0]))
+        if rows.sum() < round(counts[0]):
+            levels.append((OTHER, place))
         against = (reference, spelt.get(reference, reference))
         terms += [
             Term(f"{column}={spelt.get(level, level)}", feature, start + at, level, *against)
@@ -67,7 +73,7 @@ def terms_of(
 
 
 def _inputs(part: Part, level: str | None) -> np.ndarray | None:
-    """A category's inputs; None if the part does not know it."""
+    """Encode one category; None if the part does not know it."""
     inputs = np.zeros((1, part.width))
     if level == OTHER:
         return inputs[0] if isinstance(part, OneHot) else None
@@ -76,24 +82,29 @@ def _inputs(part: Part, level: str | None) -> np.ndarray | None:
 
 
 def _change(part: Part, term: Term) -> np.ndarray | None:
+    """Give how a term changes its part's inputs; None if the part cannot express it."""
     if isinstance(part, Scaled):
         if term.level is None:
             return np.eye(part.width)[0] / part.scale if part.limit else None
         return np.eye(2)[1] if part.flag else None
-    own, reference = _inputs(part, term.level), _inputs(part, term.reference)
-    return None if own is None or reference is None else own - reference
+    level, reference = _inputs(part, term.level), _inputs(part, term.reference)
+    return None if level is None or reference is None else level - reference
 
 
 def contrasts(encoder: Encoder, terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:
-    """The inputs of the row that the intercept stands for, and (terms, inputs): how each term changes them.
+    """Give the inputs of the intercept's row, and how each term changes them, (terms, inputs).
 
     That row has 0 for every number, and every category's reference. A term that this encoder cannot express
     is NaN.
     """
     width = int(np.prod(encoder.input_shape))
     if not isinstance(encoder, TableEncoder):
-        return np.zeros(width), np.eye(width)[[term.own for term in terms]]
-    placed, origin, changes = list(_placed(encoder)), np.zeros(width), np.zeros((len(terms), width))
+        return np.zeros(width), np.eye(width)[[term.input_index for term in terms]]
+    placed, origin, changes = (
+        list(_parts_with_starts(encoder)),
+        np.zeros(width),
+        np.zeros((len(terms), width)),
+    )
     for part, start in placed:
         if isinstance(part, Scaled):
             origin[start] = -part.centre / part.scale
@@ -108,10 +119,10 @@ def contrasts(encoder: Encoder, terms: Sequence[Term]) -> tuple[np.ndarray, np.n
 
 
 def exact_inputs(encoder: Encoder, rows: pd.DataFrame) -> np.ndarray:
-    """`encoder.encode` in double precision: single precision would show in an estimate's sixth digit."""
+    """Encode rows in double precision: single precision would show in an estimate's sixth digit."""
     if not isinstance(encoder, TableEncoder):
         return encoder.encode(rows)
     inputs = np.zeros((len(rows), *encoder.input_shape))
-    for part, start in _placed(encoder):
+    for part, start in _parts_with_starts(encoder):
         part.write(rows[part.column.name], inputs[:, start : start + part.width])
     return inputs

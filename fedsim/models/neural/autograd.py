@@ -28,6 +28,8 @@ from fedsim.types import ArrayDict, Rows
 
 
 class AutogradTrainer:
+    """Trains any torch module by autograd."""
+
     path = "plain"
     thread_safe = False  # Dropout draws from torch's global generator.
 
@@ -45,6 +47,7 @@ class AutogradTrainer:
         self._methods: dict[tuple[int, ...], per_example.Method] = {}
 
     def clipping_method(self, input_shape: tuple[int, ...], dtype: str = "float32") -> per_example.Method:
+        """Give the method for per-example gradients, which is found by trial once for each shape."""
         if input_shape not in self._methods:
             self._methods[input_shape] = clipping_method(self._template, self._task, input_shape, dtype)
         return self._methods[input_shape]
@@ -62,6 +65,7 @@ class AutogradTrainer:
         anchor: ArrayDict | None = None,
         rule: StepRule | None = None,
     ) -> Fit:
+        """Train for one epoch with each generator, by DP-SGD if the trainer is private."""
         model = self._model(weights)
         parameters = trainable(model)
         # A module can keep its batch, and a rule can hook into it. So under privacy the rows meet another.
@@ -71,9 +75,9 @@ class AutogradTrainer:
         )
         state = optimizers.working_state(self._optimizer, state, _arrays(parameters))
         moments = {name: self._tensor(array) for name, array in state.items()}
-        given = rule.correction() if rule else None
-        corrections = {name: self._tensor(each) for name, each in (given or {}).items()}
-        totals = {name: torch.zeros_like(each) for name, each in corrections.items()}
+        correction = rule.correction() if rule else None
+        corrections = {name: self._tensor(array) for name, array in (correction or {}).items()}
+        totals = {name: torch.zeros_like(tensor) for name, tensor in corrections.items()}
         loss, seen, steps = 0.0, 0, 0
         for generator in epochs:
             with seeded_globals(generator), torch.enable_grad():
@@ -88,9 +92,11 @@ class AutogradTrainer:
                     else:
                         batch_loss = self._backward(model, batch, class_weights, rule)
                     # How far dropout has drawn from torch's generator would tell a rule the batch's size.
-                    with nullcontext() if worker is model else seeded_globals(_rule_draws(steps)):
-                        _steer(model, anchors, proximal_mu, rule)
-                    gradient = {name: each.grad for name, each in parameters.items() if each.grad is not None}
+                    with nullcontext() if worker is model else seeded_globals(_rule_generator(steps)):
+                        _add_penalties(model, anchors, proximal_mu, rule)
+                    gradient = {
+                        name: param.grad for name, param in parameters.items() if param.grad is not None
+                    }
                     with torch.no_grad():
                         for name in gradient.keys() & corrections.keys():
                             totals[name] += gradient[name]
@@ -104,6 +110,7 @@ class AutogradTrainer:
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
+        """Sum the rows' finite gradients, clipped if the trainer is private."""
         model = self._model(weights)
         with seeded_globals(generator), torch.enable_grad():
             return self._clipped_sum(model, rows, class_weights)[0]
@@ -124,6 +131,7 @@ class AutogradTrainer:
             return module_outputs(self._model(weights), x)
 
     def _model(self, weights: ArrayDict) -> nn.Module:
+        """Copy the template with these weights, on the device and in training mode."""
         model = copy.deepcopy(self._template)
         load_weights(model, weights)
         return in_training(model.to(self._device))
@@ -132,6 +140,7 @@ class AutogradTrainer:
         return torch.from_numpy(np.array(array)).to(self._device)
 
     def _tensors(self, batch: Rows, class_weights: np.ndarray | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Give a batch's inputs, targets and row weights as tensors on the device."""
         weights = row_weights(batch.y, class_weights)
         x = batch.x.for_training() if isinstance(batch.x, LazyRows) else batch.x
         return self._tensor(x), self._tensor(batch.y), self._tensor(weights)
@@ -139,14 +148,15 @@ class AutogradTrainer:
     def _clipped_sum(
         self, model: nn.Module, batch: Rows, class_weights: np.ndarray | None
     ) -> tuple[ArrayDict, float]:
+        """Sum a batch's clipped per-example gradients, and its losses."""
         method = self.clipping_method(batch.x.shape[1:], batch.x.dtype.name)
         mechanism, total, loss = self._sgd or Mechanism("none"), dict[str, Tensor](), 0.0
         for part in (isinstance(batch.x, LazyRows) and batch.x.chunks()) or [slice(None)]:
             tensors = self._tensors(batch[part], class_weights)
-            sums, own = per_example.clipped_sum(method, model, self._task, mechanism, tensors)
+            sums, part_loss = per_example.clipped_sum(method, model, self._task, mechanism, tensors)
             total, loss = (
-                {name: total[name] + each for name, each in sums.items()} if total else sums,
-                loss + own,
+                {name: total[name] + gradient for name, gradient in sums.items()} if total else sums,
+                loss + part_loss,
             )
         return _arrays(total), loss
 
@@ -156,11 +166,13 @@ class AutogradTrainer:
         """Leave the mean gradient in `.grad`, and return the sum of the losses."""
         x, targets, weights = self._tensors(batch, class_weights)
         # One row has no batch statistics: it is normalised by the running ones.
-        resting = [each for each in model.modules() if len(x) == 1 and is_batch_norm(each) and each.training]
-        for layer in resting:
+        batch_norms = [
+            module for module in model.modules() if len(x) == 1 and is_batch_norm(module) and module.training
+        ]
+        for layer in batch_norms:
             layer.eval()
         outputs = model(x)
-        for layer in resting:
+        for layer in batch_norms:
             layer.train()
         losses = self._task.losses(outputs, targets)
         if rule:
@@ -170,13 +182,15 @@ class AutogradTrainer:
         return loss.item() * len(x)
 
 
-def _rule_draws(step: int) -> np.random.Generator:
-    """For a rule's step, from the seed that torch has in this epoch."""
+def _rule_generator(step: int) -> np.random.Generator:
+    """Make the generator for a rule's step, from the seed that torch has in this epoch."""
     return np.random.default_rng([torch.initial_seed(), step])
 
 
-def _steer(model: nn.Module, anchors: dict[str, Tensor], proximal_mu: float, rule: StepRule | None) -> None:
-    """Add to `.grad` the terms that see no rows."""
+def _add_penalties(
+    model: nn.Module, anchors: dict[str, Tensor], proximal_mu: float, rule: StepRule | None
+) -> None:
+    """Apply to `.grad` the terms that see no rows: the proximal term, and the rule's changes."""
     for name, anchor in anchors.items():
         parameter = model.get_parameter(name)
         if parameter.grad is not None:

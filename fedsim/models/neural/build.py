@@ -37,7 +37,7 @@ def build_model(
     generator: np.random.Generator,
     dtype: str = "float32",
 ) -> nn.Module:
-    """A new model on the CPU, whose initial weights come from `generator`."""
+    """Make and check a new module on the CPU, whose initial weights come from `generator`."""
     if isinstance(plugin.target, nn.Module):
         raise SettingsError(
             f"The model {plugin.name} is already built, but every fold and seed needs a new one. Give its "
@@ -59,20 +59,28 @@ def build_model(
 
 
 def _check_output(name: str, model: nn.Module, input_shape: tuple[int, ...], task: Task, dtype: str) -> None:
-    """The trial also gives lazy layers their weights."""
+    """Try the model on rows of zeros, and refuse it if it fails or gives the wrong shape.
+
+    The trial also gives lazy layers their weights.
+    """
     try:
         with torch.no_grad():
             output = model.eval()(torch.from_numpy(np.zeros((_TRIAL_ROWS, *input_shape), dtype)))
     except (RuntimeError, ValueError) as error:
+        hint = ""
+        if dtype != "float32":
+            hint = " Unscaled integers stay integers: for numbers, convert the rows to float."
         raise SettingsError(
             f"The model {name} cannot take {dtype} rows of the shape {tuple(input_shape)}: {error}. Give it "
-            "an argument named input_shape or n_features, which fedsim fills in."
-            + " Unscaled integers stay integers: for numbers, convert the rows to float."
-            * (dtype != "float32")
+            f"an argument named input_shape or n_features, which fedsim fills in.{hint}"
         ) from error
     in_training(model)
-    allowed = [(count,) for count in task.outputs] + [()] * (1 in task.outputs)
-    if not isinstance(output, torch.Tensor) or output.shape not in [(_TRIAL_ROWS, *each) for each in allowed]:
+    allowed: list[tuple[int, ...]] = [(count,) for count in task.outputs]
+    if 1 in task.outputs:
+        allowed.append(())
+    if not isinstance(output, torch.Tensor) or output.shape not in [
+        (_TRIAL_ROWS, *shape) for shape in allowed
+    ]:
         got = f"the shape {tuple(output.shape)}" if torch.is_tensor(output) else f"a {type(output).__name__}"
         raise SettingsError(
             f"The model {name} must return {' or '.join(map(str, task.outputs))} outputs a row for this "
@@ -82,18 +90,19 @@ def _check_output(name: str, model: nn.Module, input_shape: tuple[int, ...], tas
 
 
 def frozen_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The layers that keep statistics, but whose own weights, or else those of their block, do not train."""
-    found: dict[str, nn.Module] = {}
+    """Find the layers that keep statistics, but whose weights, or else their block's, do not train."""
+    frozen: dict[str, nn.Module] = {}
     for name, layer in model.named_modules():
         if getattr(layer, "track_running_stats", False):
             block = model.get_submodule(name.rpartition(".")[0])
             weights = list(layer.parameters()) or list(block.parameters())
-            found |= {name: layer} if weights and not any(each.requires_grad for each in weights) else {}
-    return found
+            if weights and not any(weight.requires_grad for weight in weights):
+                frozen[name] = layer
+    return frozen
 
 
 def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that are not frozen."""
+    """Find the BatchNorm layers that are not frozen."""
     frozen = frozen_layers(model)
     return {
         name: layer for name, layer in model.named_modules() if is_batch_norm(layer) and name not in frozen
@@ -101,7 +110,7 @@ def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def in_training(model: nn.Module) -> nn.Module:
-    """In training mode, but for frozen layers, which go on using the statistics that they have."""
+    """Put a model in training mode, except for frozen layers, which keep their statistics."""
     model.train()
     for layer in frozen_layers(model).values():
         layer.eval()
@@ -109,10 +118,12 @@ def in_training(model: nn.Module) -> nn.Module:
 
 
 def weights_of(model: nn.Module) -> ArrayDict:
+    """Copy a module's state into NumPy arrays."""
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in model.state_dict().items()}
 
 
 def load_weights(model: nn.Module, weights: ArrayDict) -> None:
+    """Load arrays into a module, and refuse them if their names or shapes do not fit."""
     wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     faults = [f"'{name}' is missing" for name in wanted if name not in weights]
     for name, array in weights.items():
@@ -130,10 +141,10 @@ def load_weights(model: nn.Module, weights: ArrayDict) -> None:
 
 
 def unpenalised(model: nn.Module) -> tuple[str, ...]:
-    """The parameters that a module keeps from weight decay, by naming them in an attribute."""
+    """Name the parameters without weight decay, which a module lists in its `unpenalised`."""
     return tuple(getattr(model, "unpenalised", ()))
 
 
 def trainable(model: nn.Module, recurse: bool = True) -> dict[str, nn.Parameter]:
-    """Tied weights appear once, under their first name."""
-    return {name: each for name, each in model.named_parameters(recurse=recurse) if each.requires_grad}
+    """Give the parameters that train, by name. Tied weights appear once, under their first name."""
+    return {name: weight for name, weight in model.named_parameters(recurse=recurse) if weight.requires_grad}

@@ -35,6 +35,7 @@ class Network(Family):
     disclosure = "the model's weights after training on the rows, and their mean loss"
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
+        """Make the module with the factory, and load the spec's fitted weights."""
         from fedsim.models.neural.build import build_model, load_weights, weights_of  # They import torch.
         from fedsim.models.neural.model import NeuralModel
 
@@ -45,13 +46,16 @@ class Network(Family):
 
 
 class NearLinear(Network):
-    """The default for tables."""
+    """The nearly linear network that is the default for tables."""
 
     follows_client_rows = True
 
     @classmethod
     def defaults(cls, at: Situation) -> Iterator[Recipe]:
-        """One recipe for all tables. docs/models.md says how it was chosen, and what it reaches."""
+        """Choose the schedule and the optimizer from a table's rows and columns.
+
+        docs/models.md says how the recipe was chosen, and what it reaches.
+        """
         rows, batch_size, momentum, against_noise = at.training_rows, None, 0.85, 0.05
         # With full batches all clients take as many steps, so that every row counts the same.
         if rows < 5000:
@@ -73,6 +77,8 @@ class NearLinear(Network):
 
 
 class Logistic(Network):
+    """Logistic regression, trained by gradient steps."""
+
     is_linear = True
 
 
@@ -85,7 +91,7 @@ class CentredLogistic(Logistic):
 
     @classmethod
     def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
-        """Full-batch steps that stop before the noise, or chance in few rows, makes the risks too extreme.
+        """Choose full-batch steps that end before noise, or chance in few rows, makes risks too extreme.
 
         Rows have a mean norm of 4, and so has the clip. The steps' total length is such that the noise moves
         each weight by about 0.2, which is what a prior of that spread would allow.
@@ -97,7 +103,7 @@ class CentredLogistic(Logistic):
         if not at.pooled:
             batches = math.ceil(rows / clients / (at.given.get("batch_size") or rows))
             steps *= at.given.get("local_epochs", 1) * batches
-        multiplier = _whole_multiplier(privacy, steps)
+        multiplier = _overall_multiplier(privacy, steps)
         sensitivity = clip if privacy.neighbours == "zero_out" else 2 * clip
         whole_noises = 1 if at.pooled and not at.at_sites else clients
         noise = sensitivity * multiplier * math.sqrt(whole_noises) / rows
@@ -110,8 +116,8 @@ class CentredLogistic(Logistic):
         }
 
 
-def _whole_multiplier(privacy: Privacy, steps: int) -> float:
-    """Roughly the SD of the noise in the mean of all steps' sums, over the sensitivity."""
+def _overall_multiplier(privacy: Privacy, steps: int) -> float:
+    """Estimate the SD of the noise in the mean of all steps' sums, over the sensitivity."""
     laplace = privacy.mechanism == "laplace"
     if privacy.noise_multiplier:
         return privacy.noise_multiplier * math.sqrt((2 if laplace else 1) / steps)
@@ -127,6 +133,7 @@ class Cnn(Network):
 
     @classmethod
     def check_input(cls, name: str, input_shape: tuple[int, ...], private: bool) -> None:
+        """Refuse rows that are not images, or are too small."""
         if len(input_shape) != 3 or min(input_shape[1:]) < cls.least_side:
             raise SettingsError(
                 f"The model {name} takes images (channels, height, width) of at least {cls.least_side} x "
@@ -140,6 +147,8 @@ class FemnistCnn(Cnn):
 
 
 class TanhCnn(Cnn):
+    """The CNN with tanh units, which is tuned for privacy."""
+
     @classmethod
     def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
         yield sgd(2.0 if at.pooled else 1.0, None) | {"rounds": 100, "participation": 0.2}
@@ -164,7 +173,10 @@ class Scattering(Cnn):
 
     @classmethod
     def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
-        """Nearly every gradient is clipped, so the rate is a step length over the clip."""
+        """Choose the clip, the rounds and the rate for the mechanism and the trust model.
+
+        Nearly every gradient is clipped, so the rate is a step length over the clip.
+        """
         clip, rounds, step, momentum = (0.05, 80, 30, 0.9) if at.pooled else (0.05, 40, 20, 0.6)
         if at.privacy.mechanism == "laplace":
             clip, rounds, step, momentum = 0.3, 6, 28_000, 0.8
@@ -190,6 +202,7 @@ class Whitened(Scattering):
 
     @classmethod
     def check_input(cls, name: str, input_shape: tuple[int, ...], private: bool) -> None:
+        """Refuse also images that are too large."""
         super().check_input(name, input_shape, private)
         if math.prod(input_shape) > _MOST_WHITENED_VALUES:
             raise SettingsError(
@@ -200,6 +213,7 @@ class Whitened(Scattering):
 
     @classmethod
     def defaults(cls, at: Situation) -> Iterator[Recipe]:
+        """Add the pixel scaling and the kind of drawings that suit a built-in data set."""
         yield from super().defaults(at)
         if at.dataset == "femnist":  # Its ink is dark, and the drawings' is light.
             mean, std = at.pixel_scaling
@@ -209,14 +223,15 @@ class Whitened(Scattering):
 
     @classmethod
     def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
-        """Most gradients are clipped, so the rate is a step length over the clip."""
+        """Choose the components, the clip, the rounds and the rate for private training.
+
+        Most gradients are clipped, so the rate is a step length over the clip.
+        """
         components, clip, rounds, step, momentum = (
             (500, 0.1, 40, 45, 0.8) if at.pooled else (150, 0.05, 30, 10, 0.7)
         )
-        if (
-            at.dataset == "fashion_mnist" and at.pooled
-        ):  # Its classes overlap: a small clip makes it too sure.
-            clip = 0.4
+        if at.dataset == "fashion_mnist" and at.pooled:
+            clip = 0.4  # Its classes overlap: a small clip makes it too sure.
         if at.privacy.mechanism == "laplace":
             components, clip, rounds, step, momentum = 80, 0.9, 8, 540, 0.6
         rate = step / clip if at.privacy.noisy else step

@@ -21,7 +21,10 @@ _CHUNK_ROWS = 1000
 
 
 class FixedFeatures(nn.Module):
-    """`head(fixed(x))`. The first module of `fixed` is the costly one: its `repr` must name its settings."""
+    """A trained head on fixed features.
+
+    `head(fixed(x))`. The first module of `fixed` is the costly one: its `repr` must name its settings.
+    """
 
     def __init__(self, fixed: nn.Sequential, head: nn.Module) -> None:
         super().__init__()
@@ -32,14 +35,14 @@ class FixedFeatures(nn.Module):
         return self.head(self.fixed(x))
 
     def precomputed(self) -> nn.Module:
-        """The model for rows that are already features. Its weights have the same names."""
+        """Give the model for rows that are already features. Its weights have the same names."""
         return nn.Sequential(OrderedDict(head=self.head))
 
 
 def fixed_features(
     model: FixedFeatures, x: np.ndarray, order: np.ndarray, cache_folder: Path | None, workers: int
 ) -> np.ndarray:
-    """The features of `x[order]`. Each chunk of `x` is cached by content, before its normalisation."""
+    """Compute the features of `x[order]`. Each chunk is cached by content, before normalisation."""
     costly, finish = model.fixed[0], model.fixed[1:]
     recipe = f"{costly!r} {torch.__version__} {x.shape[1:]}".encode()
     recipe += Path(inspect.getfile(type(costly))).read_bytes()
@@ -50,6 +53,7 @@ def fixed_features(
 
     @torch.no_grad()
     def fill(start: int) -> None:
+        """Fill in the features of the rows that lie in the chunk at `start`."""
         places = np.flatnonzero((order >= start) & (order < start + _CHUNK_ROWS))
         if not len(places):
             return
@@ -72,7 +76,7 @@ def fixed_features(
 def cached_array(
     folder: Path | None, key: bytes, make: Callable[[], np.ndarray], failures: list[OSError]
 ) -> np.ndarray:
-    """The array that `folder` holds for `key`, or else a new one. A failure to keep it joins `failures`."""
+    """Read the array cached for `key`, or make and cache it. A failure to write joins `failures`."""
     if folder is None:
         return make()
     path = folder / f"{hashlib.sha256(key).hexdigest()[:32]}.npy"
@@ -87,12 +91,12 @@ def cached_array(
 
 
 def _checksum(array: np.ndarray) -> int:
-    """A CRC, since a cache can hold gigabytes."""
+    """Compute an array's CRC, which is fast enough for a cache of gigabytes."""
     return zlib.crc32(np.ascontiguousarray(array).data, zlib.crc32(f"{array.dtype}{array.shape}".encode()))
 
 
 def _read(path: Path) -> np.ndarray | None:
-    """None for a file that is absent or damaged. A file holds its array, and then that array's checksum."""
+    """Read a cached array and verify its checksum; None if the file is absent or damaged."""
     if not os.path.isfile(path):  # noqa: PTH113 - it never raises
         return None
     # A damaged header fails in many ways, since NumPy reads it as Python.
@@ -105,6 +109,7 @@ def _read(path: Path) -> np.ndarray | None:
 
 
 def _write(path: Path, array: np.ndarray) -> None:
+    """Write an array and then its checksum to a file, atomically."""
     # Several processes may fill one cache at once, so each writes under a name of its own.
     partial = path.with_name(f".{uuid.uuid4().hex}.npy")
     path.parent.mkdir(parents=True, exist_ok=True)

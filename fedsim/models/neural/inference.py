@@ -15,7 +15,7 @@ _CHUNK_ROWS = 256
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for the length of the block; afterwards each submodule has its own mode back."""
+    """Put a model in evaluation mode for the block, and then restore each submodule's mode."""
     rates: list[tuple[nn.RNNBase, float]] = []
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
@@ -35,7 +35,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def module_outputs(model: nn.Module, x: np.ndarray) -> np.ndarray:
-    """(n, outputs) in evaluation mode. The model is handed back in the mode that it came in."""
+    """Compute a module's outputs, (rows, outputs), in evaluation mode and in chunks."""
     device = next(model.parameters()).device
     with evaluating(model):
         # With no rows, one row of zeros tells how many outputs there are.

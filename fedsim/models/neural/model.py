@@ -43,7 +43,7 @@ _FUSED_WIDTH = 256
 
 @dataclass(frozen=True)
 class NeuralModel:
-    """`module` is a template on the CPU, which is copied and never changed."""
+    """A torch module as a `Model`. `module` is a template on the CPU, which is never changed."""
 
     module: nn.Module
     spec: ModelSpec
@@ -55,12 +55,14 @@ class NeuralModel:
         return self.module.precomputed() if isinstance(self.module, FixedFeatures) else self.module
 
     def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
+        """Give the trained part's initial weights, or those `given`, after any warm-up."""
         weights = weights_of(self.module if given is None else self.restored(given))
         if warmup:
             weights = warm_up(self.module, weights, self.spec, warmup, generator)
         return {name: weights[name] for name in self._trained_part.state_dict()}
 
     def layout(self, start: ArrayDict) -> WeightLayout:
+        """Sort the weights into trainable ones, buffers that change, and aliases of tied ones."""
         first: dict[int, str] = {}
         tensors = self.module.state_dict(keep_vars=True)
         aliases = {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
@@ -72,13 +74,14 @@ class NeuralModel:
     def features(
         self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
     ) -> np.ndarray:
+        """Encode the rows, and pass them through the model's fixed stage if it has one."""
         if not isinstance(self.module, FixedFeatures):
             return encode(positions)
         cache = data_folder() / "features"
         return fixed_features(self.module, encode(slice(None)), positions, cache, self.spec.workers)
 
     def trainer(self, optimizer: Optimizer, sgd: PrivateSgd | None = None, custom: bool = False) -> Trainer:
-        """A fast path that knows the module, or else autograd."""
+        """Choose the fastest trainer that can train the module, or else autograd."""
         module, task, device = self._trained_part, self.spec.task, self.spec.device
         if self.spec.fast and not custom and device != "cpu" and self.goes_together:
             from fedsim.models.neural.together import TogetherTrainer
@@ -117,35 +120,36 @@ class NeuralModel:
 
     @cached_property
     def operations(self) -> int:
-        """About how many one row takes in a step: the backward pass has twice the forward pass's."""
+        """About how many FLOPs a row takes in a step. The backward pass has twice the forward's."""
         from torch.utils.flop_counter import FlopCounterMode
 
         if isinstance(self.module, FixedFeatures):
-            return 6 * sum(each.numel() for each in trainable(self.module).values())
+            return 6 * sum(weight.numel() for weight in trainable(self.module).values())
         with FlopCounterMode(display=False) as counter:
             module_outputs(self.module, np.zeros((1, *self.spec.input_shape), self.spec.dtype))
         return 3 * counter.get_total_flops()
 
     @property
     def why_slow(self) -> str:
-        """Empty if the kernels know it."""
+        """Why the kernels cannot train the module; empty if they can."""
         return self._network if isinstance(self._network, str) else ""
 
     def server_step(self, optimizer: Optimizer) -> ServerStep:
         return GradientStep(optimizer, unpenalised(self.module))
 
     def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
+        """Refuse a module that keeps statistics of the rows, or that cannot be clipped by example."""
         refuse_running_statistics(self.module)
         trainer = self.trainer(optimizer, sgd)
         if sgd and isinstance(trainer, AutogradTrainer) and not isinstance(self.module, FixedFeatures):
-            trainer.clipping_method(
-                self.spec.input_shape, self.spec.dtype
-            )  # refuses a module that mixes rows
+            # It refuses a module that mixes rows.
+            trainer.clipping_method(self.spec.input_shape, self.spec.dtype)
 
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
         return module_outputs(self.restored(weights), x)
 
     def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+        """Make the SHAP explainer: fedsim's expected gradients, or one of shap's own."""
         spec = self.spec
         before = [] if spec.dtype == "float32" else [AsType(spec.dtype)]
         module = nn.Sequential(*before, self.restored(weights), Readout(spec.task))
@@ -153,15 +157,16 @@ class NeuralModel:
         offset = spec.task.explained_offset(self.outputs(weights, no_rows).shape[1])
 
         def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
-            x, background = (np.asarray(each, np.float32) for each in (rows.x, background))
-            work = (module, x, spec.task.explained_index(rows.y), background, samples, generator)
+            x, background = (np.asarray(array, np.float32) for array in (rows.x, background))
+            arguments = (module, x, spec.task.explained_index(rows.y), background, samples, generator)
             if method == "expected_gradients":
-                return expected_gradients(*work, workers=spec.workers, fast=spec.fast).shifted(offset)
-            return library_values(method, *work).shifted(offset)
+                return expected_gradients(*arguments, workers=spec.workers, fast=spec.fast).shifted(offset)
+            return library_values(method, *arguments).shifted(offset)
 
         return explain
 
     def restored(self, weights: ArrayDict, training: bool = False) -> nn.Module:
+        """Copy the module with these weights onto the device; with `training`, only its trained part."""
         module = copy.deepcopy(self._trained_part if training else self.module)
         fixed = weights_of(module) if isinstance(module, FixedFeatures) else {}
         load_weights(module, {name: fixed[name] for name in fixed if name.startswith("fixed.")} | weights)
@@ -185,8 +190,9 @@ class NeuralModel:
 class WithCanaries(nn.Module):
     """A model with one more weight for each canary, which changes no output.
 
-    A row's last two inputs are its canary's number and loudness. A canary's gradient lies on its own weight
-    and is far too long, so the real clipping has to cut it, and only the real noise can hide its sign.
+    A row's last two inputs are its canary's number and gradient magnitude. That gradient lies on the
+    canary's own weight and is far too long, so the real clipping has to cut it, and only the real noise can
+    hide its sign.
     """
 
     def __init__(self, model: nn.Module, input_shape: tuple[int, ...], canaries: int) -> None:
@@ -197,9 +203,10 @@ class WithCanaries(nn.Module):
         nn.init.zeros_(self.probe.weight)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        number, loudness = x[:, -2:-1], x[:, -1:]
+        """Give the model's outputs for real rows, and for canaries zeros with a gradient on the probe."""
+        number, magnitude = x[:, -2:-1], x[:, -1:]
         outputs = self.model(x[:, :-2].reshape(len(x), *self.input_shape)).reshape(len(x), -1)
-        signal = self.probe(loudness * (number == torch.arange(self.probe.in_features, device=x.device)))
+        signal = self.probe(magnitude * (number == torch.arange(self.probe.in_features, device=x.device)))
         # A canary's outputs are zero and its target is fixed, so its gradient never fades.
         return outputs * (number < 0) + nn.functional.pad(signal - signal.detach(), (outputs.shape[1] - 1, 0))
 
@@ -211,7 +218,7 @@ _OPTIMIZER = Optimizer(name="adam", lr=1e-3, batch_size=64, momentum=0, weight_d
 def warm_up(
     model: nn.Module, weights: ArrayDict, spec: ModelSpec, epochs: int, generator: np.random.Generator
 ) -> ArrayDict:
-    """Teach the model one random pattern for each stratum, under noise. Images are blurred."""
+    """Pretrain on synthetic rows: a random pattern for each stratum, plus noise. Images are blurred."""
     from scipy.ndimage import gaussian_filter
 
     task, input_shape = spec.task, spec.input_shape

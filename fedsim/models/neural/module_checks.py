@@ -14,7 +14,8 @@ _RESHAPING = ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice", "Ali
 _MOST_TRIED = 50
 
 
-def _last_step(outputs: Tensor) -> str:
+def _last_operation(outputs: Tensor) -> str:
+    """Name the last operation behind `outputs` that is more than a reshaping."""
     step = outputs.grad_fn
     while step is not None and step.name().startswith(_RESHAPING):
         step = step.next_functions[0][0]
@@ -22,10 +23,10 @@ def _last_step(outputs: Tensor) -> str:
 
 
 def check_ending(module: nn.Module, name: str, task: Task, x: np.ndarray) -> list[str]:
-    """Refuses a model that could only call every row positive. Returns warnings."""
+    """Warn of a model that ends in a Sigmoid or Softmax, and refuse it if its output is one logit."""
     with evaluating(module):
         outputs = module(torch.tensor(x))
-    if (step := _last_step(outputs)) not in ("Sigmoid", "Softmax"):
+    if (step := _last_operation(outputs)) not in ("Sigmoid", "Softmax"):
         return []
     cause = f"The model {name} ends in a {step}, but fedsim takes its outputs as they would be before one"
     if task.name == "classification" and outputs[0].numel() == 1:
@@ -34,6 +35,7 @@ def check_ending(module: nn.Module, name: str, task: Task, x: np.ndarray) -> lis
 
 
 def check_tokens(module: nn.Module, name: str, like: np.ndarray, extremes: Sequence[float]) -> None:
+    """Refuse rows whose smallest or largest token is outside the model's embedding."""
     for token in extremes:
         try:
             with evaluating(module), torch.no_grad():
@@ -50,15 +52,15 @@ def check_tokens(module: nn.Module, name: str, like: np.ndarray, extremes: Seque
 
 
 def without_gradient(module: nn.Module, x: np.ndarray) -> np.ndarray:
-    """For each input, whether it moves the outputs although no gradient reaches it."""
-    rows, found = torch.tensor(x, requires_grad=True), np.zeros(x[0].size, bool)
+    """Mark the inputs that change the outputs although no gradient reaches them."""
+    rows, marked = torch.tensor(x, requires_grad=True), np.zeros(x[0].size, bool)
     with evaluating(module):
         outputs = module(rows.clone())
         total = (outputs * torch.rand_like(outputs)).sum()
         gradients = torch.autograd.grad(total, rows, allow_unused=True)[0] if total.requires_grad else None
-        flat = ~found if gradients is None else (gradients.reshape(len(x), -1) == 0).all(dim=0).numpy()
+        flat = ~marked if gradients is None else (gradients.reshape(len(x), -1) == 0).all(dim=0).numpy()
         for place in np.flatnonzero(flat)[:_MOST_TRIED]:
             moved = x.reshape(len(x), -1).copy()
             moved[:, place] = np.roll(moved[:, place], 1)
-            found[place] = not torch.allclose(module(torch.tensor(moved.reshape(x.shape))), outputs)
-    return found.reshape(x.shape[1:])
+            marked[place] = not torch.allclose(module(torch.tensor(moved.reshape(x.shape))), outputs)
+    return marked.reshape(x.shape[1:])

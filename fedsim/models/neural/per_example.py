@@ -28,11 +28,13 @@ class Gradients:
     right: Tensor | None = None
 
     def norms(self, order: int) -> Tensor:
+        """Compute each example's gradient norm, without forming the outer product."""
         sides = [self.left] if self.right is None else [self.left, self.right]
         norms = torch.stack([torch.linalg.vector_norm(side, order, dim=1) for side in sides]).double()
         return (norms + LEAST_NORM).prod(0)
 
     def total(self, factors: Tensor, kept: Tensor | slice) -> Tensor:
+        """Sum the `kept` examples' gradients, each times its factor."""
         if self.right is None:
             return factors[kept].to(self.left) @ self.left[kept]
         return (self.left[kept] * factors[kept, None].to(self.left)).T @ self.right[kept]
@@ -45,23 +47,23 @@ Method = Callable[[nn.Module, Task, Tensor, Tensor, Tensor], tuple[dict[str, Gra
 def clipped_sum(
     method: Method, model: nn.Module, task: Task, mechanism: Mechanism, batch: tuple[Tensor, Tensor, Tensor]
 ) -> tuple[dict[str, Tensor], float]:
-    """The sum of the clipped gradients, and of the losses, of the examples whose gradient is finite."""
+    """Sum the clipped gradients, and the losses, of the examples whose gradient is finite."""
     x, targets, weights = batch
     parameters = trainable(model)
     totals = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     loss = 0.0
     # Methods that store whole gradients keep a chunk's under 128 MB.
-    fitting = max(1, 2**25 // sum(parameter.numel() for parameter in parameters.values()))
-    for part in chunks(len(x), _CHUNK_ROWS if method is by_layer else min(_CHUNK_ROWS, fitting)):
+    rows_in_memory = max(1, 2**25 // sum(parameter.numel() for parameter in parameters.values()))
+    for part in chunks(len(x), _CHUNK_ROWS if method is by_layer else min(_CHUNK_ROWS, rows_in_memory)):
         gradients, losses = method(model, task, x[part], targets[part], weights[part])
         if not gradients:
             continue
-        by_parameter = torch.stack([each.norms(mechanism.order) for each in gradients.values()])
+        by_parameter = torch.stack([gradient.norms(mechanism.order) for gradient in gradients.values()])
         norms = torch.linalg.vector_norm(by_parameter, mechanism.order, dim=0)
         factors = torch.from_numpy(mechanism.factors(norms.cpu().numpy())).to(x.device)
         kept = slice(None) if factors.all() else factors > 0
-        for name, each in gradients.items():
-            totals[name] += each.total(factors, kept).reshape(totals[name].shape)
+        for name, gradient in gradients.items():
+            totals[name] += gradient.total(factors, kept).reshape(totals[name].shape)
         loss += float(losses[kept].sum())
     return totals, loss
 
@@ -69,7 +71,10 @@ def clipped_sum(
 def by_layer(
     model: nn.Module, task: Task, x: Tensor, targets: Tensor, weights: Tensor
 ) -> tuple[dict[str, Gradients], Tensor]:
-    """From each Linear and Conv2d layer's input and output gradient, in one backward pass."""
+    """Compute per-example gradients in one backward pass, for Linear and Conv2d layers.
+
+    They follow from each layer's input and its output's gradient.
+    """
     calls: list[tuple[nn.Module, Tensor, Tensor]] = []
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -77,7 +82,7 @@ def by_layer(
             calls.append((layer, inputs[0].detach(), output))
         return output.clone()  # An in-place activation must not change the recorded output.
 
-    hooks = [each.register_forward_hook(record) for each in model.modules() if is_known_layer(each)]
+    hooks = [module.register_forward_hook(record) for module in model.modules() if is_known_layer(module)]
     try:
         losses = task.losses(model(x), targets) * weights
     finally:
@@ -98,7 +103,7 @@ def by_layer(
         for parameter, gradients in ((layer.weight, weight), (layer.bias, Gradients(bias))):
             if id(parameter) in names:
                 uses[names[id(parameter)]].append(gradients)
-    return {name: _added(each) for name, each in uses.items()}, losses.detach()
+    return {name: _sum_of_uses(parts) for name, parts in uses.items()}, losses.detach()
 
 
 def is_known_layer(module: nn.Module) -> bool:
@@ -106,6 +111,7 @@ def is_known_layer(module: nn.Module) -> bool:
 
 
 def _linear_gradients(inputs: Tensor, output_gradient: Tensor) -> Gradients:
+    """Compute the per-example gradients of a Linear layer's weight."""
     inputs = inputs.reshape(*output_gradient.shape[:2], -1)
     if output_gradient.shape[1] == 1:
         return Gradients(output_gradient[:, 0], inputs[:, 0])
@@ -113,6 +119,7 @@ def _linear_gradients(inputs: Tensor, output_gradient: Tensor) -> Gradients:
 
 
 def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, output_gradient: Tensor) -> Gradients:
+    """Compute the per-example gradients of a Conv2d layer's weight."""
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
     patches = functional.pad(inputs, padding_by_side(layer), mode)
     for axis, size, stride, gap in zip((2, 3), layer.kernel_size, layer.stride, layer.dilation, strict=True):
@@ -124,20 +131,23 @@ def _convolution_gradients(layer: nn.Conv2d, inputs: Tensor, output_gradient: Te
     return Gradients(gradients.flatten(1))
 
 
-def _added(uses: list[Gradients]) -> Gradients:
-    """A parameter that is used twice has one gradient, whose norm is not that of its parts."""
+def _sum_of_uses(uses: list[Gradients]) -> Gradients:
+    """Add up a parameter's gradients from each of its uses.
+
+    A parameter that is used twice has one gradient, whose norm is not that of its parts.
+    """
     if len(uses) == 1:
         return uses[0]
     whole = [
-        each.left if each.right is None else (each.left[:, :, None] * each.right[:, None]).flatten(1)
-        for each in uses
+        use.left if use.right is None else (use.left[:, :, None] * use.right[:, None]).flatten(1)
+        for use in uses
     ]
     return Gradients(torch.stack(whole).sum(0))
 
 
 @cache
 def opacus() -> ModuleType:
-    """Opacus, whose import would otherwise configure the root logger."""
+    """Import Opacus without letting it configure the root logger."""
     placeholder = logging.NullHandler()  # basicConfig leaves alone a root logger that has a handler.
     logging.root.addHandler(placeholder)
     try:
@@ -150,17 +160,18 @@ def opacus() -> ModuleType:
 def by_opacus(
     model: nn.Module, task: Task, x: Tensor, targets: Tensor, weights: Tensor
 ) -> tuple[dict[str, Gradients], Tensor]:
+    """Compute per-example gradients with Opacus's hooks."""
     wrapped = opacus().GradSampleModule(model, loss_reduction="sum", strict=False)
     try:
         # An input that needs a gradient keeps torch from warning about the backward hooks.
         losses = task.losses(wrapped(x.clone().requires_grad_().clone()), targets) * weights
         losses.sum().backward()
-        samples = {name: getattr(each, "grad_sample", None) for name, each in trainable(model).items()}
+        samples = {name: getattr(weight, "grad_sample", None) for name, weight in trainable(model).items()}
     finally:
         wrapped.to_standard_module()
         model.zero_grad()
     gradients = {
-        name: Gradients(each.reshape(len(x), -1)) for name, each in samples.items() if each is not None
+        name: Gradients(sample.reshape(len(x), -1)) for name, sample in samples.items() if sample is not None
     }
     return gradients, losses.detach()
 
@@ -168,12 +179,12 @@ def by_opacus(
 def by_row(
     model: nn.Module, task: Task, x: Tensor, targets: Tensor, weights: Tensor
 ) -> tuple[dict[str, Gradients], Tensor]:
-    """One backward pass for each example: slow, and right for any model."""
+    """Compute per-example gradients by one backward pass each: slow, and right for any model."""
     parameters = trainable(model)
     losses, by_example = [], []
     for row in range(len(x)):
         loss = task.losses(model(x[row, None].clone()), targets[row, None])[0] * weights[row]
         by_example.append(torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True))
         losses.append(loss.detach())
-    stacked = (torch.stack(each).reshape(len(x), -1) for each in zip(*by_example, strict=True))
+    stacked = (torch.stack(gradients).reshape(len(x), -1) for gradients in zip(*by_example, strict=True))
     return dict(zip(parameters, map(Gradients, stacked), strict=True)), torch.stack(losses)

@@ -20,7 +20,10 @@ _REMEDY = "Use GroupNorm or LayerNorm in its place, or privacy.unit=client."
 
 
 def refuse_running_statistics(model: nn.Module) -> None:
-    """No guarantee, for records or for clients, covers what such a layer keeps."""
+    """Refuse a model with a layer that keeps running statistics and is not frozen.
+
+    No guarantee, for records or for clients, covers what such a layer keeps.
+    """
     for name, layer in model.named_modules():
         if getattr(layer, "track_running_stats", False) and name not in frozen_layers(model):
             raise SettingsError(
@@ -30,6 +33,7 @@ def refuse_running_statistics(model: nn.Module) -> None:
 
 
 def refuse_batch_statistics(model: nn.Module) -> None:
+    """Refuse a model with a layer that takes statistics over rows, as BatchNorm does."""
     refuse_running_statistics(model)
     for name, layer in batch_norms(model).items():
         raise SettingsError(
@@ -41,7 +45,7 @@ def refuse_batch_statistics(model: nn.Module) -> None:
 def clipping_method(
     model: nn.Module, task: Task, input_shape: tuple[int, ...], dtype: str = "float32"
 ) -> per_example.Method:
-    """The fastest method that agrees with one backward pass for each example.
+    """Find the fastest method for per-example gradients that agrees with `by_row`.
 
     The faster ones go wrong in silence when a weight is used outside its layer, or when a layer's first
     axis is not the examples.
@@ -66,32 +70,39 @@ def clipping_method(
         else:
             return per_example.by_row
         try:
-            found = _trial_sum(method, trial, task, x)
+            actual = _trial_sum(method, trial, task, x)
         except (RuntimeError, ValueError, IndexError, TypeError, AttributeError):
             return per_example.by_row  # The model itself ran above, so the method does not suit it.
-    agree = all((found[name] - each).norm() <= 1e-3 * each.norm() + 1e-9 for name, each in expected.items())
+    agree = all(
+        (actual[name] - gradient).norm() <= 1e-3 * gradient.norm() + 1e-9
+        for name, gradient in expected.items()
+    )
     return method if agree else per_example.by_row
 
 
 def _trial_sum(method: per_example.Method, model: nn.Module, task: Task, x: Tensor) -> dict[str, Tensor]:
+    """Compute the clipped sum of synthetic rows by one method."""
     batch = x.clone(), torch.from_numpy(task.made_up_targets(len(x))), torch.ones(len(x))
     return per_example.clipped_sum(method, model, task, Mechanism("gaussian", clip=1e-3), batch)[0]
 
 
 def _shared_state(model: nn.Module) -> dict[str, list[object]]:
-    """A mark of each attribute of the model's own classes, which changes if it is replaced or added to."""
+    """Fingerprint each attribute of the model's own classes, to see if it is replaced or added to."""
     classes = {kind for layer in model.modules() for kind in type(layer).__mro__}
-    marks = {}
-    for kind in (each for each in classes if each.__module__.partition(".")[0] not in ("torch", "builtins")):
+    fingerprints = {}
+    for kind in (cls for cls in classes if cls.__module__.partition(".")[0] not in ("torch", "builtins")):
         for name, value in vars(kind).items():
             items = value.values() if isinstance(value, dict) else value
             parts = [value, *items] if isinstance(value, dict | list | set | deque) else [value]
-            marks[f"{kind.__name__}.{name}"] = [_mark(each) for each in parts]
-    return marks
+            fingerprints[f"{kind.__name__}.{name}"] = [_fingerprint(part) for part in parts]
+    return fingerprints
 
 
-def _mark(value: object) -> object:
-    """Arrays go by their content, since a new one can take an old one's address. A counter may count."""
+def _fingerprint(value: object) -> object:
+    """Reduce a value to something that changes when the value does.
+
+    Arrays go by their content, since a new one can take an old one's address. A counter may count.
+    """
     if isinstance(value, Tensor | np.ndarray):
         return repr(value.tolist())
     if isinstance(value, int):
@@ -101,6 +112,7 @@ def _mark(value: object) -> object:
 
 @torch.no_grad()
 def _refuse_shared_rows(model: nn.Module, x: Tensor) -> None:
+    """Refuse a model whose forward pass keeps state, or lets one row affect another's output."""
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     shared, outputs = [_shared_state(model)], []
     for others in (x[1:], torch.rand_like(x[1:]) ** 4 if x.is_floating_point() else 1 - x[1:]):

@@ -50,12 +50,15 @@ class _Turn:
 
 
 def can_go_together(model: nn.Module, task: Task, input_shape: tuple[int, ...]) -> bool:
-    """Batches are padded to one size, so no row may affect another, and vmap must know every operation."""
+    """Whether a model's clients can be trained at once, by vmap.
+
+    Batches are padded to one size, so no row may affect another, and vmap must know every operation.
+    """
     weights = trainable(model)
     plain = len(weights) == len(model.state_dict()) and all(
-        each.dtype == torch.float32 for each in weights.values()
+        weight.dtype == torch.float32 for weight in weights.values()
     )
-    if not plain or sum(each.numel() for each in weights.values()) > MOST_WEIGHTS:
+    if not plain or sum(weight.numel() for weight in weights.values()) > MOST_WEIGHTS:
         return False
     cohort = _Cohort(model, task, "cpu")
     with seeded_globals(np.random.default_rng(0)), torch.no_grad():
@@ -69,7 +72,7 @@ def can_go_together(model: nn.Module, task: Task, input_shape: tuple[int, ...]) 
             if not torch.allclose(outputs[:2], cohort.module(x[:2]), atol=1e-5):
                 return False
             apart = [torch.cat([x[:2], other]) for other in (x[2:], 3 * x[2:] + 1)]
-            first, second = (_seeded_outputs(cohort.module.train(), each)[:2] for each in apart)
+            first, second = (_seeded_outputs(cohort.module.train(), batch)[:2] for batch in apart)
         except (RuntimeError, ValueError, TypeError):
             return False
     return torch.allclose(first, second, atol=1e-5)
@@ -81,7 +84,10 @@ def _seeded_outputs(module: nn.Module, x: Tensor) -> Tensor:
 
 
 class TogetherTrainer(AutogradTrainer):
-    """Outside a meeting of clients, and under a client rule, it is the plain path."""
+    """Trains a round's clients at once on a GPU.
+
+    Outside `map_batched`, and under a client rule, it is the plain path.
+    """
 
     path, meets = "together", True
 
@@ -104,6 +110,7 @@ class TogetherTrainer(AutogradTrainer):
         anchor: ArrayDict | None = None,
         rule: StepRule | None = None,
     ) -> Fit:
+        """Train one client, in one batch with the others that train at the same time."""
         if rule or not in_meeting():
             options: dict[str, Any] = {"proximal_mu": proximal_mu, "anchor": anchor, "rule": rule}
             return super().fit(
@@ -116,6 +123,7 @@ class TogetherTrainer(AutogradTrainer):
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
+        """Sum one client's gradients, in one batch with the others that ask at the same time."""
         if not in_meeting():
             return super().gradient_sum(weights, rows, generator, class_weights)
         asked = _Turn(self._optimizer, self._sgd, weights, rows, [generator], class_weights, {}, {})
@@ -123,26 +131,30 @@ class TogetherTrainer(AutogradTrainer):
 
 
 class _Cohort:
-    """Weights, gradients and the optimizer's moments are matrices with a line for each client."""
+    """Trains several clients at once. Weights, gradients and moments have a row for each client."""
 
     def __init__(self, model: nn.Module, task: Task, device: str, unpenalised: Any = ()) -> None:
         self.module, self._task, self._device = in_training(copy.deepcopy(model)), task, device
-        self._shapes = {name: tuple(each.shape) for name, each in trainable(model).items()}
+        self._shapes = {name: tuple(weight.shape) for name, weight in trainable(model).items()}
         self._sizes = [int(np.prod(shape)) for shape in self._shapes.values()]
         self._penalised = np.repeat([name not in unpenalised for name in self._shapes], self._sizes)
 
-    def stacked(self, each: Sequence[ArrayDict], prefix: str = "") -> Tensor:
-        lines = [np.concatenate([own[prefix + name].ravel() for name in self._shapes]) for own in each]
-        return self._tensor(np.stack(lines))
+    def stacked(self, by_client: Sequence[ArrayDict], prefix: str = "") -> Tensor:
+        """Flatten each client's arrays into one row of a matrix."""
+        vectors = [
+            np.concatenate([arrays[prefix + name].ravel() for name in self._shapes]) for arrays in by_client
+        ]
+        return self._tensor(np.stack(vectors))
 
     def _tensor(self, values: Any, dtype: Any = np.float32) -> Tensor:
         return torch.from_numpy(np.asarray(values, dtype)).to(self._device)
 
-    def _named(self, line: Any, prefix: str = "") -> dict[str, Any]:
+    def _named(self, vector: Any, prefix: str = "") -> dict[str, Any]:
+        """Split one client's flat vector into arrays by parameter name."""
         parts = (
-            line.split(self._sizes)
-            if isinstance(line, Tensor)
-            else np.split(line, np.cumsum(self._sizes)[:-1])
+            vector.split(self._sizes)
+            if isinstance(vector, Tensor)
+            else np.split(vector, np.cumsum(self._sizes)[:-1])
         )
         return {
             prefix + name: part.reshape(shape)
@@ -150,54 +162,65 @@ class _Cohort:
         }
 
     def gradient_sums(self, turns: list[_Turn]) -> list[ArrayDict]:
+        """Sum each client's clipped gradients."""
         with seeded_globals(turns[0].epochs[0]):
-            mechanisms = [each.sgd or Mechanism("none") for each in turns]
+            mechanisms = [turn.sgd or Mechanism("none") for turn in turns]
             totals, _ = self.sums(
-                self.stacked([e.weights for e in turns]), turns, [e.rows for e in turns], mechanisms
+                self.stacked([turn.weights for turn in turns]),
+                turns,
+                [turn.rows for turn in turns],
+                mechanisms,
             )
         return list(map(self._named, totals.cpu().numpy()))
 
     def fit(self, turns: list[_Turn]) -> list[Fit]:
-        optimizer, flat = turns[0].optimizer, self.stacked([each.weights for each in turns])
-        states = [optimizers.working_state(optimizer, each.state, each.weights) for each in turns]
+        """Train the clients in lockstep, until each has used up its batches."""
+        optimizer, flat = turns[0].optimizer, self.stacked([turn.weights for turn in turns])
+        states = [optimizers.working_state(optimizer, turn.state, turn.weights) for turn in turns]
         moments = {name: self.stacked(states, f"{name}/") for name in optimizers.moment_names(optimizer)}
-        anchors, penalised = self.stacked([each.anchor for each in turns]), self._tensor(self._penalised)
-        earlier = np.array([each[optimizers.STEPS][0] for each in states])
-        rates = np.array([optimizers.learning_rate(each.optimizer, each.number) for each in turns])
+        anchors, penalised = self.stacked([turn.anchor for turn in turns]), self._tensor(self._penalised)
+        earlier = np.array([state[optimizers.STEPS][0] for state in states])
+        rates = np.array([optimizers.learning_rate(turn.optimizer, turn.number) for turn in turns])
         steps, seen, losses = np.zeros_like(earlier), np.zeros(len(turns)), flat.new_zeros(len(turns))
         schedules = list(map(_schedule, turns))
         with seeded_globals(copy.deepcopy(turns[0].epochs[0])):
-            while due := {at: step for at, each in enumerate(schedules) if (step := next(each, None))}:
+            while due := {
+                at: step for at, batch_stream in enumerate(schedules) if (step := next(batch_stream, None))
+            }:
                 places, (batches, divisors, draws) = list(due), zip(*due.values(), strict=True)
-                own, lines = [turns[at] for at in places], self._tensor(places, np.int64)
-                weights = flat[lines]
-                total, loss = self.sums(weights, own, batches, [each.sgd for each in own])
-                if any(each.sgd and each.sgd.scale for each in own):
+                active, indices = [turns[at] for at in places], self._tensor(places, np.int64)
+                weights = flat[indices]
+                total, loss = self.sums(weights, active, batches, [turn.sgd for turn in active])
+                if any(turn.sgd and turn.sgd.scale for turn in active):
                     blank = {"all": np.zeros(flat.shape[1], np.float32)}
                     total += self._tensor(
-                        [t.sgd.noised(blank, d)["all"] for t, d in zip(own, draws, strict=True) if t.sgd]
+                        [
+                            turn.sgd.noised(blank, generator)["all"]
+                            for turn, generator in zip(active, draws, strict=True)
+                            if turn.sgd
+                        ]
                     )
                 steps[places] += 1
                 seen[places] += list(map(len, batches))
                 numbers = [
                     divisors,
-                    [each.proximal_mu for each in own],
+                    [turn.proximal_mu for turn in active],
                     rates[places],
                     (earlier + steps)[places],
                 ]
                 divisor, mu, rate, count = self._tensor(numbers)[:, :, None]
-                gradient = total / divisor + mu * (weights - anchors[lines])
+                gradient = total / divisor + mu * (weights - anchors[indices])
                 gradient += optimizer.weight_decay * penalised * weights
-                flat[lines] = weights - rate * _direction(optimizer, gradient, moments, lines, count)
-                losses[lines] += loss
-        arrays, kept = flat.cpu().numpy(), {name: each.cpu().numpy() for name, each in moments.items()}
-        means, found = (losses.cpu().numpy() / np.maximum(seen, 1)).tolist(), []
+                flat[indices] = weights - rate * _direction(optimizer, gradient, moments, indices, count)
+                losses[indices] += loss
+        arrays, kept = flat.cpu().numpy(), {name: moment.cpu().numpy() for name, moment in moments.items()}
+        means, fits = (losses.cpu().numpy() / np.maximum(seen, 1)).tolist(), []
         for at, state in enumerate(states):
             state[optimizers.STEPS] += steps[at]
-            for name, each in kept.items():
-                state |= self._named(each[at], f"{name}/")
-            found.append(Fit(self._named(arrays[at]), state, means[at], int(steps[at])))
-        return found
+            for name, moment in kept.items():
+                state |= self._named(moment[at], f"{name}/")
+            fits.append(Fit(self._named(arrays[at]), state, means[at], int(steps[at])))
+        return fits
 
     def sums(
         self,
@@ -206,14 +229,17 @@ class _Cohort:
         batches: Sequence[Rows],
         mechanisms: Sequence[Mechanism | None],
     ) -> tuple[Tensor, Tensor]:
-        """Each client's summed gradient, clipped by example if it has a mechanism, and its summed loss."""
+        """Sum each client's gradients, clipped by example if it has a mechanism, and its losses."""
         self.module.to(self._device)
-        weights = [row_weights(rows.y, each.class_weights) for rows, each in zip(batches, turns, strict=True)]
-        padded = [self._padded(each) for each in ([e.x for e in batches], [e.y for e in batches], weights)]
+        weights = [row_weights(rows.y, turn.class_weights) for rows, turn in zip(batches, turns, strict=True)]
+        padded = [
+            self._padded(arrays)
+            for arrays in ([rows.x for rows in batches], [rows.y for rows in batches], weights)
+        ]
         total, loss, clips = torch.zeros_like(flat), flat.new_zeros(len(flat)), mechanisms[0] is not None
         at_once = min(_EXAMPLE_GRADIENTS // flat.shape[1], _MOST_ROWS) if clips else _MOST_ROWS
         for part in chunks(padded[0].shape[1], max(1, at_once // len(flat))):
-            x, y, weight = (each[:, part] for each in padded)
+            x, y, weight = (tensor[:, part] for tensor in padded)
             if clips:
                 counts = [len(rows.y[part]) for rows in batches]
                 gradients, losses = self._clipped(flat, x, y, weight, counts, mechanisms)
@@ -225,15 +251,18 @@ class _Cohort:
         return total, loss
 
     def _padded(self, arrays: Sequence[np.ndarray]) -> Tensor:
-        """With rows of zeros, whose weight is then 0 too."""
+        """Stack the clients' arrays, padded to one length with rows of zeros, whose weight is 0 too."""
         whole = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-        for line, array in zip(whole, arrays, strict=True):
-            line[: len(array)] = array
+        for slot, array in zip(whole, arrays, strict=True):
+            slot[: len(array)] = array
         return torch.from_numpy(whole).to(self._device)
 
-    def _loss(self, line: Tensor | dict[str, Tensor], x: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+    def _loss(
+        self, parameters: Tensor | dict[str, Tensor], x: Tensor, targets: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Compute one client's summed, weighted loss at these parameters."""
         outputs = functional_call(
-            self.module, line if isinstance(line, dict) else self._named(line), (x.clone(),)
+            self.module, parameters if isinstance(parameters, dict) else self._named(parameters), (x.clone(),)
         )
         return (self._task.losses(outputs, targets) * weights).sum()
 
@@ -246,22 +275,25 @@ class _Cohort:
         counts: list[int],
         mechanisms: Sequence[Any],
     ) -> tuple[Tensor, Tensor]:
+        """Sum each client's clipped per-example gradients, and the losses of the examples kept."""
         by_example = vmap(grad_and_value(self._loss), (None, 0, 0, 0), randomness="different")
-        by_client = vmap(lambda line, *rows: by_example(self._named(line), *rows), randomness="different")
-        found, losses = by_client(flat, x[:, :, None], y[:, :, None], weights[:, :, None])
-        parts, order = [each.reshape(*losses.shape, -1) for each in found.values()], mechanisms[0].order
-        by_part = torch.stack([torch.linalg.vector_norm(each, order, dim=2) for each in parts]).double()
+        by_client = vmap(lambda vector, *rows: by_example(self._named(vector), *rows), randomness="different")
+        gradients, losses = by_client(flat, x[:, :, None], y[:, :, None], weights[:, :, None])
+        parts = [gradient.reshape(*losses.shape, -1) for gradient in gradients.values()]
+        order = mechanisms[0].order
+        by_part = torch.stack([torch.linalg.vector_norm(part, order, dim=2) for part in parts]).double()
         norms, factors = torch.linalg.vector_norm(by_part, order, dim=0).cpu().numpy(), np.zeros(losses.shape)
         for at, (count, mechanism) in enumerate(zip(counts, mechanisms, strict=True)):
             factors[at, :count] = mechanism.factors(norms[at, :count])
         scaled = self._tensor(factors)
         if not np.isfinite(norms).all():  # Zero times NaN would spoil the other rows' sum.
-            parts = [torch.where(scaled[:, :, None] > 0, each, 0) for each in parts]
-        total = torch.cat([(scaled[:, None] @ each)[:, 0] for each in parts], dim=1)
+            parts = [torch.where(scaled[:, :, None] > 0, part, 0) for part in parts]
+        total = torch.cat([(scaled[:, None] @ part)[:, 0] for part in parts], dim=1)
         return total, torch.where(scaled > 0, losses, 0).sum(dim=1)
 
 
 def _schedule(turn: _Turn) -> Iterator[tuple[Rows, float, np.random.Generator]]:
+    """Yield a client's batches over all epochs, each with its divisor and its generator."""
     for generator in turn.epochs:
         dropout_seed(generator)
         for batch, divisor in epoch_batches(turn.rows, turn.optimizer.batch_size, turn.sgd, generator):
@@ -269,16 +301,21 @@ def _schedule(turn: _Turn) -> Iterator[tuple[Rows, float, np.random.Generator]]:
 
 
 def _direction(
-    optimizer: Optimizer, gradient: Tensor, moments: dict[str, Tensor], lines: Tensor, count: Tensor
+    optimizer: Optimizer, gradient: Tensor, moments: dict[str, Tensor], indices: Tensor, count: Tensor
 ) -> Tensor:
-    """As in `optimizers.step`, where each client has taken its own `count` of steps."""
+    """Update the clients' moments, and give their steps' directions, as `optimizers.step` does.
+
+    Each client has taken its own `count` of steps.
+    """
     if optimizer.name == "adam":
-        moments["mean"][lines] = mean = moments["mean"][lines].lerp(gradient, 1 - optimizers.BETA_1)
-        moments["square"][lines] = square = moments["square"][lines].lerp(gradient**2, 1 - optimizers.BETA_2)
+        moments["mean"][indices] = mean = moments["mean"][indices].lerp(gradient, 1 - optimizers.BETA_1)
+        moments["square"][indices] = square = moments["square"][indices].lerp(
+            gradient**2, 1 - optimizers.BETA_2
+        )
         first, second = (
             -torch.expm1(count * np.log(beta)) for beta in (optimizers.BETA_1, optimizers.BETA_2)
         )
         return mean / first / ((square / second).sqrt() + optimizers.EPSILON)
     if optimizer.momentum:
-        moments["velocity"][lines] = gradient = optimizer.momentum * moments["velocity"][lines] + gradient
+        moments["velocity"][indices] = gradient = optimizer.momentum * moments["velocity"][indices] + gradient
     return gradient

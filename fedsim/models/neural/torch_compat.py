@@ -17,5 +17,5 @@ def is_dropout(module: nn.Module) -> bool:
 
 
 def padding_by_side(convolution: nn.Conv2d) -> list[int]:
-    """As `functional.pad` takes it; the layer's own `padding` may be a word."""
+    """Give a layer's padding as `functional.pad` takes it. Its own `padding` may be a word."""
     return convolution._reversed_padding_repeated_twice

@@ -22,7 +22,9 @@ _FEWEST_ROWS = 4
 
 @dataclass(frozen=True)
 class Bins:
-    """`edges` has a row (input, threshold) for each, ascending. A value above k thresholds has the code k.
+    """The thresholds that cut each input into bins.
+
+    `edges` has a row (input, threshold) for each, ascending. A value above k thresholds has the code k.
 
     `flags` gives, for each input, the one that marks it as missing, or -1.
     """
@@ -37,21 +39,23 @@ class Bins:
 
     @cached_property
     def first_slots(self) -> np.ndarray:
-        """The same in a histogram, where an input has a slot for each bin, and then one if it has a flag."""
+        """Where each input's slots begin in a histogram: one for each bin, and one if it has a flag."""
         return np.append(0, np.cumsum(np.diff(self.first_edges) + 1 + (self.flags >= 0)))
 
     def codes(self, x: np.ndarray) -> np.ndarray:
-        """(inputs, rows)."""
+        """Give each value's bin, (inputs, rows)."""
         thresholds = np.ascontiguousarray(self.edges[:, 1])
         return np.asarray(_codes(as_table(x), thresholds, self.first_edges, self.flags))
 
 
 def as_table(x: np.ndarray) -> np.ndarray:
+    """Flatten rows into the contiguous float32 matrix that the kernels take."""
     return np.require(x.reshape(len(x), int(np.prod(x.shape[1:]))), np.float32, ["C", "W"])
 
 
 @kernel
 def _codes(x: np.ndarray, thresholds: np.ndarray, first: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    """Find each value's bin by binary search in its input's thresholds."""
     codes = np.empty(x.shape[::-1], np.uint8)
     for start in range(0, len(x), 128):  # a block of rows stays in the cache for all inputs
         for column in range(x.shape[1]):
@@ -69,7 +73,7 @@ def _codes(x: np.ndarray, thresholds: np.ndarray, first: np.ndarray, flags: np.n
 
 
 class KeyCounts:
-    """A client's side: how many of its values lie in each part of some ranges."""
+    """A client's sorted keys, from which it counts its values in any range."""
 
     def __init__(self, x: np.ndarray, flags: np.ndarray) -> None:
         table, keys, counts = as_table(x), [], []
@@ -82,22 +86,27 @@ class KeyCounts:
         self._keys, self._below = np.concatenate(keys), np.append(0, np.cumsum(np.concatenate(counts)))
 
     def __call__(self, ranges: np.ndarray) -> np.ndarray:
+        """Cut each range into equal parts, and count the values in each, (ranges, parts)."""
         ends = ranges[:, :1] + ranges[:, 1:] // _PARTS * np.arange(_PARTS + 1)
         return np.diff(self._below[np.searchsorted(self._keys, ends)]).astype(np.float64)
 
 
 def whole_ranges(flags: np.ndarray) -> np.ndarray:
-    """A row (first key, width) for each input. Flags need no bins: their inputs have a code for missing."""
+    """Give each input's whole range of keys, as (first key, width).
+
+    Flags need no bins: their inputs have a code for missing.
+    """
     inputs = np.setdiff1d(np.arange(len(flags)), flags)
     return np.column_stack([inputs * _KEYS, np.full(len(inputs), _KEYS)])
 
 
 def counts_like(ranges: np.ndarray) -> np.ndarray:
+    """Give zeros in the shape of the counts for these ranges."""
     return np.zeros((len(ranges), _PARTS))
 
 
 def narrowed(ranges: np.ndarray, counts: np.ndarray, rows: int, bins: int) -> tuple[np.ndarray, np.ndarray]:
-    """The parts to look closer at; and the finished ones, each with its count in a third column."""
+    """Split counted ranges into the parts to count again, and the finished ones with their counts."""
     parent, part = np.nonzero(counts)
     widths, counts = ranges[parent, 1] // _PARTS, counts[parent, part].astype(np.int64)
     parts = np.column_stack([ranges[parent, 0] + part * widths, widths, counts])
@@ -106,13 +115,13 @@ def narrowed(ranges: np.ndarray, counts: np.ndarray, rows: int, bins: int) -> tu
 
 
 def edges_between(parts: np.ndarray, bins: int) -> np.ndarray:
-    """Joins each input's finished parts into at most so many bins of about equal counts."""
+    """Join each input's finished parts into bins of about equal counts, and give their edges."""
     parts, edges = parts[np.argsort(parts[:, 0])], []
     inputs, starts = np.unique(parts[:, 0] // _KEYS, return_index=True)
-    for column, own in zip(inputs, np.split(parts, starts[1:]), strict=False):
-        first, width, count = own.T
-        joined = np.arange(len(own))
-        if len(own) > bins:
+    for column, of_input in zip(inputs, np.split(parts, starts[1:]), strict=False):
+        first, width, count = of_input.T
+        joined = np.arange(len(of_input))
+        if len(of_input) > bins:
             joined = (2 * count.cumsum() - count) * bins // (2 * count.sum())
         before = np.flatnonzero(np.diff(joined))
         halfway = (_value(first[before] + width[before] - 1) + _value(first[before + 1])) / 2
@@ -121,6 +130,7 @@ def edges_between(parts: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _value(keys: np.ndarray) -> np.ndarray:
+    """Turn keys back into the values that they stand for."""
     keys = keys % _KEYS
     bits = np.where(keys >= _SIGN, keys - _SIGN, _KEYS - 1 - keys)
     return np.asarray(bits.astype(np.uint32).view(np.float32), np.float64)

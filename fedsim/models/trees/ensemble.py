@@ -15,6 +15,7 @@ TREE, INPUT, CUT, MISSING_LEFT, LEFT = range(5)
 
 
 def new_leaves(tree: int, count: int) -> np.ndarray:
+    """Make `count` rows of `nodes` that are leaves of this tree."""
     return np.tile(np.array([tree, -1, 0, 0, -1], np.int32), (count, 1))
 
 
@@ -49,16 +50,17 @@ class Ensemble:
         return RunningOutputs(self.bins, np.asarray(x)).after(self, self.trees)
 
     def with_gaps(self, x: Any) -> np.ndarray:
-        """Scaled rows as the trees of `to_shap` take them: with NaN where a value is missing."""
+        """Put NaN where a scaled row's value is missing, as the trees of `to_shap` expect."""
         table, flags = as_table(np.asarray(x)), self.bins.flags
         return np.where((flags >= 0) & (table[:, flags] > 0.5), np.nan, table)
 
     def to_shap(self, output: int = 0) -> dict[str, Any]:
-        """One output's trees, as `shap.TreeExplainer` takes them."""
+        """Give one output's trees, as `shap.TreeExplainer` takes them."""
         trees = [self._shap_tree(tree) for tree in range(output, self.trees, len(self.base))]
         return {"trees": trees, "base_offset": self.base[output]}
 
     def _shap_tree(self, tree: int) -> ArrayDict:
+        """Convert one tree to shap's arrays, with thresholds in place of bins."""
         root, end = self.roots[tree : tree + 2]
         nodes, first = self.nodes[root:end], self.bins.first_edges
         splits, edge = nodes[:, INPUT] >= 0, first[nodes[:, INPUT]] + nodes[:, CUT]
@@ -87,29 +89,31 @@ class RunningOutputs:
         self._trees, self._outputs = 0, np.zeros(0)
 
     def takes(self, bins: Bins) -> bool:
+        """Whether the rows were coded with these bins."""
         return np.array_equal(bins.edges, self.bins.edges) and np.array_equal(bins.flags, self.bins.flags)
 
     def after(self, ensemble: Ensemble, trees: int) -> np.ndarray:
-        """Of the first so many trees. The same array comes back while those stay as they are."""
-        if trees < self._trees or _first(ensemble, self._trees) != self._summed:
+        """Give the outputs of the first `trees` trees: the same array while those do not change."""
+        if trees < self._trees or _fingerprint(ensemble, self._trees) != self._summed:
             self._trees, self._outputs = 0, np.tile(ensemble.base, (self.codes.shape[1], 1))
         if trees > self._trees:
             self._outputs = self._outputs.copy()
         for tree in range(self._trees, trees):
             reached = leaves(self.codes, ensemble.nodes, ensemble.roots[tree])
             self._outputs[:, tree % len(ensemble.base)] += ensemble.values[reached]
-        self._trees, self._summed = trees, _first(ensemble, trees)
+        self._trees, self._summed = trees, _fingerprint(ensemble, trees)
         return self._outputs
 
 
-def _first(ensemble: Ensemble, trees: int) -> tuple[bytes, ...]:
+def _fingerprint(ensemble: Ensemble, trees: int) -> tuple[bytes, ...]:
+    """Give the bytes of the first `trees` trees, to tell whether they have changed."""
     end = ensemble.roots[trees]
     return ensemble.base.tobytes(), ensemble.nodes[:end].tobytes(), ensemble.values[:end].tobytes()
 
 
 @kernel
 def leaves(codes: np.ndarray, nodes: np.ndarray, root: int) -> np.ndarray:
-    """The leaf that each row reaches."""
+    """Find the leaf that each row reaches in one tree."""
     reached = np.empty(codes.shape[1], np.int32)
     for row in range(len(reached)):
         node = root

@@ -17,7 +17,7 @@ from fedsim.validation import number, whole
 
 @dataclass(frozen=True)
 class Trees(Family):
-    """docs/trees.md describes the arguments."""
+    """The family of gradient-boosted trees. docs/trees.md describes the arguments."""
 
     depth: int = 6
     rate: float = 0.15
@@ -56,12 +56,13 @@ class Trees(Family):
             yield {"model.min_gain": 0.0}
 
     def settled(self, before: ArrayDict, after: ArrayDict) -> bool:
-        """No tree of the round found a split that is worth making."""
+        """Whether no tree of the round found a split that is worth making."""
         from fedsim.models.trees.ensemble import INPUT
 
         return bool(np.all(after["nodes"][len(before["nodes"]) :, INPUT] < 0))
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
+        """Make the boosted-trees model, with these arguments as its rules of growth."""
         from fedsim.models.trees.growth import Growth  # They import Numba and pandas.
         from fedsim.models.trees.histograms import classes_of
         from fedsim.models.trees.model import TreesModel

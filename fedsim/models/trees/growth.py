@@ -20,6 +20,7 @@ _FULL_COST_LEVEL = 3  # Splits above it cost less: few of them compete, so chanc
 
 
 def no_trees(flags: np.ndarray) -> ArrayDict:
+    """Make the weights of an empty ensemble, which first asks for counts to find its bins."""
     return {
         "edges": np.zeros((0, 2)),
         "flags": flags,
@@ -32,7 +33,7 @@ def no_trees(flags: np.ndarray) -> ArrayDict:
 
 @dataclass(frozen=True, kw_only=True)
 class Growth:
-    """A `ServerStep`. Trees grow level by level. `classes` is 0 where the task has none."""
+    """The `ServerStep` that grows trees level by level. `classes` is 0 where the task has none."""
 
     classes: int
     rate: float
@@ -48,6 +49,7 @@ class Growth:
         return not trees or bool(len(shared["asked"]) or trees % len(shared["base"]))
 
     def sums_like(self, shared: ArrayDict) -> ArrayDict:
+        """Give zeros in the shape of a client's next answer."""
         if not len(shared["base"]):
             return {"sums": np.zeros(1 + self.classes + counts_like(shared["asked"]).size)}
         slots = Ensemble.of(shared).bins.first_slots[-1]
@@ -56,6 +58,7 @@ class Growth:
     def __call__(
         self, shared: ArrayDict, total: ArrayDict, state: ArrayDict, turn: int
     ) -> tuple[ArrayDict, ArrayDict]:
+        """Use one exchange's totals: to narrow the bins, or once they are known to grow a level."""
         step = self._grow if len(shared["base"]) else self._find_bins
         changes, state = step(shared, total["sums"], state)
         return shared | changes, state
@@ -63,16 +66,24 @@ class Growth:
     def _find_bins(
         self, shared: ArrayDict, sums: np.ndarray, state: ArrayDict
     ) -> tuple[ArrayDict, ArrayDict]:
+        """Narrow the ranges of keys, or finish with the bins' edges and the base outputs."""
         [rows], by_class, counts = np.split(sums, [1, 1 + self.classes])
         ranges = shared["asked"]
         ranges, parts = narrowed(ranges, counts.reshape(counts_like(ranges).shape), int(rows), self.bins)
         parts = np.concatenate([state["parts"], parts]) if state else parts
         if len(ranges):
             return {"asked": ranges}, {"parts": parts}
-        return {"edges": edges_between(parts, self.bins), "base": _base(by_class), "asked": _NOTHING}, {}
+        return {
+            "edges": edges_between(parts, self.bins),
+            "base": _base_outputs(by_class),
+            "asked": _NOTHING,
+        }, {}
 
     def _grow(self, shared: ArrayDict, sums: np.ndarray, state: ArrayDict) -> tuple[ArrayDict, ArrayDict]:
-        """One more level. `surplus` in the state is what each of the tree's splits gains above its cost."""
+        """Grow the last tree by one level, and prune it when it is complete.
+
+        `surplus` in the state is what each of the tree's splits gains above its cost.
+        """
         ensemble, asked = Ensemble.of(shared), shared["asked"][:, 0]
         nodes, values, first_slots = ensemble.nodes.copy(), ensemble.values, ensemble.bins.first_slots
         histograms, tree = sums[1:].reshape(-1, first_slots[-1], 3), ensemble.trees - bool(len(asked))
@@ -85,7 +96,7 @@ class Growth:
             growing, whole = np.array([root]), histograms[:, : first_slots[1]].sum(axis=1)
             nodes, values = (
                 np.concatenate([nodes, new_leaves(tree, 1)]),
-                np.append(values, self._values(whole)),
+                np.append(values, self._leaf_values(whole)),
             )
             # A split that is chosen at random gains about this much.
             chance = sums[0] / max(whole[0, CURVATURE], _LEAST_CURVATURE)
@@ -94,13 +105,13 @@ class Growth:
         splits, gains, children = _best_splits(
             histograms, first_slots, ensemble.bins.flags, self.min_leaf, self.l2
         )
-        found = gains > 0
-        children, left = children[found], len(nodes) + 2 * np.arange(found.sum())
-        nodes[growing[found], INPUT : LEFT + 1] = np.column_stack([splits[found], left])
+        has_split = gains > 0
+        children, left = children[has_split], len(nodes) + 2 * np.arange(has_split.sum())
+        nodes[growing[has_split], INPUT : LEFT + 1] = np.column_stack([splits[has_split], left])
         nodes = np.concatenate([nodes, new_leaves(tree, 2 * len(left))])
-        values = np.append(values, self._values(children.reshape(-1, 3)))
+        values = np.append(values, self._leaf_values(children.reshape(-1, 3)))
         surplus = np.append(state["surplus"], np.zeros(2 * len(left)))
-        surplus[growing[found] - root] = gains[found] - state["cost"] * min(
+        surplus[growing[has_split] - root] = gains[has_split] - state["cost"] * min(
             1, state["level"] / _FULL_COST_LEVEL
         )
 
@@ -112,18 +123,21 @@ class Growth:
         return {"nodes": nodes, "values": values, "asked": (left + smaller)[further, None]}, state | {
             "level": state["level"] + 1,
             "surplus": surplus,
-            "parents": histograms[found][further],
+            "parents": histograms[has_split][further],
             "siblings": (left + 1 - smaller)[further],
         }
 
-    def _values(self, totals: np.ndarray) -> np.ndarray:
-        """A Newton step for each leaf, shrunk by the rate."""
+    def _leaf_values(self, totals: np.ndarray) -> np.ndarray:
+        """Compute each leaf's value: a Newton step, shrunk by the rate."""
         curvatures = np.maximum(totals[:, CURVATURE] + self.l2, _LEAST_CURVATURE)
         return np.asarray(-self.rate * totals[:, GRADIENT] / curvatures)
 
 
 def _pruned(nodes: np.ndarray, values: np.ndarray, surplus: np.ndarray) -> ArrayDict:
-    """Without the last tree's branches that do not pay as a whole. A weak split stays for strong ones."""
+    """Remove the last tree's branches that gain less than they cost.
+
+    A weak split stays if strong ones lie below it.
+    """
     root, kept = len(nodes) - len(surplus), np.ones(len(nodes), bool)
     splits = root + np.flatnonzero(nodes[root:, INPUT] >= 0)
     for node in splits[::-1]:
@@ -137,8 +151,11 @@ def _pruned(nodes: np.ndarray, values: np.ndarray, surplus: np.ndarray) -> Array
     return {"nodes": nodes[kept], "values": values[kept]}
 
 
-def _base(by_class: np.ndarray) -> np.ndarray:
-    """The logits of the classes' shares. For the other tasks an output of 0 is the base rate already."""
+def _base_outputs(by_class: np.ndarray) -> np.ndarray:
+    """Give the outputs before any tree: the logits of the classes' shares, or 0 without classes.
+
+    For the other tasks an output of 0 is the base rate already.
+    """
     if not len(by_class):
         return np.zeros(1)
     logs = np.log(np.maximum(by_class, 0.5))
@@ -149,7 +166,10 @@ def _base(by_class: np.ndarray) -> np.ndarray:
 def _best_splits(
     histograms: np.ndarray, first_slots: np.ndarray, flags: np.ndarray, min_leaf: int, l2: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each node's (input, cut, missing left), its gain or 0, and its children's totals. First ties win."""
+    """Find each node's best split (input, cut, missing left), its gain or 0, and its children's totals.
+
+    Of equal splits the first wins.
+    """
     gains = np.zeros(len(histograms))
     splits, children = np.full((len(histograms), 3), -1), np.zeros((len(histograms), 2, 3))
     for node, histogram in enumerate(histograms):

@@ -17,6 +17,7 @@ _UNIT = 2.0**-24
 
 
 def classes_of(task: Task) -> int:
+    """Give the number of classes, or 0 for a task without any."""
     return task.model_arguments.get("n_classes", 0)
 
 
@@ -34,16 +35,19 @@ class Summariser:
         self._derivatives = np.zeros(0)
 
     def __call__(self, weights: ArrayDict) -> np.ndarray:
+        """Answer what the weights ask for: counts to find the bins, or else histograms."""
         if len(weights["base"]):
             self._counts = None
             return self._histograms(Ensemble.of(weights), weights["asked"][:, 0])
         self._counts = self._counts or KeyCounts(self.rows.x, weights["flags"])
         classes = classes_of(self._task)
-        by_class = np.bincount(self.rows.y, _fixed(self._row_weights), classes) if classes else np.zeros(0)
+        by_class = (
+            np.bincount(self.rows.y, _fixed_point(self._row_weights), classes) if classes else np.zeros(0)
+        )
         return np.concatenate([[len(self.rows)], by_class, self._counts(weights["asked"]).ravel()])
 
     def _histograms(self, ensemble: Ensemble, asked: np.ndarray) -> np.ndarray:
-        """The sum of the squared gradients, then a histogram for each node asked, or for the next root."""
+        """Sum the squared gradients, then a histogram for each node asked, or for the next root."""
         if not (self._binned and self._binned.takes(ensemble.bins)):
             self._binned = _Binned(ensemble.bins, self.rows.x)
         binned, tree = self._binned, ensemble.trees - bool(len(asked))
@@ -54,7 +58,7 @@ class Summariser:
             parts = np.stack([gradients.T, curvatures.T, gradients.T**2], axis=1)
             self._outputs, self._derivatives = (
                 outputs,
-                _fixed(np.ascontiguousarray(parts * self._row_weights)),
+                _fixed_point(np.ascontiguousarray(parts * self._row_weights)),
             )
         places = np.zeros(len(self.rows), np.int32)
         if len(asked):
@@ -66,26 +70,30 @@ class Summariser:
         sums = np.zeros(1 + max(1, len(asked)) * first_slots[-1] * 3)
         sums[0] = 0 if len(asked) else squares.sum()
         histograms = sums[1:].reshape(-1, first_slots[-1], 3)
-        _fill(histograms, places, gradients, curvatures, *binned.unusual, first_slots)
+        _fill(histograms, places, gradients, curvatures, *binned.sparse_codes, first_slots)
         return sums
 
 
-def _fixed(values: np.ndarray) -> np.ndarray:
+def _fixed_point(values: np.ndarray) -> np.ndarray:
+    """Round to multiples of `_UNIT`, so that sums do not depend on their order."""
     return np.asarray(np.rint(values / _UNIT) * _UNIT)
 
 
 class _Binned(RunningOutputs):
+    """Binned rows with their running outputs, and a sparse form of their codes."""
+
     @cached_property
-    def unusual(self) -> tuple[np.ndarray, ...]:
+    def sparse_codes(self) -> tuple[np.ndarray, ...]:
         """Each input's commonest slot; and each row's other slots, with where they begin.
 
         Most of a table's inputs mark a category that the row does not have, and cost nothing this way.
         """
-        return tuple(_unusual(self.codes, self.bins.first_slots))
+        return tuple(_sparse_codes(self.codes, self.bins.first_slots))
 
 
 @kernel
-def _unusual(codes: np.ndarray, first_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _sparse_codes(codes: np.ndarray, first_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Give each input's commonest slot, all rows' other slots, and where each row's begin."""
     usual, starts = np.empty(len(codes), np.int64), np.zeros(codes.shape[1] + 1, np.int64)
     for column in range(len(codes)):
         counts = np.zeros(MISSING + 1, np.int64)
@@ -117,6 +125,7 @@ def _fill(
     starts: np.ndarray,
     first_slots: np.ndarray,
 ) -> None:
+    """Add each row to its node's histogram. An input's commonest slot gets what the others leave."""
     totals = np.zeros((len(histograms), 3))
     for row, place in enumerate(places):
         if place < 0:

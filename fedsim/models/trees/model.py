@@ -21,7 +21,7 @@ from fedsim.types import ArrayDict, Rows
 
 
 class GrowingLayout(WeightLayout):
-    """The arrays grow from one exchange to the next."""
+    """A layout whose arrays grow from one exchange to the next, so that no shape is checked."""
 
     def assembled(self, shared: Sequence[np.ndarray], buffers: ArrayDict) -> ArrayDict:
         return {
@@ -32,6 +32,8 @@ class GrowingLayout(WeightLayout):
 
 @dataclass(frozen=True)
 class TreesModel:
+    """Boosted trees as a `Model`."""
+
     spec: ModelSpec
     growth: Growth
 
@@ -59,6 +61,7 @@ class TreesModel:
         return self.restored(weights)(x)
 
     def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+        """Make the exact interventional SHAP explainer of the ensemble."""
         ensemble, task = self.restored(weights), self.spec.task
         values_of = tree_values if self.spec.fast else library_values
         mixes, offset = (
@@ -81,7 +84,7 @@ class TreesModel:
 
 
 class TreeTrainer:
-    """It keeps the bins and the outputs so far of each set of rows that it has seen."""
+    """Trains boosted trees. It caches the bins and the outputs of each set of rows that it has seen."""
 
     path, thread_safe = "histograms", True
 
@@ -93,6 +96,7 @@ class TreeTrainer:
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
+        """Give these rows' counts or histograms for one exchange."""
         summariser = self._summarisers.get(id(rows))
         if summariser is None or summariser.rows is not rows:
             summariser = self._summarisers[id(rows)] = Summariser(self._task, rows, class_weights)
@@ -109,7 +113,7 @@ class TreeTrainer:
         class_weights: np.ndarray | None,
         **options: Any,
     ) -> Fit:
-        """A round of the federation's own exchanges, with these rows as the only client's."""
+        """Grow one round's trees by the federation's own exchanges, with these rows as the only client."""
         while True:
             sums = self.gradient_sum(weights, rows, epochs[0], class_weights)
             weights, state = self._growth(weights, sums, state, turn)
@@ -117,6 +121,7 @@ class TreeTrainer:
                 return Fit(weights, state, 0.0, 1)
 
     def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
+        """Compute the raw outputs. For rows seen before, only the new trees are evaluated."""
         ensemble, (seen, running) = Ensemble.of(weights), self._scored.get(id(x), (None, None))
         if seen is not x or running is None or not running.takes(ensemble.bins):
             _, running = self._scored[id(x)] = x, RunningOutputs(ensemble.bins, x)

@@ -12,13 +12,16 @@ from fedsim.models.trees.ensemble import CUT, INPUT, LEFT, MISSING_LEFT, TREE, E
 
 
 def tree_values(ensemble: Ensemble, x: np.ndarray, background: np.ndarray, mix: np.ndarray) -> np.ndarray:
-    """(rows, inputs). Row i is explained on the sum of the outputs, weighted by `mix[i]`."""
+    """Compute SHAP values, (rows, inputs). Row i is explained on the outputs weighted by `mix[i]`."""
     codes = ensemble.bins.codes(np.concatenate([x, background]))
-    return np.asarray(_values(ensemble.nodes, ensemble.values, codes, np.ascontiguousarray(mix.T)).T)
+    return np.asarray(_sum_over_leaves(ensemble.nodes, ensemble.values, codes, np.ascontiguousarray(mix.T)).T)
 
 
 def library_values(ensemble: Ensemble, x: np.ndarray, background: np.ndarray, mix: np.ndarray) -> np.ndarray:
-    """The same from shap, whose masker would cut the background to 100 rows unless told not to."""
+    """Compute the values of `tree_values` with `shap.TreeExplainer`.
+
+    Its masker would cut the background to 100 rows by default.
+    """
     import shap
 
     rows, masker = (
@@ -35,7 +38,8 @@ def library_values(ensemble: Ensemble, x: np.ndarray, background: np.ndarray, mi
 
 
 @kernel
-def _values(nodes: np.ndarray, values: np.ndarray, codes: np.ndarray, mix: np.ndarray) -> np.ndarray:
+def _sum_over_leaves(nodes: np.ndarray, values: np.ndarray, codes: np.ndarray, mix: np.ndarray) -> np.ndarray:
+    """Add up all leaves' SHAP values, (inputs, rows). `codes` has the rows, then the background."""
     rows = mix.shape[1]
     total, parents = np.zeros((len(codes), rows)), np.full(len(nodes), -1)
     inputs, fails = np.empty(16, np.int64), np.empty(codes.shape[1], np.uint16)
@@ -44,11 +48,14 @@ def _values(nodes: np.ndarray, values: np.ndarray, codes: np.ndarray, mix: np.nd
             parents[nodes[node, LEFT]] = parents[nodes[node, LEFT] + 1] = node
             continue
         count = _mark_failures(nodes, parents, node, codes, inputs, fails)
-        shares, weights = _shares(fails[:rows], fails[rows:], count), mix[nodes[node, TREE] % len(mix)]
+        shares, weights = (
+            _leaf_shapley_values(fails[:rows], fails[rows:], count),
+            mix[nodes[node, TREE] % len(mix)],
+        )
         for place in range(count):
-            own, column = shares[place] * values[node], total[inputs[place]]
+            by_pattern, column = shares[place] * values[node], total[inputs[place]]
             for row in range(rows):
-                column[row] += own[fails[row]] * weights[row]
+                column[row] += by_pattern[fails[row]] * weights[row]
     return total
 
 
@@ -61,7 +68,10 @@ def _mark_failures(
     inputs: np.ndarray,
     fails: np.ndarray,
 ) -> int:
-    """Lists the path's `inputs`, and sets bit k of `fails` for rows that the k-th turns away."""
+    """List the `inputs` on a leaf's path, and mark in `fails` the conditions that each row fails.
+
+    Bit k stands for the k-th input. It returns the number of inputs.
+    """
     count, fails[:] = 0, 0
     while parents[node] >= 0:
         split, place = nodes[parents[node]], 0
@@ -82,8 +92,10 @@ def _mark_failures(
 
 
 @kernel
-def _shares(rows: np.ndarray, background: np.ndarray, count: int) -> np.ndarray:
-    """(inputs, patterns): each input's Shapley value of reaching the leaf, as a mean over the background.
+def _leaf_shapley_values(rows: np.ndarray, background: np.ndarray, count: int) -> np.ndarray:
+    """Compute each input's Shapley value of reaching a leaf, (inputs, patterns of failures).
+
+    It is a mean over the background.
 
     A mix of two rows reaches it if it takes from the first all inputs that the second fails on, and the
     reverse. An input decides that in the orders where it comes last of its kind, or first of the other.
@@ -96,17 +108,17 @@ def _shares(rows: np.ndarray, background: np.ndarray, count: int) -> np.ndarray:
         occurs[pattern] = True
     for pattern in range(1, 1 << count):
         sizes[pattern] = sizes[pattern >> 1] + (pattern & 1)
-    others = np.flatnonzero(chances)
-    for own in np.flatnonzero(occurs):
-        for other in others:
-            if own & other:
+    background_patterns = np.flatnonzero(chances)
+    for row_pattern in np.flatnonzero(occurs):
+        for background_pattern in background_patterns:
+            if row_pattern & background_pattern:
                 continue
-            share = chances[other]
-            for taken in range(1, sizes[own] + 1):
-                share *= taken / (sizes[other] + taken)
+            share = chances[background_pattern]
+            for taken in range(1, sizes[row_pattern] + 1):
+                share *= taken / (sizes[background_pattern] + taken)
             for place in range(count):
-                if other >> place & 1:
-                    shares[place, own] += share / sizes[other]
-                elif own >> place & 1:
-                    shares[place, own] -= share / sizes[own]
+                if background_pattern >> place & 1:
+                    shares[place, row_pattern] += share / sizes[background_pattern]
+                elif row_pattern >> place & 1:
+                    shares[place, row_pattern] -= share / sizes[row_pattern]
     return shares

@@ -4,7 +4,7 @@ from torch import nn
 
 
 def mnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """The thesis's network for MNIST and Fashion-MNIST."""
+    """Build the thesis's network for MNIST and Fashion-MNIST."""
     channels, height, width = input_shape
     return nn.Sequential(
         nn.Conv2d(channels, 10, 5),
@@ -23,14 +23,14 @@ def mnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
 
 
 def tanh_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """`mnist_cnn` tuned for privacy: tanh keeps gradients small, and noise takes the place of dropout."""
+    """Build `mnist_cnn` for privacy: tanh keeps gradients small, and noise replaces dropout."""
     layers = mnist_cnn(input_shape, n_outputs).children()
-    kept = [each for each in layers if not isinstance(each, nn.Dropout | nn.Dropout2d)]
-    return nn.Sequential(*(nn.Tanh() if type(each) is nn.ReLU else each for each in kept))
+    kept = [layer for layer in layers if not isinstance(layer, nn.Dropout | nn.Dropout2d)]
+    return nn.Sequential(*(nn.Tanh() if type(layer) is nn.ReLU else layer for layer in kept))
 
 
 def femnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """The thesis's network for FEMNIST."""
+    """Build the thesis's network for FEMNIST."""
     channels, height, width = input_shape
     return nn.Sequential(
         nn.Conv2d(channels, 32, 7, padding=3),
@@ -45,7 +45,7 @@ def femnist_cnn(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
 
 
 def lenet(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """LeNet-5 with ReLU and max-pooling: NIID-Bench's network for grey and colour images."""
+    """Build LeNet-5 with ReLU and max-pooling: NIID-Bench's network for grey and colour images."""
     channels, height, width = input_shape
     return nn.Sequential(
         nn.Conv2d(channels, 6, 5),

@@ -6,7 +6,7 @@ _CURVE_POINTS = 32
 
 
 def strokes(count: int, height: int, width: int, draws: np.random.Generator) -> np.ndarray:
-    """One to three Bézier curves in light ink on black, of a handwritten character's size and pen."""
+    """Draw images of one to three Bézier curves, light on black, like handwritten characters."""
     t = np.linspace(0, 1, _CURVE_POINTS)[:, None]
     bernstein = np.hstack([(1 - t) ** 3, 3 * t * (1 - t) ** 2, 3 * t * t * (1 - t), t**3])
     curves = bernstein @ draws.normal(size=(count, 3, 4, 2))
@@ -26,10 +26,11 @@ def strokes(count: int, height: int, width: int, draws: np.random.Generator) -> 
 
 
 def shapes(count: int, height: int, width: int, draws: np.random.Generator) -> np.ndarray:
-    """A filled, textured shape with a wavy outline on black, as high or as wide as the image."""
+    """Draw images of a filled, textured shape with a wavy outline, as high or wide as the image."""
     from scipy.ndimage import gaussian_filter
 
     def field(blur: float) -> np.ndarray:
+        """Draw blurred Gaussian noise with an SD of 1."""
         smooth = gaussian_filter(draws.standard_normal((count, height, width), np.float32), blur, axes=(1, 2))
         return smooth / smooth.std()
 

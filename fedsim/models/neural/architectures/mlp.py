@@ -18,12 +18,12 @@ def mlp(
     dropout: float = 0.1,
     activation: str = "relu",
 ) -> nn.Module:
-    """A multilayer perceptron, with dropout after every hidden layer."""
+    """Build a multilayer perceptron, with dropout after every hidden layer."""
     return _stack(input_shape, hidden, [dropout] * len(hidden), activation, n_outputs)
 
 
 def near_linear(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """One tanh layer that starts close to a linear function, and that weight decay holds there.
+    """Build one tanh layer that starts close to a linear function, where weight decay holds it.
 
     Small input weights keep each unit on a short, nearly straight piece of its curve. Spread biases give the
     pieces some bend, from which an interaction grows if the rows keep asking for it. The biases are not
@@ -43,17 +43,20 @@ def near_linear(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
 
 
 def ehms_mlp(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """The network of Trindade et al."""
+    """Build the network of Trindade et al."""
     return _stack(input_shape, (40, 40, 20, 10, 10, 10, 10), (0.2, 0.2, 0, 0, 0, 0, 0), "relu", n_outputs)
 
 
 def logistic(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """Logistic regression; with more than two classes, a linear softmax."""
+    """Build logistic regression; with more than two classes, a linear softmax."""
     return _stack(input_shape, (), (), "relu", n_outputs)
 
 
 def centred_logistic(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """`logistic` from zero. A study centres its rows, and starts its intercept at the base rates."""
+    """Build `logistic` with zero weights.
+
+    A study centres its rows, and starts its intercept at the base rates.
+    """
     layer = nn.Linear(prod(input_shape), n_outputs)
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
@@ -63,6 +66,7 @@ def centred_logistic(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
 def _stack(
     input_shape: tuple[int, ...], widths: Sequence[int], rates: Sequence[float], activation: str, outputs: int
 ) -> nn.Sequential:
+    """Build dense layers of these widths and dropout rates, and a linear output layer."""
     layers: list[nn.Module] = [nn.Flatten()] if len(input_shape) > 1 else []
     inputs = prod(input_shape)
     check_size([inputs, *widths, outputs])

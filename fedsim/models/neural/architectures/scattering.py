@@ -32,7 +32,7 @@ class L1Normalise(nn.Module):
 def scattered(
     input_shape: tuple[int, ...], channels: int, normalise: str, mean: float = 0.0, std: float = 1.0
 ) -> nn.Sequential:
-    """From images to rows of `scattered_size` normalised features."""
+    """Build the fixed stage that maps images to `scattered_size` normalised features."""
     colours, height, width = input_shape
     transform = Scattering(height, width, 2 if channels == 81 else 1, float(mean), float(std))
     grouped = normalise == "group"
@@ -41,6 +41,7 @@ def scattered(
 
 
 def scattered_size(input_shape: tuple[int, ...], channels: int) -> int:
+    """Count an image's scattering features."""
     colours, height, width = input_shape
     return colours * int(channels) * (height // SHRINK) * (width // SHRINK)
 
@@ -53,7 +54,10 @@ def scattering(
     mean: float = 0.0,
     std: float = 1.0,
 ) -> nn.Module:
-    """`x * std + mean` must give the pixels, from 0 to 1."""
+    """Build a linear model on scattering features.
+
+    `x * std + mean` must give the pixels, from 0 to 1.
+    """
     head = nn.Linear(scattered_size(input_shape, channels), n_outputs, bias=False)
     nn.init.zeros_(head.weight)
     return FixedFeatures(scattered(input_shape, channels, normalise, mean, std), head)

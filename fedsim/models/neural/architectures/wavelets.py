@@ -18,7 +18,9 @@ _MODULUS_FLOOR = 1e-6  # Keeps the modulus differentiable where the image is bla
 
 
 class Scattering(nn.Module):
-    """(n, colours, h, w) -> (n, colours * channels, h // 4, w // 4): 17 channels at order 1, 81 at order 2.
+    """The scattering transform of a batch of images.
+
+    (n, colours, h, w) -> (n, colours * channels, h // 4, w // 4): 17 channels at order 1, 81 at order 2.
 
     Inputs are first mapped back to pixels by `x * std + mean`.
     """
@@ -41,6 +43,7 @@ class Scattering(nn.Module):
         return torch.cat(parts).unflatten(0, x.shape[:2]).flatten(1, 2)
 
     def _scatter(self, images: Tensor) -> Tensor:
+        """Transform grey images (h, w, n) into coefficients (n, channels, h // 4, w // 4)."""
         count = images.shape[-1]
         fine = self.fine(images)
         paths = [self.average_fine(images), self.average_fine(fine), self.average_coarse(self.coarse(images))]
@@ -51,7 +54,10 @@ class Scattering(nn.Module):
 
 
 class _Constants(nn.Module):
+    """A module with constant arrays, which are not among its weights."""
+
     def keep(self, **arrays: np.ndarray) -> None:
+        """Register arrays as float32 buffers that are not stored."""
         for name, array in arrays.items():
             tensor = torch.from_numpy(np.ascontiguousarray(array, np.float32))
             tensor[tensor.abs() < 1e-12] = 0  # Denormal products are slow.
@@ -84,11 +90,12 @@ class _Wavelets(_Constants):
         )
 
     def forward(self, images: Tensor) -> Tensor:
+        """Filter the images in the Fourier domain, subsample them, and take the modulus."""
         (height, width), stride, count = self.shape, self.stride, images.shape[-1]
-        spectrum = _each(self.across, (self.down @ images.flatten(1)).view(len(images), -1, count))
+        spectrum = _multiply_stack(self.across, (self.down @ images.flatten(1)).view(len(images), -1, count))
         aliases = spectrum.view(stride, height, stride, width, -1).permute(1, 3, 0, 2, 4)
         filtered = self.filters @ aliases.reshape(height * width, -1, count)
-        waves = _each(self.back_across, filtered.view(height, 2 * width, -1))
+        waves = _multiply_stack(self.back_across, filtered.view(height, 2 * width, -1))
         real, imaginary = (self.back_down @ waves.view(2 * height, -1)).view(2, height, width, -1)
         floor = real.new_tensor(_MODULUS_FLOOR**2)
         return torch.addcmul(floor, real, real).addcmul_(imaginary, imaginary).sqrt_()
@@ -105,25 +112,27 @@ class _Average(_Constants):
         self.keep(down=_averaging(padded[0], stride), across=_averaging(padded[1], stride))
 
     def forward(self, maps: Tensor) -> Tensor:
-        return _each(self.across, (self.down @ maps.flatten(1)).view(-1, *maps.shape[1:]))
+        return _multiply_stack(self.across, (self.down @ maps.flatten(1)).view(-1, *maps.shape[1:]))
 
 
-def _each(matrix: Tensor, stack: Tensor) -> Tensor:
+def _multiply_stack(matrix: Tensor, stack: Tensor) -> Tensor:
+    """Multiply every matrix of a stack by `matrix`, from the left."""
     return torch.bmm(matrix.expand(len(stack), -1, -1), stack)
 
 
 def _fourier(size: int) -> np.ndarray:
-    """The DFT on real numbers, indexed (output part, frequency, input part, position)."""
+    """Give the DFT as a real array, indexed (output part, frequency, input part, position)."""
     matrix = np.fft.fft(np.eye(size))
     return np.array([[matrix.real, -matrix.imag], [matrix.imag, matrix.real]]).transpose(0, 2, 1, 3)
 
 
 def _periods(size: int) -> np.ndarray:
-    """Positions over five periods, (5, size): filters wrap around the padded image."""
+    """Give the positions over five periods, (5, size): filters wrap around the padded image."""
     return np.arange(-2 * size, 3 * size).reshape(5, size)
 
 
 def _morlet_spectrum(padded: tuple[int, int], scale: int, angle: int) -> np.ndarray:
+    """Compute the Fourier transform of the Morlet wavelet at this scale and angle."""
     sigma, frequency, slant = 0.8 * 2**scale, 0.75 * np.pi / 2**scale, 4 / ANGLES
     theta = (ANGLES // 2 - 1 - angle) * np.pi / ANGLES
     row, column = _periods(padded[0])[:, :, None, None], _periods(padded[1])
@@ -135,7 +144,7 @@ def _morlet_spectrum(padded: tuple[int, int], scale: int, angle: int) -> np.ndar
 
 
 def _averaging(size: int, stride: int) -> np.ndarray:
-    """One axis of the low-pass filter, as a matrix that also drops the padding's pixels."""
+    """Build one axis of the low-pass filter, as a matrix that also drops the padding's pixels."""
     sigma = 0.4 * SHRINK
     bell = np.exp(-(_periods(size) ** 2) / (2 * sigma**2)).sum(0) / (np.sqrt(2 * np.pi) * sigma)
     kept = size // stride

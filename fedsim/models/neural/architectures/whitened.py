@@ -28,7 +28,10 @@ _POWER = 0.6
 
 
 class Components(nn.Module):
-    """Each image's scattering features along `axes`, from `origin`. Every `components` shares their cache."""
+    """Projects each image's scattering features, less `origin`, onto `axes`.
+
+    Models with any number of `components` share their cache.
+    """
 
     origin: Tensor
     axes: Tensor
@@ -47,7 +50,7 @@ class Components(nn.Module):
 
 
 class Rewhiten(nn.Module):
-    """A row's first components at a norm of 1, less the `centre`, times the `matrix`, at 1 again."""
+    """Whitens a row's first components: normalise, subtract `centre`, apply `matrix`, normalise."""
 
     centre: Tensor
     matrix: Tensor
@@ -72,7 +75,10 @@ def whitened(
     mean: float = 0.0,
     std: float = 1.0,
 ) -> nn.Module:
-    """`x * std + mean` must give the pixels, from 0 for the background to 1. A study fits the buffers."""
+    """Build a linear model on whitened scattering features.
+
+    `x * std + mean` must give the pixels, from 0 for the background to 1. A study fits the buffers.
+    """
     inputs = scattered_size(input_shape, channels)
     count = min(int(components), inputs)
     first = Components(scattered(input_shape, channels, normalise, mean, std), inputs)
@@ -84,7 +90,10 @@ def whitened(
 def drawn_components(
     input_shape: tuple[int, ...], drawings: str, channels: int, normalise: str, cache: Path, workers: int
 ) -> ArrayDict:
-    """The weights of `Components`. They are the same for every seed and data set."""
+    """Give the weights of `Components`, from a PCA of random drawings.
+
+    They are the same for every seed and data set, and are cached.
+    """
     files = ("whitened", "drawings", "scattering", "wavelets")
     sources = b"".join(Path(__file__).with_stem(name).read_bytes() for name in files)
     key = f"{input_shape} {drawings} {channels} {normalise} {MOST_COMPONENTS} {torch.__version__}".encode()
@@ -94,11 +103,12 @@ def drawn_components(
         return _principal_axes(_drawn_features(scatter, input_shape, drawings, workers))
 
     # The features' own cache is in the same folder, and says so if that cannot be written.
-    found = cached_array(cache, key + sources, make, [])
-    return {"fixed.0.origin": found[0], "fixed.0.axes": np.ascontiguousarray(found[1:].T)}
+    origin_and_axes = cached_array(cache, key + sources, make, [])
+    return {"fixed.0.origin": origin_and_axes[0], "fixed.0.axes": np.ascontiguousarray(origin_and_axes[1:].T)}
 
 
 def _drawn_features(scatter: nn.Module, shape: tuple[int, ...], drawings: str, workers: int) -> np.ndarray:
+    """Draw the random images, and compute their scattering features."""
     colours, height, width = shape
 
     @torch.no_grad()
@@ -113,7 +123,7 @@ def _drawn_features(scatter: nn.Module, shape: tuple[int, ...], drawings: str, w
 
 
 def _principal_axes(features: np.ndarray) -> np.ndarray:
-    """The features' mean, and below it their leading axes, each over a power of its SD."""
+    """Stack the features' mean on their leading principal axes, each over a power of its SD."""
     from sklearn.utils.extmath import randomized_svd
 
     origin, count = features.mean(axis=0), min(features.shape[1], MOST_COMPONENTS)

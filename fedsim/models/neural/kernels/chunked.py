@@ -22,13 +22,14 @@ from fedsim.types import ArrayDict, Rows
 
 
 def _powers(rows: np.ndarray, order: int) -> np.ndarray:
+    """Compute each row's norm ** order."""
     if order == 2:
         return np.vecdot(rows, rows).astype(np.float64)
     return (np.abs(rows) @ np.ones(rows.shape[1], np.float32)).astype(np.float64)
 
 
 class DenseLayers:
-    """One pass over chunks of rows, with fixed weights. It serves one thread."""
+    """The dense layers' forward and backward passes, with fixed weights. It serves one thread."""
 
     def __init__(self, layers: list[Layer], weights: ArrayDict) -> None:
         self._layers, self._weights = layers, weights
@@ -38,7 +39,7 @@ class DenseLayers:
         self.totals: ArrayDict = {}
 
     def forward(self, x: np.ndarray, masks: np.random.Generator | None) -> np.ndarray:
-        """The outputs. Without `masks`, this is evaluation."""
+        """Compute the outputs, and keep what `backward` needs. Without `masks`, this is evaluation."""
         self._inputs, self._gates = [], []
         for layer in self._layers:
             self._inputs.append(x)
@@ -57,15 +58,17 @@ class DenseLayers:
         return x
 
     def backward(self, unit_gradients: np.ndarray) -> None:
+        """Propagate the gradients at the outputs back to each layer's outputs."""
         self._units = [unit_gradients]
         for layer, gate in zip(self._layers[:0:-1], self._gates[::-1], strict=True):
             self._units.insert(0, np.dot(self._units[0], self._weights[layer.weight]) * gate)
 
     def input_gradients(self) -> np.ndarray:
+        """Give the gradients at the first layer's inputs, after `backward`."""
         return np.dot(self._units[0], self._weights[self._layers[0].weight])
 
     def powers(self, order: int) -> np.ndarray:
-        """Each row's gradient norm ** order."""
+        """Compute each row's gradient norm ** order."""
         powers, floor = np.zeros(len(self._units[0])), LEAST_NORM**order
         for layer, inputs, unit_gradients in zip(self._layers, self._inputs, self._units, strict=True):
             powers += (_powers(unit_gradients, order) + floor) * (
@@ -74,6 +77,7 @@ class DenseLayers:
         return powers
 
     def add(self, factors: np.ndarray, kept: np.ndarray | slice) -> None:
+        """Add the `kept` rows' gradients, each times its factor, to `totals`."""
         for layer, inputs, unit_gradients in zip(self._layers, self._inputs, self._units, strict=True):
             parts = {layer.weight: (unit_gradients[kept] * factors[kept, None]).T @ inputs[kept]}
             if layer.bias:
@@ -88,11 +92,11 @@ if TYPE_CHECKING:
 ALL = "all"
 """The name of all parameters as one vector, in the optimizer's state."""
 _CHUNK_NUMBERS = 2**18
-_CHUNKS_A_TASK = 8
+_CHUNKS_PER_TASK = 8
 
 
 @dataclass(frozen=True)
-class Steering:
+class GradientTerms:
     """What a turn adds to each gradient, as flat arrays.
 
     `total` sums the gradients before the `correction`. Where there is none, both are empty.
@@ -105,18 +109,20 @@ class Steering:
 
 
 class ChunkedTrainer:
+    """Trains dense and convolutional layers in NumPy, on one flat vector of weights."""
+
     thread_safe = True
 
     def __init__(self, network: Network, task: Task, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
         layers = network.layers
         self._task, self._optimizer, self._sgd = task, optimizer, sgd
-        self._convolutions = [each for each in layers if each.is_convolution]
+        self._convolutions = [layer for layer in layers if layer.is_convolution]
         self._dense = layers[len(self._convolutions) :]
         self._shapes = network.shapes
-        free = {name for layer in layers for name in layer.unpenalised}
-        masks = {name: np.full(shape, name not in free) for name, shape in self._shapes.items()}
+        unpenalised = {name for layer in layers for name in layer.unpenalised}
+        masks = {name: np.full(shape, name not in unpenalised) for name, shape in self._shapes.items()}
         self._penalised = self._flat(masks)
-        widest = max(max(each.shape) for each in self._dense)
+        widest = max(max(layer.shape) for layer in self._dense)
         self._chunk_rows = min(128 if self._convolutions else 1024, max(64, _CHUNK_NUMBERS // widest))
         self.path = "cnn" if self._convolutions else "dense"
 
@@ -133,22 +139,23 @@ class ChunkedTrainer:
         anchor: ArrayDict | None = None,
         rule: StepRule | None = None,
     ) -> Fit:
-        """Of a `rule` it takes only the correction."""
+        """Train for one epoch with each generator. Of a `rule` it takes only the correction."""
         flat, given = self._flat(weights), rule and rule.correction()
         correction = self._flat(given) if given else np.zeros(0, np.float32)
-        steering = Steering(
+        terms = GradientTerms(
             float(proximal_mu), self._flat(anchor or weights), correction, np.zeros_like(correction)
         )
         state = optimizers.working_state(self._optimizer, state, {ALL: flat})
         with np.errstate(all="ignore"):
-            loss, steps = self._train(flat, steering, state, rows, epochs, turn, class_weights)
+            loss, steps = self._train(flat, terms, state, rows, epochs, turn, class_weights)
         if rule and given:
-            rule.tell(self._named(steering.total / max(steps, 1)))
+            rule.tell(self._named(terms.total / max(steps, 1)))
         return Fit(self._named(flat), state, loss, steps)
 
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
+        """Sum the rows' finite gradients, clipped if the trainer is private."""
         masks = dropout_generator(generator)
         mechanism = self._sgd or Mechanism("none")
         with np.errstate(all="ignore"):
@@ -165,6 +172,7 @@ class ChunkedTrainer:
         return other
 
     def outputs(self, weights: ArrayDict, x: np.ndarray, workers: int) -> np.ndarray:
+        """Compute the raw outputs in chunks, on `workers` threads."""
         weights = self._named(self._flat(weights))
         outputs = np.empty((len(x), self._dense[-1].shape[0]), np.float32)
 
@@ -174,13 +182,13 @@ class ChunkedTrainer:
             for part in chunks(len(x[task]), self._chunk_rows):
                 outputs[task][part] = _forward(convolutions, dense, x[task][part], None)
 
-        spread(evaluate, chunks(len(x), self._chunk_rows * _CHUNKS_A_TASK), workers)
+        spread(evaluate, chunks(len(x), self._chunk_rows * _CHUNKS_PER_TASK), workers)
         return outputs
 
     def _train(
         self,
         flat: np.ndarray,
-        steering: Steering,
+        terms: GradientTerms,
         state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
@@ -197,11 +205,11 @@ class ChunkedTrainer:
                 if sgd:
                     total = sgd.noised({ALL: total}, generator)[ALL]
                 gradient = total / divisor
-                if steering.proximal_mu:
-                    gradient += steering.proximal_mu * (flat - steering.anchor)
-                if len(steering.correction):
-                    steering.total[:] += gradient
-                    gradient += steering.correction
+                if terms.proximal_mu:
+                    gradient += terms.proximal_mu * (flat - terms.anchor)
+                if len(terms.correction):
+                    terms.total[:] += gradient
+                    gradient += terms.correction
                 optimizers.step(optimizer, {ALL: flat}, {ALL: gradient}, state, turn, {ALL: self._penalised})
                 loss, seen, steps = loss + batch_loss, seen + len(batch), steps + 1
         return loss / max(seen, 1), steps
@@ -214,7 +222,7 @@ class ChunkedTrainer:
         mechanism: Mechanism | None,
         masks: np.random.Generator,
     ) -> tuple[np.ndarray, float]:
-        """The sum of the rows' gradients, clipped if there is a mechanism, and the sum of their losses."""
+        """Sum the rows' gradients, clipped if there is a mechanism, and their losses."""
         if not len(batch):
             return np.zeros_like(flat), 0.0
         convolutions, dense = self._passes(self._named(flat), batch.x, learning=True)
@@ -245,6 +253,7 @@ class ChunkedTrainer:
     def _passes(
         self, weights: ArrayDict, x: np.ndarray, learning: bool
     ) -> tuple["Convolutions | None", DenseLayers]:
+        """Set up the convolutional layers, if any, and the dense ones for these weights."""
         if not self._convolutions:
             return None, DenseLayers(self._dense, weights)
         from fedsim.models.neural.kernels.convolutions import Convolutions
@@ -255,10 +264,12 @@ class ChunkedTrainer:
         return convolutions, DenseLayers(self._dense, reordered)
 
     def _flat(self, weights: ArrayDict) -> np.ndarray:
+        """Join the weights into one float32 vector."""
         parts = [weights[name].reshape(shape).ravel() for name, shape in self._shapes.items()]
         return np.concatenate(parts, dtype=np.float32)
 
     def _named(self, flat: np.ndarray) -> ArrayDict:
+        """Split a flat vector into views by parameter name."""
         weights, start = {}, 0
         for name, shape in self._shapes.items():
             weights[name] = flat[start : start + prod(shape)].reshape(shape)
@@ -269,5 +280,6 @@ class ChunkedTrainer:
 def _forward(
     convolutions: "Convolutions | None", dense: DenseLayers, x: np.ndarray, masks: np.random.Generator | None
 ) -> np.ndarray:
+    """Pass rows through the convolutions, if any, and then the dense layers."""
     features = convolutions.forward(x, masks) if convolutions else x.reshape(len(x), -1)
     return dense.forward(features, masks)

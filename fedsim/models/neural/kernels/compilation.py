@@ -16,7 +16,10 @@ OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 @cache
 def _helpers_digest(folder: Path) -> str:
-    """numba's cache looks only at a kernel's own file, and would miss a change in what the kernel inlines."""
+    """Hash the source files that a kernel in this folder may inline.
+
+    numba's cache looks only at a kernel's own file, and would miss a change in what the kernel inlines.
+    """
     beside = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
     files = [*beside, Path(cross_entropy.__file__), Path(optimizers.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]

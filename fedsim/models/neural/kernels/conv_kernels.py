@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
     right: int
     """The distance to the next pixel."""
     down: int
-    """The distance to the next line."""
+    """The distance to the pixel below."""
     is_tanh: bool
     corners: np.ndarray
     """For each pool, where its first patch starts."""
@@ -41,14 +41,14 @@ class Geometry(NamedTuple):
     taps: np.ndarray
     """For each of a filter's weights, its place in the patch; then -1."""
     pieces: np.ndarray
-    """A patch cut into vectors: where each starts. A line's last one may overhang."""
+    """A patch cut into vectors: where each starts. The last one of a pixel row may overhang."""
     inside: np.ndarray
     """(pieces, WIDTH): 1 where a piece lies in the patch, and 0 where it overhangs."""
 
 
 @helper
 def _pool(like: Any, geometry: Geometry, maps: Any, corner: int, block: Any) -> tuple[Any, Any]:
-    """For a block of channels, the largest of four convolutions, and where its patch is."""
+    """Give the largest of a pool's four convolutions, and its patch's offset, for a block of channels."""
     right, down, taps = geometry.right, geometry.down, geometry.taps
     a = b = c = d = load(like, block, (len(taps) - 1) * len(like))
     tap = np.intp(0)
@@ -77,6 +77,7 @@ def _channels(
     gates: Any,
     winners: Any,
 ) -> None:
+    """Convolve, pool and activate one example's block of channels from `first` on."""
     stride, learning = filters.shape[1], len(gates) > 0
     scale, block = load(like, keep, first), filters.ravel()[first * len(filters) :]
     for pool in range(len(geometry.corners)):
@@ -94,7 +95,9 @@ def _channels(
 def forward(
     geometry: Geometry, maps: Any, filters: Any, keep: Any, out: Any, gates: Any, winners: Any
 ) -> None:
-    """`filters` holds a (taps + 1, channels) matrix for each block, bias last; `keep` is the dropout mask.
+    """Convolve, max-pool and activate each row's maps.
+
+    `filters` holds a (taps + 1, channels) matrix for each block, bias last; `keep` is the dropout mask.
 
     Fills `out`, and for `backward` the `gates` (derivatives) and `winners`, unless they have no columns.
     """
@@ -112,7 +115,7 @@ def forward(
 
 
 @helper
-def _spread_below(pieces: Any, weights: Any, values: Any, places: Any, below: Any) -> None:
+def _add_input_gradients(pieces: Any, weights: Any, values: Any, places: Any, below: Any) -> None:
     """Add one filter, times each value, to the patch at each place."""
     like = zeros(8)
     for piece in range(0, len(pieces), PIECES_AT_ONCE):
@@ -145,7 +148,7 @@ def backward(
     values: Any,
     places: Any,
 ) -> None:
-    """Fill each row's `gradients`, and add the sum of their |entries| ** order to its `powers`.
+    """Backpropagate: fill each row's `gradients`, and add their norm ** order to its `powers`.
 
     `filters` and a row of `gradients` are (channels, pieces + 1, WIDTH), with the bias in the last piece.
     `unit_gradients` are the loss's at the output; those at the input go to `below`, if it has columns.
@@ -190,5 +193,5 @@ def backward(
             power += total(powered) + (bias * bias if order == 2 else abs(bias))
 
             if len(under):
-                _spread_below(pieces, filters[channel], values[:live], places, under)
+                _add_input_gradients(pieces, filters[channel], values[:live], places, under)
         powers[row] += power

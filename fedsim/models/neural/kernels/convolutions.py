@@ -29,16 +29,17 @@ class _Maps:
 
     @property
     def size(self) -> int:
-        lines, pixels, channels = self.padded
-        return lines * pixels * channels + 2 * WIDTH
+        height, width, channels = self.padded
+        return height * width * channels + 2 * WIDTH
 
     def pooled(self, layer: Layer, padding: tuple[int, ...]) -> "_Maps":
-        lines, pixels, _ = self.padded
+        """Give the layout of the maps after this layer and its pool."""
+        padded_height, padded_width, _ = self.padded
         channels, _, height, width = layer.shape
-        return _Maps(channels, (lines - height + 1) // 2, (pixels - width + 1) // 2, padding)
+        return _Maps(channels, (padded_height - height + 1) // 2, (padded_width - width + 1) // 2, padding)
 
     def interior(self, rows: np.ndarray) -> np.ndarray:
-        """A view (n, height, width, channels) of rows in this layout."""
+        """View rows in this layout without their border, as (n, height, width, channels)."""
         top, left = self.padding
         maps = rows[:, : -2 * WIDTH].reshape(len(rows), *self.padded)
         return maps[:, top : top + self.height, left : left + self.width]
@@ -46,11 +47,12 @@ class _Maps:
 
 @cache
 def _geometry(layer: Layer, source: _Maps, target: _Maps) -> Geometry:
+    """Work out the offsets with which the kernels read `source` and write `target`."""
     right, down = source.channels, source.padded[1] * source.channels
-    lines, line = np.arange(layer.shape[2])[:, None] * down, layer.shape[3] * right
+    row_starts, row_length = np.arange(layer.shape[2])[:, None] * down, layer.shape[3] * right
     corners = 2 * down * np.arange(target.height)[:, None] + 2 * right * np.arange(target.width)
-    starts = np.arange(0, line, WIDTH)
-    inside = np.tile(starts[:, None] + np.arange(WIDTH) < line, (len(lines), 1))
+    starts = np.arange(0, row_length, WIDTH)
+    inside = np.tile(starts[:, None] + np.arange(WIDTH) < row_length, (len(row_starts), 1))
     spare = -len(inside) % PIECES_AT_ONCE
     return Geometry(
         channels=target.channels,
@@ -59,13 +61,15 @@ def _geometry(layer: Layer, source: _Maps, target: _Maps) -> Geometry:
         is_tanh=layer.activation == "tanh",
         corners=corners.ravel(),
         targets=target.interior(np.arange(target.size)[None])[..., 0].flatten(),
-        taps=np.append(lines + np.arange(line), -1),
-        pieces=np.pad((lines + starts).ravel(), (0, spare)),
+        taps=np.append(row_starts + np.arange(row_length), -1),
+        pieces=np.pad((row_starts + starts).ravel(), (0, spare)),
         inside=np.pad(inside, ((0, spare), (0, 0))).astype(np.float32),
     )
 
 
 class _Stage:
+    """One convolutional layer's weights in the kernels' layouts, and its buffers."""
+
     def __init__(
         self,
         role: str,
@@ -100,14 +104,17 @@ class _Stage:
 
 
 class Convolutions:
-    """One pass over chunks of at most `rows` rows, with fixed weights. A thread has one at a time."""
+    """The convolutional layers' passes over chunks of at most `rows` rows, with fixed weights.
+
+    A thread has one at a time.
+    """
 
     def __init__(
         self, layers: list[Layer], weights: ArrayDict, input_shape: tuple[int, ...], rows: int, learning: bool
     ) -> None:
         channels, height, width = input_shape
         layouts = [_Maps(channels, height, width, layers[0].padding)]
-        for layer, padding in zip(layers, [*(each.padding for each in layers[1:]), (0, 0)], strict=True):
+        for layer, padding in zip(layers, [*(later.padding for later in layers[1:]), (0, 0)], strict=True):
             if layouts[-1].channels != layer.shape[1]:  # The kernels check no bounds.
                 raise ValueError(
                     f"{layer.weight} takes {layer.shape[1]} channels, not {layouts[-1].channels}."
@@ -118,18 +125,23 @@ class Convolutions:
             _Stage(f"stage {index}", layer, layouts[index], layouts[index + 1], weights, rows, learning)
             for index, layer in enumerate(layers)
         ]
-        self._maps = [zeroed_scratch("images", rows, self._first.size), *(each.out for each in self._stages)]
-        sizes = [0, *(each.size * learning for each in layouts[1:-1])]
+        self._maps = [
+            zeroed_scratch("images", rows, self._first.size),
+            *(stage.out for stage in self._stages),
+        ]
+        sizes = [0, *(layout.size * learning for layout in layouts[1:-1])]
         self._below = [scratch(f"below {index}", rows, size) for index, size in enumerate(sizes)]
 
     def channels_last(self, weight: np.ndarray) -> np.ndarray:
-        """The first dense layer's weight, with its columns in the order of `forward`'s features."""
+        """Reorder the first dense layer's columns to match the features of `forward`."""
         return weight.reshape(len(weight), self._last.channels, -1).transpose(0, 2, 1).reshape(weight.shape)
 
     def channels_first(self, weight: np.ndarray) -> np.ndarray:
+        """Undo `channels_last`."""
         return weight.reshape(len(weight), -1, self._last.channels).transpose(0, 2, 1).reshape(weight.shape)
 
     def forward(self, x: np.ndarray, masks: np.random.Generator | None) -> np.ndarray:
+        """Compute the rows' flat features, channels last. Without `masks`, this is evaluation."""
         count = len(x)
         self._first.interior(self._maps[0][:count])[:] = x.transpose(0, 2, 3, 1)
         for stage, maps in zip(self._stages, self._maps, strict=False):
@@ -150,10 +162,12 @@ class Convolutions:
             unit_gradients = below
 
     def add(self, factors: np.ndarray, kept: np.ndarray | slice) -> None:
+        """Add the `kept` rows' gradients, each times its factor, to the layers' totals."""
         for stage in self._stages:
             stage.total += factors[kept] @ stage.gradients[: len(factors)][kept]
 
     def totals(self) -> ArrayDict:
+        """Give the summed gradients by parameter, in torch's layout."""
         totals: ArrayDict = {}
         for stage in self._stages:
             outputs, inputs, height, width = stage.layer.shape

@@ -10,10 +10,10 @@ import numpy as np
 from fedsim.models import optimizers
 from fedsim.models.neural.batches import chunks, epoch_order, row_weights
 from fedsim.models.neural.kernels import mlp_kernel, wide_kernel
-from fedsim.models.neural.kernels.chunked import ALL, ChunkedTrainer, Steering
+from fedsim.models.neural.kernels.chunked import ALL, ChunkedTrainer, GradientTerms
 from fedsim.models.neural.kernels.dropout import dropout_seed
 from fedsim.models.neural.kernels.layers import Network
-from fedsim.models.neural.kernels.mlp_passes import BLOCK, LAYER, LINE, TILE
+from fedsim.models.neural.kernels.mlp_passes import BLOCK, LAYER, STRIDE, TILE
 from fedsim.models.neural.kernels.scratch import zeroed_scratch
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.mechanism import Mechanism
@@ -25,31 +25,42 @@ MOST_ROWS = wide_kernel.MOST_ROWS
 
 
 class FusedTrainer(ChunkedTrainer):
+    """Trains a small MLP for classification with compiled kernels."""
+
     def __init__(self, network: Network, task: Task, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
         super().__init__(network, task, optimizer, sgd)
         self.path, layers = "fused", network.layers
         self._layers = np.zeros(len(layers), LAYER)
-        sizes, line = map(prod, self._shapes.values()), 0
+        sizes, first_unit = map(prod, self._shapes.values()), 0
         places = dict(zip(self._shapes, accumulate(sizes, initial=0), strict=False))
         for index, layer in enumerate(layers):
             outputs, inputs = layer.shape
             bias, is_tanh = places[layer.bias] if layer.bias else -1, layer.activation == "tanh"
-            self._layers[index] = inputs, outputs, places[layer.weight], bias, line, is_tanh, layer.dropout
-            line += inputs
-        self._lines = line + layers[-1].shape[0] + BLOCK
+            self._layers[index] = (
+                inputs,
+                outputs,
+                places[layer.weight],
+                bias,
+                first_unit,
+                is_tanh,
+                layer.dropout,
+            )
+            first_unit += inputs
+        self._units = first_unit + layers[-1].shape[0] + BLOCK
 
     def _train(
         self,
         flat: np.ndarray,
-        steering: Steering,
+        terms: GradientTerms,
         state: ArrayDict,
         rows: Rows,
         epochs: Sequence[np.random.Generator],
         turn: int,
         class_weights: np.ndarray | None,
     ) -> tuple[float, int]:
+        """Train with one kernel call an epoch. Under privacy it takes step after step."""
         if self._sgd or not len(rows) or not epochs:
-            return super()._train(flat, steering, state, rows, epochs, turn, class_weights)
+            return super()._train(flat, terms, state, rows, epochs, turn, class_weights)
         optimizer = self._optimizer
         step = mlp_kernel.Step(
             batch_size=optimizer.batch_size or len(rows),
@@ -57,14 +68,14 @@ class FusedTrainer(ChunkedTrainer):
             rate=optimizers.learning_rate(optimizer, turn),
             momentum=optimizer.momentum,
             decays=optimizer.weight_decay * self._penalised,
-            proximal_mu=steering.proximal_mu,
-            correction=steering.correction,
-            total=steering.total,
+            proximal_mu=terms.proximal_mu,
+            correction=terms.correction,
+            total=terms.total,
         )
         moments = [state[f"{name}/{ALL}"].reshape(flat.shape) for name in optimizers.moment_names(optimizer)]
         moments += [np.zeros_like(flat) for _ in range(2 - len(moments))]
         data, losses = self._data(rows, class_weights), np.empty(TILE, np.float32)
-        buffers = flat, steering.anchor, (state[optimizers.STEPS], *moments), self._space(), losses
+        buffers = flat, terms.anchor, (state[optimizers.STEPS], *moments), self._space(), losses
         loss = 0.0
         for generator in epochs:
             seed = dropout_seed(generator)
@@ -76,6 +87,7 @@ class FusedTrainer(ChunkedTrainer):
     def _epoch(
         self, step: mlp_kernel.Step, data: tuple, order: np.ndarray, seed: int, buffers: tuple
     ) -> float:
+        """Run the kernel for one epoch, and return the summed loss."""
         return float(
             mlp_kernel.epoch(self._layers, step, data, order, seed, *buffers, np.zeros_like(buffers[0]))
         )
@@ -88,6 +100,7 @@ class FusedTrainer(ChunkedTrainer):
         mechanism: Mechanism | None,
         masks: np.random.Generator,
     ) -> tuple[np.ndarray, float]:
+        """Sum the rows' clipped gradients and their losses, tile by tile."""
         if not mechanism or not len(batch):
             return super()._gradient(flat, batch, class_weights, mechanism, masks)
         counter = dropout_seed(masks)
@@ -106,10 +119,14 @@ class FusedTrainer(ChunkedTrainer):
         return gradient, loss
 
     def _space(self) -> np.ndarray:
-        return zeroed_scratch("mlp", 3, self._lines, LINE)
+        """Give this thread's zeroed work space for the kernels."""
+        return zeroed_scratch("mlp", 3, self._units, STRIDE)
 
     def _data(self, rows: Rows, class_weights: np.ndarray | None) -> tuple[np.ndarray, ...]:
-        """The rows in the one memory layout that the kernels are compiled for. Those check no bounds."""
+        """Check the labels, and give the rows in the one memory layout that the kernels take.
+
+        The kernels check no bounds.
+        """
         x = rows.x.reshape(len(rows), self._dense[0].shape[1])
         if not 0 <= rows.y.min() <= rows.y.max() < max(2, self._dense[-1].shape[0]):
             raise ValueError("The labels must be class numbers for which the model has an output.")
@@ -127,11 +144,11 @@ class WideTrainer(FusedTrainer):
 
     def __init__(self, network: Network, task: Task, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
         super().__init__(network, task, optimizer, sgd)
-        self.path, self._widest = "wide", 16 * ceil(max(max(each.shape) for each in network.layers) / 16)
+        self.path, self._widest = "wide", 16 * ceil(max(max(layer.shape) for layer in network.layers) / 16)
 
-    def _train(self, flat: np.ndarray, steering: Steering, *rest: Any) -> tuple[float, int]:  # type: ignore[override]
-        train = ChunkedTrainer._train if len(steering.correction) else FusedTrainer._train
-        return train(self, flat, steering, *rest)
+    def _train(self, flat: np.ndarray, terms: GradientTerms, *rest: Any) -> tuple[float, int]:  # type: ignore[override]
+        train = ChunkedTrainer._train if len(terms.correction) else FusedTrainer._train
+        return train(self, flat, terms, *rest)
 
     def _epoch(
         self, step: mlp_kernel.Step, data: tuple, order: np.ndarray, seed: int, buffers: tuple

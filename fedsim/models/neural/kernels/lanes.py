@@ -31,6 +31,8 @@ helper: Any = numba.njit(**OPTIONS, **_INLINED)
 
 
 class Lanes(types.Type):
+    """numba's type for a vector of `parts` x WIDTH float32 numbers."""
+
     def __init__(self, parts: int) -> None:
         self.parts = parts
         super().__init__(f"Lanes({parts} x {WIDTH})")
@@ -42,22 +44,25 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, lanes, ir.ArrayType(_PART, lanes.parts))
 
 
-def _repeated(builder: Any, scalar: Any) -> Any:
+def _broadcast(builder: Any, scalar: Any) -> Any:
+    """Emit a vector that has `scalar` in every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), ir.Undefined)
     first = builder.insert_element(empty, scalar, _INT(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, WIDTH), None))
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    """Emit the address of an array's entry."""
     return builder.gep(context.make_array(kind)(context, builder, array).data, [index])
 
 
 def _part_addresses(builder: Any, address: Any, lanes: Lanes) -> list[Any]:
+    """Emit the address of each part of a vector that starts at `address`."""
     first = builder.bitcast(address, _PART.as_pointer())
     return [builder.gep(first, [_INT(part)]) for part in range(lanes.parts)]
 
 
-def _is_memory(array: Any) -> bool:
+def _is_float32_buffer(array: Any) -> bool:
     return isinstance(array, types.Array) and array.dtype == types.float32 and array.layout == "C"
 
 
@@ -65,17 +70,19 @@ def _binary(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
     """Define `function` for two vectors, or for a vector and a number."""
 
     def result(a: Any, b: Any) -> Lanes | None:
+        """Give the result's type, or None if the operands do not fit."""
         for lanes, other in ((a, b), (b, a)):
             if isinstance(lanes, Lanes) and (other == lanes or isinstance(other, types.Number)):
                 return lanes
         return None
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        """Emit the operation part by part, after broadcasting any number."""
         parts = signature.return_type.parts
         a, b = (
             unpack_tuple(builder, value, parts)
             if isinstance(kind, Lanes)
-            else [_repeated(builder, context.cast(builder, value, kind, types.float32))] * parts
+            else [_broadcast(builder, context.cast(builder, value, kind, types.float32))] * parts
             for kind, value in zip(signature.args, values, strict=True)
         )
         return pack_array(builder, [emit(builder, *pair) for pair in zip(a, b, strict=True)])
@@ -86,6 +93,7 @@ def _binary(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
 
 
 def _larger(builder: Any, a: Any, b: Any) -> Any:
+    """Emit the maximum in each lane, which keeps NaN."""
     first = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("uno", a, a))
     return builder.select(first, a, b)
 
@@ -102,6 +110,7 @@ _binary(max, _larger)
 
 @overload(len)
 def _width(lanes):  # type: ignore[no-untyped-def]  # numba wants the lambda's signature.
+    """Define `len` for a vector, as a constant."""
     if not isinstance(lanes, Lanes):
         return None
     width = lanes.parts * WIDTH
@@ -110,7 +119,7 @@ def _width(lanes):  # type: ignore[no-untyped-def]  # numba wants the lambda's s
 
 @intrinsic(prefer_literal=True)
 def zeros(typing: Any, width: Any) -> Any:
-    """A vector of a constant width. Passed as `like`, it gives other vectors their width."""
+    """Make a vector of zeros of a constant width. Passed as `like`, it gives others their width."""
     if not isinstance(width, types.IntegerLiteral):
         return None
     lanes = Lanes(width.literal_value // WIDTH)
@@ -119,18 +128,20 @@ def zeros(typing: Any, width: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, like: Any, array: Any, index: Any) -> Any:
+    """Load a vector as wide as `like` from `array`, starting at `index`."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _address(context, builder, array, *values[1:])
         return pack_array(
             builder, [builder.load(at, align=4) for at in _part_addresses(builder, address, like)]
         )
 
-    return (like(like, array, types.intp), emit) if _is_memory(array) else None
+    return (like(like, array, types.intp), emit) if _is_float32_buffer(array) else None
 
 
 @intrinsic
 def item(typing: Any, array: Any, index: Any) -> Any:
-    """One number, without the test for a negative index that `array[index]` makes."""
+    """Load one number, without the test for a negative index that `array[index]` makes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, array, *values))
@@ -140,22 +151,27 @@ def item(typing: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
+    """Store a vector into `array`, starting at `index`."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = _address(context, builder, array, *values[:2])
         for part, at in enumerate(_part_addresses(builder, address, lanes)):
             builder.store(builder.extract_value(values[2], part), at, align=4)
         return context.get_dummy_value()
 
-    return (types.none(array, types.intp, lanes), emit) if _is_memory(array) else None
+    return (types.none(array, types.intp, lanes), emit) if _is_float32_buffer(array) else None
 
 
 @helper
 def add_to(array: Any, index: int, lanes: Any) -> None:
+    """Add a vector to `array`, starting at `index`."""
     store(array, index, load(lanes, array, index) + lanes)
 
 
 @intrinsic
 def total(typing: Any, lanes: Any) -> Any:
+    """Sum a vector's lanes."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector, half = reduce(builder.fadd, unpack_tuple(builder, values[0])), WIDTH // 2
         while half:
@@ -169,26 +185,29 @@ def total(typing: Any, lanes: Any) -> Any:
 
 @intrinsic
 def uniform(typing: Any, like: Any, counter: Any) -> Any:
-    """Numbers in [0, 1): MurmurHash3's 32-bit finaliser of counter, counter + 1, ... For dropout only."""
+    """Draw numbers in [0, 1), for dropout only: MurmurHash3's finaliser of counter, counter + 1, ..."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def each(number: int) -> Any:
-            return _repeated(builder, _INT(number))
+        def constant(number: int) -> Any:
+            return _broadcast(builder, _INT(number))
 
-        first, parts = _repeated(builder, builder.trunc(values[1], _INT)), []
+        first, parts = _broadcast(builder, builder.trunc(values[1], _INT)), []
         for start in range(0, like.parts * WIDTH, WIDTH):
             bits = builder.add(first, first.type(list(range(start, start + WIDTH))))
             for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-                bits = builder.mul(builder.xor(bits, builder.lshr(bits, each(shift))), each(factor))
-            top = builder.sitofp(builder.lshr(bits, each(8)), _PART)
-            parts.append(builder.fmul(top, _repeated(builder, ir.FloatType()(2.0**-24))))
+                bits = builder.mul(builder.xor(bits, builder.lshr(bits, constant(shift))), constant(factor))
+            top = builder.sitofp(builder.lshr(bits, constant(8)), _PART)
+            parts.append(builder.fmul(top, _broadcast(builder, ir.FloatType()(2.0**-24))))
         return pack_array(builder, parts)
 
     return like(like, types.int64), emit
 
 
 def _tanh_fraction(depth: int) -> tuple[tuple[float, float], ...]:
-    """Lambert's continued fraction for tanh(x) / x, as two polynomials in x ** 2, highest power first."""
+    """Expand Lambert's continued fraction for tanh(x) / x into two polynomials in x ** 2.
+
+    The highest power comes first.
+    """
     top, bottom = np.poly1d([0.0]), np.poly1d([1.0])
     square = np.poly1d([1.0, 0.0])
     for odd in range(2 * depth - 1, 0, -2):
@@ -201,7 +220,7 @@ _TANH_TERMS = _tanh_fraction(17)
 
 @helper
 def activate(x: Any, is_tanh: bool) -> tuple[Any, Any]:
-    """ReLU or tanh, and its derivative."""
+    """Apply ReLU or tanh, and give its derivative too."""
     if not is_tanh:
         return max(x, 0), x > 0
     x = 0 - max(0 - max(x, -9), -9)  # Beyond 9, tanh is 1 in float32.

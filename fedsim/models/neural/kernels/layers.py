@@ -38,19 +38,22 @@ class Network:
 
 
 def read_layers(model: nn.Module, input_shape: tuple[int, ...], has_softmax: bool) -> Network:
-    """Raises `NoFastPath`, unless the model is just such layers. A task that `has_softmax` needs no other."""
-    parameters = [each for _, each in model.named_parameters(remove_duplicate=False)]
+    """Read a model as layers that the kernels know, or raise `NoFastPath`.
+
+    If the task `has_softmax`, a final LogSoftmax changes nothing and is dropped.
+    """
+    parameters = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
     if len(model.state_dict()) != len(parameters):
         raise NoFastPath("it keeps buffers, as BatchNorm does")
-    if not all(each.requires_grad and each.dtype == torch.float32 for each in parameters):
+    if not all(weight.requires_grad and weight.dtype == torch.float32 for weight in parameters):
         raise NoFastPath("some of its weights are frozen, or not float32")
     before, blocks = read_blocks(model, input_shape)
-    if len(set(map(id, parameters))) != len(parameters) or len({each.module for each in blocks}) < len(
+    if len(set(map(id, parameters))) != len(parameters) or len({block.module for block in blocks}) < len(
         blocks
     ):
         raise NoFastPath("it uses some weights twice")
     if not blocks or not all(map(is_flatten, before)):
-        raise NoFastPath(f"the kernels lack {_named(before or [model])} at its start")
+        raise NoFastPath(f"the kernels lack {_describe(before or [model])} at its start")
     end, ending = blocks[-1], blocks[-1].after
     if has_softmax and len(end.module.weight) > 1 and len(ending) == 1 and _is_log_softmax(ending[0]):
         blocks[-1] = replace(end, after=[])
@@ -66,17 +69,18 @@ def read_layers(model: nn.Module, input_shape: tuple[int, ...], has_softmax: boo
             layer = _layer(block, after, nn.Dropout, ()) if flat or not layers else None
             flat = True
         if layer is None or bool(layer.activation) == (block is blocks[-1]):
-            raise NoFastPath(f"the kernels lack {_named([block.module, *after])}")
+            raise NoFastPath(f"the kernels lack {_describe([block.module, *after])}")
         free = tuple(name for name in unpenalised(model) if name in (layer.weight, layer.bias))
         layers.append(replace(layer, unpenalised=free))
-    if sum(2 if each.bias else 1 for each in layers) != len(parameters):
+    if sum(2 if layer.bias else 1 for layer in layers) != len(parameters):
         raise NoFastPath("it has weights that its forward does not use")
-    shapes = {name: tuple(each.shape) for name, each in model.named_parameters()}
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
     return Network(layers, shapes)
 
 
-def _named(modules: list[nn.Module]) -> str:
-    return " then ".join(f"{type(each).__name__}({each.extra_repr()})" for each in modules)
+def _describe(modules: list[nn.Module]) -> str:
+    """Name modules with their arguments, for a message."""
+    return " then ".join(f"{type(module).__name__}({module.extra_repr()})" for module in modules)
 
 
 def _is_log_softmax(module: nn.Module) -> bool:
@@ -84,6 +88,7 @@ def _is_log_softmax(module: nn.Module) -> bool:
 
 
 def _is_halving_pool(module: nn.Module) -> bool:
+    """Whether a module is a plain 2 x 2 max-pool."""
     return (
         type(module) is nn.MaxPool2d
         and module.kernel_size in (2, (2, 2))
@@ -93,8 +98,9 @@ def _is_halving_pool(module: nn.Module) -> bool:
 
 
 def _convolution(block: Block, module: nn.Conv2d, after: list[nn.Module]) -> Layer | None:
+    """Read a Conv2d block with its max-pool as a `Layer`; None if the kernels lack it."""
     # Pooling commutes with a rising activation and with dropping whole channels, so its place is free.
-    others = [each for each in after if not _is_halving_pool(each)]
+    others = [later for later in after if not _is_halving_pool(later)]
     simple = module.stride == module.dilation == (1, 1) and module.groups == 1
     simple = simple and module.padding_mode == "zeros"
     if not simple or module.bias is None or isinstance(module.padding, str) or len(after) != len(others) + 1:
@@ -105,7 +111,8 @@ def _convolution(block: Block, module: nn.Conv2d, after: list[nn.Module]) -> Lay
 def _layer(
     block: Block, after: list[nn.Module], dropout: type[nn.Module], padding: tuple[int, ...]
 ) -> Layer | None:
-    kinds = [type(each) for each in after]
+    """Read a block's activation and dropout into a `Layer`; None if the kernels lack them."""
+    kinds = [type(module) for module in after]
     if kinds == [dropout, nn.ReLU]:  # These two commute.
         after, kinds = after[::-1], kinds[::-1]
     if kinds and (kinds[0] not in _ACTIVATIONS or kinds[1:] not in ([], [dropout])):

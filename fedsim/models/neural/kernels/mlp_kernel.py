@@ -7,12 +7,14 @@ import numpy as np
 
 from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.neural.kernels.lanes import helper, load, store, zeros
-from fedsim.models.neural.kernels.mlp_passes import LINE, TILE, add_gradient, backpropagate, lanes_for
+from fedsim.models.neural.kernels.mlp_passes import STRIDE, TILE, add_gradient, backpropagate, lanes_for
 from fedsim.models.optimizers import BETA_1, BETA_2, EPSILON
 from fedsim.privacy.mechanism import LEAST_NORM
 
 
 class Step(NamedTuple):
+    """The optimizer's settings, as the kernels take them."""
+
     batch_size: int
     is_adam: bool
     rate: float
@@ -29,7 +31,7 @@ class Step(NamedTuple):
 def _update(
     step: Step, count: int, parameters: Any, anchor: Any, gradient: Any, first: Any, second: Any
 ) -> None:
-    """`optimizers.step`, after the proximal term. It leaves `gradient` at zero."""
+    """Add the proximal term and take a step, as `optimizers.step` does. It zeroes `gradient`."""
     single = np.float32
     mu, decays, momentum = single(step.proximal_mu), step.decays, single(step.momentum)
     added, total = step.correction, step.total
@@ -42,9 +44,9 @@ def _update(
         rate = single(step.rate / (1 - BETA_1 ** float(count)))
         correction = single(1 / math.sqrt(1 - BETA_2 ** float(count)))
         for at in range(len(parameters)):
-            own = gradient[at]
-            mean = first[at] + single(1 - BETA_1) * (own - first[at])
-            square = single(BETA_2) * second[at] + single(1 - BETA_2) * own * own
+            direction = gradient[at]
+            mean = first[at] + single(1 - BETA_1) * (direction - first[at])
+            square = single(BETA_2) * second[at] + single(1 - BETA_2) * direction * direction
             first[at], second[at] = mean, square
             parameters[at] -= rate * mean / (math.sqrt(square) * correction + single(EPSILON))
     else:
@@ -89,10 +91,11 @@ def epoch(
 
 
 @helper
-def _powers(lines: Any, first: int, count: int, row: int, order: int) -> Any:
+def _powers(space: Any, first: int, count: int, row: int, order: int) -> Any:
+    """Sum |value| ** order over `count` units from `first` on, for 16 rows from `row` on."""
     like = powers = zeros(16)
-    for line in range(first, first + count):
-        value = load(like, lines, line * LINE + row)
+    for unit in range(first, first + count):
+        value = load(like, space, unit * STRIDE + row)
         powers += value * value if order == 2 else max(value, 0 - value)
     return powers
 
@@ -109,15 +112,17 @@ def measure(
     order: int,
     powers: Any,
 ) -> int:
-    """`backpropagate`, and each row's gradient norm ** order."""
+    """Backpropagate a tile, and store each row's gradient norm ** order in `powers`."""
     floor = np.float32(LEAST_NORM**order)
     counter = backpropagate(layers, parameters, data, tile, 1.0, counter, space, losses)
     for row in range(0, len(tile), 16):
         power = zeros(16)
         for index in range(len(layers)):
             layer = layers[index]
-            inputs = _powers(space[0], layer["line"], layer["inputs"], row, order)
-            unit_gradients = _powers(space[2], layer["line"] + layer["inputs"], layer["outputs"], row, order)
+            inputs = _powers(space[0], layer["first_unit"], layer["inputs"], row, order)
+            unit_gradients = _powers(
+                space[2], layer["first_unit"] + layer["inputs"], layer["outputs"], row, order
+            )
             power += (unit_gradients + floor) * (inputs + floor + (1 if layer["bias"] >= 0 else 0))
         store(powers, row, power)
     return counter
@@ -130,11 +135,11 @@ def add_scaled(layers: Any, space: Any, factors: Any, count: int, gradient: Any)
     for row in range(rows):
         if row >= count or factors[row] == 0:  # Zero times NaN would spoil the other rows' sum.
             factors[row] = 0
-            for line in range(len(values)):
-                values[line, row] = unit_gradients[line, row] = 0
-    for line in range(len(unit_gradients)):
+            for unit in range(len(values)):
+                values[unit, row] = unit_gradients[unit, row] = 0
+    for unit in range(len(unit_gradients)):
         for row in range(0, rows, 16):
-            at = line * LINE + row
+            at = unit * STRIDE + row
             store(unit_gradients, at, load(like, unit_gradients, at) * load(like, factors, row))
     for index in range(len(layers)):
         add_gradient(layers[index], rows, values, unit_gradients, gradient)

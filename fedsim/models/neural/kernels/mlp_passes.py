@@ -1,6 +1,6 @@
 """The forward and backward pass of a small MLP, for numba kernels.
 
-A tile of rows lies along the vectors: each unit has one line of `LINE` numbers in the work space, so that
+A tile of rows lies along the vectors: each unit has `STRIDE` numbers in the work space, so that
 narrow layers waste no lanes.
 """
 
@@ -12,18 +12,18 @@ from fedsim.models.neural.kernels.lanes import activate, helper, item, load, sto
 from fedsim.tasks import cross_entropy
 
 TILE = 128
-LINE = TILE + 16
-"""Not a power of two, so that lines do not compete for the same cache sets."""
+STRIDE = TILE + 16
+"""Not a power of two, so that units do not compete for the same cache sets."""
 BLOCK = 5
-"""Units computed at once. The work space ends in this many spare lines."""
+"""Units computed at once. The work space ends in this many spare units."""
 
 LAYER = np.dtype(
     [
-        *((name, np.intp) for name in ("inputs", "outputs", "weight", "bias", "line", "is_tanh")),
+        *((name, np.intp) for name in ("inputs", "outputs", "weight", "bias", "first_unit", "is_tanh")),
         ("dropout", np.float64),
     ]
 )
-"""`weight` and `bias` are places among the parameters (-1: no bias). `line` is that of the first input."""
+"""`weight` and `bias` are places among the parameters (-1: no bias). `first_unit` is the first input's."""
 
 
 _loss = helper(cross_entropy.in_kernel)
@@ -32,9 +32,12 @@ _loss = helper(cross_entropy.in_kernel)
 @helper
 def _product(
     parameters: Any, first: int, by_output: int, by_input: int, outputs: int, inputs: int, rows: int,
-    lines: Any, source: int, target: int,
+    space: Any, source: int, target: int,
 ) -> None:  # fmt: skip
-    """Lines from `target` on = a matrix in `parameters`, with the given strides, x lines from `source` on."""
+    """Multiply the units from `source` on by a matrix, into the units from `target` on.
+
+    The matrix starts at `first` in `parameters`, and has the strides `by_output` and `by_input`.
+    """
     like, last = zeros(16), outputs - 1
     for unit in range(0, outputs, BLOCK):
         # Past the last unit, that unit is computed again.
@@ -43,30 +46,33 @@ def _product(
         for row in range(0, rows, 16):
             a = b = c = d = e = like
             for other in range(inputs):
-                values, at = load(like, lines, (source + other) * LINE + row), first + other * by_input
+                values, at = load(like, space, (source + other) * STRIDE + row), first + other * by_input
                 a += values * item(parameters, at + unit * by_output)
                 b += values * item(parameters, at + unit_b * by_output)
                 c += values * item(parameters, at + unit_c * by_output)
                 d += values * item(parameters, at + unit_d * by_output)
                 e += values * item(parameters, at + unit_e * by_output)
-            store(lines, (target + unit) * LINE + row, a)
-            store(lines, (target + unit_b) * LINE + row, b)
-            store(lines, (target + unit_c) * LINE + row, c)
-            store(lines, (target + unit_d) * LINE + row, d)
-            store(lines, (target + unit_e) * LINE + row, e)
+            store(space, (target + unit) * STRIDE + row, a)
+            store(space, (target + unit_b) * STRIDE + row, b)
+            store(space, (target + unit_c) * STRIDE + row, c)
+            store(space, (target + unit_d) * STRIDE + row, d)
+            store(space, (target + unit_e) * STRIDE + row, e)
 
 
 @helper
 def _forward(layers: Any, parameters: Any, rows: int, values: Any, gates: Any, counter: int) -> int:
+    """Fill each unit's `values` and derivatives (`gates`), and return dropout's next counter."""
     like = zeros(16)
     for index in range(len(layers)):
         layer = layers[index]
-        inputs, outputs, target = layer["inputs"], layer["outputs"], layer["line"] + layer["inputs"]
-        _product(parameters, layer["weight"], inputs, 1, outputs, inputs, rows, values, layer["line"], target)
+        inputs, outputs, target = layer["inputs"], layer["outputs"], layer["first_unit"] + layer["inputs"]
+        _product(
+            parameters, layer["weight"], inputs, 1, outputs, inputs, rows, values, layer["first_unit"], target
+        )
         hidden, is_tanh, rate = index < len(layers) - 1, layer["is_tanh"] != 0, layer["dropout"]
         for unit in range(outputs):
             bias = item(parameters, layer["bias"] + unit) if layer["bias"] >= 0 else np.float32(0)
-            for at in range((target + unit) * LINE, (target + unit) * LINE + rows, 16):
+            for at in range((target + unit) * STRIDE, (target + unit) * STRIDE + rows, 16):
                 value = load(like, values, at) + bias
                 if hidden:
                     value, gate = activate(value, is_tanh)
@@ -80,24 +86,25 @@ def _forward(layers: Any, parameters: Any, rows: int, values: Any, gates: Any, c
 
 @helper
 def add_gradient(layer: Any, rows: int, values: Any, unit_gradients: Any, gradient: Any) -> None:
+    """Add one layer's weight and bias gradients, summed over the tile's rows, to `gradient`."""
     like, inputs, outputs = zeros(8), layer["inputs"], layer["outputs"]
     for unit in range(0, outputs, 2):
-        unit_at = (layer["line"] + inputs + unit) * LINE
+        unit_at = (layer["first_unit"] + inputs + unit) * STRIDE
         for other in range(0, inputs, BLOCK):
             a = b = c = d = e = f = g = h = i = j = like
             for row in range(0, rows, 8):
                 upper = load(like, unit_gradients, unit_at + row)
-                lower = load(like, unit_gradients, unit_at + LINE + row)
-                at = (layer["line"] + other) * LINE + row
+                lower = load(like, unit_gradients, unit_at + STRIDE + row)
+                at = (layer["first_unit"] + other) * STRIDE + row
                 value = load(like, values, at)
                 a, f = a + upper * value, f + lower * value
-                value = load(like, values, at + LINE)
+                value = load(like, values, at + STRIDE)
                 b, g = b + upper * value, g + lower * value
-                value = load(like, values, at + 2 * LINE)
+                value = load(like, values, at + 2 * STRIDE)
                 c, h = c + upper * value, h + lower * value
-                value = load(like, values, at + 3 * LINE)
+                value = load(like, values, at + 3 * STRIDE)
                 d, i = d + upper * value, i + lower * value
-                value = load(like, values, at + 4 * LINE)
+                value = load(like, values, at + 4 * STRIDE)
                 e, j = e + upper * value, j + lower * value
             at, count = layer["weight"] + unit * inputs + other, inputs - other
             _add_sums(gradient, at, count, (total(a), total(b), total(c), total(d), total(e)))
@@ -107,12 +114,13 @@ def add_gradient(layer: Any, rows: int, values: Any, unit_gradients: Any, gradie
         for unit in range(outputs):
             a = like
             for row in range(0, rows, 8):
-                a += load(like, unit_gradients, (layer["line"] + inputs + unit) * LINE + row)
+                a += load(like, unit_gradients, (layer["first_unit"] + inputs + unit) * STRIDE + row)
             gradient[layer["bias"] + unit] += total(a)
 
 
 @helper
 def _add_sums(gradient: Any, at: int, count: int, sums: Any) -> None:
+    """Add the first `count` of `sums` to `gradient`, starting at `at`."""
     for index in range(BLOCK):
         if index < count:
             gradient[np.uintp(at + index)] += sums[index]
@@ -120,20 +128,31 @@ def _add_sums(gradient: Any, at: int, count: int, sums: Any) -> None:
 
 @helper
 def _backward(layers: Any, parameters: Any, rows: int, gates: Any, unit_gradients: Any) -> None:
+    """Propagate `unit_gradients` from the outputs back to the first hidden layer."""
     like = zeros(16)
     for index in range(len(layers) - 1, 0, -1):
         layer = layers[index]
-        inputs, outputs, line = layer["inputs"], layer["outputs"], layer["line"]
+        inputs, outputs, first = layer["inputs"], layer["outputs"], layer["first_unit"]
         _product(
-            parameters, layer["weight"], 1, inputs, inputs, outputs, rows, unit_gradients, line + inputs, line
+            parameters,
+            layer["weight"],
+            1,
+            inputs,
+            inputs,
+            outputs,
+            rows,
+            unit_gradients,
+            first + inputs,
+            first,
         )
-        for unit in range(line, line + inputs):
-            for at in range(unit * LINE, unit * LINE + rows, 16):
+        for unit in range(first, first + inputs):
+            for at in range(unit * STRIDE, unit * STRIDE + rows, 16):
                 store(unit_gradients, at, load(like, unit_gradients, at) * load(like, gates, at))
 
 
 @helper
 def lanes_for(count: int) -> int:
+    """Round a number of rows up to whole vectors of 16."""
     return (count + 15) // 16 * 16
 
 
@@ -150,7 +169,7 @@ def backpropagate(
 ) -> int:
     """Pass the rows numbered in `tile` forward and back. `counter` seeds dropout; its next value is returned.
 
-    `space` is (3, lines, LINE): each unit's value, its derivative, and the gradient of `scale` x loss there.
+    `space` is (3, units, STRIDE): each unit's value and derivative, and the gradient of `scale` x loss there.
     """
     (x, labels, weights), values, gates, unit_gradients = data, space[0], space[1], space[2]
     count, rows, features, last = len(tile), lanes_for(len(tile)), x.shape[1], layers[len(layers) - 1]
@@ -159,7 +178,7 @@ def backpropagate(
         for feature in range(features):
             values[np.uintp(feature), np.uintp(row)] = item(x, at + feature)
     counter = _forward(layers, parameters, rows, values, gates, counter)
-    first = last["line"] + last["inputs"]
+    first = last["first_unit"] + last["inputs"]
     for row in range(rows):
         source = tile[min(row, count - 1)]
         weight = weights[source] if row < count else np.float32(0)

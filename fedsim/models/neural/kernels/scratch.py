@@ -10,7 +10,7 @@ _kept = threading.local()
 
 
 def scratch(role: str, *shape: int) -> np.ndarray:
-    """A float32 array of arbitrary content, which is the caller's until its thread asks for `role` again.
+    """Lend a float32 array of arbitrary content, until this thread asks for `role` again.
 
     It starts on a cache line: vectors that straddle two load at half the speed.
     """
@@ -22,6 +22,7 @@ def scratch(role: str, *shape: int) -> np.ndarray:
 
 
 def zeroed_scratch(role: str, *shape: int) -> np.ndarray:
+    """Lend an array as `scratch` does, filled with zeros."""
     array = scratch(role, *shape)
     array.fill(0)
     return array

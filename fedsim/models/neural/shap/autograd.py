@@ -15,8 +15,8 @@ _BATCH_POINTS = (16, 2048)
 
 
 def placement(model: nn.Module) -> tuple[torch.device, torch.dtype | None]:
-    """Where the model's inputs belong. A model with no weights takes any precision."""
-    weights = (each for each in chain(model.parameters(), model.buffers()) if each.is_floating_point())
+    """Give the device and the type for a model's inputs. One with no weights takes any type."""
+    weights = (tensor for tensor in chain(model.parameters(), model.buffers()) if tensor.is_floating_point())
     first = next(weights, None)
     return (torch.device("cpu"), None) if first is None else (first.device, first.dtype)
 
@@ -37,12 +37,13 @@ class Autograd:
         )
 
     def outputs(self, rows: np.ndarray) -> np.ndarray:
-        """The model's outputs, (rows, outputs)."""
+        """Compute the model's outputs, (rows, outputs)."""
         with torch.no_grad():
             batches = (rows[part] for part in chunks(len(rows), self.batch))
-            return torch.cat([self._forward(self._tensor(each)).cpu().double() for each in batches]).numpy()
+            return torch.cat([self._forward(self._tensor(batch)).cpu().double() for batch in batches]).numpy()
 
     def values(self, rows: np.ndarray, targets: np.ndarray, points: Points) -> np.ndarray:
+        """Compute the rows' expected gradients at these points, in batches."""
         count, samples = points.along.shape
         values = np.zeros(rows.shape)
         width = min(samples, self.batch)
@@ -53,12 +54,13 @@ class Autograd:
         return values
 
     def _weighted_sum(self, rows: np.ndarray, targets: np.ndarray, points: Points) -> np.ndarray:
-        each_input = (1,) * (rows.ndim - 1)
+        """Sum each point's gradient times (row - background row), by the points' weights."""
+        input_axes = (1,) * (rows.ndim - 1)
         with torch.inference_mode(False), torch.enable_grad():
             starts = self._tensor(self._background[points.start])
-            lines = self._tensor(rows)[:, None] - starts
-            along = self._tensor(points.along).to(lines.dtype).reshape(*points.along.shape, *each_input)
-            inputs = torch.addcmul(starts, along, lines).requires_grad_()
+            differences = self._tensor(rows)[:, None] - starts
+            along = self._tensor(points.along).to(differences.dtype).reshape(*points.along.shape, *input_axes)
+            inputs = torch.addcmul(starts, along, differences).requires_grad_()
             # The copy lets a first layer work in place.
             outputs = self._forward(inputs.flatten(0, 1).clone())
             chosen = torch.tensor(np.repeat(targets, len(points.weight)), device=outputs.device)
@@ -71,13 +73,14 @@ class Autograd:
                     "The model's output has no gradient with respect to its input. Expected gradients needs "
                     "one: look for detach(), no_grad() or argmax in its forward()."
                 )
-            weight = self._tensor(points.weight).to(lines.dtype).reshape(-1, *each_input)
-            return (gradients * lines * weight).sum(1).cpu().double().numpy()
+            weight = self._tensor(points.weight).to(differences.dtype).reshape(-1, *input_axes)
+            return (gradients * differences * weight).sum(1).cpu().double().numpy()
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array, dtype=self._dtype, device=self._device)
 
     def _forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Run the model, and check that it returns (rows,) or (rows, outputs)."""
         outputs = self._model(inputs)
         if not isinstance(outputs, torch.Tensor) or outputs.numel() % len(inputs) or outputs.ndim > 2:
             got = tuple(outputs.shape) if isinstance(outputs, torch.Tensor) else type(outputs).__name__

@@ -15,7 +15,7 @@ _ZERO = np.float32(0)
 
 
 def scratch(widths: np.ndarray, samples: int) -> tuple[np.ndarray, ...]:
-    """The kernel's last five arguments. Allocating them here shortens its first compilation."""
+    """Allocate the last five arguments of `add_values`. Doing so here shortens its compilation."""
     blocks = -(-samples // BLOCK)
     size = -(-samples // (8 * blocks)) * 8
     heights = (widths[:-1].sum(), widths[:-1].sum(), widths[1], 2)
@@ -42,9 +42,11 @@ def add_values(
     by_point: np.ndarray,
     held: np.ndarray,
 ) -> None:
-    """`projected` is the background after the first layer; `weights` and `biases` lie end to end.
+    """Add each row's expected gradients through a stack of dense layers to `values`.
 
-    `units` holds the lines' origins and then each hidden layer, `gradients` the gradients with respect to the
+    `projected` is the background after the first layer; `weights` and `biases` lie end to end.
+
+    `units` holds the paths' origins and then each hidden layer, `gradients` the gradients with respect to the
     same, and `held` the background row that each column was last filled from.
     """
     features, hidden, size, samples = widths[0], len(relus) - 1, len(held), len(weight)

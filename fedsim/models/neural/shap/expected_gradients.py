@@ -27,7 +27,7 @@ def expected_gradients(
     workers: int = 1,
     fast: bool = True,
 ) -> Attributions:
-    """Explains output `targets[i]` of the model at `rows[i]`. Numbers that are not finite are passed on."""
+    """Estimate SHAP values of output `targets[i]` at `rows[i]`. NaN and infinity are passed on."""
     with evaluating(model):
         autograd = Autograd(model, background)
         outputs, background_outputs = autograd.outputs(rows), autograd.outputs(background)
@@ -53,18 +53,20 @@ _NEGLIGIBLE = 1e-15
 
 @dataclass
 class Affine:
+    """A linear layer, with or without a ReLU after it."""
+
     weight: torch.Tensor
     bias: torch.Tensor
     relu: bool = False
 
 
-def _acting(modules: list[nn.Module]) -> list[nn.Module]:
-    """Those that change a flat row in evaluation mode."""
-    return [each for each in modules if not is_flatten(each) and type(each) is not nn.Dropout]
+def _without_no_ops(modules: list[nn.Module]) -> list[nn.Module]:
+    """Keep the modules that change a flat row in evaluation mode."""
+    return [module for module in modules if not is_flatten(module) and type(module) is not nn.Dropout]
 
 
 def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine] | None:
-    """The model in evaluation mode as layers, of which the last is linear; None if it is anything else."""
+    """Read a model in evaluation mode as dense layers, the last one linear; None if it is not."""
     readout = (
         [model[1]] if type(model) is nn.Sequential and len(model) == 2 and type(model[1]) is Readout else []
     )
@@ -72,7 +74,7 @@ def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine]
         before, blocks = read_blocks(next(model.children()) if readout else model, input_shape)
     except NoFastPath:
         return None
-    if not blocks or _acting(before) or not (len(input_shape) == 1 or any(map(is_flatten, before))):
+    if not blocks or _without_no_ops(before) or not (len(input_shape) == 1 or any(map(is_flatten, before))):
         return None
     blocks[-1].after.extend(readout)
     layers: list[Affine] = []
@@ -83,7 +85,7 @@ def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine]
         # Weight decay leaves dead units with weights whose products are denormal, and those are slow.
         kept = weight * (weight.abs() >= _NEGLIGIBLE * weight.abs().max())
         layer = Affine(kept, weight.new_zeros(len(weight)) if bias is None else bias.detach())
-        for module in _acting(block.after):
+        for module in _without_no_ops(block.after):
             if layer.relu or type(module) not in (nn.ReLU, Readout):
                 return None
             if type(module) is nn.ReLU:
@@ -95,7 +97,10 @@ def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine]
 
 
 class Dense:
-    """Hands the layers to the kernel. Along a line the first layer is linear: its two ends suffice."""
+    """Computes expected gradients of dense layers with the compiled kernel.
+
+    Along a path the first layer is linear, so the path's two ends suffice.
+    """
 
     thread_safe = True
     batch = 2**14
@@ -114,6 +119,7 @@ class Dense:
         ).numpy()
 
     def values(self, rows: np.ndarray, targets: np.ndarray, points: Points) -> np.ndarray:
+        """Compute the rows' expected gradients at these points."""
         from fedsim.models.neural.shap.dense_kernel import add_values, scratch
 
         values = np.zeros((len(rows), self._widths[0]))

@@ -13,6 +13,8 @@ from fedsim.runtime.seeds import seeded_globals
 
 
 class _OneOutput(nn.Module):
+    """A model reduced to one of its outputs."""
+
     def __init__(self, model: nn.Module, output: int) -> None:
         super().__init__()
         self.model = model
@@ -31,7 +33,10 @@ def library_values(
     samples: int,
     generator: np.random.Generator,
 ) -> Attributions:
-    """shap draws from the global generators, so this runs on one thread and restores them afterwards."""
+    """Compute SHAP values with one of shap's explainers.
+
+    shap draws from the global generators, so this runs on one thread and restores them afterwards.
+    """
     with evaluating(model), seeded_globals(generator):
         autograd = Autograd(model, background)
         outputs = autograd.outputs(rows)[np.arange(len(rows)), targets]
@@ -41,8 +46,8 @@ def library_values(
             for target in np.unique(targets):
                 chosen = targets == target
                 one, seed = _OneOutput(model, int(target)).eval(), int(generator.integers(2**31))
-                found = _explain(method, one, rows[chosen], background, samples, seed)
-                values[chosen] = found.reshape(-1, *rows.shape[1:])
+                of_target = _explain(method, one, rows[chosen], background, samples, seed)
+                values[chosen] = of_target.reshape(-1, *rows.shape[1:])
     with np.errstate(invalid="ignore"):
         return Attributions(values, background_outputs.mean(axis=0)[targets], outputs)
 
@@ -50,11 +55,12 @@ def library_values(
 def _explain(
     method: str, model: nn.Module, rows: np.ndarray, background: np.ndarray, samples: int, seed: int
 ) -> np.ndarray:
+    """Run shap's gradient, kernel or permutation explainer on a model with one output."""
     import shap
 
     if method == "gradient":
         device, dtype = placement(model)
-        starts, ends = (torch.tensor(each, device=device, dtype=dtype) for each in (background, rows))
+        starts, ends = (torch.tensor(array, device=device, dtype=dtype) for array in (background, rows))
         return shap.GradientExplainer(copy.deepcopy(model), starts).shap_values(ends, samples, rseed=seed)
 
     autograd = Autograd(model, background)
@@ -62,7 +68,7 @@ def _explain(
     def predict(flat: np.ndarray) -> np.ndarray:
         return autograd.outputs(flat.reshape(-1, *rows.shape[1:]).astype(rows.dtype))[:, 0]
 
-    flat_rows, flat_background = (each.reshape(len(each), -1).astype(float) for each in (rows, background))
+    flat_rows, flat_background = (array.reshape(len(array), -1).astype(float) for array in (rows, background))
     # With fewer evaluations than this, the regression is underdetermined and no permutation is walked whole.
     evaluations = max(samples, 2 * flat_rows.shape[1] + 2)
     if method == "kernel":

@@ -1,4 +1,4 @@
-"""Where expected gradients looks: which background rows, and which points on the lines from them to a row."""
+"""Where expected gradients looks: which background rows, and which points on the paths from them to a row."""
 
 import hashlib
 from dataclasses import dataclass
@@ -19,11 +19,13 @@ class Points:
 
 
 class Paths:
-    """Stratified, unbiased draws. A row's draws depend on its content, not on the rows beside it.
+    """Draws the points at which gradients are taken, stratified and without bias.
+
+    A row's draws depend on its content, not on the rows beside it.
 
     With enough samples every background row is used, equally often to within one, and weighs the same. A
-    line's points are equally spaced, and their offsets run through a golden-ratio sequence over the
-    background in `order`, so that similar lines are probed at different places. With fewer samples than
+    path's points are equally spaced, and their offsets run through a golden-ratio sequence over the
+    background in `order`, so that similar paths are probed at different places. With fewer samples than
     background rows, each row takes a systematic sample of the background in `order`.
     """
 
@@ -31,17 +33,18 @@ class Paths:
         self._key = generator.bytes(16)
         self._order = order
         self._samples = samples
-        lines = min(samples, len(order))
-        visits = np.diff(np.arange(lines + 1) * samples // lines)
-        self._start = np.repeat(order, visits) if lines == len(order) else None
-        line = np.repeat(np.arange(len(visits)), visits)
-        step = np.arange(samples) - (np.cumsum(visits) - visits)[line]
-        self._spacing = 1 / visits[line]
+        paths = min(samples, len(order))
+        visits = np.diff(np.arange(paths + 1) * samples // paths)
+        self._start = np.repeat(order, visits) if paths == len(order) else None
+        path = np.repeat(np.arange(len(visits)), visits)
+        step = np.arange(samples) - (np.cumsum(visits) - visits)[path]
+        self._spacing = 1 / visits[path]
         self._first = step * self._spacing
-        self._offset = line * _GOLDEN % 1
+        self._offset = path * _GOLDEN % 1
         self._weight = self._spacing / len(visits)
 
     def points(self, rows: np.ndarray) -> Points:
+        """Give each row's points, shifted by a keyed hash of the row."""
         digests = b"".join(
             hashlib.blake2b(row.tobytes(), key=self._key, digest_size=8).digest() for row in rows
         )

@@ -39,10 +39,10 @@ class ShapValues:
     --------
     >>> import fedsim, torch
     >>> model, rows = torch.nn.Linear(4, 3), torch.eye(4)
-    >>> found = fedsim.shap_values(model, rows[:2], background=rows, output=1)
-    >>> found.output_index.tolist()
+    >>> result = fedsim.shap_values(model, rows[:2], background=rows, output=1)
+    >>> result.output_index.tolist()
     [1, 1]
-    >>> bool(abs(found.values.sum(axis=1) + found.base_value - found.output).max() < 1e-5)
+    >>> bool(abs(result.values.sum(axis=1) + result.base_value - result.output).max() < 1e-5)
     True
     """
 
@@ -62,7 +62,7 @@ def shap_values(
     output: Any = None,
     workers: int = 1,
 ) -> ShapValues:
-    """SHAP values of a differentiable module, by expected gradients.
+    """Compute the SHAP values of a differentiable module, by expected gradients.
 
     The model is explained in evaluation mode, and handed back as it came. No global random state is used.
 
@@ -100,8 +100,8 @@ def shap_values(
     >>> import fedsim, torch
     >>> model = torch.nn.Linear(2, 1, bias=False)
     >>> model.weight.data = torch.tensor([[2.0, -1.0]])
-    >>> found = fedsim.shap_values(model, [[3.0, 5.0]], background=[[0.0, 0.0], [2.0, 4.0]])
-    >>> found.values.round(3).tolist(), round(found.base_value, 3)
+    >>> result = fedsim.shap_values(model, [[3.0, 5.0]], background=[[0.0, 0.0], [2.0, 4.0]])
+    >>> result.values.round(3).tolist(), round(result.base_value, 3)
     ([[4.0, -3.0]], 0.0)
     """
     if not isinstance(model, nn.Module):
@@ -133,7 +133,7 @@ def shap_values(
 
 
 def _in_order_of(rows: Any, background: Any) -> Any:
-    """Two DataFrames are matched by their columns' names."""
+    """Put the background's columns in the rows' order, if both are DataFrames."""
     frames = isinstance(rows, pd.DataFrame) and isinstance(background, pd.DataFrame)
     if not frames or rows.columns.equals(background.columns):
         return background
@@ -143,6 +143,7 @@ def _in_order_of(rows: Any, background: Any) -> Any:
 
 
 def _numbers(name: str, given: Any, precision: torch.dtype | None) -> np.ndarray:
+    """Convert a caller's rows to a finite array in the model's precision, or refuse them."""
     if isinstance(given, torch.Tensor):
         given = given.detach().cpu()
         given = (given if given.dtype == torch.float64 else given.float()).numpy()
@@ -164,7 +165,7 @@ def _numbers(name: str, given: Any, precision: torch.dtype | None) -> np.ndarray
 
 
 def _targets(model: nn.Module, rows: np.ndarray, output: Any) -> tuple[np.ndarray, bool]:
-    """Each row's explained output, and whether one was chosen for all."""
+    """Choose each row's explained output, and say whether it is one for all rows."""
     with evaluating(model):
         try:
             outputs = Autograd(model, rows).outputs(rows)
