@@ -48,6 +48,7 @@ class Calibration(NamedTuple):
 
     @property
     def level_text(self) -> str:
+        """Describe the mean prediction beside the mean observed outcome."""
         if self.in_units:
             predicted, observed = amount(self.observed + self.excess.mean), amount(self.observed)
             return f"a mean of {predicted} predicted, {observed} observed"

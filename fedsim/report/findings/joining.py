@@ -41,6 +41,7 @@ class Gains:
         self.of = {site.name: self._gain(site) for site in scored.sites}
 
     def _gain(self, site: Part) -> Comparison:
+        """Compare the federated model with the local-only one on a site's test rows."""
         scores = site.scores if site.has(self.metric) else {FEDERATED: Scores(), LOCAL_ONLY: Scores()}
         federated, alone = scores[FEDERATED][self.metric], scores[LOCAL_ONLY][self.metric]
         gain = compare(federated, alone, self.scored.margin(self.metric), self.tests)

@@ -106,6 +106,7 @@ class TestedRows:
         }
 
     def _rows(self, stored: pa.Table, units: np.ndarray, labels: np.ndarray) -> Predictions:
+        """Make `Predictions` from rows of predictions.parquet."""
         columns = {"label": labels}
         for name in {"prediction", "event"}.intersection(stored.column_names):
             columns[name] = stored[name].to_numpy()
@@ -199,6 +200,7 @@ class ScoredFromRows(Scored):
     """A simulation's scores, from its stored predictions. So a run of any release has every metric."""
 
     def has(self, model: ModelId) -> bool:
+        """Whether the runs trained this model."""
         if model == PERSONAL:
             return bool(self.group.settings["personal"] != "none")
         if model == LOCAL_ONLY:
@@ -217,6 +219,7 @@ class ScoredFromRows(Scored):
         return {key: rows for tested in self._tested for key, (rows, _) in tested.predictions(model).items()}
 
     def _score(self, model: ModelId) -> Scores:
+        """Bootstrap a model's metrics from its stored predictions."""
         guesses = guessing_metrics() if model == FEDERATED else ()
         scores = model_scores(self.predictions(model), [*METRICS.values(), *guesses])
         if isinstance(loss := scores.get(LOSS), BootstrapScore):
@@ -235,6 +238,7 @@ class ScoredFromRows(Scored):
 
     @cached_property
     def subgroups(self) -> dict[str, list[Part]]:
+        """Score the models in each subgroup, by the column that defines it."""
         return {
             column: self._parts(list(values.categories), column)
             for column, values in self._tested[0].subgroups.items()
@@ -242,6 +246,7 @@ class ScoredFromRows(Scored):
 
     @cached_property
     def periods(self) -> list[Part]:
+        """Score the models in each fold's test period."""
         predictions = {
             model: {
                 key: (rows, np.full(len(rows.labels), key[1]))
@@ -253,6 +258,7 @@ class ScoredFromRows(Scored):
         return score_parts(names, self.group.task, len(self.group.classes), predictions)
 
     def _parts(self, names: Sequence[str], column: str | None = None) -> list[Part]:
+        """Score the models at each client, or in each subgroup of `column`."""
         predictions = {
             model: {
                 key: both
@@ -277,6 +283,7 @@ class ScoredAtSites(Scored):
 
     @cached_property
     def _real_sites(self) -> list[RealSite]:
+        """Read the scores that the sites sent, with the largest site first."""
         summary, records = self.group.summary, _by_site(self.group.runs[0], "site_scores")
         numbered = {summary["client_names"].index(site["name"]): site for site in summary["sites"]}
         sites = read_sites(numbered, self.group.task, self._binary, records, self._bins)

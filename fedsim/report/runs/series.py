@@ -78,6 +78,7 @@ def model_sets(groups: Sequence[Group]) -> list[tuple[str, Named]]:
     """Labelled sets of groups that differ only by model; failing that, also by how each model trains."""
 
     def sets(over: Sequence[str]) -> list[tuple[str, Named]]:
+        """Find the sets of groups that differ only in the keys `over`, and in their model."""
         return [
             (label, list(zip(_model_names(matched), matched, strict=True)))
             for label, matched in matched_sets(groups, over)

@@ -227,6 +227,7 @@ def _forest(fit: _Fit) -> Figure:
 def _draw_forest(
     canvas: Canvas, fit: _Fit, terms: pd.DataFrame, clients: Sequence[int], names: Sequence[str]
 ) -> None:
+    """Draw a forest plot for each term: the sites' own estimates, and the federated one."""
     # Without privacy the central fit is the federation's, to rounding.
     central = fit.table[(fit.table["model"] == CENTRAL.label) & (fit.facts["fit"] != "all rows")]
     rows = [*names, "federated"] if central.empty else [*names, "federated", "central"]

@@ -71,6 +71,7 @@ def curves_figure(
 def _draw_learning_curves(
     canvas: Canvas, rows: Sequence[tuple[str, Sequence[Curve]]], metrics: Sequence[Metric]
 ) -> None:
+    """Draw the test scores by round, with a panel for each set of curves and each metric."""
     layout = iter(panels(canvas, len(rows) * len(metrics), len(metrics)))
     for title, curves in rows:
         central = any(curve.model == CENTRAL for curve in curves)
@@ -171,6 +172,7 @@ def risk_figures(name: str, label: str, curves: Sequence[Curve], board: Scoreboa
 
 
 def _draw_risk_curves(canvas: Canvas, curves: Sequence[Curve], board: Scoreboard, share: float) -> None:
+    """Draw the ROC curves, the calibration plot and the decision curves."""
     ranking, calibration, decision = style.panels(canvas, 3)
     thresholds = np.linspace(0, min(0.95, max(_RANGE_OF_THRESHOLDS * share, 0.01)), 96)
     most = 0.0
@@ -233,6 +235,7 @@ def predicted_against_observed(
 
 
 def _draw_values(canvas: Canvas, panels: dict[Curve, list[ValueBin]], target: str) -> None:
+    """Draw the observed values against the predicted ones, with a panel for each model."""
     reached = [
         end for bins in panels.values() for value_bin in bins for end in (value_bin.predicted, *value_bin[2:])
     ]
@@ -294,6 +297,7 @@ def _risk_group_row(curve: Curve, group: RiskGroup, horizon: float) -> dict[str,
 
 
 def _draw_survival(canvas: Canvas, panels: dict[Curve, list[RiskGroup]], board: Scoreboard) -> None:
+    """Draw each model's survival curves by risk group, and one calibration plot."""
     *layout, calibration = style.panels(canvas, len(panels) + 1, 2 if len(panels) == 3 else 3)
     most = 0.0
     for axes, (curve, groups) in zip(layout, panels.items(), strict=True):

@@ -146,6 +146,7 @@ def _attacks(run: Run) -> list[dict[str, Any]]:
 
 
 def _attack_sentence(result: Audit) -> str:
+    """State the AUROC of the membership inference attack on each model."""
     scores = [
         f"{in_sentence(AUROC, auroc_interval(attack['auroc'], attack['members'], attack['non_members']))} "
         f"against the {attack['model']} model"
@@ -230,6 +231,7 @@ def audit_blocks(audited: Sequence[Audit]) -> list[Block]:
 
 
 def _draw_roc(canvas: Canvas, audited: Sequence[Audit]) -> None:
+    """Draw the membership inference attacks' ROC curves on log axes."""
     for axes, result in zip(style.panels(canvas, len(audited)), audited, strict=True):
         label, group, run = result.label, result.group, result.run
         decades = min(

@@ -89,6 +89,7 @@ def _folds(groups: Sequence[Group]) -> str:
 
 
 def _simulations_lead(groups: Sequence[Group]) -> str:
+    """Write the opening paragraph of a report on simulations."""
     data = "; ".join(
         f"{first.data_name}: {first.summary['data']['rows']:,} rows, {first.outcome}"
         for _, (first, *_) in by_data(groups)
@@ -114,6 +115,7 @@ def _simulations_lead(groups: Sequence[Group]) -> str:
 
 
 def _hubs_lead(group: Group) -> str:
+    """Write the opening paragraph of the hub's report on a study at sites."""
     sites = group.summary["sites"]
     text = (
         f"{_kind(group)}, in which {listed([site['name'] for site in sites], 12)} trained one model "
@@ -129,6 +131,7 @@ def _hubs_lead(group: Group) -> str:
 
 
 def _owners_lead(group: Group) -> str:
+    """Write the opening paragraph of the report for a site's owner."""
     [site], names = group.summary["sites"], group.summary["client_names"]
     return (
         f"For the owner of {site['name']} alone. In study {group.summary['study']}, {listed(names, 12)} "

@@ -97,6 +97,7 @@ def reference_notes(panels: Sequence[Panel]) -> list[str]:
 
 
 def _reference_note(series: EpsilonSeries, reference: Group) -> str:
+    """Say how the reference differs from the noisy runs besides the noise, if it does."""
     if not (reasons := confounders(series.groups, reference)):
         return ""
     remedy = "Set these keys yourself to hold them fixed."
@@ -221,6 +222,7 @@ def _epsilon_figure(panels: Sequence[Panel], board: Scoreboard, metric: Metric) 
 
 
 def _draw_by_epsilon(canvas: Canvas, panels: Sequence[Panel], board: Scoreboard, metric: Metric) -> None:
+    """Draw a metric against ε, with a curve for each series."""
     kinds = list(
         dict.fromkeys(
             (series.groups[0].mechanism, series.label) for panel in panels for series in panel.series

@@ -144,6 +144,7 @@ def meanings(metrics: Sequence[Metric]) -> str:
 
 
 def _scores_caption(groups: Sequence[Group]) -> str:
+    """Write the caption of the test scores, with a warning if training stopped on the test rows."""
     if groups[0].at_sites:
         return "The federated model's test scores."
     caption = "Test scores of the central and federated models."
@@ -201,6 +202,7 @@ def _gap_table(compared: Sequence[Scored], metrics: Sequence[Metric]) -> TableBl
 
 
 def _draw_scores(canvas: Canvas, board: Scoreboard) -> None:
+    """Draw the federated and central models' scores with intervals, in a panel for each metric."""
     metrics = compared_metrics(board)
     layout = style.panels(canvas, len(metrics), sharey=True)
     apart = 0.12 if any(scored.has(CENTRAL) for scored in board.values()) else 0

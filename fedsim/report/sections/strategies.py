@@ -105,6 +105,7 @@ def _differences_table(label: str, caption: str, named: Named, board: Scoreboard
 
 
 def _draw_differences(canvas: Canvas, named: Named, colours: Sequence[str], board: Scoreboard) -> None:
+    """Draw each setting's difference in score from the first one, in a panel for each metric."""
     metrics = compared_metrics(group for _, group in named)
     layout = style.panels(canvas, len(metrics), sharey=True)
     for axes, metric in zip(layout, metrics, strict=True):

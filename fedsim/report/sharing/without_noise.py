@@ -218,6 +218,7 @@ class _SimulationScores(ScoredFromRows):
         return [TestedRows(self._original)]
 
     def _score(self, model: ModelId) -> Scores:
+        """Bootstrap a model's metrics: fold by fold, or else on all folds' rows pooled."""
         if self._by_fold:
             return super()._score(model)
         # A mean over folds of unequal size, less the pooled mean, would isolate the small folds.

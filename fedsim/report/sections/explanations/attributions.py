@@ -40,6 +40,7 @@ def shap_figures(setting: Explained) -> list[Figure]:
 def _beeswarm(
     setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: pd.DataFrame, top: list[str]
 ) -> Figure:
+    """Make the beeswarm figure of the `top` features, with a panel for each scenario."""
     seed = setting.first_seed
     sample = inputs.sample(min(_SWARM_ROWS, len(inputs)), random_state=generator(seed, "beeswarm rows"))
     columns = [setting.features.index(name) for name in top]
@@ -92,6 +93,7 @@ def _beeswarm(
 
 
 def _waterfall(setting: Explained, scenarios: dict[str, pd.DataFrame], inputs: pd.DataFrame) -> Figure:
+    """Make the waterfall figure of one row's prediction, with a panel for each scenario."""
     federated = scenarios.get(FEDERATED_POOLED, next(iter(scenarios.values()))).loc[inputs.index]
     by_output = federated.sort_values("output", kind="stable")
     chosen = by_output.iloc[int(0.95 * (len(by_output) - 1))]
@@ -157,6 +159,7 @@ def attribution_maps(setting: Explained, lines: Mapping[str, pd.DataFrame], labe
         ids = ids.map(lambda class_ids: class_ids[:1])
 
     def strip(rows: pd.DataFrame) -> list[np.ndarray]:
+        """Average the rows' values in each class, as one image a class."""
         return [
             matrix(rows[rows["row_id"].isin(class_ids)]).mean(axis=0).reshape(height, width)
             for class_ids in ids

@@ -79,6 +79,8 @@ def _by_repeat(setting: Explained, comparison: str, metric: str) -> dict[tuple[i
 
 
 def _ecdf_figure(settings: Sequence[Explained], gaps: Sequence[str], floors: bool) -> Figure:
+    """Make the figure of the cumulative distribution of cosine distances, for each gap."""
+
     def draw(canvas: Canvas) -> None:
         for axes, setting, gap in _grid(canvas, settings, gaps, "Cosine distance", True):
             _ecdf(axes, setting, gap)
@@ -127,6 +129,7 @@ def pmfs(setting: Explained, comparison: str, measure: str, top: int) -> pd.Data
 
 
 def _pmf_figure(settings: Sequence[Explained], measure: str, tops: Sequence[int], notes: str) -> Figure:
+    """Make the figure of a top-features measure's distribution, for each number in `tops`."""
     label, caption = _PMFS[measure]
 
     def draw(canvas: Canvas) -> None:

@@ -338,6 +338,7 @@ def narrowing_section(settings: Sequence[Explained]) -> list[Section]:
 
 
 def _narrowing_finding(changes: Sequence[Narrowing]) -> str:
+    """Say which settings bring the explanations nearer the central model's than the baseline does."""
     baselines = list(dict.fromkeys(narrowing.baseline.label for narrowing in changes))
     question = (
         "Does another strategy, or fewer local epochs, bring the explanations nearer the central model's "

@@ -157,6 +157,7 @@ def _verdict_word(effect: Effect) -> str:
 
 
 def _causes_figure(measured: dict[Explained, dict[str, Effect]], subjects: Sequence[str]) -> Figure:
+    """Make the figure of what each cause adds to the distance between explanations."""
     columns = min(2, len(measured))
 
     def draw(canvas: Canvas) -> None:
@@ -330,6 +331,7 @@ def _seed(setting: Explained, seed: int) -> str:
 
 
 def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> TableBlock:
+    """Tabulate each gap's distance, floor, effect and verdict."""
     rows = [
         {
             "Setting": setting.label,
@@ -355,6 +357,7 @@ def _verdict_table(judged: Sequence[tuple[Explained, dict]]) -> TableBlock:
 
 
 def _gap_table(settings: Sequence[Explained]) -> list[TableBlock]:
+    """Tabulate the features behind the gaps that are beyond their floors, if there are any."""
     rows = [
         {"Setting": setting.label, "Comparison": NAMES[gap], "Feature": feature, "Share of the excess": share}
         for setting in settings
@@ -369,6 +372,7 @@ def _gap_table(settings: Sequence[Explained]) -> list[TableBlock]:
 
 
 def _measures_table(settings: Sequence[Explained]) -> TableBlock:
+    """Tabulate the distance, overlap and sign agreement of each comparison."""
     rows = []
     for setting in settings:
         stored = setting.table("agreement")
