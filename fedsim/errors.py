@@ -1,4 +1,4 @@
-"""Errors that a user can mend. Each is shown as one message, with no traceback."""
+"""Errors that a user can fix. Each is shown as one message, with no traceback."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 
 class FedsimError(Exception):
-    """A failure that the user can mend. Its message names the cause and the remedy.
+    """A failure that the user can fix. Its message names the cause and the remedy.
 
     fedsim raises it for mistakes in the settings, the data or a run folder, and for a training that other
     settings would save. An error in your own plug-in keeps its own type and traceback.
@@ -32,7 +32,7 @@ class DataError(FedsimError):
 
 
 class TrainingError(FedsimError):
-    """Training went wrong in a way that other settings can mend."""
+    """Training went wrong in a way that other settings can fix."""
 
 
 class StoreError(FedsimError):
@@ -44,7 +44,7 @@ class LinkError(FedsimError):
 
 
 def suggestion(name: str, options: Iterable[str]) -> str:
-    """A sentence that offers the option nearest to a misspelt name, or lists the options."""
+    """Make a sentence that offers the option nearest to a misspelt name, or lists the options."""
     by_lower_case = {option.casefold(): option for option in options}
     close = get_close_matches(name.casefold(), by_lower_case, n=1)
     if close:
@@ -55,7 +55,10 @@ def suggestion(name: str, options: Iterable[str]) -> str:
 
 @contextmanager
 def memory_explained() -> Iterator[None]:
-    """torch has no type of its own for a lack of main memory."""
+    """Turn a lack of memory within the block into an error that names the remedies.
+
+    torch has no error type for a lack of main memory, so its message is matched.
+    """
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -68,7 +71,7 @@ def memory_explained() -> Iterator[None]:
 
 
 def cause_of(error: BaseException) -> str:
-    """One line on a failure. An error in a user's own code goes by its type too."""
+    """Describe a failure in one line. An error in a user's own code is named by its type too."""
     return str(error) if isinstance(error, FedsimError) else f"{type(error).__name__}: {error}"
 
 

@@ -89,7 +89,7 @@ class Run:
         return hash(self.folder.resolve())
 
     def table(self, name: str) -> pd.DataFrame | None:
-        """One of the run's stored tables.
+        """Read one of the run's stored tables.
 
         Parameters
         ----------
@@ -199,7 +199,7 @@ class Run:
         return upgraded_privacy(read_json(self._file("privacy.json")))
 
     def model(self, fold: int = 0, name: str = FEDERATED.name, *, factory: Any = None) -> "nn.Module":
-        """One of the trained models.
+        """Load one of the trained models.
 
         Parameters
         ----------
@@ -230,7 +230,7 @@ class Run:
     def predict(
         self, table: Any, fold: int = 0, name: str = FEDERATED.name, *, factory: Any = None
     ) -> np.ndarray:
-        """A trained model's predictions for raw rows, which are scaled as in its training.
+        """Predict raw rows with a trained model. The rows are scaled as in its training.
 
         Parameters
         ----------
@@ -266,6 +266,7 @@ class Run:
         return self._task(fold, name).predict(model.outputs(weights, rows))
 
     def _stored_model(self, fold: int, name: str, factory: Any) -> tuple[Model, ArrayDict]:
+        """Rebuild a stored model, and read its weights."""
         about = self._about(fold, name)
         if factory is None:
             if about["model"] not in BUILT_IN["model"]:
@@ -283,9 +284,11 @@ class Run:
         return model, read_weights(self._file(f"models/fold{fold}-{name}.safetensors"))
 
     def _file(self, file: str) -> Path:
+        """Return the path of one of the run's files, after checking its checksum."""
         return checked_file(self.folder, self.summary, file)
 
     def _table(self, file: str) -> pd.DataFrame:
+        """Read a stored table, and refuse one that is damaged."""
         table = read_table(self._file(file))
         if file not in self.summary["checksums"]:  # Then only its shape can show damage.
             folds = self.summary["settings"]["folds"] if file in ("scores.csv", "history.csv") else None
@@ -294,18 +297,20 @@ class Run:
         return table
 
     def _task(self, fold: int, name: str) -> Task:
+        """Rebuild the fitted task of a stored model."""
         return stored_task(self._about(fold, name).get("task", self.summary))
 
     def _about(self, fold: int, name: str) -> dict[str, Any]:
+        """Read the description that is stored beside a model's weights."""
         if "withheld" in self.summary:
             raise StoreError(
                 f"{self.folder} is a copy for sharing, which holds no model. Use the original run."
             )
         stem = f"fold{fold}-{name}"
         files = [*(self.folder / "models").glob("*"), *map(Path, self.summary["checksums"])]
-        stems = {each.stem for each in files if each.parent.name == "models"}
+        stems = {file.stem for file in files if file.parent.name == "models"}
         if stem not in stems:
-            names = sorted(each.partition("-")[2] for each in stems if each.startswith(f"fold{fold}-"))
+            names = sorted(stored.partition("-")[2] for stored in stems if stored.startswith(f"fold{fold}-"))
             last = self.summary["settings"]["folds"] - 1
             hint = suggestion(name, names) if names else f"Its folds count from 0 to {last}."
             raise SettingsError(f"This run has no model '{name}' in fold {fold}. {hint}")

@@ -36,6 +36,11 @@ class ModelId:
         return {"central": "MC", "federated": "MF", "local_only": "alone"}.get(self.kind, self.kind)
 
     @property
+    def kind_in_words(self) -> str:
+        """Its kind, as messages call it."""
+        return {"alike": "IID", "punctual": "no-stragglers"}.get(self.kind, self.kind)
+
+    @property
     def name(self) -> str:
         """Its name in file names, in jobs' keys and for `Run.model`."""
         return self.label if self.client is None else f"{self.label}{self.client}"
@@ -46,9 +51,12 @@ LOCAL_ONLY = ModelId("local_only")
 """All local-only models together. One of them is `ModelId("local_only", client)`."""
 PERSONAL = ModelId("personal")
 """All clients' personal models together."""
-MATCHED, ALIKE = ModelId("matched"), ModelId("alike")
+MATCHED, IID = ModelId("matched"), ModelId("alike")
 UNCLIPPED, CLIPPED = ModelId("unclipped"), ModelId("clipped")
-"""The controls, which study/controls.py describes. No stored table of scores has them."""
+"""The controls, which training/controls.py describes. No stored table of scores has them.
+
+Their kinds are part of the jobs' keys, and so decide the draws behind their explanations.
+"""
 WITHOUT = {
     "compression": ModelId("uncompressed"),
     "stragglers": ModelId("punctual"),

@@ -1,4 +1,4 @@
-"""Letting several callers' requests be served as one, though each caller is written for itself.
+"""Batching several callers' requests into one call, though each caller is written as if it were alone.
 
 Each caller has a thread, but only one runs at a time, and in order. So they need not be safe in threads, and
 what is served together does not depend on timing.
@@ -21,6 +21,8 @@ class _Abandoned(BaseException):
 
 @dataclass
 class _Caller:
+    """One item's thread, with its pending request or its result."""
+
     woken: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     paused: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     serve: Serve | None = None
@@ -28,7 +30,8 @@ class _Caller:
     error: BaseException | None = None
     done: bool = False
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
+        """Wake the caller, and wait until it makes a request or ends."""
         self.woken.release()
         self.paused.acquire()
 
@@ -36,12 +39,13 @@ class _Caller:
 _caller: ContextVar[_Caller | None] = ContextVar("caller", default=None)
 
 
-def in_meeting() -> bool:
+def is_batching() -> bool:
+    """Say whether this code runs within `map_batched`."""
     return _caller.get() is not None
 
 
-def served(serve: Serve, request: Any) -> Any:
-    """Within `meet`: wait for the others, and get this request's part of `serve(all that came with it)`."""
+def call_batched(serve: Serve, request: Any) -> Any:
+    """Wait for the other callers in `map_batched`, serve all requests at once, and return this one's."""
     caller = _caller.get()
     assert caller
     caller.serve, caller.value = serve, request
@@ -53,7 +57,7 @@ def served(serve: Serve, request: Any) -> Any:
 
 
 def map_batched(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` in order."""
+    """Run the function on each item, and batch their `call_batched` requests into one call."""
 
     def run(caller: _Caller, item: Item) -> None:
         _caller.set(caller)
@@ -69,19 +73,19 @@ def map_batched(function: Callable[[Item], Result], items: Sequence[Item]) -> li
     for pair in zip(callers, items, strict=True):
         threading.Thread(target=copy_context().run, args=(run, *pair), daemon=True).start()
     try:
-        while going := [each for each in callers if not each.done]:
-            for caller in going:
-                caller.go_on()
+        while running := [caller for caller in callers if not caller.done]:
+            for caller in running:
+                caller.resume()
                 if caller.error:
                     raise caller.error
-            waiting = [each for each in going if not each.done]
-            for serve in dict.fromkeys(each.serve for each in waiting):
+            waiting = [caller for caller in running if not caller.done]
+            for serve in dict.fromkeys(caller.serve for caller in waiting):
                 assert serve
-                own = [each for each in waiting if each.serve == serve]
-                for caller, value in zip(own, serve([each.value for each in own]), strict=True):
+                batch = [caller for caller in waiting if caller.serve == serve]
+                for caller, value in zip(batch, serve([caller.value for caller in batch]), strict=True):
                     caller.value = value
     finally:
-        for caller in (each for each in callers if not each.done):
+        for caller in (caller for caller in callers if not caller.done):
             caller.error = _Abandoned()
             caller.woken.release()
-    return [each.value for each in callers]
+    return [caller.value for caller in callers]

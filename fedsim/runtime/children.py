@@ -13,29 +13,34 @@ _GRACE_SECONDS = 5
 
 
 class Child:
+    """A child process, with which the parent exchanges lines of JSON."""
+
     def __init__(self, process: "subprocess.Popen[str]") -> None:
         assert process.stdin and process.stdout
         self.process, self._input, self._output = process, process.stdin, process.stdout
 
     def tell(self, message: Any) -> None:
+        """Send it one message."""
         with suppress(BrokenPipeError):  # `hear` finds that it has ended.
             print(json.dumps(message), file=self._input, flush=True)
 
     def hear(self) -> Any:
-        """Its next line, or None if it has ended."""
+        """Read its next message, or None if it has ended."""
         return json.loads(self._output.readline() or "null")
 
     def ask(self, message: Any) -> Any:
+        """Send it one message, and read its reply."""
         self.tell(message)
         return self.hear()
 
     def dismiss(self) -> None:
+        """Close its input, which makes it end."""
         with suppress(BrokenPipeError):
             self._input.close()
 
 
 def _environment() -> dict[str, str]:
-    """This process's, in which a child finds this same fedsim."""
+    """Return this process's environment, set so that a child imports this same fedsim."""
     root = str(Path(__file__).parents[2])
     return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))}
 

@@ -15,13 +15,14 @@ _temporary: set[Path] = set()
 
 
 def _leave(number: int, frame: object) -> NoReturn:
+    """Handle a signal by raising `SystemExit`."""
     signal.signal(number, signal.SIG_DFL)  # a second one does not wait
     raise SystemExit(128 + number)
 
 
 @contextmanager
 def tidy_when_terminated() -> Iterator[None]:
-    """SIGTERM and SIGHUP unwind the stack, as Ctrl-C does. A handler of the caller's own stays."""
+    """Make SIGTERM and SIGHUP unwind the stack, as Ctrl-C does. A handler of the caller's stays."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     with ExitStack() as restore:
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
@@ -31,7 +32,7 @@ def tidy_when_terminated() -> Iterator[None]:
 
 
 def end_with(parent: int) -> None:
-    """For a worker process: a parent that is killed outright cannot stop it."""
+    """Make this worker process end when its parent does, even if that is killed outright."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -45,6 +46,7 @@ def end_with(parent: int) -> None:
 
 
 def remove_if_orphaned(folder: Path) -> None:
+    """Mark a folder for `end_with` to delete when the parent dies."""
     _temporary.add(folder)
 
 
@@ -53,6 +55,7 @@ _ALLOCATIONS = 50_000
 
 @contextmanager
 def collected_seldom() -> Iterator[None]:
+    """Run the garbage collector less often within the block."""
     before = gc.get_threshold()
     gc.set_threshold(before[0] and max(before[0], _ALLOCATIONS))  # 0 means that the caller turned it off
     try:
@@ -63,6 +66,7 @@ def collected_seldom() -> Iterator[None]:
 
 @contextmanager
 def uncollected() -> Iterator[None]:
+    """Turn the garbage collector off within the block."""
     collecting = gc.isenabled()
     gc.disable()
     try:

@@ -14,7 +14,10 @@ from fedsim.runtime.seeds import generator, seeded_globals
 
 @contextmanager
 def borrowed_process(seed: int, device: str) -> Iterator[None]:
-    """One thread for each operation, so that the bits do not depend on the cores."""
+    """Set torch's and the process's global state for a run, and restore it afterwards.
+
+    Each operation gets one thread, so that the bits do not depend on the cores.
+    """
     with ExitStack() as restore:
         if device != "cpu":
             restore.enter_context(repeatable_gpu())
@@ -30,7 +33,7 @@ def borrowed_process(seed: int, device: str) -> Iterator[None]:
 
 @contextmanager
 def repeatable_gpu() -> Iterator[None]:
-    """Algorithms that give the same bits each time. torch warns of an operation that has none."""
+    """Use deterministic GPU algorithms within the block. torch warns of an operation that has none."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.cuda.init()
     before = (
@@ -48,7 +51,7 @@ def repeatable_gpu() -> Iterator[None]:
 
 
 def resolve_device(name: str) -> str:
-    """`name` is "cpu", "cuda", "cuda:N" or "auto", which becomes "cuda" if there is a GPU."""
+    """Check that the device exists, and turn "auto" into "cuda" if there is a GPU, or else "cpu"."""
     if name == "cpu":
         return name
     if not torch.cuda.is_available():

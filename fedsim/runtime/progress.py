@@ -24,6 +24,7 @@ def notice(message: RenderableType) -> None:
 
 
 def print_result(text: str) -> None:
+    """Print a command's result on standard output, whatever its encoding and even if the pipe is closed."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every code page has ε
     try:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from fedsim.runtime.side_by_side import turn_kept
+from fedsim.runtime.side_by_side import lock_kept
 
 Seed = int | bytes
 """A number, so that draws repeat; or a secret key, for the draws that a privacy guarantee rests on."""
@@ -30,7 +30,7 @@ def generator(seed: Seed, purpose: str, *keys: int) -> np.random.Generator:
 
 
 def replicate_seed(seed: int, replicate: int) -> int:
-    """The training seed of a replicate; replicate 0 is the reported model."""
+    """Derive the training seed of a replicate; replicate 0 is the reported model."""
     return int(generator(seed, "replicate", replicate).integers(2**62)) if replicate else seed
 
 
@@ -41,21 +41,21 @@ def seeded_globals(source: np.random.Generator) -> Iterator[None]:
     The globals are shared between threads: only one thread may be inside at a time.
     """
     seed = int(source.integers(2**32))
-    with turn_kept(), ExitStack() as restore:
+    with lock_kept(), ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):
             devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-            for each in (torch.default_generator, *devices):
-                restore.callback(each.set_state, each.get_state())
-            for each in devices:
-                each.manual_seed(seed)
+            for torch_generator in (torch.default_generator, *devices):
+                restore.callback(torch_generator.set_state, torch_generator.get_state())
+            for device in devices:
+                device.manual_seed(seed)
         reseed_globals(seed)
         yield
 
 
 def reseed_globals(seed: int) -> None:
-    """Those of the CPU. It is for use within `seeded_globals`, which restores them."""
+    """Seed the CPU's global generators. Call it within `seeded_globals`, which restores them."""
     random.seed(seed)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):

@@ -1,6 +1,6 @@
 """Running whole trainings side by side, with the bits that they give one after another.
 
-Each has a thread, but only the one that holds the turn runs. It gives the turn up only while it waits for
+Each has a thread, but only the one that holds the lock runs. It releases the lock only while it waits for
 work that is safe in threads. So all else may go on using the global generators, as if it were alone.
 """
 
@@ -20,58 +20,66 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class _Turn:
+class _SharedLock:
+    """The lock that the trainings share, and whether they are to stop."""
+
     lock: threading.Lock = field(default_factory=threading.Lock)
     abandoned: bool = False
 
 
-_turn: ContextVar[_Turn | None] = ContextVar("turn", default=None)
+_shared_lock: ContextVar[_SharedLock | None] = ContextVar("shared_lock", default=None)
 
 
 def side_by_side(function: Callable[[Item], Result], items: Iterable[Item], at_once: int) -> list[Result]:
-    """`map` in order. After an error or Ctrl-C, the others end at their next wait."""
-    todo, turn = list(items), _Turn()
+    """Run the function on up to `at_once` items at a time, and return the results in order.
+
+    After an error or Ctrl-C, the others end at their next wait.
+    """
+    todo, shared = list(items), _SharedLock()
     if at_once == 1 or len(todo) < 2:
         return [function(item) for item in todo]
 
-    def take_turns(item: Item) -> Result:
-        _turn.set(turn)
-        with turn.lock:
-            if turn.abandoned:
+    def run_locked(item: Item) -> Result:
+        _shared_lock.set(shared)
+        with shared.lock:
+            if shared.abandoned:
                 raise CancelledError
             return function(item)
 
-    with uncollected(), ThreadPoolExecutor(at_once, thread_name_prefix="fedsim-turn") as pool:
-        futures = [pool.submit(copy_context().run, take_turns, item) for item in todo]
+    with uncollected(), ThreadPoolExecutor(at_once, thread_name_prefix="fedsim-training") as pool:
+        futures = [pool.submit(copy_context().run, run_locked, item) for item in todo]
         try:
             return [future.result() for future in futures]
         finally:
-            turn.abandoned = True
+            shared.abandoned = True
 
 
-def has_turn() -> bool:
-    return _turn.get() is not None
+def holds_lock() -> bool:
+    """Say whether this code runs within `side_by_side`, and may release its lock."""
+    return _shared_lock.get() is not None
 
 
 @contextmanager
-def turn_given_up() -> Iterator[None]:
-    if (turn := _turn.get()) is None:
+def lock_released() -> Iterator[None]:
+    """Let another training run during the block, which must be safe in threads."""
+    if (shared := _shared_lock.get()) is None:
         yield
         return
-    turn.lock.release()
+    shared.lock.release()
     try:
         yield
     finally:
-        turn.lock.acquire()
-    if turn.abandoned:
+        shared.lock.acquire()
+    if shared.abandoned:
         raise CancelledError
     gc.collect(1)  # The collector is off for as long as any training runs.
 
 
 @contextmanager
-def turn_kept() -> Iterator[None]:
-    token = _turn.set(None)
+def lock_kept() -> Iterator[None]:
+    """Keep the lock through the block, even where code inside it would release it."""
+    token = _shared_lock.set(None)
     try:
         yield
     finally:
-        _turn.reset(token)
+        _shared_lock.reset(token)

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar
 
 from fedsim.runtime.lifetime import uncollected
-from fedsim.runtime.side_by_side import has_turn, turn_given_up
+from fedsim.runtime.side_by_side import holds_lock, lock_released
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,15 +20,19 @@ def _pool(workers: int) -> ThreadPoolExecutor:
 
 
 def spread(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> list[Result]:
-    """`map` in order. `function` must not use a global generator, nor call `spread` with several workers."""
+    """Run the function on each item in `workers` threads, and return the results in order.
+
+    `function` must not use a global generator, nor call `spread` with several workers.
+    """
     todo = list(items)
-    if workers == 1 or (len(todo) < 2 and not has_turn()):
+    if workers == 1 or (len(todo) < 2 and not holds_lock()):
         return [function(item) for item in todo]
     # On Python 3.11, a collection can switch threads inside ast.parse, which then fails (CPython gh-106905).
     # numpy parses the header of each array that Flower reads.
-    with uncollected(), turn_given_up():
+    with uncollected(), lock_released():
         return list(_pool(workers).map(function, todo))
 
 
 def usable_cores() -> int:
+    """Count the cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

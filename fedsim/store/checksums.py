@@ -10,6 +10,7 @@ Stamps = dict[str, tuple[int, int]]
 
 
 def checksum(path: Path) -> str:
+    """Compute a file's SHA-256, which for CSV and JSON ignores the kind of line ends."""
     if path.suffix in (".csv", ".json"):  # git may change their line ends on the way to a colleague
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     with path.open("rb") as file:
@@ -21,7 +22,7 @@ def checksums(folder: Path, files: Iterable[str]) -> dict[str, str]:
 
 
 def fault(path: Path, expected: str | None) -> str | None:
-    """What is wrong with a file, as the end of a sentence. With no checksum it need only be there."""
+    """Say what is wrong with a file, as the end of a sentence. With no checksum it need only exist."""
     if not path.is_file():
         return MISSING
     try:
@@ -31,10 +32,11 @@ def fault(path: Path, expected: str | None) -> str | None:
 
 
 def faults(folder: Path, expected: Mapping[str, str | None]) -> dict[str, str]:
-    return {file: found for file, each in expected.items() if (found := fault(folder / file, each))}
+    """Say what is wrong with each file that is missing, or does not match its checksum."""
+    return {file: problem for file, digest in expected.items() if (problem := fault(folder / file, digest))}
 
 
 def stamps(folder: Path) -> Stamps:
-    """For each file that is not hidden, a value that changes whenever it is written."""
+    """Give each file that is not hidden a value that changes whenever it is written."""
     files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("[!.]*") if path.is_file()}
     return {file: (path.stat().st_ino, path.stat().st_mtime_ns) for file, path in files.items()}

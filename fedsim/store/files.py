@@ -17,6 +17,7 @@ _FORMULA_START = r"'*[=+\-@\t\r]"
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically: it is either whole or as it was."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,13 +31,13 @@ def write_bytes(path: Path, content: bytes) -> None:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise StoreError(
-            f"Cannot write {path}: {error.strerror}. What was stored is intact: mend this, or choose another "
+            f"Cannot write {path}: {error.strerror}. What was stored is intact. Fix this, or choose another "
             "folder, and run the same command again."
         ) from error
 
 
 def make_private_folder(path: Path) -> None:
-    """A new or empty folder, which only its owner can enter."""
+    """Make a folder that only its owner can enter. Refuse one that exists and is not empty."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         if any(path.iterdir()):
@@ -47,7 +48,7 @@ def make_private_folder(path: Path) -> None:
 
 
 def strict(value: Any) -> Any:
-    """JSON has no infinity and no NaN: they become the text "inf" and null."""
+    """Convert a value to strict JSON data, in which infinity is the text "inf" and NaN is null."""
     if isinstance(value, Mapping):
         return {str(key): strict(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -71,12 +72,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _replace_in_text(table: "pd.DataFrame", pattern: str, replacement: str) -> "pd.DataFrame":
+    """Replace a pattern in a table's text cells and column names."""
     table = table.replace(pattern, replacement, regex=True)
     return table.set_axis(table.columns.astype(str).str.replace(pattern, replacement, regex=True), axis=1)
 
 
 def write_table(path: Path, table: "pd.DataFrame") -> None:
-    """Parquet or CSV, by suffix. In CSV, an apostrophe keeps text from running as a spreadsheet formula."""
+    """Write a table as Parquet or CSV, by the suffix.
+
+    In CSV, an apostrophe keeps text from running as a spreadsheet formula.
+    """
     if path.suffix == ".parquet":
         write_bytes(path, table.to_parquet(index=False))
     else:
@@ -85,6 +90,7 @@ def write_table(path: Path, table: "pd.DataFrame") -> None:
 
 
 def read_table(path: Path) -> "pd.DataFrame":
+    """Read a table that `write_table` wrote."""
     import pandas as pd
 
     try:

@@ -11,16 +11,18 @@ from fedsim.store.checksums import CHANGED, MISSING, fault, faults
 from fedsim.store.files import read_json, strict, write_json
 
 SUMMARY, JOBS, REPORT_FILES = "summary.json", "jobs", ".report-files.json"
-REMEDY = "Put the original back, or run the study's command again, which computes it anew."
+REMEDY = "Put the original back, or run the study's command again, which recomputes it."
 
 
-def _own_checksum(summary: Mapping[str, Any]) -> str:
+def _summary_checksum(summary: Mapping[str, Any]) -> str:
+    """Compute the summary's checksum, over all its other entries."""
     rest = {key: value for key, value in summary.items() if key != "own_checksum"}
     return hashlib.sha256(json.dumps(strict(rest), sort_keys=True).encode()).hexdigest()
 
 
 def with_checksum(summary: Mapping[str, Any]) -> dict[str, Any]:
-    return {**summary, "own_checksum": _own_checksum(summary)}
+    """Return the summary with its checksum brought up to date."""
+    return {**summary, "own_checksum": _summary_checksum(summary)}
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
@@ -35,24 +37,24 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def was_edited(summary: Mapping[str, Any]) -> bool:
-    """The first release stored no checksums."""
-    return "checksums" in summary and summary.get("own_checksum") != _own_checksum(summary)
+    """Say whether a summary was changed after it was written. The first release stored no checksums."""
+    return "checksums" in summary and summary.get("own_checksum") != _summary_checksum(summary)
 
 
 def run_faults(folder: Path, summary: Mapping[str, Any]) -> dict[str, str]:
-    """What is wrong with each file of a computed run, where anything is."""
-    found = faults(folder, summary.get("checksums") or dict.fromkeys([*summary["tables"], "privacy.json"]))
-    return found | ({SUMMARY: CHANGED} if was_edited(summary) else {})
+    """Say what is wrong with each missing or damaged file of a computed run."""
+    problems = faults(folder, summary.get("checksums") or dict.fromkeys([*summary["tables"], "privacy.json"]))
+    return problems | ({SUMMARY: CHANGED} if was_edited(summary) else {})
 
 
 def checked_file(folder: Path, summary: Mapping[str, Any], file: str) -> Path:
-    """The path of one of a run's files, if that holds what the run wrote."""
+    """Return the path of one of a run's files, after checking that it holds what the run wrote."""
     path = folder / file
-    found = fault(path, summary.get("checksums", {}).get(file))
-    if found == MISSING and file in summary.get("withheld", ()):
+    problem = fault(path, summary.get("checksums", {}).get(file))
+    if problem == MISSING and file in summary.get("withheld", ()):
         raise StoreError(f"{folder} is a copy for sharing, which holds no {file}. Use the original run.")
-    if found:
-        raise StoreError(f"{path} {found}. {REMEDY}")
+    if problem:
+        raise StoreError(f"{path} {problem}. {REMEDY}")
     return path
 
 
@@ -64,13 +66,16 @@ def check_if_stored(path: Path) -> None:
 
 
 def report_faults(folder: Path) -> dict[str, str]:
-    """What is wrong with each file of the report in a folder, where anything is."""
+    """Say what is wrong with each missing or damaged file of the report in a folder."""
     try:
         return faults(folder, read_json(folder / REPORT_FILES)["checksums"])
     except (StoreError, KeyError):
         return {REPORT_FILES: fault(folder / REPORT_FILES, None) or CHANGED}
 
 
-def in_words(found: Mapping[str, str]) -> str:
-    named = [f"{file} {what}" for file, what in found.items()]
-    return "; ".join(named[:3]) + f"; and so on for {len(named) - 3} more" * (len(named) > 3)
+def in_words(problems: Mapping[str, str]) -> str:
+    """Join the first three files' problems into one clause, and count the rest."""
+    named = [f"{file} {what}" for file, what in problems.items()]
+    if len(named) > 3:
+        named[3:] = [f"and so on for {len(named) - 3} more"]
+    return "; ".join(named)

@@ -25,8 +25,9 @@ class Jobs:
         return self.folder / f"{key}.safetensors"
 
     def once(self, key: str, compute: Callable[[], Record], share: str | None = None) -> Record:
-        """The stored record that `compute` gives. `share` is a digest of all that decides it besides `key`.
+        """Return the job's stored record, or compute and store it.
 
+        `share` is a digest of all that decides it besides `key`.
         Keys look like "explain-fold0-MF_DT". `compute` must not run other jobs, or their time counts twice.
         A record that was resumed from a checkpoint tells the time before that as `earlier_seconds`.
         """
@@ -48,7 +49,7 @@ class Jobs:
         return record
 
     def timings(self) -> dict[str, float]:
-        """Seconds taken, in this or an earlier start: in all, and by the first word of the jobs' keys.
+        """Return the seconds taken, in this or an earlier start: in all, and by the first word of the keys.
 
         Jobs that ran side by side each count in full under their word.
         """

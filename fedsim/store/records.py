@@ -24,21 +24,23 @@ _CHECKSUM = re.compile(rb'"sha256":"([0-9a-f]{64})"')
 
 
 def storable(kind: Kind) -> Kind:
-    """Lets a dataclass be part of a record. No other class is ever made from stored data."""
+    """Let a dataclass be part of a record. No other class is ever made from stored data."""
     _KINDS[kind.__name__] = kind
     return kind
 
 
 def arrays_to_bytes(arrays: ArrayDict, metadata: dict[str, str] | None = None) -> bytes:
+    """Serialise named arrays as safetensors."""
     # safetensors writes an array's memory as it lies, whatever its strides.
     return save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
 
 
 def to_bytes(record: Any, metadata: dict[str, str] | None = None) -> bytes:
-    """A record is made of storable dataclasses, dicts, lists, arrays, bytes and plain values."""
+    """Serialise a record: storable dataclasses, dicts, lists, arrays, bytes and plain values."""
     arrays: ArrayDict = {}
 
     def packed(value: Any) -> Any:
+        """Outline one value as JSON data, and put its arrays aside."""
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, np.ndarray | bytes):
@@ -51,16 +53,18 @@ def to_bytes(record: Any, metadata: dict[str, str] | None = None) -> bytes:
             return ["dict", [[key, packed(item)] for key, item in value.items()]]
         if type(value).__name__ not in _KINDS:
             raise TypeError(f"A record cannot hold a {type(value).__name__}.")
-        return [type(value).__name__, [packed(getattr(value, each.name)) for each in fields(value)]]
+        return [type(value).__name__, [packed(getattr(value, field.name)) for field in fields(value)]]
 
     outline = json.dumps(packed(record)).encode()
     return arrays_to_bytes({**arrays, "outline": np.frombuffer(outline, np.uint8)}, metadata)
 
 
 def from_bytes(content: bytes) -> Any:
+    """Rebuild a record that `to_bytes` serialised."""
     arrays = load(content)
 
     def unpacked(stored: Any) -> Any:
+        """Rebuild one value from its outline."""
         if not isinstance(stored, list):
             return stored
         kind, parts = stored
@@ -74,12 +78,13 @@ def from_bytes(content: bytes) -> Any:
 
 
 def write_record(path: Path, record: Any) -> None:
-    """The file's header holds its checksum, which is taken with zeros in that place."""
+    """Write a record, with its checksum in the header. That is taken with zeros in its own place."""
     content = to_bytes(record, {"sha256": _BLANK.decode()})
     write_bytes(path, content.replace(_BLANK, hashlib.sha256(content).hexdigest().encode(), 1))
 
 
 def read_record(path: Path) -> Any:
+    """Read a record, and refuse one that does not match its checksum."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -91,7 +96,7 @@ def read_record(path: Path) -> Any:
 
 
 def recall(path: Path) -> Any:
-    """A record of work that can be done again. None if there is none, or if it is damaged."""
+    """Read the record of work that can be redone. None if it is missing, or damaged and so set aside."""
     if not path.exists():
         return None
     try:
@@ -104,11 +109,12 @@ def recall(path: Path) -> Any:
 
 
 def write_weights(path: Path, weights: ArrayDict) -> None:
+    """Write weights as safetensors, with their order in the header."""
     write_bytes(path, arrays_to_bytes(weights, {"fedsim": json.dumps({"order": list(weights), "facts": {}})}))
 
 
 def read_weights(path: Path) -> ArrayDict:
-    """Any safetensors file. One from `write_weights` keeps its order."""
+    """Read weights from any safetensors file. One from `write_weights` keeps its order."""
     try:
         with safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {}).get("fedsim", "{}"))
@@ -123,6 +129,6 @@ def read_weights(path: Path) -> ArrayDict:
 
 
 def _widened(path: Path, name: str) -> np.ndarray:
-    """NumPy has no bfloat16 and no float8; float32 holds both exactly."""
+    """Read a bfloat16 or float8 tensor as float32, which holds both exactly. NumPy has neither."""
     with safe_open(path, "pt") as file:
         return np.asarray(file.get_tensor(name).float().numpy())

@@ -57,7 +57,9 @@ def upgraded_privacy(stored: Mapping[str, Any]) -> dict[str, Any]:
 def _file_options(reading: Sequence[Mapping[str, str]]) -> dict[str, str | None]:
     """Recover a file's encoding and delimiter from their description, as in "cp1250 (dataset.encoding)"."""
     details = {
-        line["read_as"]: line["detail"].rpartition(" (")[0] for line in reading if line["column"] == "(file)"
+        entry["read_as"]: entry["detail"].rpartition(" (")[0]
+        for entry in reading
+        if entry["column"] == "(file)"
     }
     encoding = details.get("encoding", "utf")
     delimiter = details.get("delimiter", "''")[1:-1].replace("\\t", "\t")

@@ -22,7 +22,7 @@ from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, StepRule
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.runtime.batching import in_meeting, served
+from fedsim.runtime.batching import call_batched, is_batching
 from fedsim.runtime.seeds import seeded_globals
 from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
@@ -89,7 +89,7 @@ class TogetherTrainer(AutogradTrainer):
     Outside `map_batched`, and under a client rule, it is the plain path.
     """
 
-    path, meets = "together", True
+    path, batches_steps = "together", True
 
     def __init__(
         self, model: nn.Module, task: Task, optimizer: Optimizer, sgd: PrivateSgd | None, device: str
@@ -111,23 +111,23 @@ class TogetherTrainer(AutogradTrainer):
         rule: StepRule | None = None,
     ) -> Fit:
         """Train one client, in one batch with the others that train at the same time."""
-        if rule or not in_meeting():
+        if rule or not is_batching():
             options: dict[str, Any] = {"proximal_mu": proximal_mu, "anchor": anchor, "rule": rule}
             return super().fit(
                 weights, state, rows, epochs, turn=turn, class_weights=class_weights, **options
             )
         given = (weights, rows, epochs, class_weights, state, anchor or weights, turn, proximal_mu)
-        fit: Fit = served(self._cohort.fit, _Turn(self._optimizer, self._sgd, *given))
+        fit: Fit = call_batched(self._cohort.fit, _Turn(self._optimizer, self._sgd, *given))
         return fit
 
     def gradient_sum(
         self, weights: ArrayDict, rows: Rows, generator: np.random.Generator, class_weights: np.ndarray | None
     ) -> ArrayDict:
         """Sum one client's gradients, in one batch with the others that ask at the same time."""
-        if not in_meeting():
+        if not is_batching():
             return super().gradient_sum(weights, rows, generator, class_weights)
         asked = _Turn(self._optimizer, self._sgd, weights, rows, [generator], class_weights, {}, {})
-        return dict(served(self._cohort.gradient_sums, asked))
+        return dict(call_batched(self._cohort.gradient_sums, asked))
 
 
 class _Cohort:

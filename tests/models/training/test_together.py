@@ -12,7 +12,7 @@ from fedsim.models.neural import together
 from fedsim.models.neural.model import NeuralModel
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.runtime.batching import map_batched, served
+from fedsim.runtime.batching import call_batched, map_batched
 from fedsim.study.run import prepare
 
 ADAM = {"name": "adam", "lr": 1e-3, "batch_size": 16, "weight_decay": 1e-2, "decay": 0.5}
@@ -116,7 +116,7 @@ def test_a_study_gives_the_plain_paths_model(study, settings, monkeypatch):
 
 def test_an_error_in_a_meeting_is_raised_and_ends_every_caller():
     def caller(number):
-        return 1 / served(lambda requests: [each - 2 for each in requests], number)
+        return 1 / call_batched(lambda requests: [each - 2 for each in requests], number)
 
     assert map_batched(caller, [1, 3, 4]) == [-1, 1, 0.5]
     with pytest.raises(ZeroDivisionError):
