@@ -25,6 +25,7 @@ class Baseline:
         return weights
 
     def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, None]:
+        """Train for one epoch."""
         done, data = server_round - 1, self.data
         fit = self.trainer.fit(
             weights, self.state, data.train, data.epochs(done, 1), turn=done, class_weights=self.class_weights

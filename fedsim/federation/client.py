@@ -9,7 +9,7 @@ import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.federation.loop import require_finite
-from fedsim.federation.rules import BoundRule, ClientRule, Turn, is_own
+from fedsim.federation.rules import BoundRule, ClientRule, Turn, is_built_in
 from fedsim.federation.transforms import transformed
 from fedsim.federation.workload import EFFECTIVE_STEPS, Stragglers, Workload, asked_workload, effective_steps
 from fedsim.models.family import Model, WeightLayout
@@ -27,7 +27,10 @@ ROUND, CLIP, BUFFERS = "fedsim.round", "fedsim.clip", "fedsim.buffers"
 
 @dataclass(frozen=True, kw_only=True)
 class ClientProgram:
-    """What all clients of one training run. `sent` names a message's arrays, in order."""
+    """The code and settings that all clients of one training share.
+
+    `sent` names a message's arrays, in order.
+    """
 
     task: Task
     model: Model
@@ -52,7 +55,7 @@ class ClientProgram:
     """The server takes a `StagedStep`."""
 
     def under(self, privacy: ClientSteps) -> "ClientProgram":
-        """With other sizes of the same private steps."""
+        """Return this program with the same private steps at another clip or noise scale."""
         trainer = stepping(self.trainer).with_sgd(privacy.sgd) if privacy.sgd else self.trainer
         return replace(self, privacy=privacy, trainer=trainer)
 
@@ -73,7 +76,7 @@ class ClientState:
 
 @dataclass(frozen=True)
 class Client:
-    """Under privacy it takes at most `budget` turns, whatever a strategy asks."""
+    """One client of a training. Under privacy it takes at most `budget` turns, whatever a strategy asks."""
 
     program: ClientProgram
     data: LocalData
@@ -83,8 +86,9 @@ class Client:
     def take_turn(
         self, weights: ArrayDict, config: Mapping[str, Any], state: ClientState
     ) -> tuple[list[np.ndarray], int, dict[str, Scalar]]:
-        """The message, the weight that it asks for, and its metrics. `state` is brought up to date.
+        """Do the client's work for one round, and return its message, aggregation weight and metrics.
 
+        `state` is updated in place.
         Under an adaptive clip, the count behind it follows the message's arrays.
         """
         program, data = self.program, self.data
@@ -112,12 +116,13 @@ class Client:
     def _reply(
         self, weights: ArrayDict, rows: Rows, config: Mapping[str, Any], work: Workload, state: ClientState
     ) -> tuple[list[np.ndarray], int, dict[str, Scalar]]:
+        """Train or sum over `rows`, apply the transforms, and build the reply."""
         program, privacy, data = self.program, self.program.privacy, self.data
         server_round = int(config[ROUND])
         privacy.admit(server_round, state.last_round, self.budget - state.turns)
         metrics: dict[str, Scalar] = {}
         if program.ditto:
-            self._train_own(weights, work, state, *program.ditto)
+            self._train_personal(weights, work, state, *program.ditto)
         if privacy.sends_sum:
             [draws] = data.epochs(server_round - 1, 1)
             if privacy.sgd and privacy.sgd.filled is not None:
@@ -130,16 +135,16 @@ class Client:
                 update = {name: message[name] - weights[name] for name in program.sent}
                 update = transformed(privacy.transforms, update, data, server_round, state.transforms)
                 # Strategies take weights. A secure sum takes the update, whose range is known.
-                as_it_is = privacy.masked or program.compressed
-                message = update if as_it_is else {name: weights[name] + update[name] for name in update}
+                sends_update = privacy.masked or program.compressed
+                message = update if sends_update else {name: weights[name] + update[name] for name in update}
         state.turns, state.last_round = state.turns + 1, server_round
         names = message if program.compressed else program.sent
         return [message[name] for name in names], privacy.weight(data.size), metrics
 
-    def _train_own(
+    def _train_personal(
         self, received: ArrayDict, work: Workload, state: ClientState, trainer: Trainer, strength: float
     ) -> None:
-        """Ditto's. It never leaves the client, so it needs no noise."""
+        """Train Ditto's personal model. It never leaves the client, so it needs no noise."""
         fit = trainer.fit(
             state.personal or self.program.layout.start,
             state.personal_optimizer,
@@ -160,6 +165,7 @@ class Client:
     def _train(
         self, received: ArrayDict, rows: Rows, config: Mapping[str, Any], work: Workload, state: ClientState
     ) -> tuple[ArrayDict, dict[str, Scalar]]:
+        """Run the local epochs from the received weights, and return the new weights and the metrics."""
         program, data, server_round = self.program, self.data, int(config[ROUND])
         received = received | state.personal if program.kept else received
         weights, bound = received, None
@@ -199,7 +205,10 @@ class Client:
         return weights, metrics | dict(from_rule or {})
 
     def _rows_reached(self, rows: Rows, work: Workload, server_round: int) -> Rows:
-        """Those in the batches that a straggler gets to. Private batches are each drawn from all rows."""
+        """Select the rows in the batches that a straggler gets to.
+
+        Private batches are each drawn from all rows.
+        """
         stragglers = self.program.stragglers
         if not (work.steps and stragglers and stragglers.batch_size) or self.program.privacy.sgd:
             return rows
@@ -207,15 +216,18 @@ class Client:
         return rows[np.sort(draws.choice(len(rows), work.steps * stragglers.batch_size, replace=False))]
 
     def _call_rule(self, bound: BoundRule, method: str, weights: ArrayDict) -> tuple[ArrayDict, Any]:
-        """The weights as the method leaves them, and what it returns."""
-        if is_own(bound.rule):  # It needs no module, which takes longer to build than a small turn.
+        """Call the rule's `begin` or `finish`, and return the weights afterwards and its result."""
+        if is_built_in(bound.rule):  # It needs no module, which takes longer to build than a small turn.
             return weights, getattr(bound.rule, method)(None, bound.turn)
         model = self.program.model.restored(weights, training=True)
         with seeded_globals(self.data.draws(method, bound.turn.round)):
             return bound.edit(method, model)
 
     def scores(self, weights: ArrayDict) -> dict[str, float]:
-        """On the training rows: a strategy may steer by them, and must never see test rows."""
+        """Score the weights on the training rows.
+
+        A strategy may steer by these scores, and must never see test rows.
+        """
         self.program.privacy.admit_scoring()
         rows = self.data.train
         return self.program.task.scores(self.program.trainer.outputs(weights, rows.x, 1), rows.y)

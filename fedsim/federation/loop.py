@@ -37,7 +37,7 @@ class Traffic:
 @storable
 @dataclass(frozen=True)
 class Round:
-    """One line of the history. `validation` has the validation rows' scores, or else early stopping's."""
+    """One round of the history. `validation` has the validation rows' scores, or else early stopping's."""
 
     number: int
     scores: dict[str, float]
@@ -82,13 +82,17 @@ class Learner(Protocol):
     One that may tell its last round's mean loss on the training rows has an attribute `train_loss`.
     """
 
-    def begin(self, weights: ArrayDict) -> ArrayDict: ...
+    def begin(self, weights: ArrayDict) -> ArrayDict:
+        """Return the weights that round 1 starts from."""
 
-    def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, Traffic | None]: ...
+    def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, Traffic | None]:
+        """Train for one round, and return the new weights and the round's traffic."""
 
-    def snapshot(self) -> Any: ...
+    def snapshot(self) -> Any:
+        """Return the state to store in a checkpoint."""
 
-    def restore(self, snapshot: Any) -> None: ...
+    def restore(self, snapshot: Any) -> None:
+        """Take up the state of a checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -100,12 +104,13 @@ class Stopping:
     scorer: Scorer
 
     def judge(self, weights: ArrayDict) -> tuple[dict[str, float], list[float]]:
-        """The scores, and a merit of which more is better. A metric that the rows leave undefined ties."""
+        """Return the scores, and a merit of which more is better. An undefined metric ties."""
         scores = self.scorer(weights)
         return scores, np.nan_to_num([scores[name] * METRICS[name].sign for name in self.metrics]).tolist()
 
 
 def require_finite(loss: float, weights: ArrayDict, where: str) -> None:
+    """Raise a `TrainingError` if the loss or any weight is NaN or infinite."""
     if not (math.isfinite(loss) and all(np.isfinite(array).all() for array in weights.values())):
         raise TrainingError(
             f"Training diverged {where}: the loss or the weights are NaN or infinite. Lower optimizer.lr."
@@ -125,10 +130,10 @@ def run_rounds(
     validate: Scorer | None = None,
     listen: Callable[[list[Round]], None] | None = None,
 ) -> Rounds:
-    """Train, going on from `checkpoint` if it is there. `measure` and `validate` only feed the history, which
-    `listen` gets after each round.
+    """Train for up to `rounds` rounds, and resume from `checkpoint` if it exists.
 
-    `settled` gets the weights before and after a round, and says whether more rounds would be idle.
+    `measure` and `validate` only feed the history, which `listen` gets after each round. `settled` gets the
+    weights before and after a round, and says whether training has converged.
     """
     if stored := recall(checkpoint):
         done, weights, snapshot = stored
@@ -148,12 +153,12 @@ def run_rounds(
             done.history.append(Round(server_round, scores, validation, traffic, train_loss))
             if done.kept_merit is None or merit > done.kept_merit:
                 done.weights, done.kept_round, done.kept_merit = weights, server_round, merit
-            stale = server_round - done.kept_round
-            last = server_round == rounds or (stopping is not None and stale >= stopping.patience)
+            rounds_since_kept = server_round - done.kept_round
+            last = server_round == rounds or (stopping is not None and rounds_since_kept >= stopping.patience)
             last = last or done.settled
             if watch:
-                done.observations += watch(weights, server_round, last and not stale)
-                if last and stale:
+                done.observations += watch(weights, server_round, last and not rounds_since_kept)
+                if last and rounds_since_kept:
                     done.observations += watch(done.weights, done.kept_round, True)
             if listen:
                 listen(done.history)

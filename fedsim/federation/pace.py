@@ -24,7 +24,10 @@ class Pace(NamedTuple):
 def pace_of(
     cohorts: Cohorts, sizes: np.ndarray, by_size: bool, rounds: int, local_epochs: int, batch_size: int | None
 ) -> Pace:
-    """Clients train side by side, so a round advances by their steps' mean, weighed as their updates."""
+    """Work out how many sequential steps a federation takes in a round.
+
+    Clients train in parallel, so a round advances by the mean of their steps, weighted as their updates are.
+    """
     batch_size = batch_size or int(sizes.sum())
     steps, by_round, turns = local_epochs * np.ceil(sizes / batch_size), [], 0
     for number in range(1, rounds + 1):
@@ -56,6 +59,7 @@ class PacedTrainer:
         turn: int,
         **options: Any,
     ) -> Fit:
+        """Train for one round's worth of steps, on a sample of the rows if that needs fewer than all."""
         pace = self.pace
         if self.local_epochs and len(epochs) != self.local_epochs:
             pace = pace._replace(steps=pace.steps * len(epochs) / self.local_epochs)

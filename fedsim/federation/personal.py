@@ -29,7 +29,8 @@ class FedPer:
     layers: int = 1
 
     def kept_layers(self, module: Any) -> Sequence[str]:
-        trained = [name for name, each in module.named_parameters() if each.requires_grad]
+        """Name the last `layers` trainable layers."""
+        trained = [name for name, parameter in module.named_parameters() if parameter.requires_grad]
         layers = list(dict.fromkeys(name.rpartition(".")[0] for name in trained))
         if self.layers >= len(layers):
             raise SettingsError(
@@ -44,6 +45,7 @@ class FedBN:
     """Li et al. (ICLR 2021): the BatchNorm layers stay at the client, with their statistics."""
 
     def kept_layers(self, module: Any) -> Sequence[str]:
+        """Name the BatchNorm layers."""
         from fedsim.models.neural.build import batch_norms  # It imports torch.
 
         if not (layers := list(batch_norms(module))):
@@ -55,13 +57,15 @@ class FedBN:
 
 
 def kept_weights(method: Any, module: Any, layout: WeightLayout) -> tuple[str, ...]:
+    """Name the weights that stay at the client, with any that are tied to them."""
     layers = method.kept_layers(module) if hasattr(method, "kept_layers") else ()
     tied = {layout.aliases.get(name, name) for name in layout.start if name.rpartition(".")[0] in layers}
     return tuple(name for name in layout.start if layout.aliases.get(name, name) in tied)
 
 
 def without(layout: WeightLayout, kept: Sequence[str]) -> WeightLayout:
+    """Remove the `kept` weights from those that a layout shares with the server."""
     shared, buffers = (
-        tuple(name for name in each if name not in kept) for each in (layout.shared, layout.buffers)
+        tuple(name for name in names if name not in kept) for names in (layout.shared, layout.buffers)
     )
     return replace(layout, shared=shared, buffers=buffers) if kept else layout

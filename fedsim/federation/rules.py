@@ -179,17 +179,22 @@ class ClientRule:
 
 
 def overrides(rule: ClientRule, method: str) -> bool:
+    """Say whether the rule's class overrides this method of `ClientRule`."""
     return getattr(type(rule), method) is not getattr(ClientRule, method)
 
 
-def is_own(rule: ClientRule) -> bool:
-    """fedsim's own rules touch no module and no global generator, so they are safe in threads."""
+def is_built_in(rule: ClientRule) -> bool:
+    """Say whether the rule is one of fedsim's.
+
+    Those touch no module and no global generator, so they are safe in threads.
+    """
     return type(rule).__module__.startswith("fedsim.")
 
 
 def needs_autograd(rule: ClientRule | None) -> bool:
+    """Say whether the rule changes losses or gradients, which the fast kernels cannot do."""
     methods = ("losses", "penalty", "gradients")
-    return rule is not None and any(overrides(rule, each) or each in vars(rule) for each in methods)
+    return rule is not None and any(overrides(rule, method) or method in vars(rule) for method in methods)
 
 
 @dataclass(frozen=True)
@@ -200,7 +205,7 @@ class BoundRule:
     turn: Turn
 
     def edit(self, method: str, model: nn.Module) -> tuple[ArrayDict, Any]:
-        """Call `begin` or `finish`. Gives the model's weights afterwards, and what the method returned."""
+        """Call `begin` or `finish`, and return the model's weights afterwards and the method's result."""
         from fedsim.models.neural.build import trainable, weights_of  # It imports torch.
 
         trained = list(trainable(model))
@@ -213,17 +218,22 @@ class BoundRule:
         return weights_of(model), returned
 
     def correction(self) -> ArrayDict | None:
+        """Get the rule's gradient shift, and check its names and shapes."""
         if (given := self.rule.gradient_shift(self.turn)) is None:
             return None
         shapes = {name: array.shape for name, array in self.turn.start.items()}
-        if not isinstance(given, Mapping) or {name: np.shape(each) for name, each in given.items()} != shapes:
+        if (
+            not isinstance(given, Mapping)
+            or {name: np.shape(array) for name, array in given.items()} != shapes
+        ):
             raise SettingsError(
                 f"{type(self.rule).__name__}.gradient_shift must give an array for each of turn.start, of "
                 f"these shapes: {shapes}."
             )
         return {name: np.asarray(given[name], like.dtype) for name, like in self.turn.start.items()}
 
-    def tell(self, mean_gradient: ArrayDict) -> None:
+    def set_mean_gradient(self, mean_gradient: ArrayDict) -> None:
+        """Give the rule the turn's mean gradient, for its `finish`."""
         self.turn.mean_gradient.update({name: mean_gradient[name] for name in self.turn.start})
 
     def losses(self, losses: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:

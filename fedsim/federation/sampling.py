@@ -11,8 +11,9 @@ from fedsim.runtime.seeds import generator
 
 @dataclass(frozen=True, kw_only=True)
 class Cohorts:
-    """A schedule fixed by the seed. `sampling` is "turn", "random" or "poisson" (a coin for each client).
+    """The clients of each round, fixed by the seed.
 
+    `sampling` is "turn" (round robin), "random" or "poisson" (a coin for each client).
     Clients in `held_out` have no training rows, and are never asked. The coins come from `secret` where it is
     set, since a guarantee rests on nobody knowing them.
     """
@@ -28,22 +29,27 @@ class Cohorts:
 
     @cached_property
     def members(self) -> np.ndarray:
+        """The clients that have training rows."""
         return np.setdiff1d(np.arange(self.clients), self.held_out)
 
     @property
     def size(self) -> int:
+        """The number of clients asked in a round."""
         return max(1, round(len(self.members) * self.participation))
 
     @property
     def expected_replies(self) -> float:
+        """The mean number of clients that reply in a round."""
         asked = len(self.members) * self.participation if self.sampling == "poisson" else self.size
         return asked * (1 - self.dropout)
 
     @property
     def least_replies(self) -> int:
+        """The number of replies in a round with the most dropouts."""
         return self.size - math.ceil(round(self.size * self.dropout, 9))
 
     def asked(self, server_round: int) -> list[int]:
+        """List the clients that are sampled for a round."""
         seed = self.secret if self.sampling == "poisson" and self.secret else self.seed
         count, draws = len(self.members), generator(seed, "cohort", self.fold, server_round)
         if self.sampling == "turn":
@@ -55,11 +61,12 @@ class Cohorts:
         return sorted(self.members[places].tolist())
 
     def absent(self, server_round: int) -> frozenset[int]:
+        """Draw the clients that drop out of a round."""
         draws = generator(self.seed, "dropout", self.fold, server_round)
         return self.some_of_round(server_round, self.dropout, draws)
 
     def some_of_round(self, server_round: int, share: float, draws: np.random.Generator) -> frozenset[int]:
-        """A share of those asked, rounded up or down at random."""
+        """Draw a share of those asked, rounded up or down at random."""
         if self.sampling == "poisson":
             # Amplification needs one client's fate to say nothing of another's.
             return frozenset(np.flatnonzero(draws.random(self.clients) < share).tolist())
@@ -67,7 +74,7 @@ class Cohorts:
         return frozenset(draws.choice(self.asked(server_round), count, replace=False).tolist())
 
     def budgets(self, rounds: int) -> np.ndarray:
-        """The turns that each client's budget must cover. Secret draws are paid for in every round."""
+        """Count the turns that each client's budget must cover. Secret draws are paid for in every round."""
         if self.sampling == "poisson" or self.size == len(self.members):
             return np.bincount(self.members, minlength=self.clients) * rounds
         asked = np.concatenate([self.asked(server_round) for server_round in range(1, rounds + 1)])

@@ -21,11 +21,15 @@ _BLOCK = 512
 
 @dataclass(frozen=True)
 class TopK:
-    """The largest values by magnitude. Their places go as numbers, or as a bit each if that is shorter."""
+    """Top-k sparsification: keeps the largest values by magnitude.
+
+    Their positions are sent as indices, or as a bit mask if that is shorter.
+    """
 
     share: float = 0.1
 
     def encode(self, vector: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+        """Return the kept values and their positions."""
         count = max(1, round(self.share * len(vector)))
         kept = np.zeros(len(vector), bool)
         kept[np.argpartition(np.abs(vector), -count)[-count:]] = True
@@ -33,6 +37,7 @@ class TopK:
         return [vector[kept], np.packbits(kept) if self._as_bits(count, len(vector)) else numbers]
 
     def decode(self, message: Sequence[np.ndarray], size: int) -> np.ndarray:
+        """Rebuild the vector, with zeros for the values that were dropped."""
         values, places = message
         vector = np.zeros(size, values.dtype)
         as_bits = self._as_bits(len(values), size)
@@ -41,12 +46,13 @@ class TopK:
 
     @staticmethod
     def _as_bits(count: int, size: int) -> bool:
+        """Say whether a bit mask is shorter than `count` indices."""
         return size / 8 < count * np.min_scalar_type(size).itemsize
 
 
 @dataclass(frozen=True)
 class Quantize:
-    """Each value as one of 2^bits evenly spaced levels around zero. One bit leaves its sign.
+    """Quantization: rounds each value to one of 2^bits evenly spaced levels. One bit leaves its sign.
 
     A block's scale is fitted by least squares. The error is then never longer than the update, without which
     error feedback would diverge at few bits.
@@ -55,6 +61,7 @@ class Quantize:
     bits: int = 8
 
     def encode(self, vector: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+        """Return the packed codes, and a scale for each block."""
         starts, half = np.arange(0, len(vector), _BLOCK), 2 ** (self.bits - 1)
         largest = np.maximum.reduceat(np.abs(vector), starts).repeat(_BLOCK)[: len(vector)]
         codes = np.clip(np.floor(np.nan_to_num(vector / largest) * half) + half, 0, 2 * half - 1).astype(int)
@@ -64,6 +71,7 @@ class Quantize:
         return [np.packbits(digits), scales.astype(np.float32)]
 
     def decode(self, message: Sequence[np.ndarray], size: int) -> np.ndarray:
+        """Rebuild the vector from the codes and scales."""
         packed, scales = message
         digits = np.unpackbits(packed, count=size * self.bits).reshape(size, self.bits)
         return self._levels(digits @ 2 ** np.arange(self.bits)) * scales.repeat(_BLOCK)[:size]
@@ -80,22 +88,22 @@ class Compress:
     error_feedback: bool
 
     def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
-        """The message's arrays, by their number."""
+        """Compress the update, and return the message's arrays by their number."""
         with np.errstate(all="ignore"):  # A block may be all zeros, and noise may have destroyed the model.
             vector = np.concatenate([array.ravel() for array in update.values()])
             vector = vector + sender.state.get("error", 0)
             message = self.compressor.encode(vector.copy(), sender.draws("compression"))
             if not isinstance(message, list | tuple) or any(
-                np.asarray(each).dtype.kind not in "biuf" for each in message
+                np.asarray(part).dtype.kind not in "biuf" for part in message
             ):
                 raise SettingsError(f"{self._name}.encode must return a list of numeric arrays.")
-            arrays = [np.asarray(each) for each in message]
+            arrays = [np.asarray(part) for part in message]
             if self.error_feedback:
                 sender.state["error"] = vector - self._decoded(arrays, len(vector)).astype(vector.dtype)
         return {str(number): array for number, array in enumerate(arrays)}
 
     def restored(self, message: Sequence[np.ndarray], start: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """At the server: the weights that a message stands for, from those that its client was sent."""
+        """Decompress a message at the server, and add it to the weights that its client was sent."""
         sizes = [array.size for array in start]
         with np.errstate(all="ignore"):
             parts = np.split(self._decoded(message, sum(sizes)), np.cumsum(sizes)[:-1])
@@ -105,6 +113,7 @@ class Compress:
             ]
 
     def _decoded(self, message: Sequence[np.ndarray], size: int) -> np.ndarray:
+        """Decode a message, and check that it gives a vector of `size` numbers."""
         vector = np.asarray(self.compressor.decode([array.copy() for array in message], size))
         if vector.shape != (size,):
             raise SettingsError(
@@ -118,17 +127,19 @@ class Compress:
 
 
 def ordered_transforms(experiment: ResolvedExperiment, privacy: ClientSteps) -> tuple[Transform, ...]:
-    """Those that the settings ask for, around privacy's own. The plan refuses an unsafe order.
+    """List a client's transforms in order: privacy's, then the attack, then compression.
 
+    The plan refuses an unsafe order.
     After the noise, an attack is not held back by the client's own clip, and neither it nor a compressor's
     error can reveal anything more.
     """
     attack, compress = built_option(experiment.attack, "attack"), compression_of(experiment)
     tamper = Tamper(attack) if hasattr(attack, "update") else None
-    return (*privacy.transforms, *(each for each in (tamper, compress) if each))
+    return (*privacy.transforms, *(transform for transform in (tamper, compress) if transform))
 
 
 def compression_of(experiment: ResolvedExperiment) -> Compress | None:
+    """Build the compression that the settings ask for, if any."""
     plugin = experiment.compression
     compressor = built_option(plugin, "compression")
     return None if compressor is None else Compress(compressor, plugin.arguments["error_feedback"])
@@ -141,7 +152,10 @@ def transformed(
     server_round: int,
     states: dict[int, ArrayDict],
 ) -> ArrayDict:
-    """`states` holds each transform's own by its place, and is brought up to date."""
+    """Apply the transforms to an update, in order.
+
+    `states` holds each transform's state by its position, and is updated in place.
+    """
     for place, transform in enumerate(transforms):
         state = states.setdefault(place, {})
         # No other transform can draw the noise again.

@@ -17,9 +17,10 @@ EFFECTIVE_STEPS = "effective_steps"
 
 @dataclass(frozen=True)
 class Workload:
-    """`first_epoch` numbers the turn's random draws. An `lr` takes the place of the optimizer's.
+    """The local training of one turn.
 
-    With `steps`, the only epoch ends after so many.
+    `first_epoch` numbers the turn's random draws. An `lr` replaces the optimizer's. With `steps`, the only
+    epoch ends after that many.
     """
 
     first_epoch: int
@@ -31,14 +32,20 @@ class Workload:
 
 @dataclass(frozen=True)
 class Stragglers:
-    """In each round, the `share` of the clients that are asked, rounded up or down at random."""
+    """The clients that finish only part of their work.
+
+    In each round they are the `share` of those that are asked, rounded up or down at random.
+    """
 
     cohorts: Cohorts
     share: float
     batch_size: int | None
 
     def finished(self, work: Workload, client: int, server_round: int, rows: int) -> Workload:
-        """A straggler does from one to all but one of its epochs, or of the steps of its only epoch."""
+        """Return the part of `work` that a client finishes in this round.
+
+        A straggler does from one to all but one of its epochs, or of the steps of its only epoch.
+        """
         draws = generator(self.cohorts.seed, "stragglers", self.cohorts.fold, server_round)
         if client not in self.cohorts.some_of_round(server_round, self.share, draws):
             return work
@@ -50,7 +57,10 @@ class Stragglers:
 
 
 def effective_steps(steps: int, earlier: int, momentum: float) -> float:
-    """The sum of the weights that gradients have in these steps, where the velocity holds `earlier` ones."""
+    """Count steps as FedNova does: the total weight that momentum gives their gradients.
+
+    The velocity already holds `earlier` gradients.
+    """
     carried = momentum ** (earlier + 1) * (1 - momentum**steps) / (1 - momentum)
     return (steps - carried) / (1 - momentum)
 
@@ -58,7 +68,10 @@ def effective_steps(steps: int, earlier: int, momentum: float) -> float:
 def asked_workload(
     config: Mapping[str, Any], server_round: int, local_epochs: int, privacy: ClientSteps
 ) -> Workload:
-    """From a strategy's config. Flower's examples spell its keys with hyphens too."""
+    """Read a turn's workload from the strategy's config, and refuse what privacy does not allow.
+
+    Flower's examples spell the keys with hyphens too.
+    """
     epochs = config.get("local_epochs", config.get("local-epochs", local_epochs))
     epochs = whole("local_epochs in the strategy's config", epochs)
     lr = number("lr in the strategy's config", config["lr"], ends="[)") if "lr" in config else None

@@ -16,9 +16,9 @@ class StepRule(Protocol):
     """How a strategy changes each step of a torch module's training. Only autograd calls the last three."""
 
     def correction(self) -> ArrayDict | None:
-        """Give what to add to each step's gradient, by parameter. A trainer that gets it calls `tell`."""
+        """Give what to add to each gradient, by parameter. A trainer then calls `set_mean_gradient`."""
 
-    def tell(self, mean_gradient: ArrayDict, /) -> None:
+    def set_mean_gradient(self, mean_gradient: ArrayDict, /) -> None:
         """Receive the mean of the steps' gradients, after any noise and before the correction."""
 
     def losses(self, losses: "Tensor", outputs: "Tensor", labels: "Tensor", /) -> "Tensor":

@@ -55,6 +55,7 @@ class PrivateMean(Strategy):
         return self.strategy.initialize_parameters(client_manager)
 
     def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> list:
+        """Remember the global weights, and let the inner strategy configure the round."""
         arrays = parameters_to_ndarrays(parameters)
         self.current = dict(zip(self.names or map(str, range(len(arrays))), arrays, strict=True))
         return self.strategy.configure_fit(server_round, parameters, client_manager)
@@ -62,6 +63,7 @@ class PrivateMean(Strategy):
     def aggregate_fit(
         self, server_round: int, results: list, failures: list
     ) -> tuple[Parameters | None, dict]:
+        """Turn the replies into one noised mean, and let the inner strategy aggregate that."""
         current, step = self.current, self.server_step
         if step and not results:
             return None, {}
@@ -69,7 +71,7 @@ class PrivateMean(Strategy):
         takes_mean = step and not getattr(step, "takes_totals", False)
         size = sum(result.num_examples for _, result in results) if takes_mean else 1
         messages = (
-            dict(zip(like, parameters_to_ndarrays(each.parameters), strict=True)) for _, each in results
+            dict(zip(like, parameters_to_ndarrays(result.parameters), strict=True)) for _, result in results
         )
         draws = generator(self.seed, "server noise", self.fold, self.releases)
         if step:
@@ -85,7 +87,7 @@ class PrivateMean(Strategy):
         return self.strategy.aggregate_fit(server_round, [(_EVERYONE, reply)], [])
 
     def configure_evaluate(self, server_round: int, parameters: Parameters, client_manager: Any) -> list:
-        """None: the clients' scores would be a release without noise."""
+        """Ask no client for scores, which would be a release without noise."""
         return []
 
     def aggregate_evaluate(self, server_round: int, results: list, failures: list) -> tuple[None, dict]:

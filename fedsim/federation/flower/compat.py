@@ -24,13 +24,13 @@ unpack_fit, unpack_evaluate = records.recorddict_to_fitres, records.recorddict_t
 
 
 def silence_telemetry() -> None:
-    """For a caller who imported Flower before fedsim."""
+    """Turn Flower's telemetry off, also for a caller who imported Flower before fedsim."""
     telemetry.FLWR_TELEMETRY_ENABLED = "0"
 
 
 @contextmanager
 def task_identity() -> Iterator[None]:
-    """Flower makes a Message only inside a task."""
+    """Set a task identity for the block, since Flower makes a Message only inside a task."""
     names = ("_task_id", "_run_id", "_node_id")
     before = [getattr(TaskIdentity, name) for name in names]
     TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = RUN_ID
@@ -42,12 +42,15 @@ def task_identity() -> Iterator[None]:
 
 
 def asks_to_train(message: Message) -> bool:
-    """Under SecAgg+ a round has several messages of the type "train", and only one holds the model."""
+    """Say whether a message carries the model to train.
+
+    Under SecAgg+ a round has several messages of the type "train", and only one holds the model.
+    """
     return TURN in message.content or "fitins.parameters" in message.content
 
 
 def workflow_context(strategy: Strategy, parameters: Parameters, server_round: int) -> LegacyContext:
-    """What a workflow needs to run one round."""
+    """Build the context that a workflow needs to run one round."""
     state = RecordDict(
         {
             MAIN_CONFIGS_RECORD: ConfigRecord({Key.CURRENT_ROUND: server_round}),
@@ -82,6 +85,7 @@ class GuardedSecAgg(SecAggPlusWorkflow):
         self._allowed = False
 
     def collect_masked_vectors_stage(self, grid: Any, context: Any, state: Any) -> bool:
+        """Collect the masked vectors, and halt unless their sum may be unmasked."""
         if super().collect_masked_vectors_stage(grid, context, state):
             clients = (state.sampled_node_ids, state.active_node_ids, state.nid_to_neighbours)
             self._allowed = self._may_unmask(MaskedRound(*clients, state.num_shares))
@@ -92,6 +96,7 @@ class GuardedSecAgg(SecAggPlusWorkflow):
         return super().unmask_stage(grid, context, state)
 
     def require_allowed(self) -> None:
+        """Raise unless the guard has allowed this round."""
         if not self._allowed:
             raise _unguarded()
 

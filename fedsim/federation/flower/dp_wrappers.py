@@ -17,7 +17,10 @@ _MODS = {
 
 
 def clipping_mods(strategy: Strategy) -> list[Any]:
-    """A client-side wrapper only puts its bound in the config. Without its mod, nothing is clipped."""
+    """List the client mods that the strategy's DP wrappers need.
+
+    A client-side wrapper only puts its bound in the config. Without its mod, nothing is clipped.
+    """
     return [mod for name, mod in _MODS.items() if name in inherited_names(strategy)]
 
 

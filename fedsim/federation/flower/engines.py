@@ -10,7 +10,7 @@ from fedsim.federation.flower.grids import Engine, LocalEngine
 
 @contextmanager
 def open_engine(name: str, workers: int, device: str = "cpu", address: str | None = None) -> Iterator[Engine]:
-    """Flower's log is kept quiet for as long as the engine is open."""
+    """Open the local engine or Ray's, and keep Flower's log quiet while it is open."""
     log = logging.getLogger("flwr")
     with task_identity(), ExitStack() as stack:
         stack.callback(log.setLevel, log.level)

@@ -40,21 +40,26 @@ class FedNova(FedAvg):
         self.current: list[np.ndarray] = []
 
     def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> list:
+        """Configure the round as FedAvg does, and ask each client to report its steps."""
         self.current = parameters_to_ndarrays(parameters)
         chosen = super().configure_fit(server_round, parameters, client_manager)
-        return [(each, FitIns(ins.parameters, {**ins.config, EFFECTIVE_STEPS: True})) for each, ins in chosen]
+        return [
+            (client, FitIns(ins.parameters, {**ins.config, EFFECTIVE_STEPS: True})) for client, ins in chosen
+        ]
 
     def aggregate_fit(self, server_round: int, results: list, failures: list) -> Any:
+        """Rescale each update to the mean number of steps, and average them."""
         if not results:
             return None, {}
         steps = [reply.metrics[EFFECTIVE_STEPS] for _, reply in results]
-        mean = float(np.average(steps, weights=[reply.num_examples for _, reply in results]))
+        mean_steps = float(np.average(steps, weights=[reply.num_examples for _, reply in results]))
         rescaled = [
-            (client, replace(reply, parameters=self._scaled(reply.parameters, mean / own)))
-            for (client, reply), own in zip(results, steps, strict=True)
+            (client, replace(reply, parameters=self._scaled(reply.parameters, mean_steps / client_steps)))
+            for (client, reply), client_steps in zip(results, steps, strict=True)
         ]
         return super().aggregate_fit(server_round, rescaled, failures)
 
     def _scaled(self, sent: Parameters, factor: float) -> Parameters:
+        """Multiply a client's update by `factor`, and return it as weights."""
         pairs = zip(self.current, parameters_to_ndarrays(sent), strict=True)
         return ndarrays_to_parameters([start + factor * (end - start) for start, end in pairs])

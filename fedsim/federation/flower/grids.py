@@ -17,7 +17,7 @@ DROPPED, REFUSED = 101, 102
 """Error codes of the only two failures that a round survives."""
 IN_PROCESS = "fedsim.in_process"
 """In a context's `run_config`: its state is never sent anywhere, so it may hold objects."""
-_MOST_MEETING = 100
+_MOST_BATCHED_CLIENTS = 100
 
 
 class Node(Protocol):
@@ -31,8 +31,8 @@ class Node(Protocol):
         """Whether it may run beside others, and has enough work free of the GIL for that to pay."""
 
     @property
-    def meets(self) -> bool:
-        """Whether its trainer takes several clients' steps at once, if they run in a meeting."""
+    def batches_steps(self) -> bool:
+        """Whether its trainer can batch several clients' steps into one call, within `map_batched`."""
 
     def app(self) -> ClientApp: ...
 
@@ -58,7 +58,7 @@ class SynchronousGrid(Grid):
 
 
 class ClientGrid(SynchronousGrid):
-    """Replies come in the order of the clients, and a client that raises ends the run.
+    """A Grid of simulated clients. Replies come in the clients' order, and a client that raises ends the run.
 
     `states` holds each client's `context.state`, where a checkpoint reaches it. Clients in `absent` fail to
     answer a request to train.
@@ -71,12 +71,13 @@ class ClientGrid(SynchronousGrid):
 
     @abstractmethod
     def deliver(self, messages: list[Message]) -> list[Message]:
-        """One reply for each message, in order, with `states` brought up to date."""
+        """Run the clients on the messages, update `states`, and return the replies in order."""
 
     def get_node_ids(self) -> list[int]:
         return list(range(len(self.nodes)))
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        """Deliver the messages, and answer with an error for each client that drops out."""
         delivered, lost = [], []
         for message in sorted(messages, key=lambda message: message.metadata.dst_node_id):
             if message.metadata.dst_node_id in self.absent and asks_to_train(message):
@@ -91,25 +92,31 @@ class ClientGrid(SynchronousGrid):
 
 
 class Engine(Protocol):
-    """Used as a context manager, once for a whole run; `connect` may be called many times inside it."""
+    """Runs simulated clients. It is opened once for a run, and `connect` may be called many times."""
 
     def connect(self, nodes: Sequence[Node]) -> ClientGrid: ...
 
 
 class LocalGrid(ClientGrid):
+    """Runs the clients in this process: one by one, in threads, or batched on a GPU."""
+
     def __init__(self, nodes: Sequence[Node], workers: int) -> None:
         super().__init__(nodes)
         self._apps = [node.app() for node in nodes]
         self._workers = workers if any(node.gains_from_threads for node in nodes) else 1
-        self._meet = any(node.meets for node in nodes)
+        self._batched = any(node.batches_steps for node in nodes)
 
     def deliver(self, messages: list[Message]) -> list[Message]:
-        if self._meet:
-            parts = (messages[at : at + _MOST_MEETING] for at in range(0, len(messages), _MOST_MEETING))
+        if self._batched:
+            parts = (
+                messages[at : at + _MOST_BATCHED_CLIENTS]
+                for at in range(0, len(messages), _MOST_BATCHED_CLIENTS)
+            )
             return [reply for part in parts for reply in map_batched(self._call, part)]
         return spread(self._call, messages, self._workers)
 
     def _call(self, message: Message) -> Message:
+        """Run one client's ClientApp on a message."""
         client = message.metadata.dst_node_id
         # Messages can share their content, and mods edit its ConfigRecords. Arrays are immutable bytes.
         if TURN not in message.content:
@@ -128,6 +135,8 @@ class LocalGrid(ClientGrid):
 
 
 class LocalEngine:
+    """The engine that runs clients in this process."""
+
     def __init__(self, workers: int = 1) -> None:
         self.workers = workers
 

@@ -41,6 +41,7 @@ class _CohortGrid(SynchronousGrid):
 
 
 def too_few_clients(available: int) -> SettingsError:
+    """Make the error for a strategy that waits for more clients than a round has."""
     return SettingsError(
         f"The strategy waits for more clients than the {available} in a round. Lower its minimums, or raise "
         "clients or participation."
@@ -73,6 +74,7 @@ class MessageBridge(Strategy):
     def aggregate_fit(
         self, server_round: int, results: list, failures: list
     ) -> tuple[Parameters | None, dict]:
+        """Turn results and failures into Messages, and call the strategy's `aggregate_train`."""
         key = getattr(self.strategy, "arrayrecord_key", "arrays")
         replies = [
             self._reply(proxy, result, result.metrics, {key: self._record(result.parameters)})
@@ -98,6 +100,7 @@ class MessageBridge(Strategy):
         return ndarrays_to_parameters([record[name].numpy() for name in in_order])
 
     def _instructions(self, configure: Any, arguments: tuple, client_manager: Any, kind: type) -> list:
+        """Call a `configure_*` method, and turn its Messages into legacy instructions."""
         proxies = {int(cid): proxy for cid, proxy in client_manager.all().items()}
         instructions = []
         for message in configure(*arguments, _CohortGrid(list(proxies))):
@@ -115,6 +118,7 @@ class MessageBridge(Strategy):
         return instructions
 
     def _reply(self, proxy: Any, result: Any, metrics: dict[str, Any], records: dict[str, Any]) -> Message:
+        """Turn a legacy result into the Message that the strategy expects."""
         numbers = {key: value for key, value in metrics.items() if type(value) in (int, float)}
         if _NORM_BIT in metrics:  # A MetricRecord holds no bool.
             numbers[_NORM_BIT] = int(metrics[_NORM_BIT])

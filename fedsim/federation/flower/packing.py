@@ -20,32 +20,34 @@ _FIRST_VERSION = b"\x93NUMPY\x01\x00"
 
 @lru_cache(4096)
 def _header(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """Make the .npy header for arrays of this type and shape."""
     whole = ndarray_to_bytes(blank := np.zeros(shape, dtype))
     return whole[: len(whole) - blank.nbytes]
 
 
 @lru_cache(4096)
-def _described(header: bytes) -> tuple[Any, ...]:
+def _parsed_header(header: bytes) -> tuple[Any, ...]:
+    """Parse a .npy header into shape, Fortran order and type."""
     return np.lib.format.read_array_header_1_0(io.BytesIO(header[len(_FIRST_VERSION) :]))
 
 
 def to_tensor(array: np.ndarray) -> bytes:
-    """Bytes that Flower's `bytes_to_ndarray` reads."""
+    """Serialise an array as Flower's `ndarray_to_bytes` does, with a cached header."""
     array = np.asarray(array)
     return _header(array.dtype, array.shape) + array.tobytes()
 
 
 def from_tensor(tensor: bytes) -> np.ndarray:
-    """What `bytes_to_ndarray` gives."""
+    """Read an array as Flower's `bytes_to_ndarray` does, with a cached header."""
     if not tensor.startswith(_FIRST_VERSION):
         return bytes_to_ndarray(tensor)
     start = 10 + int.from_bytes(tensor[8:10], "little")
-    shape, by_column, dtype = _described(tensor[:start])
+    shape, by_column, dtype = _parsed_header(tensor[:start])
     return np.frombuffer(tensor, dtype, offset=start).reshape(shape, order="F" if by_column else "C").copy()
 
 
 def pack_instructions(instructions: Sequence[FitIns]) -> list[RecordDict]:
-    """Neighbours that are the same share one record."""
+    """Pack each instruction as one record. Consecutive identical instructions share theirs."""
     packed: list[RecordDict] = []
     for before, ins in zip([None, *instructions], instructions, strict=False):
         if before is ins:
@@ -56,17 +58,20 @@ def pack_instructions(instructions: Sequence[FitIns]) -> list[RecordDict]:
 
 
 def unpack_instruction(content: Any) -> tuple[list[np.ndarray], dict[str, Any]]:
+    """Read the arrays and the config of a packed instruction."""
     config = dict(content[TURN].items())
     return list(map(from_tensor, config.pop(_TENSORS))), config
 
 
 def pack_result(arrays: Sequence[np.ndarray], examples: int, metrics: dict[str, Any]) -> RecordDict:
+    """Pack a client's arrays, weight and metrics as one record."""
     return RecordDict(
         {TURN: ConfigRecord({**metrics, _TENSORS: list(map(to_tensor, arrays)), _EXAMPLES: examples})}
     )
 
 
 def unpack_result(content: Any) -> FitRes:
+    """Read a packed result as Flower's `FitRes`."""
     metrics = dict(content[TURN].items())
     parameters = Parameters(list(metrics.pop(_TENSORS)), "numpy.ndarray")
     return FitRes(Status(Code.OK, "Success"), parameters, metrics.pop(_EXAMPLES), metrics)

@@ -28,9 +28,10 @@ class QueryNode:
     local: LocalData
     masked: bool = False
 
-    gains_from_threads = meets = False
+    gains_from_threads = batches_steps = False
 
     def app(self) -> ClientApp:
+        """Build the ClientApp that sends the answer, through SecAgg+ if it is masked."""
         if self.masked:
             from fedsim.federation.flower.secagg import seeded_secagg_mod
 
@@ -45,7 +46,7 @@ class QueryNode:
 
 
 class _Digits(NumPyClient):
-    """SecAgg+ masks what a client gives for training, so a sum goes as that, in whole digits."""
+    """Sends a sum through SecAgg+, in whole digits. It poses as training, since SecAgg+ masks only that."""
 
     def __init__(self, node: QueryNode) -> None:
         self._node = node

@@ -35,12 +35,15 @@ _POLL_SECONDS = 0.01
 
 
 class RayEngine:
+    """The engine that runs clients in Ray's workers, through one Flower simulation."""
+
     def __init__(self, address: str | None = None, workers: int = 1, device: str = "cpu") -> None:
         self.address, self.workers, self.device = address, workers, device
         self._courier = _Courier(on_gpu=device != "cpu")
         self._grid: Future[Grid] = Future()
 
     def __enter__(self) -> "RayEngine":
+        """Start Ray and Flower's simulation, and wait until all couriers have joined."""
         with ExitStack() as stack:
             stack.enter_context(ray_session(self.address, self.workers))
             from flwr.simulation import run_simulation
@@ -71,7 +74,7 @@ class RayEngine:
         self._stack.close()
 
     def _capacity(self) -> tuple[int, dict[str, Any]]:
-        """How many workers Flower will start, and what each reserves."""
+        """Work out how many workers Flower will start, and what each reserves."""
         import ray
 
         machines = [node["Resources"] for node in ray.nodes() if node["Resources"].get("CPU", 0) >= 1]
@@ -81,15 +84,22 @@ class RayEngine:
                 raise SettingsError(
                     f"A Ray cluster picks each worker's GPU: use device=cuda, not {self.device}."
                 )
-            machines = [each for each in machines if each.get("GPU")]
+            machines = [machine for machine in machines if machine.get("GPU")]
             share = min(
-                [1.0, *(math.floor(100 * each["GPU"] / each["CPU"]) / 100 or 0.01 for each in machines)]
+                [
+                    1.0,
+                    *(
+                        math.floor(100 * machine["GPU"] / machine["CPU"]) / 100 or 0.01
+                        for machine in machines
+                    ),
+                ]
             )
         if not machines:
             raise SettingsError(f"The Ray cluster at {self.address} has no machine for device={self.device}.")
-        return sum(int(each["CPU"]) for each in machines), {"num_cpus": 1, "num_gpus": share}
+        return sum(int(machine["CPU"]) for machine in machines), {"num_cpus": 1, "num_gpus": share}
 
     def _wait(self) -> None:
+        """Sleep briefly, or raise if the simulation has ended."""
         if self._simulation.done():
             self._simulation.result()
             raise TrainingError("Flower's simulation ended early. Run the same command again to resume.")
@@ -99,7 +109,10 @@ class RayEngine:
         return _RayGrid(self, nodes)
 
     def carry(self, nodes: Any, parcels: list[bytes]) -> list[bytes]:
-        """The workers' answer to each parcel, in order. `nodes` refers to the clients in Ray's store."""
+        """Send the parcels to the workers, and return their answers in order.
+
+        `nodes` refers to the clients in Ray's store.
+        """
         grid = self._grid.result()
         couriers = sorted(grid.get_node_ids())[: len(parcels)]
         step = len(couriers)
@@ -124,6 +137,8 @@ class RayEngine:
 
 
 class _RayGrid(ClientGrid):
+    """Runs the clients on Ray, and sends each one's state there and back with its message."""
+
     def __init__(self, engine: RayEngine, nodes: Sequence[Node]) -> None:
         super().__init__(nodes)
         self._engine = engine
@@ -135,7 +150,7 @@ class _RayGrid(ClientGrid):
         clients = [message.metadata.dst_node_id for message in messages]
         if len(set(clients)) < len(clients):  # a client's second message must see the state of its first
             return [reply for message in messages for reply in self.deliver([message])]
-        parcels = [pickle.dumps((each, self.states[each.metadata.dst_node_id])) for each in messages]
+        parcels = [pickle.dumps((message, self.states[message.metadata.dst_node_id])) for message in messages]
         replies = []
         for client, answer in zip(clients, self._engine.carry(self._stored, parcels), strict=True):
             result = pickle.loads(answer)
@@ -147,7 +162,10 @@ class _RayGrid(ClientGrid):
 
 
 class _Courier:
-    """Flower pickles the ClientApp for each message, so `nodes` reaches the worker as it is at that time."""
+    """The Flower node that runs clients in a worker.
+
+    Flower pickles the ClientApp for each message, so `nodes` reaches the worker as it is at that time.
+    """
 
     nodes: Any = None
 
@@ -155,6 +173,7 @@ class _Courier:
         self.on_gpu = on_gpu
 
     def answer(self, envelope: Message, context: Context) -> Message:
+        """Run the client of each parcel in the envelope."""
         # A worker inherits none of torch's flags.
         with task_identity(), repeatable_gpu() if self.on_gpu else nullcontext():
             answers = [_run_client(_fetch(self.nodes), parcel) for parcel in _unwrapped(envelope)]
@@ -170,6 +189,7 @@ def _unwrapped(envelope: Message) -> Any:
 
 
 def _run_client(nodes: Sequence[Node], parcel: bytes) -> bytes:
+    """Run one client in a worker, and pickle its reply and state, or its error."""
     message, state = pickle.loads(parcel)
     client = message.metadata.dst_node_id
     context = Context(RUN_ID, client, {"partition-id": client}, state, {})
@@ -182,7 +202,10 @@ def _run_client(nodes: Sequence[Node], parcel: bytes) -> bytes:
 
 
 def _pickled_error(error: Exception, note: str) -> bytes:
-    """A traceback does not survive pickling, and some exceptions do not either."""
+    """Pickle an error with a note, or a RuntimeError in its place.
+
+    A traceback does not survive pickling, and some exceptions do not either.
+    """
     from ray import cloudpickle
 
     try:
@@ -195,6 +218,7 @@ def _pickled_error(error: Exception, note: str) -> bytes:
 
 @lru_cache(maxsize=4)  # a training and the hooks that watch it
 def _fetch(stored: Any) -> Sequence[Node]:
+    """Get the clients from Ray's store."""
     import ray
 
     nodes: Sequence[Node] = ray.get(stored)
@@ -219,7 +243,7 @@ def _store(nodes: Sequence[Node]) -> Any:
 
 
 def _working_modules() -> list[ModuleType]:
-    """The modules that were imported from the working folder, other than fedsim."""
+    """List the modules that were imported from the working folder, other than fedsim."""
     here = Path.cwd()
     return [
         module

@@ -22,6 +22,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THR
 
 
 def check_ray(address: str | None) -> None:
+    """Check that Ray is installed, and that its address is well formed."""
     if importlib.util.find_spec("ray") is None:
         raise SettingsError(
             'engine=ray needs Ray: run pip install "flwr[simulation]" (fedsim\'s extra "ray"), '
@@ -32,7 +33,10 @@ def check_ray(address: str | None) -> None:
 
 
 def unprobing_home(folder: Path) -> dict[str, str]:
-    """The environment for Ray's processes: without this file in HOME they ask cloud metadata addresses."""
+    """Make `folder` a HOME that stops Ray from asking cloud metadata addresses.
+
+    Returns the environment for Ray's processes.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     search_path = os.pathsep.join([*filter(None, sys.path), str(Path.cwd())])
     return {
@@ -46,7 +50,7 @@ def unprobing_home(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def ray_session(address: str | None, workers: int) -> Iterator[None]:
-    """A Ray of `workers` cores on this machine, or the cluster at `address`, for the length of the block."""
+    """Start Ray here with `workers` cores, or join the cluster at `address`, for the block."""
     on_this_machine = address is None or _reachable_host(address) in ("127.0.0.1", "localhost", "::1")
     with ExitStack() as stack:
         stack.enter_context(_environment(QUIET))
@@ -81,11 +85,12 @@ def ray_session(address: str | None, workers: int) -> Iterator[None]:
                     **resources,  # type: ignore[arg-type]
                 )
             except (ConnectionError, RuntimeError) as error:
-                raise SettingsError(f"Ray did not start: {error} Mend this, or use engine=local.") from error
+                raise SettingsError(f"Ray did not start: {error} Fix this, or use engine=local.") from error
         yield
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
+    """Parse HOST:PORT."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -99,7 +104,10 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def _reachable_host(address: str) -> str:
-    """Ray itself tries a wrong address for many minutes."""
+    """Check that something listens at the address, and return its host.
+
+    Ray itself tries a wrong address for many minutes.
+    """
     host, port = _host_and_port(address)
     try:
         socket.create_connection((host, port), timeout=10).close()
@@ -113,7 +121,7 @@ def _reachable_host(address: str) -> str:
 
 @contextmanager
 def _environment(changes: Mapping[str, str]) -> Iterator[None]:
-    """Also undoes what Ray sets inside the block."""
+    """Set environment variables for the block. Whatever Ray sets inside it is undone too."""
     before = dict(os.environ)
     os.environ.update(changes)
     try:

@@ -23,7 +23,7 @@ _NEED_SINGLE_UPDATES = {"Bulyan", "FedMedian", "FedTrimmedAvg", "Krum", "MultiKr
 
 
 def screen_strategy(plugin: Plugin, privacy: Privacy) -> None:
-    """What can be refused before there is a model to build the strategy for."""
+    """Refuse a strategy by its class and arguments alone, before there is a model to build it for."""
     target = plugin.load("strategy")
     if isinstance(target, type) and flower_names(target):
         refuse_other_clients(target)
@@ -34,6 +34,7 @@ def screen_strategy(plugin: Plugin, privacy: Privacy) -> None:
 
 
 def _refuse_single_updates(nested: object, name: str) -> None:
+    """Refuse a strategy, or its class, if it needs each client's update."""
     if getattr(nested, "needs_single_updates", flower_names(nested) & _NEED_SINGLE_UPDATES):
         raise SettingsError(
             f"The strategy {name} needs each client's update, and under privacy.trust=central or secagg it "
@@ -42,24 +43,30 @@ def _refuse_single_updates(nested: object, name: str) -> None:
 
 
 def require_mean_only(strategy: Strategy) -> None:
+    """Refuse a strategy unless it, and all that it wraps, can work from the mean update alone."""
     for nested in nested_strategies(strategy):
         _refuse_single_updates(nested, type(nested).__name__)
 
 
 def refuse_idle_strategy(strategy: Strategy, name: str) -> None:
-    """For a model that trains on sums: its clients take no steps, and the strategy gets one reply."""
+    """Refuse any strategy but plain FedAvg, for a model that trains on sums.
+
+    Its clients take no steps, and the strategy gets one reply.
+    """
     inherited = inherited_names(strategy)
-    own_rule = client_rule(strategy) or defines(strategy, "aggregate_fit", "aggregate_train")
+    is_custom = client_rule(strategy) or defines(strategy, "aggregate_fit", "aggregate_train")
     shares = [
         getattr(nested, key, 1)
         for nested in nested_strategies(strategy)
         for key in ("fraction_fit", "fraction_train")
     ]
-    single = any(getattr(nested, "needs_single_updates", False) for nested in nested_strategies(strategy))
-    if own_rule or single or inherited - {"FedAvg", "Strategy"} or min(shares) < 1:
+    needs_single_updates = any(
+        getattr(nested, "needs_single_updates", False) for nested in nested_strategies(strategy)
+    )
+    if is_custom or needs_single_updates or inherited - {"FedAvg", "Strategy"} or min(shares) < 1:
         raise SettingsError(
             f"This model trains on sums over all clients, and makes its own step from them. {name}, as it is "
-            "set, would have no effect or spoil that step. Use strategy=fedavg."
+            "set, would have no effect or break that step. Use strategy=fedavg."
         )
 
 

@@ -17,6 +17,7 @@ class CorrectDrift(ClientRule):
     """
 
     def gradient_shift(self, turn: Turn) -> dict[str, np.ndarray]:
+        """Return the server's control variate less the client's, by parameter."""
         server = bytes_to_ndarray(turn.config["control"])  # type: ignore[arg-type]
         ends = np.cumsum([array.size for array in turn.start.values()])
         parts = np.split(server - turn.state.get("control", np.float32(0)), ends[:-1])
@@ -26,6 +27,7 @@ class CorrectDrift(ClientRule):
         }
 
     def finish(self, model: Any, turn: Turn) -> dict[str, bytes]:
+        """Keep the turn's mean gradient as the client's control variate, and send it."""
         turn.state["control"] = np.concatenate([array.ravel() for array in turn.mean_gradient.values()])
         return {"control": ndarray_to_bytes(turn.state["control"])}
 
@@ -60,6 +62,7 @@ class Scaffold(FedAvg):
         self.latest: dict[str, tuple[np.ndarray, int]] = {}
 
     def configure_fit(self, server_round: int, parameters: Parameters, client_manager: Any) -> list:
+        """Configure the round as FedAvg does, and send the server's control variate along."""
         if self.latest:
             controls, sizes = zip(*self.latest.values(), strict=True)
             control = np.average(controls, axis=0, weights=sizes)
@@ -70,6 +73,7 @@ class Scaffold(FedAvg):
         return [(client, FitIns(ins.parameters, {**ins.config, **config})) for client, ins in chosen]
 
     def aggregate_fit(self, server_round: int, results: list, failures: list) -> Any:
+        """Keep each client's new control variate, and average the weights."""
         for client, reply in results:
             self.latest[client.cid] = (bytes_to_ndarray(reply.metrics["control"]), reply.num_examples)
         return super().aggregate_fit(server_round, results, failures)

@@ -21,7 +21,7 @@ _HALT_CHANCE = 0.01
 
 
 def key_sharing(cohort: int, least_replies: int, colluding: int) -> tuple[int, int]:
-    """How many clients hold a share of each key, and how many shares rebuild it.
+    """Choose how many clients hold a share of each key, and how many shares rebuild it.
 
     The colluders must hold too few shares, and must not cut the ring of neighbours in two. Beyond that, take
     as few neighbours as seldom lose a key to dropouts, since the cost grows with their square.
@@ -35,7 +35,10 @@ def key_sharing(cohort: int, least_replies: int, colluding: int) -> tuple[int, i
 
 
 def seeded_secagg_mod(data: LocalData) -> Any:
-    """Flower's mod rounds at random, from NumPy's global generator. Its masks cancel, and need no seed."""
+    """Wrap Flower's SecAgg+ mod so that its stochastic rounding repeats.
+
+    It rounds with NumPy's global generator. Its masks cancel, and need no seed.
+    """
 
     def mod(message: Message, context: Context, call_next: Any) -> Message:
         with seeded_globals(data.draws("rounding", int(message.metadata.group_id))):
@@ -45,7 +48,7 @@ def seeded_secagg_mod(data: LocalData) -> Any:
 
 
 def _may_unmask(terms: SecureSum, masked: MaskedRound) -> bool:
-    """Only a sum that holds enough noise, and is the only sum that can be read."""
+    """Say whether a round's sum holds enough noise, and is the only sum that could be read."""
     replied = masked.replied
     if len(replied) < terms.least_replies:
         return False
@@ -76,7 +79,10 @@ class _Relay(FedAvg):
 
 
 def secure_exchange(grid: Grid, instructions: list, server_round: int, terms: SecureSum) -> list:
-    """Replies that each hold the mean of what was sent; none if the round may not be released."""
+    """Run one round of SecAgg+, and return replies that each hold the mean of what was sent.
+
+    There are none if the round may not be released.
+    """
     cohort = len(instructions)
     if cohort < max(2, terms.least_replies):
         return []

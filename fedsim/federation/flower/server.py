@@ -30,7 +30,7 @@ from fedsim.federation.flower.grids import REFUSED
 from fedsim.federation.flower.message_api import too_few_clients
 from fedsim.federation.flower.packing import pack_instructions, unpack_result
 from fedsim.federation.flower.stages import Totals, bare_totals, require_all
-from fedsim.federation.flower.strategies import loss_seekers, wants_client_scores
+from fedsim.federation.flower.strategies import lacking_evaluate_fn, wants_client_scores
 from fedsim.federation.loop import Traffic, require_finite
 from fedsim.federation.sampling import Cohorts
 from fedsim.federation.transforms import Compress
@@ -60,7 +60,7 @@ class ServerProgram:
 
 
 class NoReply(Exception):
-    """What a strategy finds among its failures."""
+    """A client's dropout or refusal, as a strategy finds it among its failures."""
 
     def __init__(self, reply: Message) -> None:
         super().__init__(reply.error.reason)
@@ -86,15 +86,19 @@ class _Cohort(SimpleClientManager):
 
 
 def _size(parameters: Parameters, extras: dict[str, Any]) -> int:
+    """Count the bytes of a message's arrays, and of any bytes among its `extras`."""
     return sum(map(len, parameters.tensors)) + sum(
-        len(each) for each in extras.values() if isinstance(each, bytes)
+        len(value) for value in extras.values() if isinstance(value, bytes)
     )
 
 
 def _mean_train_loss(results: list) -> float | None:
-    """Over the rows of the clients that told theirs. Under privacy none does."""
-    told = [reply for _, reply in results if "train_loss" in reply.metrics]
-    losses, sizes = [each.metrics["train_loss"] for each in told], [each.num_examples for each in told]
+    """Average the clients' training losses by size. Under privacy no client reports one."""
+    reporting = [reply for _, reply in results if "train_loss" in reply.metrics]
+    losses, sizes = (
+        [reply.metrics["train_loss"] for reply in reporting],
+        [reply.num_examples for reply in reporting],
+    )
     return float(np.average(losses, weights=sizes)) if sum(sizes) else None
 
 
@@ -108,7 +112,7 @@ class Server:
         self._proxies = {client: compat.GridClientProxy(client, grid, compat.RUN_ID) for client in members}
         self._evaluates = wants_client_scores(strategy) and self._privacy.gets_statistics
         self._has_mods = bool(clipping_mods(strategy))
-        for nested in loss_seekers(strategy):
+        for nested in lacking_evaluate_fn(strategy):
             nested.evaluate_fn = self._training_loss
         if mean := self._privacy.mean:
             stepping: dict[str, Any] = {"server_step": program.server_step, "names": program.layout.shared}
@@ -121,18 +125,22 @@ class Server:
         """The next round's, where it is adaptive."""
 
     def begin(self, weights: ArrayDict) -> ArrayDict:
+        """Return the start weights: the strategy's, if it has any."""
         with seeded_globals(self._draws(0)):
-            own = self.strategy.initialize_parameters(self._everyone())
-            start = weights if own is None else self._weights(own, self._layout.buffers_of(weights))
+            initial = self.strategy.initialize_parameters(self._everyone())
+            start = weights if initial is None else self._weights(initial, self._layout.buffers_of(weights))
             self.strategy.evaluate(0, self._parameters(start))
         return start
 
     def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, Traffic]:
+        """Run one round: configure it, collect the clients' replies, aggregate and evaluate."""
         if isinstance(step := self._program.server_step, StagedStep):
             return self._advance_in_stages(step, weights, server_round)
         with seeded_globals(self._draws(server_round)):
             cohort = _Cohort([self._proxies[client] for client in self._program.cohorts.asked(server_round)])
-            instructions = self._addressed(self._choose(weights, server_round, cohort), weights, server_round)
+            instructions = self._with_round_config(
+                self._choose(weights, server_round, cohort), weights, server_round
+            )
             results, failures = self._exchange(instructions, server_round)
             self.train_loss = _mean_train_loss(results)
             traffic = Traffic(
@@ -159,6 +167,7 @@ class Server:
     def _advance_in_stages(
         self, step: StagedStep, weights: ArrayDict, server_round: int
     ) -> tuple[ArrayDict, Traffic]:
+        """Run a round that takes several exchanges of sums, such as the growing of a tree."""
         state: ArrayDict = {}
         up = down = 0
         while not down or step.unfinished(weights):
@@ -170,29 +179,31 @@ class Server:
         return weights, Traffic(len(self._proxies), 0, up, down, released=True)
 
     def _totals(self, step: StagedStep, weights: ArrayDict, server_round: int) -> Totals:
-        terms, unmasked = self._privacy.secure_sum, self._privacy.mean
-        if not (terms and unmasked):
+        """Collect one stage's sums over all clients, through secure aggregation if the plan says so."""
+        terms, unmask = self._privacy.secure_sum, self._privacy.mean
+        if not (terms and unmask):
             return bare_totals(self._grid, list(self._proxies), weights, server_round)
         ins, like = FitIns(self._parameters(weights), {ROUND: server_round}), step.sums_like(weights)
         with seeded_globals(draws := self._draws(server_round)):
             instructions = [(proxy, ins) for proxy in self._proxies.values()]
             replies = [reply for _, reply in self._exchange_securely(instructions, server_round, terms)]
         require_all(len(replies), len(instructions), server_round)
-        sent = (dict(zip(like, parameters_to_ndarrays(each.parameters), strict=True)) for each in replies)
+        sent = (dict(zip(like, parameters_to_ndarrays(reply.parameters), strict=True)) for reply in replies)
         up, down = sum(map(self._bytes_sent, replies)), _size(ins.parameters, {}) * len(replies)
-        return Totals(unmasked(sent, like, 1, draws), up, down)
+        return Totals(unmask(sent, like, 1, draws), up, down)
 
     def received(self) -> dict[int, ArrayDict]:
-        """The weights that each client sent in the last round."""
+        """Return the weights that each client sent in the last round."""
         return {proxy.node_id: self._weights(reply.parameters, {}) for proxy, reply in self._replies}
 
     def turns(self) -> dict[int, int]:
-        """How many turns each client says that it took. A halted secure sum hides some from the server."""
+        """Ask each client how many turns it took. A halted secure sum hides some from the server."""
         asked = (Message(RecordDict(), client, MessageType.QUERY, group_id="0") for client in self._proxies)
         replies: Any = self._grid.send_and_receive(asked)
         return {reply.metadata.src_node_id: reply.content["ledger"]["turns"] for reply in replies}
 
     def _aggregate(self, server_round: int, results: list, failures: list) -> Parameters | None:
+        """Update an adaptive clip, and let the strategy aggregate the replies."""
         program, follow, clip = self._program, self._privacy.follow, self.clip
         if follow and clip:
             if isinstance(self.strategy, PrivateMean):
@@ -203,7 +214,10 @@ class Server:
         return self.strategy.aggregate_fit(server_round, results, failures)[0]
 
     def _without_counts(self, results: list) -> list:
-        """The counts behind an adaptive clip end the replies. Their sum is kept, and no strategy sees it."""
+        """Take the adaptive clip's count off the end of each reply, and keep their sum.
+
+        No strategy sees the counts.
+        """
         if self.clip is None:
             return results
         self._count = sum(bytes_to_ndarray(reply.parameters.tensors[-1]).item() for _, reply in results)
@@ -214,7 +228,7 @@ class Server:
         ]
 
     def _decompressed(self, results: list, instructions: list) -> list:
-        """Strategies take whole weights."""
+        """Turn compressed replies into whole weights, which strategies take."""
         if not (compression := self._program.compression):
             return results
         sent = {proxy.cid: ins.parameters for proxy, ins in instructions}
@@ -234,6 +248,7 @@ class Server:
         return ndarrays_to_parameters(list(self._layout.shared_of(weights).values()))
 
     def _weights(self, parameters: object, buffers: ArrayDict) -> ArrayDict:
+        """Assemble the model's weights from a strategy's parameters and the buffers."""
         if not isinstance(parameters, Parameters):
             raise TrainingError(
                 f"The strategy {type(self.strategy).__name__} must return flwr.common.Parameters, not a "
@@ -242,12 +257,14 @@ class Server:
         return self._layout.assembled(parameters_to_ndarrays(parameters), buffers)
 
     def _bytes_sent(self, reply: Any) -> int:
+        """Count the bytes that a client uploaded for this reply."""
         if self._privacy.secure_sum is None:
             return _size(reply.parameters, reply.metrics)
         # Flower sends a masked vector as 64-bit integers. The traffic in keys is left out.
         return 8 * sum(array.size for array in parameters_to_ndarrays(reply.parameters))
 
     def _choose(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> list:
+        """Let the strategy configure the round, and check its choice of clients."""
         offered = self._everyone() if self._privacy.hides_cohort else cohort
         chosen = self.strategy.configure_fit(server_round, self._parameters(weights), offered)
         times = Counter(proxy.cid for proxy, _ in chosen)
@@ -262,7 +279,8 @@ class Server:
             )
         return [(proxy, ins) for proxy, ins in chosen if proxy.cid in cohort.clients]
 
-    def _addressed(self, chosen: list, weights: ArrayDict, server_round: int) -> list:
+    def _with_round_config(self, chosen: list, weights: ArrayDict, server_round: int) -> list:
+        """Add fedsim's entries to each instruction's config: the round, the clip and the buffers."""
         extras: dict[str, Any] = {ROUND: server_round} | ({} if self.clip is None else {CLIP: self.clip})
         if self._privacy.gets_statistics and (buffers := self._layout.buffers_of(weights)):
             extras[BUFFERS] = arrays_to_bytes(buffers)
@@ -271,10 +289,11 @@ class Server:
         return [(proxy, addressed[id(ins)]) for proxy, ins in chosen]
 
     def _exchange(self, instructions: list, server_round: int) -> tuple[list, list[NoReply]]:
+        """Send the instructions to train, and return the results and the failures."""
         if self._privacy.secure_sum:
             return self._exchange_securely(instructions, server_round, self._privacy.secure_sum), []
-        each = [ins for _, ins in instructions]
-        contents = [compat.pack_fit(ins, True) for ins in each] if self._has_mods else pack_instructions(each)
+        fits = [ins for _, ins in instructions]
+        contents = [compat.pack_fit(ins, True) for ins in fits] if self._has_mods else pack_instructions(fits)
         unpack: Any = partial(compat.unpack_fit, keep_input=True) if self._has_mods else unpack_result
         replies = self._send(instructions, contents, MessageType.TRAIN, server_round)
         results = [
@@ -285,18 +304,22 @@ class Server:
         return self._without_counts(results), [NoReply(reply) for reply in replies if reply.has_error()]
 
     def _exchange_securely(self, instructions: list, server_round: int, terms: SecureSum) -> list:
-        """Masked messages carry no sizes, and updates in place of weights. The replies get both back."""
+        """Send the instructions to train through SecAgg+, and return the results.
+
+        Masked messages carry no sizes, and updates in place of weights. The replies get both back.
+        """
         from fedsim.federation.flower.secagg import secure_exchange
 
         results = secure_exchange(self._grid, instructions, server_round, terms.at(self.clip))
         results, sizes = self._without_counts(results), self._program.sizes
         if self._program.server_step or not results:
             return [(proxy, replace(reply, num_examples=sizes[proxy.node_id])) for proxy, reply in results]
-        start, update = (parameters_to_ndarrays(each[0][1].parameters) for each in (instructions, results))
+        start, update = (parameters_to_ndarrays(pairs[0][1].parameters) for pairs in (instructions, results))
         weights = ndarrays_to_parameters([a + b for a, b in zip(start, update, strict=True)])
         return [(proxy, replace(reply, parameters=weights)) for proxy, reply in results]
 
     def _send(self, instructions: list, contents: list, kind: str, server_round: int) -> list[Message]:
+        """Send each content to its instruction's client, and collect the replies."""
         messages = (
             Message(content, proxy.node_id, kind, group_id=str(server_round))
             for (proxy, _), content in zip(instructions, contents, strict=True)
@@ -308,20 +331,21 @@ class Server:
         return self._send(instructions, contents, MessageType.EVALUATE, server_round)
 
     def _mean_buffers(self, results: list) -> ArrayDict:
-        """Buffers, such as BatchNorm's statistics, are averaged by size whatever the strategy."""
+        """Average the clients' buffers, such as BatchNorm's statistics, by size whatever the strategy."""
         sent = [load(reply.metrics.pop(BUFFERS)) for _, reply in results if BUFFERS in reply.metrics]
         sizes = [reply.num_examples for _, reply in results]
         means = {}
         for name, first in sent[0].items() if sent else ():
-            mean = np.average([each[name] for each in sent], axis=0, weights=sizes)
+            mean = np.average([buffers[name] for buffers in sent], axis=0, weights=sizes)
             means[name] = mean if first.dtype.kind == "f" else np.rint(mean)
         return means
 
     def _evaluate(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> None:
+        """Run the strategy's evaluation at the server, and on the clients if it uses their scores."""
         parameters = self._parameters(weights)
         self.strategy.evaluate(server_round, parameters)
         if self._evaluates and (chosen := self.strategy.configure_evaluate(server_round, parameters, cohort)):
-            instructions = self._addressed(chosen, weights, server_round)
+            instructions = self._with_round_config(chosen, weights, server_round)
             replies = self._ask_for_scores(instructions, server_round)
             results: list = [
                 (self._proxies[reply.metadata.src_node_id], compat.unpack_evaluate(reply.content))
@@ -330,10 +354,11 @@ class Server:
             self.strategy.aggregate_evaluate(server_round, results, [])
 
     def _training_loss(self, server_round: int, parameters: list, config: dict) -> tuple[float, dict]:
+        """Average the loss over all clients' training rows, as an `evaluate_fn` for QFedAvg."""
         weights = self._layout.assembled(parameters, {})
         everyone = [(proxy, EvaluateIns(self._parameters(weights), {})) for proxy in self._proxies.values()]
         replies = self._ask_for_scores(everyone, server_round)
         scores = [compat.unpack_evaluate(reply.content) for reply in replies]
         return float(
-            np.average([each.loss for each in scores], weights=[each.num_examples for each in scores])
+            np.average([score.loss for score in scores], weights=[score.num_examples for score in scores])
         ), {}

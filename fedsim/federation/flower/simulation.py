@@ -9,7 +9,7 @@ from flwr.app import ConfigRecord, RecordDict
 from flwr.server.strategy import Strategy
 
 from fedsim.federation.client import Client, ClientState
-from fedsim.federation.flower.client_app import STATE, TrainingNode, state_in, written
+from fedsim.federation.flower.client_app import STATE, TrainingNode, state_in, state_record
 from fedsim.federation.flower.dp_wrappers import clipping_mods
 from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.server import Server, ServerProgram
@@ -22,13 +22,15 @@ from fedsim.types import ArrayDict
 @storable
 @dataclass(frozen=True)
 class SimulationSnapshot:
+    """A simulation's checkpoint: the strategy's and hooks' state, the clients' states and the clip."""
+
     objects: Captured
     clients: dict[int, dict[str, Any]]
     clip: float | None
 
 
 class Simulation:
-    """Plays the world around the server: it makes clients drop out, and stands in for their disks.
+    """A server with simulated clients. It makes clients drop out, and keeps their states.
 
     A snapshot covers the strategy, an adaptive clip, the clients' states and the user's `hooks`.
     """
@@ -52,6 +54,7 @@ class Simulation:
         return self.server.begin(weights)
 
     def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, Traffic]:
+        """Draw the round's dropouts, and run the server's round."""
         self._grid.absent = self._cohorts.absent(server_round)
         return self.server.advance(weights, server_round)
 
@@ -60,12 +63,14 @@ class Simulation:
         return self.server.train_loss
 
     def client_states(self) -> list[ClientState]:
-        """Only a simulation can look at them."""
-        return [state_in(each) for each in self._grid.states]
+        """Return each client's state, which only a simulation can look at."""
+        return [state_in(records) for records in self._grid.states]
 
     def snapshot(self) -> SimulationSnapshot:
-        held = {client: state_in(each) for client, each in enumerate(self._grid.states) if STATE in each}
-        states = {client: dict(written(state)) for client, state in held.items()}
+        held = {
+            client: state_in(records) for client, records in enumerate(self._grid.states) if STATE in records
+        }
+        states = {client: dict(state_record(state)) for client, state in held.items()}
         return SimulationSnapshot(self._keeper.capture(), states, self.server.clip)
 
     def restore(self, snapshot: SimulationSnapshot) -> None:

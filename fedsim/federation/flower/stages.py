@@ -20,13 +20,15 @@ STAGE = "fedsim.stage"
 
 
 class Totals(NamedTuple):
+    """One stage's sums over all clients, and the traffic that they took."""
+
     sums: ArrayDict
     bytes_up: int
     bytes_down: int
 
 
 def stage_mod(client: Client) -> Any:
-    """Only for a client whose sums may leave it bare."""
+    """Make the mod that answers a stage with the client's sums. Only for sums that may leave unmasked."""
 
     def mod(message: Message, context: Context, call_next: Any) -> Message:
         content: Any = message.content
@@ -41,6 +43,7 @@ def stage_mod(client: Client) -> Any:
 
 
 def bare_totals(grid: Grid, clients: Sequence[int], weights: ArrayDict, server_round: int) -> Totals:
+    """Ask all clients for one stage's sums, and add them up without masks."""
     packed = arrays_to_bytes(weights)
     content = RecordDict({STAGE: ConfigRecord({"weights": packed, "round": server_round})})
     replies: Any = grid.send_and_receive(
@@ -55,6 +58,7 @@ def bare_totals(grid: Grid, clients: Sequence[int], weights: ArrayDict, server_r
 
 
 def require_all(replied: int, asked: int, server_round: int) -> None:
+    """Raise unless every client that was asked has replied."""
     if replied < asked:
         raise TrainingError(
             f"Not all {asked} clients replied in round {server_round}, and this model needs the sums of all."

@@ -37,6 +37,7 @@ _handed_out: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def as_legacy(strategy: object, names: Sequence[str] | None = None) -> Strategy:
+    """Return the strategy with the interface of flwr.server.strategy, bridged if it uses the Message API."""
     if isinstance(strategy, MessageStrategy):
         return MessageBridge(strategy, names)
     if not isinstance(strategy, Strategy):
@@ -48,7 +49,7 @@ def as_legacy(strategy: object, names: Sequence[str] | None = None) -> Strategy:
 
 
 def nested_strategies(strategy: object) -> Iterator[Any]:
-    """A strategy and those that it wraps."""
+    """Yield a strategy and those that it wraps."""
     yield strategy
     for value in vars(strategy).values():
         if isinstance(value, Strategy | MessageStrategy):
@@ -56,24 +57,24 @@ def nested_strategies(strategy: object) -> Iterator[Any]:
 
 
 def flower_names(nested: object) -> set[str]:
-    """The Flower classes behind a strategy, or behind its class."""
+    """Name the Flower classes that a strategy, or its class, inherits from."""
     kind = nested if isinstance(nested, type) else type(nested)
     return {base.__name__ for base in kind.__mro__ if base.__module__.startswith("flwr.")}
 
 
 def inherited_names(strategy: object) -> set[str]:
-    """The Flower classes behind a strategy and those that it wraps."""
+    """Name the Flower classes that a strategy, and those that it wraps, inherit from."""
     return {name for nested in nested_strategies(strategy) for name in flower_names(nested)}
 
 
 def refuse_other_clients(nested: object) -> None:
-    """Some of Flower's strategies are written for clients of another kind. Takes one, or its class."""
+    """Refuse a strategy, or its class, that Flower wrote for clients of another kind."""
     for name in sorted(flower_names(nested) & _FOR_OTHER_CLIENTS.keys()):
         raise SettingsError(f"fedsim cannot run Flower's {name}: {_FOR_OTHER_CLIENTS[name]}.")
 
 
 def build_strategy(plugin: Plugin, parameters: ArrayDict, offered_clients: int) -> Strategy:
-    """A new strategy that starts from `parameters`, and does not wait for clients that never come."""
+    """Build a new strategy that starts from `parameters`, and waits for no more clients than it gets."""
     initial = ndarrays_to_parameters(list(parameters.values()))
     target = plugin.load("strategy")
     if isinstance(target, Strategy | MessageStrategy):
@@ -123,6 +124,7 @@ def _complete(nested: object, parameters: ArrayDict, offered_clients: int) -> No
 
 
 def client_rule(strategy: Strategy) -> ClientRule | None:
+    """Find the `ClientRule` of a strategy, or of one that it wraps."""
     for nested in nested_strategies(strategy):
         rule = getattr(nested, "client_rule", None)
         if isinstance(rule, ClientRule):
@@ -136,7 +138,7 @@ def client_rule(strategy: Strategy) -> ClientRule | None:
 
 
 def defines(strategy: Strategy, *methods: str) -> bool:
-    """Whether the user's own code defines one of these methods."""
+    """Say whether the user's own code defines one of these methods."""
     return any(
         not getattr(nested, method).__module__.startswith(("flwr.", "fedsim."))
         for nested in nested_strategies(strategy)
@@ -146,14 +148,17 @@ def defines(strategy: Strategy, *methods: str) -> bool:
 
 
 def wants_client_scores(strategy: Strategy) -> bool:
-    """Flower's own strategies only log federated evaluation, so it runs just for those that use it."""
+    """Say whether the strategy uses the clients' scores.
+
+    Flower's own strategies only log federated evaluation, so it runs just for those that use it.
+    """
     return defines(strategy, "aggregate_evaluate") or any(
         getattr(nested, "evaluate_metrics_aggregation_fn", None) for nested in nested_strategies(strategy)
     )
 
 
-def loss_seekers(strategy: Strategy) -> list[Any]:
-    """The nested strategies that cannot aggregate without an `evaluate_fn`."""
+def lacking_evaluate_fn(strategy: Strategy) -> list[Any]:
+    """List the nested strategies that cannot aggregate without an `evaluate_fn`."""
     return [
         nested
         for nested in nested_strategies(strategy)

@@ -53,26 +53,33 @@ _REBUILD = {kind.__name__: rebuild for kind, (_, rebuild) in _FORMS.items()}
 
 
 def _enclosed(value: object) -> list[object]:
-    """The values that a function carries with it, through any functions among them."""
+    """List the values that a function carries with it, through any functions among them."""
     if isinstance(value, functools.partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif inspect.isfunction(value):
         parts = [cell.cell_contents for cell in value.__closure__ or ()]
     else:
         return [value]
-    return [each for part in parts if part is not value for each in _enclosed(part)]
+    return [inner for part in parts if part is not value for inner in _enclosed(part)]
 
 
 def _is_constant(value: object) -> bool:
-    """Whether it holds nothing that can change in place. So the key behind the noise is in no checkpoint."""
+    """Say whether a value holds nothing that can change in place.
+
+    Constants are not stored, so the key behind the noise is in no checkpoint.
+    """
     fixed = (*_PLAIN, bytes, type, PurePath, logging.Logger, ModuleType)
-    return all(isinstance(each, fixed) or inspect.isbuiltin(each) for each in _enclosed(value))
+    return all(isinstance(part, fixed) or inspect.isbuiltin(part) for part in _enclosed(value))
 
 
 def _is_holder(value: object) -> bool:
-    own_type = type(value) in _FORMS or isinstance(value, dict | list | torch.Tensor)
+    """Say whether a value is an object whose state is captured attribute by attribute."""
+    is_container = type(value) in _FORMS or isinstance(value, dict | list | torch.Tensor)
     return hasattr(value, "__dict__") and not (
-        own_type or inspect.isroutine(value) or isinstance(value, functools.partial) or _is_constant(value)
+        is_container
+        or inspect.isroutine(value)
+        or isinstance(value, functools.partial)
+        or _is_constant(value)
     )
 
 
@@ -93,30 +100,34 @@ class StateKeeper:
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
-        self._born_with: dict[str, object] = {}
+        self._initial_values: dict[str, object] = {}
         self._closed_over: dict[str, list[object]] = {}
         self._note(owner, "")
 
     def _note(self, holder: object, path: str) -> None:
+        """Remember the attributes that an object was built with, recursively."""
         for name, value in vars(holder).items():
-            is_new = all(value is not known for known in self._born_with.values())
-            self._born_with[f"{path}.{name}"] = value
+            is_new = all(value is not known for known in self._initial_values.values())
+            self._initial_values[f"{path}.{name}"] = value
             self._closed_over[f"{path}.{name}"] = _enclosed(value)
             if is_new and _is_holder(value):
                 self._note(value, f"{path}.{name}")
 
     def _is_as_built(self, value: object, place: str) -> bool:
+        """Say whether a value is a constant that a newly built object would have too."""
         return _is_constant(value) and _enclosed(value) == self._closed_over[place]
 
     def capture(self) -> Captured:
+        """Copy the object's state into plain data, or raise `Unstorable`."""
         arrays: ArrayDict = {}
         seen: dict[int, tuple[int, object]] = {}  # holds each value, so that its id is not reused
 
         def attributes(holder: object, path: str) -> dict[str, Any]:
+            """Outline an object's attributes, without the constants that it was built with."""
             stored = {}
             for name, value in vars(holder).items():
                 place = f"{path}.{name}"
-                unchanged = place in self._born_with and self._born_with[place] is value
+                unchanged = place in self._initial_values and self._initial_values[place] is value
                 if unchanged and _is_holder(value) and not isinstance(value, torch.nn.Module):
                     if id(value) not in holders:
                         holders.add(id(value))
@@ -126,6 +137,7 @@ class StateKeeper:
             return stored
 
         def data(value: Any, place: str) -> Any:
+            """Outline one value, and put its arrays aside."""
             kind = type(value)
             if kind in _PLAIN:
                 return value
@@ -153,9 +165,11 @@ class StateKeeper:
             raise Unstorable("its state refers to itself") from None
 
     def restore(self, captured: Captured) -> None:
+        """Set the object's attributes from a captured state."""
         built: dict[int, Any] = {}
 
         def value_of(stored: Any) -> Any:
+            """Rebuild one value from its outline."""
             if not isinstance(stored, dict):
                 return stored
             if "same as" in stored:

@@ -104,7 +104,7 @@ class AutogradTrainer:
                         optimizers.step(self._optimizer, parameters, gradient, moments, turn, self._penalised)
                     loss, seen, steps = loss + batch_loss, seen + len(batch), steps + 1
         if rule and totals:
-            rule.tell({name: total / max(steps, 1) for name, total in _arrays(totals).items()})
+            rule.set_mean_gradient({name: total / max(steps, 1) for name, total in _arrays(totals).items()})
         return Fit(weights_of(model), _arrays(moments), loss / max(seen, 1), steps)
 
     def gradient_sum(

@@ -149,7 +149,7 @@ class ChunkedTrainer:
         with np.errstate(all="ignore"):
             loss, steps = self._train(flat, terms, state, rows, epochs, turn, class_weights)
         if rule and given:
-            rule.tell(self._named(terms.total / max(steps, 1)))
+            rule.set_mean_gradient(self._named(terms.total / max(steps, 1)))
         return Fit(self._named(flat), state, loss, steps)
 
     def gradient_sum(
