@@ -23,12 +23,12 @@ _LEAST_NORM = 0.2
 
 
 class _CentringSum(SumQuery):
-    """The first of a model's two sums has no `centre`, and the second is taken about one."""
+    """One of the two sums behind a model's centring. The second is taken about a `centre`."""
 
     centre: np.ndarray | None
 
     serves: ClassVar[tuple[Centring, ...]]
-    takes, budget_line = Takes.FEATURES, "centring"
+    takes, budget_name = Takes.FEATURES, "centring"
     shares: ClassVar = {"gaussian": 0.3, "laplace": 0.1}
     # By the counts of classes. Sums of rows have 1/2, and outer products 1/√2 in L2 and 1/2 in L1.
     zeroed: ClassVar = {"gaussian": (2 / 3) ** 0.5, "laplace": 2 / 3}
@@ -40,12 +40,13 @@ class _CentringSum(SumQuery):
         return 2 if scope.family.centring(scope.private) in cls.serves else 0
 
     def _require_one_centre(self) -> None:
+        """Refuse a request with several centres."""
         if np.asarray(self.centre).ndim != 1:  # Each further centre would count every row again.
             raise BudgetSpent("distances are summed from one centre only")
 
 
 def _clipped_sum(x: np.ndarray, radius: float, l1_radius: float) -> np.ndarray:
-    """Sum the rows, each cut down to `radius` in L2 and to `l1_radius` in L1."""
+    """Sum the rows, each clipped to `radius` in L2 and to `l1_radius` in L1."""
     factors = np.minimum(
         Mechanism("gaussian", radius).factors(np.linalg.norm(x, axis=1)),
         Mechanism("laplace", l1_radius).factors(np.linalg.norm(x, 1, axis=1)),
@@ -97,7 +98,7 @@ class RowSums(_CentringSum):
 @listed_query
 @dataclass(frozen=True)
 class WhiteningSums(_CentringSum):
-    """Sum rows of so many `inputs`, each cut down to a norm of 1.
+    """Sum rows of so many `inputs`, each clipped to a norm of 1.
 
     About a `centre` it sums the outer products of the rows' directions from there instead.
     """
@@ -168,7 +169,7 @@ def centre_table(columns: int, summing: Summing, rows: int) -> TableCentring:
 
 
 def counted_rows(counts: np.ndarray, noise: float, records: int) -> float:
-    """How many rows a noised histogram counts: as many as there are `records`, unless clearly fewer.
+    """Estimate the rows in a noised histogram: as many as there are `records`, unless clearly fewer.
 
     At a real site a record with no outcome is in no bin.
     """
@@ -177,7 +178,7 @@ def counted_rows(counts: np.ndarray, noise: float, records: int) -> float:
 
 
 def _largest_error(shares: np.ndarray, noise: float) -> float:
-    """The size of the largest prediction errors, which the clip must leave whole to keep risks calibrated.
+    """Estimate the largest prediction errors, which must stay unclipped to keep risks calibrated.
 
     Under much noise a model stays near the base rates. With two even classes its errors are then all near
     0.5, and would fill only half of the clip.

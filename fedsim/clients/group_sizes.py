@@ -13,7 +13,7 @@ from fedsim.privacy.settings import Privacy
 
 
 def protects_groups(privacy: Privacy, dataset: Dataset) -> bool:
-    """Whether the record is a group. At ε = inf nothing is bounded, so every row counts."""
+    """Say whether the protected record is a group. At ε = inf nothing is bounded, so every row counts."""
     return privacy.noisy and privacy.unit == "record" and dataset.groups is not None
 
 

@@ -39,7 +39,7 @@ class LocalData:
 
     @property
     def size(self) -> int:
-        """The number of its training records, which it may tell."""
+        """The number of its training records, which is public."""
         return len(self.train) if self.records is None else self.records.count
 
     @property
@@ -48,7 +48,7 @@ class LocalData:
         return cast(pd.DataFrame, self.train.x)
 
     def draws(self, purpose: str, *steps: int) -> np.random.Generator:
-        """The generator for one purpose, in one round or epoch."""
+        """Make the generator for one purpose, in one round or epoch."""
         return generator(self.secret, purpose, self.fold, *steps, self.client)
 
     def bounded_rows(self, purpose: str, server_round: int, cap: int = 1) -> tuple[Rows, np.ndarray | None]:
@@ -62,5 +62,9 @@ class LocalData:
         return self.train[positions], filled
 
     def epochs(self, first: int, count: int) -> list[np.random.Generator]:
-        """Keyed by the epoch, not the round: a single client then draws just what central training draws."""
+        """Make a generator for each of `count` epochs from `first`.
+
+        They are keyed by the epoch, not the round: a single client then draws just what central training
+        draws.
+        """
         return [self.draws("epoch", epoch) for epoch in range(first, first + count)]

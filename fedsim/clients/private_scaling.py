@@ -44,7 +44,10 @@ class NumberHistograms(SumQuery):
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         assert local.table is not None
-        numbers, counts = {each.name: each for each in local.table.columns if each.kind != "category"}, []
+        numbers, counts = (
+            {column.name: column for column in local.table.columns if column.kind != "category"},
+            [],
+        )
         for place, name in enumerate(self.columns):
             x = numbers[name].numbers(local.frame[name])
             counts.append(
@@ -68,7 +71,7 @@ class NumberHistograms(SumQuery):
 
 
 def require_bins(ends: np.ndarray | None, shape: tuple[int, ...], bins: int) -> None:
-    """Refuse equal bins that have no place for some number: to fail on it would tell that it is there."""
+    """Refuse equal bins that have no place for some number, since failing on it would reveal it."""
     if ends is None:
         return
     if not (
@@ -112,32 +115,34 @@ def histogram(x: np.ndarray, ends: np.ndarray | None, bins: int) -> np.ndarray:
 
 
 def _octave(x: np.ndarray) -> np.ndarray:
-    """Bins for positive values by magnitude, then for negative ones, then one for zero."""
+    """Find each value's bin by magnitude: positive values first, then negative ones, then zero."""
     octave = np.clip(np.frexp(x)[1] - 1 - _LOWEST, 0, _OCTAVES - 1)
     return np.where(x == 0, _ZERO, octave + _OCTAVES * (x < 0))
 
 
 def _equal_bin(ends: np.ndarray, bins: int, x: np.ndarray) -> np.ndarray:
+    """Find each value's bin, among equal bins between the `ends`."""
     return np.clip((x - ends[0]) / (ends[1] - ends[0]) * bins, 0, bins - 1).astype(np.int64)
 
 
 def _range(counts: np.ndarray, noise: float, rows: int) -> tuple[float, float] | None:
-    """None if noise alone could have filled the fullest octaves."""
+    """Estimate a column's range from its noised octaves. None if noise alone could have filled them."""
     return likeliest_range(counts, noise, rows) if stands_out(_windows(counts).max(), noise) else None
 
 
 def stands_out(rows: float, noise: float) -> bool:
-    """Whether so many rows in a few octaves show above that noise."""
+    """Say whether so many rows in a few octaves show above that noise."""
     return bool(rows > 3.5 * (math.sqrt(_WINDOW) * noise))
 
 
 def _windows(counts: np.ndarray) -> np.ndarray:
+    """Sum the counts in each window of neighbouring octaves, for positive and for negative values."""
     sides = counts[:_ZERO].reshape(2, _OCTAVES)
     return np.asarray(np.lib.stride_tricks.sliding_window_view(sides, _WINDOW, axis=1).sum(axis=2))
 
 
 def likeliest_range(counts: np.ndarray, noise: float, rows: int, signed: bool = True) -> tuple[float, float]:
-    """The range around the fullest octaves. Unless `signed`, no value is negative."""
+    """Find the range around the fullest octaves. Unless `signed`, no value is negative."""
     sides, windows = counts[:_ZERO].reshape(2, _OCTAVES), _windows(counts)
     if not signed:
         windows[1] = -np.inf
@@ -159,7 +164,7 @@ def likeliest_range(counts: np.ndarray, noise: float, rows: int, signed: bool = 
 
 
 def moments(counts: np.ndarray, ends: tuple[float, float], noise: float) -> tuple[float, float]:
-    """The mean and SD of the bins that stand above the noise."""
+    """Estimate the mean and SD of the bins that stand above the noise."""
     width = (ends[1] - ends[0]) / len(counts)
     middles = ends[0] + width * (np.arange(len(counts)) + 0.5)
     weights = np.where(counts > noise * math.sqrt(2 * math.log(len(counts))), counts, 0)

@@ -28,9 +28,9 @@ class Terms:
     def release(self, query: SumQuery, number: int) -> SideRelease:
         """Size the noise for the `number`-th sum of its kind in a fold, or refuse what ε does not pay for."""
         bounds = query.sensitivity()
-        if bounds is None or not 1 <= number <= self.plan.side_counts.get(query.line(), 0):
+        if bounds is None or not 1 <= number <= self.plan.side_counts.get(query.budget_key(), 0):
             raise BudgetSpent(f"the privacy budget does not cover sum {number} of {query.name}")
-        return self.plan.side_release(query.line(), *bounds, self.mean_size)
+        return self.plan.side_release(query.budget_key(), *bounds, self.mean_size)
 
 
 def answer(query: Query, local: LocalData, terms: Terms, number: int, purpose: str = "") -> Any:
@@ -67,8 +67,8 @@ class Clients(ABC):
 
     def sum(self, query: SumQuery, encoding: Any = None) -> Released:
         """Add up a sum over all clients that train: noised under privacy, else masked if the plan says so."""
-        self._sums[query.line()] += 1
-        number, plan = self._sums[query.line()], self.terms.plan
+        self._sums[query.budget_key()] += 1
+        number, plan = self._sums[query.budget_key()], self.terms.plan
         if plan.masks_exact_sums:
             return Released(self._masked_total(query, encoding, number), 0.0)
         if not plan.enabled:

@@ -58,7 +58,8 @@ class Scope:
 def scopes_of(experiment: ResolvedExperiment, dataset: Dataset) -> list[Scope]:
     """List the scope of each fold in which a study asks its clients."""
     fits_all_rows = family_class(experiment.model).has_coefficients and learns_from_sums(experiment)
-    return [Scope(experiment, dataset, fold) for fold in range(experiment.folds + fits_all_rows)]
+    folds = experiment.folds + 1 if fits_all_rows else experiment.folds
+    return [Scope(experiment, dataset, fold) for fold in range(folds)]
 
 
 class Takes(Enum):
@@ -92,7 +93,10 @@ class When(IntEnum):
 
 
 class Query(ABC):
-    """A frozen dataclass. Under an ε a site answers only the `public` ones, and sums."""
+    """A request to one client, as a frozen dataclass.
+
+    Under an ε a site answers only `public` ones, and sums.
+    """
 
     name: ClassVar[str]
     takes: ClassVar[Takes] = Takes.RAW
@@ -108,7 +112,7 @@ class Query(ABC):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        """How often a site answers it in one fold."""
+        """Say how often a site answers it in one fold."""
         return 0
 
     @classmethod
@@ -134,7 +138,7 @@ class Released(NamedTuple):
 class SumQuery(Query):
     """A sum over a client's training rows. Under an ε it leaves with noise, and its allowance is paid for."""
 
-    budget_line: ClassVar[str] = ""
+    budget_name: ClassVar[str] = ""
     """The name under which privacy.json lists its cost, if not its own."""
     shares: ClassVar[Mapping[str, float]] = {}
     """By mechanism, the ε that its releases would spend by themselves, as a share of the study's.
@@ -156,8 +160,9 @@ class SumQuery(Query):
         return None
 
     @classmethod
-    def line(cls) -> str:
-        return cls.budget_line or cls.name
+    def budget_key(cls) -> str:
+        """Return the name under which the privacy plan pays for this sum."""
+        return cls.budget_name or cls.name
 
 
 HISTOGRAM_ZEROED = {"gaussian": 0.5**0.5, "laplace": 0.5}
@@ -187,11 +192,13 @@ def allowed_queries(scopes: Iterable[Scope]) -> list[tuple[type[Query], Scope]]:
 
 
 def side_budgets(scope: Scope) -> dict[str, SideBudget]:
-    """Find the noised sums that a private study makes in a fold beside training, by their budget's line."""
+    """Find the noised sums that a private study makes in a fold beside training, by their budget key."""
     mechanism, budgets = scope.experiment.privacy.mechanism, dict[str, SideBudget]()
     for query, _ in allowed_queries([scope] if scope.private else []):
         if issubclass(query, SumQuery) and query.shares:
-            count = query.allowance(scope) + (budgets[query.line()].count if query.line() in budgets else 0)
+            key, count = query.budget_key(), query.allowance(scope)
+            if key in budgets:
+                count += budgets[key].count
             share, zeroed = query.shares[mechanism], query.zeroed.get(mechanism, 1.0)
-            budgets[query.line()] = SideBudget(count, share, zeroed, query.disclosure(scope))
+            budgets[key] = SideBudget(count, share, zeroed, query.disclosure(scope))
     return budgets

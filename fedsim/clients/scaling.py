@@ -65,22 +65,23 @@ class ColumnSummaries(Query):
 
 
 def pooled_spellings(summaries: Sequence[ByColumn]) -> dict[str, dict[str, str]]:
-    """The first site's that names a category."""
+    """Choose each category's spelling: that of the first site that names it."""
     return {
-        name: {key: text for each in summaries[::-1] for key, text in each[name]["spellings"].items()}
+        name: {key: text for summary in summaries[::-1] for key, text in summary[name]["spellings"].items()}
         for name in summaries[0]
     }
 
 
 def scaling_warnings(summaries: Sequence[ByColumn], sites: Sequence[str]) -> Iterator[str]:
-    """Signs that the sites do not record a column alike."""
+    """Warn of columns that the sites seem to record in different ways."""
     for name in summaries[0]:
-        own = {site: each[name] for site, each in zip(sites, summaries, strict=True)}
-        yield from (_of_categories if "levels" in own[sites[0]] else _of_numbers)(name, own)
+        by_site = {site: summary[name] for site, summary in zip(sites, summaries, strict=True)}
+        yield from (_category_warnings if "levels" in by_site[sites[0]] else _number_warnings)(name, by_site)
 
 
-def _of_categories(name: str, own: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    named = {site: set(each["levels"]) for site, each in own.items() if each["levels"]}
+def _category_warnings(name: str, by_site: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Warn of a column whose categories are all rare, or have nothing in common between sites."""
+    named = {site: set(summary["levels"]) for site, summary in by_site.items() if summary["levels"]}
     if not named:
         yield (
             f"No category of '{name}' is common enough at any site to be named, so the model cannot tell "
@@ -92,32 +93,36 @@ def _of_categories(name: str, own: Mapping[str, Mapping[str, Any]]) -> Iterator[
     if apart and len(named) > 1:
         yield (
             f"The categories of '{name}' at {listed(apart)} occur at no other site. If they mean the same, "
-            "spell them alike."
+            "spell them the same way."
         )
 
 
-def _of_numbers(name: str, own: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    if never := [site for site, each in own.items() if not each["recorded"]]:
+def _number_warnings(name: str, by_site: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    """Warn of a numeric column that is missing, constant or in another unit at some site."""
+    if never := [site for site, summary in by_site.items() if not summary["recorded"]]:
         yield f"Column '{name}' is never recorded at {listed(never)}. A model can tell the site from the gap."
-    if far := [site for site, each in own.items() if each["recorded"] and not each["count"]]:
+    if far := [site for site, summary in by_site.items() if summary["recorded"] and not summary["count"]]:
         yield (
             f"All values of '{name}' at {listed(far)} lie far from those of the other sites, and are cut "
             "off. Check that all sites record it in one unit."
         )
-    known = {site: each for site, each in own.items() if each["count"] >= 20}
-    spreads = {site: math.sqrt(each["squares"] / each["count"]) for site, each in known.items()}
-    means, widest = [each["mean"] for each in known.values()], max(spreads.values(), default=0)
+    known = {site: summary for site, summary in by_site.items() if summary["count"] >= 20}
+    spreads = {site: math.sqrt(summary["squares"] / summary["count"]) for site, summary in known.items()}
+    means, widest = [summary["mean"] for summary in known.values()], max(spreads.values(), default=0)
     if widest > 0.5 and (stuck := [site for site in known if not spreads[site]]):  # Yes/no has at most 0.5.
         yield (
             f"Column '{name}' has one value in every row at {listed(stuck)}, and varies elsewhere. If that "
             "value stands for 'never recorded', name it in dataset.missing."
         )
     elif widest and (np.ptp(means) > _APART * widest or _in_other_units(means, list(spreads.values()))):
-        told = listed([f"{each['mean']:.3g} at {site}" for site, each in known.items()])
-        yield f"The mean of '{name}' is {told}. Check that all sites record it in one unit."
+        site_means = listed([f"{summary['mean']:.3g} at {site}" for site, summary in known.items()])
+        yield f"The mean of '{name}' is {site_means}. Check that all sites record it in one unit."
 
 
 def _in_other_units(means: Sequence[float], spreads: Sequence[float]) -> bool:
-    """For a measure that lies well away from zero at each site, as a height does."""
+    """Say whether the sites' means differ by a factor of over two, as between units.
+
+    It judges only a measure that lies well away from zero at each site, as a height does.
+    """
     steady = all(mean > 2 * spread for mean, spread in zip(means, spreads, strict=True))
     return steady and max(means) > 2 * min(means)

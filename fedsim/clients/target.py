@@ -69,7 +69,10 @@ class ClassCounts(SumQuery):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        """With each client's own class weights, a model that learns from sums would follow the partition."""
+        """Allow one count where a model that learns from sums balances its classes.
+
+        With each client's own class weights, a model that learns from sums would follow the partition.
+        """
         weighs = scope.experiment.balance_classes and "n_classes" in scope.dataset.task.model_arguments
         return 1 if weighs and learns_from_sums(scope.experiment) and not scope.on_all_rows else 0
 
@@ -123,7 +126,7 @@ def require_rising(edges: ArrayLike) -> None:
 
 
 def _counts(targets: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The censored rows and the events in each interval, and after the last."""
+    """Count the censored rows and the events in each interval, and after the last."""
     cells = 2 * np.searchsorted(edges, targets[:, 0]) + targets[:, 1].astype(np.int64)
     return np.bincount(cells, minlength=2 * len(edges) + 2).reshape(-1, 2).T.astype(np.float64)
 
@@ -146,7 +149,7 @@ def fit_task(task: Task, summing: Summing, rows: int) -> Task:
 
 
 def _equal_events(counts: np.ndarray) -> np.ndarray:
-    """Edges with about as many events between them. Events at time 0 go with the next."""
+    """Choose intervals of time with about as many events in each. Events at time 0 go with the next."""
     intervals = int(np.clip(counts.sum() // _EVENTS_AN_INTERVAL, 2, _MOST_INTERVALS))
     places = np.searchsorted(counts.cumsum(), counts.sum() * np.arange(1, intervals + 1) / intervals)
     later = np.flatnonzero(counts[1:]) + 1
@@ -173,7 +176,10 @@ def fit_task_privately(task: Task, summing: Summing, rows: int) -> Task:
 
 
 def _noised_baseline(counts: np.ndarray, noise: float, edges: np.ndarray, records: int) -> np.ndarray:
-    """A life table, drawn towards a constant hazard as far as the noise asks. `records` is public."""
+    """Estimate each interval's baseline log-odds of the event from a noised life table.
+
+    The hazard is shrunk towards a constant one, the more so the more noise there is. `records` is public.
+    """
     rows = counted_rows(counts, noise, records)
     counts = counts + (rows - counts.sum()) / counts.size
     censored, events = counts[:, :-1]

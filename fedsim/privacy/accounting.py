@@ -27,19 +27,22 @@ class Releases:
 
 @lru_cache(maxsize=4096)
 def epsilon_spent(mechanism: str, releases: tuple[Releases, ...], delta: float, replace_one: bool) -> float:
-    """An upper bound on the ε of all `releases` together, tight to about 0.1%."""
-    releases = tuple(each for each in releases if each.count)
+    """Compute an upper bound on the ε of all `releases` together, tight to about 0.1%."""
+    releases = tuple(release for release in releases if release.count)
     if not releases:
         return 0.0
-    if any(each.multiplier == 0 for each in releases):
+    if any(release.multiplier == 0 for release in releases):
         return math.inf
     if mechanism == "gaussian":
-        precision = sum(each.count / each.multiplier**2 for each in releases)
+        precision = sum(release.count / release.multiplier**2 for release in releases)
         bound = float(dp.get_epsilon_gaussian(precision**-0.5, delta))
-        if all(each.rate == 1 for each in releases):
+        if all(release.rate == 1 for release in releases):
             return bound
     else:
-        bound = sum(each.count * _sampled_pure_epsilon(1 / each.multiplier, each.rate) for each in releases)
+        bound = sum(
+            release.count * _sampled_pure_epsilon(1 / release.multiplier, release.rate)
+            for release in releases
+        )
     while bound > 0:
         step = min(bound * _RESOLUTION, 1)
         delta_at = _composed(mechanism, releases, replace_one, step)
@@ -50,26 +53,28 @@ def epsilon_spent(mechanism: str, releases: tuple[Releases, ...], delta: float, 
 
 
 def _sampled_pure_epsilon(epsilon: float, rate: float) -> float:
+    """Amplify a pure ε by Poisson sampling at this rate."""
     return epsilon + math.log(rate + (1 - rate) * math.exp(-epsilon))
 
 
 def _composed(mechanism: str, releases: tuple[Releases, ...], replace_one: bool, step: float) -> DeltaAt:
+    """Compose the releases in a PLD accountant, and return its δ as a function of ε."""
     # Under REPLACE_ONE the accountant wants noise over C, not over 2C. It has no Laplace there; its default
     # relation, with noise over 2C, bounds that case.
     paired = replace_one and mechanism == "gaussian"
     relation = dp.NeighboringRelation.REPLACE_ONE if paired else dp.NeighboringRelation.ADD_OR_REMOVE_ONE
     accountant = dp.pld.PLDAccountant(relation, value_discretization_interval=step)
-    for each in releases:
-        noise = each.multiplier * (2 if paired else 1)
+    for release in releases:
+        noise = release.multiplier * (2 if paired else 1)
         event = dp.GaussianDpEvent(noise) if mechanism == "gaussian" else dp.LaplaceDpEvent(noise)
         accountant.compose(
-            event if each.rate == 1 else dp.PoissonSampledDpEvent(each.rate, event), each.count
+            event if release.rate == 1 else dp.PoissonSampledDpEvent(release.rate, event), release.count
         )
     return accountant.get_delta
 
 
 def _refine(delta_at: DeltaAt, delta: float, bound: float) -> float:
-    """A bound no worse than `bound`, from the privacy loss distribution."""
+    """Tighten a bound on ε with the privacy loss distribution."""
 
     # get_epsilon overflows near ε = 700, and get_delta does not.
     def excess(epsilon: float) -> float:
@@ -84,7 +89,7 @@ def _refine(delta_at: DeltaAt, delta: float, bound: float) -> float:
 
 
 def least_multiplier(spend: Callable[[float], float], epsilon: float, guess: float) -> float:
-    """The least noise multiplier for which `spend` stays within `epsilon`."""
+    """Find the least noise multiplier for which `spend` stays within `epsilon`."""
 
     def excess(log_multiplier: float) -> float:
         return spend(math.exp(log_multiplier)) / epsilon - 1
@@ -95,15 +100,18 @@ def least_multiplier(spend: Callable[[float], float], epsilon: float, guess: flo
         low, high = high, high + step
     while excess(low) <= 0:
         low, high = low - step, low
-    found = float(brentq(excess, low, high, xtol=1e-6))
+    root = float(brentq(excess, low, high, xtol=1e-6))
     nudge = 1e-7
-    while excess(found) > 0:
-        found, nudge = found + nudge, nudge * 10
-    return math.exp(found)
+    while excess(root) > 0:
+        root, nudge = root + nudge, nudge * 10
+    return math.exp(root)
 
 
 def nearly_least_multiplier(spend: Callable[[float], float], epsilon: float, guess: float) -> float:
-    """One that spends 99.5% to 100% of `epsilon`. From a close `guess` it takes a tenth of the search."""
+    """Find a noise multiplier that spends 99.5% to 100% of `epsilon`.
+
+    From a close `guess` it takes a tenth of the full search.
+    """
     multiplier, power = guess, 1.0  # ε falls as about this power of the multiplier.
     spent = spend(multiplier)
     for _ in range(5):
@@ -119,12 +127,15 @@ def nearly_least_multiplier(spend: Callable[[float], float], epsilon: float, gue
 
 
 def rough_multiplier(mechanism: str, epsilon: float, delta: float, count: int, rate: float) -> float:
-    """Where to start the search: exact for Gaussian noise without sampling."""
+    """Guess the noise multiplier, to start the search. It is exact for Gaussian noise without sampling."""
     gaussian = float(dp.get_sigma_gaussian(epsilon, delta)) * math.sqrt(count)
     return (gaussian if mechanism == "gaussian" else min(gaussian, count / epsilon)) * math.sqrt(rate)
 
 
 def basic_multiplier(mechanism: str, epsilon: float, delta: float, count: int) -> float:
-    """Tomé's rule: ε / count and δ / count for each release. For Gaussian noise it can be too little."""
+    """Size the noise by basic composition, Tomé's rule: ε / count and δ / count for each release.
+
+    For Gaussian noise it can be too little.
+    """
     spread = math.sqrt(2 * math.log(1.25 * count / delta)) if mechanism == "gaussian" else 1
     return spread * count / epsilon

@@ -14,13 +14,15 @@ _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
 @dataclass(frozen=True)
 class Bound:
+    """A lower bound on ε, and the guesses about canaries that show it."""
+
     epsilon: float
     guesses: int
     correct: int
 
 
 def _p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
-    """The most that (ε, δ)-DP lets this many right guesses happen (Steinke, Nasr and Jagielski 2023, §5)."""
+    """Bound the chance of this many right guesses under (ε, δ)-DP (Steinke, Nasr and Jagielski 2023, §5)."""
     right = scipy.stats.binom(guesses, 1 / (1 + np.exp(-epsilon)))
     shortfalls = np.arange(1, correct + 1)
     near_misses = np.cumsum(right.pmf(correct - shortfalls)) / shortfalls
@@ -28,7 +30,7 @@ def _p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: f
 
 
 def epsilon_lower_bound(canaries: int, guesses: int, correct: int, delta: float, risk: float) -> float:
-    """The largest ε that these guesses refute, with a chance of at most `risk` of refuting a true one."""
+    """Find the largest ε that these guesses refute, with at most `risk` of refuting a true one."""
 
     def margin(epsilon: float) -> float:
         return _p_value(canaries, guesses, correct, epsilon, delta) - risk
@@ -37,8 +39,9 @@ def epsilon_lower_bound(canaries: int, guesses: int, correct: int, delta: float,
 
 
 def best_bound(coins: np.ndarray, scores: np.ndarray, delta: float) -> Bound:
-    """Guess heads for the highest scores and tails for the lowest, and abstain in between.
+    """Find the best lower bound on ε from the canaries' scores.
 
+    It guesses heads for the highest scores and tails for the lowest, and abstains in between.
     A few numbers of guesses are tried, and they share the risk.
     """
     ranked = coins[np.argsort(scores, kind="stable")]
@@ -52,7 +55,7 @@ def best_bound(coins: np.ndarray, scores: np.ndarray, delta: float) -> Bound:
 
 
 def shown_epsilon(privacy: Mapping[str, Any]) -> float:
-    """The most that an audited run's privacy.json shows ε to be at least: by guesses, or by the fit."""
+    """Return the highest lower bound on ε in an audited run's privacy.json: by guesses, or by the fit."""
     fit = privacy["audit"].get("fit") or {}
     return max(float(privacy["epsilon_lower_bound"]), float(fit.get("epsilon_low", 0)))
 
@@ -60,7 +63,10 @@ def shown_epsilon(privacy: Mapping[str, Any]) -> float:
 def membership_roc(
     member_scores: np.ndarray, other_scores: np.ndarray
 ) -> tuple[dict, np.ndarray, np.ndarray]:
-    """Headline figures and the curve (fpr, tpr) of the attack that calls a row a member if it scores high."""
+    """Score the membership attack that calls a row a member if it scores high.
+
+    Returns the headline figures, and the curve's false and true positive rates.
+    """
     from sklearn.metrics import auc, roc_curve
 
     is_member = np.arange(len(member_scores) + len(other_scores)) < len(member_scores)

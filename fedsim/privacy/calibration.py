@@ -13,13 +13,13 @@ Client = tuple[int, int]
 
 
 def calibrated(plan: PrivacyPlan, sizes_and_turns: Iterable[Client]) -> PrivacyPlan:
-    """The plan with the noise that keeps every client within the budget."""
+    """Return the plan with the least noise that keeps every client within the budget."""
     settings, clients = plan.settings, list(sizes_and_turns)
     plan.require_honest_shares()
     if not settings.noisy:
         return plan
     by_steps = {plan.noisy_steps(*client): client for client in clients}
-    likely_worst_first = [by_steps[each] for each in sorted(by_steps, key=lambda at: -(at[0] ** 2) * at[1])]
+    likely_worst_first = [by_steps[steps] for steps in sorted(by_steps, key=lambda at: -(at[0] ** 2) * at[1])]
     if settings.epsilon is None:
         assert settings.noise_multiplier is not None
         plan = replace(plan, multiplier=settings.noise_multiplier)
@@ -27,13 +27,16 @@ def calibrated(plan: PrivacyPlan, sizes_and_turns: Iterable[Client]) -> PrivacyP
         plan = _with_side_noise(plan, min(max(spent, 0.01), 1000))
     elif settings.trust == "local" and settings.accounting == "tight":
         plan = _with_side_noise(plan, settings.epsilon)
-        plan = _for_each(plan, likely_worst_first, settings.epsilon)
+        plan = _with_client_multipliers(plan, likely_worst_first, settings.epsilon)
     else:
-        plan = _for_all(_with_side_noise(plan, settings.epsilon), likely_worst_first, settings.epsilon)
+        plan = _with_shared_multiplier(
+            _with_side_noise(plan, settings.epsilon), likely_worst_first, settings.epsilon
+        )
     return replace(plan, count_error=_count_error(plan, clients)) if plan.adaptive else plan
 
 
 def _with_side_noise(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
+    """Size the noise of the sums beside training, each for its share of `epsilon`."""
     from fedsim.privacy import accounting
 
     name, multipliers = plan.settings.mechanism, {}
@@ -47,11 +50,12 @@ def _with_side_noise(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
 
 
 def _spend(plan: PrivacyPlan, client: Client, multiplier: float) -> float:
+    """Compute the ε that a client spends at this noise multiplier."""
     return replace(plan, multiplier=multiplier).epsilon(*client)
 
 
-def _for_all(plan: PrivacyPlan, clients: Sequence[Client], epsilon: float) -> PrivacyPlan:
-    """One multiplier, raised until it is enough for every client."""
+def _with_shared_multiplier(plan: PrivacyPlan, clients: Sequence[Client], epsilon: float) -> PrivacyPlan:
+    """Find one noise multiplier that is enough for every client."""
     from fedsim.privacy import accounting
 
     name, delta = plan.settings.mechanism, plan.settings.delta
@@ -67,23 +71,32 @@ def _for_all(plan: PrivacyPlan, clients: Sequence[Client], epsilon: float) -> Pr
     return plan
 
 
-def _for_each(plan: PrivacyPlan, clients: Sequence[Client], epsilon: float) -> PrivacyPlan:
-    """A multiplier for each client. Each guesses the next, since they go as rate * √count."""
+def _with_client_multipliers(plan: PrivacyPlan, clients: Sequence[Client], epsilon: float) -> PrivacyPlan:
+    """Find a noise multiplier for each client. Each is the guess for the next, scaled by rate * √count."""
     from fedsim.privacy import accounting
 
     last = plan.noisy_steps(*clients[0])
-    found = {last: _for_all(plan, clients[:1], epsilon).multiplier}
+    multipliers = {last: _with_shared_multiplier(plan, clients[:1], epsilon).multiplier}
     for client in clients[1:]:
         rate, count = plan.noisy_steps(*client)
         if count:
-            guess = found[last] * rate / last[0] * math.sqrt(count / last[1])
+            guess = multipliers[last] * rate / last[0] * math.sqrt(count / last[1])
             last = rate, count
-            found[last] = accounting.nearly_least_multiplier(partial(_spend, plan, client), epsilon, guess)
-    return replace(plan, multiplier=max(found.values()), client_multipliers=found if len(found) > 1 else {})
+            multipliers[last] = accounting.nearly_least_multiplier(
+                partial(_spend, plan, client), epsilon, guess
+            )
+    return replace(
+        plan,
+        multiplier=max(multipliers.values()),
+        client_multipliers=multipliers if len(multipliers) > 1 else {},
+    )
 
 
 def _count_error(plan: PrivacyPlan, clients: Sequence[Client]) -> float:
-    """For a round of typical clients. It sets how fast an adaptive clip may move, and has no part in ε."""
+    """Estimate the SD of the noised share of norms within the clip, in a round of typical clients.
+
+    It sets how fast an adaptive clip may move, and has no part in ε.
+    """
     variance, counted = plan.whole.noise_sd**2, float(plan.least_replies)
     if not plan.pooled:
         variance = plan.least_replies * fmean(

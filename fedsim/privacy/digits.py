@@ -39,6 +39,8 @@ def from_digits(totals: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ToDigits(RequireWithin):
+    """The transform that splits a client's sums into digits for SecAgg+."""
+
     limit: float = _LARGEST
 
     def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:

@@ -19,7 +19,7 @@ _MOST_STEPS = 2.0**62
 
 
 def grid_step(scale: float, sensitivity: float, size: int, order: int) -> float:
-    """The grid's spacing for a sum of `size` numbers: a power of two, which no row has a part in."""
+    """Choose the grid's spacing for a sum of `size` numbers: a power of two that depends on no row."""
     for_rounding = MARGIN / 2 * sensitivity / size ** (1 / order)
     return 2.0 ** math.floor(math.log2(min(for_rounding, scale / _FEWEST_STEPS_IN_SCALE, 1)))
 

@@ -68,6 +68,7 @@ def choose_cap(histogram: np.ndarray, histogram_noise: float, training_noise: fl
     kept = {cap: np.average(np.minimum(np.arange(len(counts)), cap), weights=counts) for cap in caps}
 
     def error(cap: int) -> float:
+        """Estimate the error in a predicted risk at this cap, from lost rows and from noise."""
         lost, fill = 1 - kept[cap] / kept[LARGEST_CAP], kept[cap] / cap
         return math.hypot(_ERROR_OF_LOST_ROWS * lost, _ERROR_OF_NOISE * training_noise / fill)
 

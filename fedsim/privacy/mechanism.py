@@ -36,7 +36,7 @@ class Mechanism:
         return self.scale * (math.sqrt(2) if self.name == "laplace" else 1)
 
     def at(self, clip: float, tally: list[int] | None = None) -> Self:
-        """With another clip, and noise in proportion. One that does not clip stays as it is."""
+        """Return this mechanism at another clip, with noise in proportion. One with no clip is unchanged."""
         if math.isinf(self.clip):
             return self
         scale, on_grid = self.scale * clip / self.clip, self.grid_sensitivity
@@ -44,14 +44,17 @@ class Mechanism:
         return replace(self, clip=clip, scale=scale, grid_sensitivity=on_grid, tally=tally)
 
     def factors(self, norms: np.ndarray) -> np.ndarray:
-        """What scales each contribution into the ball. One that is not finite gets 0, and must be dropped."""
+        """Compute the factor that clips a contribution of each norm.
+
+        One that is not finite gets 0, and must be dropped.
+        """
         if self.tally is not None:
             self.tally.append(2 * int(np.sum(norms <= self.clip)) - norms.size)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             return np.where(np.isfinite(norms), np.minimum(1, self.clip / norms), 0).astype(norms.dtype)
 
     def clipped(self, contribution: ArrayDict) -> ArrayDict:
-        """One contribution, such as a client's update, scaled into the ball."""
+        """Clip one contribution, such as a client's update."""
         flat = np.concatenate([array.ravel() for array in contribution.values()], dtype=np.float64)
         factor = float(self.factors(np.array([np.linalg.norm(flat, self.order)]))[0])
         return {
@@ -59,7 +62,7 @@ class Mechanism:
         }
 
     def noised(self, total: ArrayDict, generator: np.random.Generator) -> ArrayDict:
-        """A clipped sum plus independent noise on every coordinate."""
+        """Add independent noise to every coordinate of a clipped sum."""
         if not self.scale:
             return total
         if self.grid_sensitivity:
@@ -71,6 +74,7 @@ class Mechanism:
         }
 
     def _noised_on_grid(self, total: ArrayDict, sensitivity: float) -> ArrayDict:
+        """Add discrete noise to all arrays as one vector, as a real site does."""
         flat = np.concatenate([array.ravel() for array in total.values()], dtype=np.float64)
         noised = discrete.noised_on_grid(flat, self.scale, sensitivity, self.order)
         parts = np.split(noised, np.cumsum([array.size for array in total.values()])[:-1])

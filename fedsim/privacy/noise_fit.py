@@ -13,8 +13,9 @@ _SPREAD_OF_SQUARES = {"gaussian": 1, "laplace": 2.5}
 
 
 class CanaryScores(NamedTuple):
-    """One client's, or the server's, in units of the noise's stated scale, for the shift that was measured.
+    """The noise observed in one client's releases, or the server's, in units of its stated scale.
 
+    That scale is for the shift that was measured.
     Each array of weights has a sum of `squares` and its degrees of `freedom`. The shift was that of `trials`
     canaries, each of which a batch took with the chance `rate`.
     """
@@ -34,7 +35,10 @@ class NoiseFit(NamedTuple):
 
 
 def fit_noise(scores: Sequence[CanaryScores], mechanism: str) -> NoiseFit | None:
-    """For all scores together, unless one array of weights, or one client, shows a lack that they hide."""
+    """Estimate the ratio of the observed noise to the stated noise, with its interval.
+
+    It is for all scores together, unless one array of weights, or one client, shows a lack that they hide.
+    """
     if not scores:
         return None
     squares, freedom, trials, rates = map(np.array, zip(*scores, strict=True))
@@ -51,8 +55,8 @@ def fit_noise(scores: Sequence[CanaryScores], mechanism: str) -> NoiseFit | None
         scaled = squares * (drawn / (trials * rates))[:, None] ** 2 / _VARIANCE[mechanism]
         return np.sqrt(by_part(scaled) / total * effective / chi_square)
 
-    found = ratios(trials * rates, effective)
+    estimates = ratios(trials * rates, effective)
     low = ratios(scipy.stats.binom.ppf(risk, trials, rates), scipy.stats.chi2.isf(risk, effective)) / _SLACK
     high = ratios(scipy.stats.binom.isf(risk, trials, rates), scipy.stats.chi2.ppf(risk, effective)) * _SLACK
     part = int(high.argmin()) if high.min() < 1 <= high[0] or high.min() < high[0] / 2 else 0
-    return NoiseFit(float(found[part]), float(low[part]), float(high[part]))
+    return NoiseFit(float(estimates[part]), float(low[part]), float(high[part]))

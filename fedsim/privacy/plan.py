@@ -30,7 +30,7 @@ Clients and the server take the steps that they are handed. Five guards elsewher
 - flower/secagg.py unmasks no sum that holds fewer shares than `SecureSum` asks for;
 - training/federate.py gives clients public class weights only, and their records;
 - clients/protocol.py makes no more releases than `side` pays for;
-- study/outputs.py charges secret draws in every round.
+- analyses/privacy_spent.py charges secret draws in every round.
 """
 
 import math
@@ -79,7 +79,7 @@ class SideBudget:
 
 
 def client_sampling(settings: Privacy, sampling: str) -> str:
-    """How a round's clients are drawn.
+    """Choose how a round's clients are drawn.
 
     Secret Poisson draws amplify only where a trusted server hides whole clients. A row's turn is given away
     by its client's other rows.
@@ -90,8 +90,9 @@ def client_sampling(settings: Privacy, sampling: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class PrivacyPlan:
-    """`client_rate` is below 1 only where clients are drawn by secret Poisson sampling.
+    """A study's privacy protocol and noise: it hands out the steps, and counts their ε.
 
+    `client_rate` is below 1 only where clients are drawn by secret Poisson sampling.
     `least_replies` is how many clients' noise shares a secure sum must hold. `side` has the kinds of
     release that are made beside training. A `multiplier` of 0 means no clipping and no noise.
     Where clients differ it is the largest, and `client_multipliers` has each one's, by its `noisy_steps`.
@@ -120,7 +121,10 @@ class PrivacyPlan:
 
     @property
     def neighbouring(self) -> str:
-        """Only a trusted server can hide that a client is there at all. A zeroed row keeps its place."""
+        """The relation between neighbouring data sets that ε is stated for.
+
+        Only a trusted server can hide that a client is there at all. A zeroed row keeps its place.
+        """
         if self.settings.unit == "client":
             return "add-remove" if self.settings.trust == "central" else "replace-one"
         return "zero-out" if self.settings.neighbours == "zero_out" else "replace-one"
@@ -144,7 +148,7 @@ class PrivacyPlan:
 
     @property
     def masks_exact_sums(self) -> bool:
-        """Secure aggregation by itself: the server sees the exact total, and there is no ε."""
+        """Whether secure aggregation runs without DP: the server sees the exact total, and there is no ε."""
         return not self.enabled and self.settings.trust == "secagg"
 
     @property
@@ -162,11 +166,12 @@ class PrivacyPlan:
 
     @property
     def clip(self) -> float:
-        """An adaptive one starts here."""
+        """The clipping norm, or an adaptive clip's first value."""
         return _FIRST_CLIP if self.settings.clip == ADAPTIVE else float(self.settings.clip)
 
     @property
     def count_weight(self) -> float:
+        """The weight of the count behind an adaptive clip, as a share of the clip."""
         return _COUNT_WEIGHTS[self.settings.mechanism] if self.adaptive else 0.0
 
     @property
@@ -177,7 +182,7 @@ class PrivacyPlan:
 
     @property
     def whole(self) -> Mechanism:
-        """The clip, and all the noise that a sum must hold."""
+        """The mechanism with the clip and all the noise that a sum must hold."""
         if not self.multiplier:
             return Mechanism(self.settings.mechanism)
         sensitivity = self.clip * self.count_cost * (2 if self.replace_one else 1)
@@ -187,7 +192,7 @@ class PrivacyPlan:
 
     @property
     def _share(self) -> Mechanism:
-        """What a client adds of the noise."""
+        """The mechanism with one client's share of the noise."""
         whole, trust = self.whole, self.settings.trust
         if trust == "local" or self.at_sites:
             return whole
@@ -196,28 +201,35 @@ class PrivacyPlan:
         return replace(whole, scale=0.0)
 
     def for_client(self, rows: int, budget: int) -> "PrivacyPlan":
-        """The plan of a client with these rows, which may take `budget` turns."""
-        own = self.client_multipliers.get(self.noisy_steps(rows, budget), self.multiplier)
-        return replace(self, multiplier=own, client_multipliers={})
+        """Return the plan of a client with these rows, which may take `budget` turns."""
+        multiplier = self.client_multipliers.get(self.noisy_steps(rows, budget), self.multiplier)
+        return replace(self, multiplier=multiplier, client_multipliers={})
 
     def steps(
         self, most_rows: int, expected_replies: float, trains_on_sums: bool = False
     ) -> tuple[ClientSteps, ServerSteps]:
-        """The table above, for one fold. `trains_on_sums` is the model's choice where there is no privacy."""
+        """Return the client's and the server's steps in one fold's rounds, as this module's table lists them.
+
+        `trains_on_sums` is the model's choice where there is no privacy.
+        """
         if self.masks_exact_sums and trains_on_sums:
             return self._masked_sums()
         if not self.enabled:
             mean = NoisedMean(Mechanism("none")) if trains_on_sums else None
             return ClientSteps(sends_sum=trains_on_sums), ServerSteps(mean=mean)
         client, server = self._private_steps(most_rows, expected_replies)
-        return self._counting(client, server, expected_replies) if self.adaptive else (client, server)
+        return (
+            self._with_adaptive_clip(client, server, expected_replies) if self.adaptive else (client, server)
+        )
 
     def _masked_sums(self) -> tuple[ClientSteps, ServerSteps]:
+        """Return the steps for exact sums through secure aggregation."""
         client = ClientSteps(sends_sum=True, transforms=(ToDigits(),), masked=True, tells_size=False)
         secure_sum = SecureSum(self.least_replies, self.settings.colluding, LARGEST_DIGIT)
         return client, ServerSteps(secure_sum=secure_sum, mean=MeanOfDigits(Mechanism("none")))
 
     def _private_steps(self, most_rows: int, expected_replies: float) -> tuple[ClientSteps, ServerSteps]:
+        """Return the steps that clip and add noise, for the plan's unit and trust."""
         whole, trust = self.whole, self.settings.trust
         # A client's size is a secret when the client is the unit.
         client = ClientSteps(budgeted=True, tells_size=self.by_record, row_cap=self.cap.rows)
@@ -251,10 +263,13 @@ class PrivacyPlan:
         mean = NoisedMean(Mechanism(whole.name), clients, self.cap.fill)
         return client, replace(server, secure_sum=secure_sum, mean=mean)
 
-    def _counting(
+    def _with_adaptive_clip(
         self, client: ClientSteps, server: ServerSteps, expected_replies: float
     ) -> tuple[ClientSteps, ServerSteps]:
-        """The count gets the noise that the other coordinates get, from whoever adds that."""
+        """Add an adaptive clip's count to the client's steps, and its update to the server's.
+
+        The count gets the noise that the other coordinates get, from whoever adds that.
+        """
         whole, weight = self.whole, self.count_weight
         central = self.settings.trust == "central"
         if central and not self.by_record:
@@ -272,7 +287,10 @@ class PrivacyPlan:
         return replace(client, count=ClipCount(weight, self._share)), replace(server, follow=follow)
 
     def side_release(self, kind: str, l2: float, l1: float, mean_rows: float) -> SideRelease:
-        """For a sum in which `l2` and `l1` bound one row's norm, and the change from replacing that row."""
+        """Size the noise of a sum beside training, and say who adds it.
+
+        `l2` and `l1` bound one row's norm, and the change from replacing that row.
+        """
         name, standard_size = self.settings.mechanism, None if self.by_record else mean_rows
         sensitivity = (l1 if name == "laplace" else l2) * (standard_size or 1)
         sensitivity *= self._side_change(kind, self.replace_one)
@@ -284,25 +302,25 @@ class PrivacyPlan:
         return SideRelease(none, noise, standard_size) if trusted else SideRelease(noise, none, standard_size)
 
     def _side_change(self, kind: str, replaced: bool) -> float:
-        """A neighbour's effect on a side release, over the bound that its sum declares."""
+        """Return a neighbour's effect on a side release, as a share of the bound that its sum declares."""
         zeroed = not replaced and self.neighbouring != "add-remove"
         return self.side[kind].zeroed if zeroed else 1.0
 
     def noisy_steps(self, rows: int, turns: int) -> tuple[float, int]:
-        """The sampling rate, and the number of noised sums, for a client with these rows and turns."""
+        """Return the sampling rate and the number of noised sums, for a client with these rows and turns."""
         if self.by_record and not self.pooled:
             rate, steps = poisson_schedule(rows, self.batch_size)
             return rate, turns * self.local_epochs * steps
         return self.client_rate, turns
 
     def noise_in_mean(self, sizes: Sequence[int], turns: int) -> float:
-        """Roughly the SD of the noise in the mean of all a training's gradients, as a share of the clip."""
+        """Estimate the SD of the noise in the mean of all a training's gradients, as a share of the clip."""
         rate, count = self.noisy_steps(max(sizes), turns)
         whole_noises = 1 if self.pooled and not self.at_sites else len(sizes)
         return self.whole.noise_sd / self.clip * math.sqrt(whole_noises / count) / (rate * sum(sizes))
 
     def epsilon(self, rows: int, turns: int, replaced: bool | None = None) -> float:
-        """What a client of so many records has spent after `turns`.
+        """Compute the ε that a client with `rows` records has spent after `turns`.
 
         `replaced` asks what the same noise gives for neighbours that replace a row, or that zero it.
         """
@@ -313,23 +331,24 @@ class PrivacyPlan:
         from fedsim.privacy.accounting import Releases, epsilon_spent
 
         rate, count = self.noisy_steps(rows, turns)
-        own = self.replace_one
-        replaced = own if replaced is None else replaced
-        releases = [Releases(self.multiplier * (2 if own else 1) / (2 if replaced else 1), count, rate)]
+        planned = self.replace_one
+        replaced = planned if replaced is None else replaced
+        releases = [Releases(self.multiplier * (2 if planned else 1) / (2 if replaced else 1), count, rate)]
         for kind, multiplier in self.side_multipliers.items():
-            ratio = self._side_change(kind, own) / self._side_change(kind, replaced)
+            ratio = self._side_change(kind, planned) / self._side_change(kind, replaced)
             releases.append(Releases(multiplier * ratio, self.side_counts[kind]))
         return epsilon_spent(self.settings.mechanism, tuple(releases), self.settings.delta, replaced)
 
     def without_noise(self) -> "PrivacyPlan":
-        """The same protocol at ε = inf."""
+        """Return the same protocol at ε = inf."""
         return replace(self, multiplier=0.0, client_multipliers={}, side_multipliers={})
 
     def clipping_only(self) -> "PrivacyPlan":
-        """The same protocol and clip, with no noise in training. It protects nobody."""
+        """Return the same protocol and clip, with no noise in training. It protects nobody."""
         return replace(self, only_clips=True)
 
     def require_honest_shares(self) -> None:
+        """Refuse secure aggregation where a round may have too few honest clients to add the noise."""
         settings = self.settings
         if settings.trust == "secagg" and self.least_replies < 2:
             raise SettingsError(

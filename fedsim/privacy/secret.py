@@ -15,7 +15,7 @@ _REMEDY = "Name another folder in FEDSIM_CONFIG, or give privacy.noise_source=se
 
 
 def secret_file() -> Path:
-    """Where the secret is kept: in the user's configuration folder."""
+    """Return the path of the secret, in the user's configuration folder."""
     return Path(os.environ.get("FEDSIM_CONFIG") or user_config_path("fedsim")).expanduser() / "secret"
 
 
@@ -37,6 +37,7 @@ def user_secret() -> bytes:
 
 
 def _create(file: Path) -> None:
+    """Write a new random secret that only its owner can read, unless another process just did."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with FileLock(file.with_name(".secret.lock")):  # A sweep's processes may all get here at once.
         if file.exists():
@@ -50,10 +51,10 @@ def _create(file: Path) -> None:
 
 
 def derived_key(secret: bytes, purpose: str) -> bytes:
-    """A key for one purpose, which tells nothing of the secret or of any other purpose's key."""
+    """Derive a key for one purpose, which reveals neither the secret nor any other purpose's key."""
     return hmac.digest(secret, purpose.encode(), "sha256")
 
 
 def run_key(run_id: str) -> bytes:
-    """The key behind one run's noise. Two runs share none unless they have one id."""
+    """Derive the key behind one run's noise. Two runs share none unless they have one id."""
     return derived_key(user_secret(), f"run {run_id}")

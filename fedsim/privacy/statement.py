@@ -46,24 +46,27 @@ def privacy_record(
             "epsilon_spent",
         )
         empty += ("epsilon_replace_one", "epsilon_zero_out")
+        statement = ["This run has no differential privacy."]
+        if settings.trust == "secagg":
+            statement.append(_MASKED)
         return {
             "mechanism": "none",
             **dict.fromkeys((*empty, "noise_multiplier", "clip", "accounting", "group")),
             **dict.fromkeys(("record", "noise_source")),
-            "statement": ["This run has no differential privacy.", *[_MASKED] * (settings.trust == "secagg")],
+            "statement": statement,
             "not_covered": ["Everything: no noise was added."],
             "ledger": [],
         }
     clients = [
-        (plan.for_client(each["rows"], each["budget"]), each["rows"], each["turns"]) for each in ledger
+        (plan.for_client(entry["rows"], entry["budget"]), entry["rows"], entry["turns"]) for entry in ledger
     ]
     entries = [
-        {**entry, "epsilon": own.epsilon(rows, turns), "noise_multiplier": own.multiplier}
-        for entry, (own, rows, turns) in zip(ledger, clients, strict=True)
+        {**entry, "epsilon": client_plan.epsilon(rows, turns), "noise_multiplier": client_plan.multiplier}
+        for entry, (client_plan, rows, turns) in zip(ledger, clients, strict=True)
     ]
     spent = max(entry["epsilon"] for entry in entries)
     by_relation = {
-        key: max(own.epsilon(rows, turns, replaced=replaced) for own, rows, turns in clients)
+        key: max(client_plan.epsilon(rows, turns, replaced=replaced) for client_plan, rows, turns in clients)
         for key, replaced in (("epsilon_replace_one", True), ("epsilon_zero_out", False))
     }
     group = None
@@ -97,6 +100,7 @@ def privacy_record(
 
 
 def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
+    """State the guarantee in sentences: who is protected, from whom, and by how much noise."""
     settings = plan.settings
     if not plan.multiplier:
         return [
@@ -136,7 +140,7 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         else f"{plan.clip:g}"
     )
     least = min(plan.client_multipliers.values(), default=plan.multiplier)
-    noise = " to ".join(dict.fromkeys(f"{each:.4g}" for each in (least, plan.multiplier)))
+    noise = " to ".join(dict.fromkeys(f"{multiplier:.4g}" for multiplier in (least, plan.multiplier)))
     sentences = [
         f"{who} changes what is released only within ε = {epsilon_text(spent)} and δ = {settings.delta:g}.",
         whom,
@@ -169,6 +173,7 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
 
 
 def _other_epsilons(plan: PrivacyPlan, by_relation: dict[str, float]) -> list[str]:
+    """State the ε that the same noise gives under the other definition of neighbours."""
     if not plan.multiplier:
         return []
     unit = "client's data"
@@ -186,6 +191,7 @@ def _other_epsilons(plan: PrivacyPlan, by_relation: dict[str, float]) -> list[st
 
 
 def _uncovered_by_plan(plan: PrivacyPlan) -> list[str]:
+    """List what the privacy protocol itself takes as public, or does not cover."""
     sentences = []
     if plan.by_record:
         records = "groups" if plan.grouped else "rows"
@@ -216,6 +222,6 @@ def _uncovered_by_plan(plan: PrivacyPlan) -> list[str]:
 
 
 def epsilon_text(epsilon: float, rounding: str = ROUND_CEILING) -> str:
-    """Four digits, rounded the safe way: what is shown is still a bound."""
+    """Format ε to four digits, rounded the safe way so that it is still a bound."""
     rounded = Context(4, rounding).create_decimal(f"{epsilon:.12g}")
     return "∞" if epsilon == math.inf else f"{float(rounded):g}"

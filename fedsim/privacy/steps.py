@@ -19,7 +19,7 @@ class BudgetSpent(Exception):
 
 
 def poisson_schedule(rows: int, batch_size: int | None) -> tuple[float, int]:
-    """Each row's chance to be in a private step's batch, and the steps in an epoch."""
+    """Return each row's chance to be in a private step's batch, and the steps in an epoch."""
     if batch_size is None or batch_size >= rows:
         return 1.0, 1
     steps = math.ceil(rows / batch_size)
@@ -28,7 +28,7 @@ def poisson_schedule(rows: int, batch_size: int | None) -> tuple[float, int]:
 
 @dataclass(frozen=True)
 class PrivateSgd(Mechanism):
-    """Each step draws a Poisson batch, clips each example's gradient and noises their sum."""
+    """DP-SGD: each step draws a Poisson batch, clips each example's gradient and noises their sum."""
 
     batch_size: int | None = None
     most_steps: int | None = None
@@ -39,7 +39,10 @@ class PrivateSgd(Mechanism):
     """The share of records that are expected to give a row."""
 
     def batches(self, rows: Rows, generator: np.random.Generator) -> Iterator[tuple[Rows, float]]:
-        """An epoch's batches, each with its expected size to divide by: the true size is secret."""
+        """Draw an epoch's Poisson batches, each with its expected size to divide by.
+
+        The true size is secret.
+        """
         filled = np.ones(len(rows), bool) if self.filled is None else self.filled
         chance, steps = poisson_schedule(len(filled), self.batch_size)
         for _ in range(self.most_steps or steps):
@@ -49,13 +52,15 @@ class PrivateSgd(Mechanism):
             yield batch, chance * len(filled) * self.fill
 
     def count_blanks(self, blank: np.ndarray) -> None:
-        """For an adaptive clip: a record that gives no row adds zero, which lies within any clip."""
+        """Count the records that give no row as lying within an adaptive clip, since they add zero."""
         if self.tally is not None:
             self.tally.append(int(blank.sum()))
 
 
 @dataclass(frozen=True)
 class Clip:
+    """The transform that clips an update."""
+
     mechanism: Mechanism
 
     def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
@@ -64,6 +69,8 @@ class Clip:
 
 @dataclass(frozen=True)
 class AddNoise:
+    """The transform that adds noise to an update."""
+
     mechanism: Mechanism
 
     def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
@@ -72,12 +79,15 @@ class AddNoise:
 
 @dataclass(frozen=True)
 class RequireWithin:
-    """For a message that nothing clips: SecAgg+ would cut off, in silence, whatever lies beyond `limit`."""
+    """The transform that refuses an unclipped message with a value beyond `limit`.
+
+    SecAgg+ would silently cut that value off.
+    """
 
     limit: float
 
     def __call__(self, update: ArrayDict, sender: Sender) -> ArrayDict:
-        if not all(np.all(np.abs(each) <= self.limit) for each in update.values()):
+        if not all(np.all(np.abs(array) <= self.limit) for array in update.values()):
             raise TrainingError(
                 f"Client {sender.client}'s unclipped message in round {sender.round} is too large for secure "
                 "aggregation. Lower optimizer.lr, or use privacy.trust=central at ε = inf."
@@ -96,7 +106,7 @@ class ClipCount:
     noise: Mechanism
 
     def __call__(self, sums: int, draws: np.random.Generator) -> np.ndarray:
-        """It is part of each of the turn's noised `sums`, and gets the noise of each."""
+        """Return the turn's count, with the noise of each of its `sums`, since it is part of each."""
         noise, vote = self.noise, self.weight * self.noise.clip
         assert noise.tally is not None
         votes = np.zeros(sums)
@@ -124,6 +134,7 @@ class FollowQuantile:
     fill: float = 1.0
 
     def __call__(self, clip: float, total: float, rows: int, draws: np.random.Generator) -> float:
+        """Return the next round's clip, from the `total` of the clients' counts."""
         [noised] = self.noise.at(clip).noised({"count": np.array([total])}, draws)["count"]
         within = (1 + noised / (self.weight * clip * (self.clients or rows * self.epochs))) / 2
         within = 1 - (1 - within) / self.fill  # Among the records that gave a row: no blank lies beyond.
@@ -153,48 +164,53 @@ class ClientSteps:
     count: ClipCount | None = None
 
     def at(self, clip: float) -> "ClientSteps":
-        """For one turn at the server's adaptive clip. Whatever that is, the noise is in proportion."""
+        """Return the steps for one turn at the server's adaptive clip, with noise in proportion."""
         assert self.count
         if not _CLIP_RANGE[0] <= clip <= _CLIP_RANGE[1]:
             raise BudgetSpent(f"a clip of {clip:g} is out of range")
         tally: list[int] = []
         transforms = tuple(
-            replace(each, mechanism=each.mechanism.at(clip, tally))
-            if isinstance(each, Clip | AddNoise)
-            else each
-            for each in self.transforms
+            replace(transform, mechanism=transform.mechanism.at(clip, tally))
+            if isinstance(transform, Clip | AddNoise)
+            else transform
+            for transform in self.transforms
         )
         count = replace(self.count, noise=self.count.noise.at(clip, tally))
         return replace(self, sgd=self.sgd and self.sgd.at(clip, tally), transforms=transforms, count=count)
 
     def noised_sums(self, rows: int, epochs: int) -> int:
-        """How many a turn makes."""
+        """Count the noised sums that one turn makes."""
         if not self.sgd or self.sends_sum:
             return 1
         return epochs * (self.sgd.most_steps or poisson_schedule(rows, self.sgd.batch_size)[1])
 
     def admit(self, server_round: int, last_round: int, turns_left: int) -> None:
+        """Refuse a turn that the budget does not cover."""
         # A second turn in one round would draw the same noise again, which the server could subtract.
         if self.budgeted and (turns_left <= 0 or server_round <= last_round):
             raise BudgetSpent(f"there is no budget for a turn in round {server_round}")
 
     def admit_scoring(self) -> None:
+        """Refuse to send scores under privacy."""
         if self.budgeted:
             raise BudgetSpent("a client's scores would be a release without noise")
 
     def disclosed(self, statistics: dict[str, Scalar]) -> dict[str, Scalar]:
-        """Those of a training's statistics, such as its loss, that may leave with the message."""
+        """Keep those of a training's statistics, such as its loss, that may leave with the message."""
         return {} if self.budgeted else statistics
 
     def weight(self, rows: int) -> int:
+        """Return the aggregation weight that a client of this size asks for."""
         return math.ceil(rows * rows / (rows + self.half_weight)) if self.tells_size else 1
 
     def among(self, ordered: tuple[Transform, ...]) -> "ClientSteps":
-        """These steps with a client's whole list of transforms, unless its order would make ε false."""
+        """Return these steps with a client's whole list of transforms. Refuse an order that makes ε false."""
         count = len(self.transforms)
         starts = [at for at in range(len(ordered) + 1) if ordered[at : at + count] == self.transforms]
-        own = sum(isinstance(each, Clip | AddNoise | RequireWithin) for each in ordered)
-        if not starts or own != count:  # A second AddNoise would draw the same noise, and could cancel it.
+        privacy_steps = sum(isinstance(transform, Clip | AddNoise | RequireWithin) for transform in ordered)
+        if (
+            not starts or privacy_steps != count
+        ):  # A second AddNoise would draw the same noise, and could cancel it.
             raise SettingsError(
                 "Clipping and noise must follow each other once, with no other step between them."
             )
@@ -220,11 +236,13 @@ class NoisedMean:
     fill: float = 1.0
 
     def at(self, clip: float | None) -> "NoisedMean":
+        """Return this mean at an adaptive clip, if there is one."""
         return self if clip is None else replace(self, mechanism=self.mechanism.at(clip))
 
     def __call__(
         self, messages: Iterator[ArrayDict], like: ArrayDict, rows: int, draws: np.random.Generator
     ) -> ArrayDict:
+        """Sum the messages, add the noise and divide."""
         total = {name: np.zeros(array.shape) for name, array in like.items()}
         for message in messages:
             for name, array in (self.mechanism.clipped(message) if self.clients else message).items():
@@ -235,7 +253,10 @@ class NoisedMean:
 
 @dataclass(frozen=True)
 class SecureSum:
-    """A sum may be unmasked only with `least_replies` shares of noise in it. No value may exceed `limit`."""
+    """The terms of a secure sum.
+
+    It may be unmasked only with `least_replies` shares of noise in it, and no value may exceed `limit`.
+    """
 
     least_replies: int
     colluding: int
@@ -244,6 +265,7 @@ class SecureSum:
     """The one that `limit` is for."""
 
     def at(self, clip: float | None) -> "SecureSum":
+        """Return these terms with the limit scaled to an adaptive clip, if there is one."""
         return self if clip is None else replace(self, limit=self.limit * clip / self.clip, clip=clip)
 
 
@@ -274,6 +296,7 @@ class SideRelease:
     standard_size: float | None
 
     def at_client(self, total: np.ndarray, rows: int, draws: np.random.Generator) -> np.ndarray:
+        """Scale a client's sum to the standard size, if there is one, and add the client's noise."""
         total = np.asarray(total, np.float64)
         if self.standard_size:
             total = total * (self.standard_size / rows)
@@ -282,9 +305,10 @@ class SideRelease:
     def at_server(
         self, replies: Sequence[np.ndarray], draws: np.random.Generator
     ) -> tuple[np.ndarray, float]:
-        """The total, and the SD of its noise."""
+        """Add up the clients' sums and the server's noise. Returns the total and the SD of its noise."""
         total = self.server_noise.noised({"sum": np.sum(replies, axis=0)}, draws)
         return total["sum"], self.noise_sd(len(replies))
 
     def noise_sd(self, clients: int) -> float:
+        """Compute the SD of the noise in the total over this many clients."""
         return math.hypot(self.server_noise.noise_sd, self.client_noise.noise_sd * clients**0.5)

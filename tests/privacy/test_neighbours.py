@@ -27,7 +27,9 @@ SIDES = {NumberHistograms: 2, ImportanceShares: 1}
 def plan_for(batch_size=None, side_counts=None, **privacy):
     settings = Privacy(**{"mechanism": "gaussian", "clip": 1.0, "epsilon": 1, **privacy})
     side = {
-        query.line(): SideBudget(count, query.shares[settings.mechanism], query.zeroed[settings.mechanism])
+        query.budget_key(): SideBudget(
+            count, query.shares[settings.mechanism], query.zeroed[settings.mechanism]
+        )
         for query, count in (side_counts or {}).items()
     }
     plan = PrivacyPlan(settings=settings, batch_size=batch_size, side=side)
