@@ -15,6 +15,7 @@ _STUDY_OPERATIONS = 1e12
 
 
 def on_faster_device(design: Design) -> Design:
+    """Move a study with `device=auto` to the CPU, if it is too small to gain from the GPU."""
     if design.resolved.given.device != "auto" or design.experiment.device == "cpu":
         return design
     resolved = design.resolved
@@ -24,6 +25,7 @@ def on_faster_device(design: Design) -> Design:
 
 
 def _gains_from_gpu(design: Design) -> bool:
+    """Say whether both one step and the whole study have enough operations to be faster on a GPU."""
     experiment, fold = design.experiment, design.folds[0]
     model: Any = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None)).model
     if not hasattr(model, "operations"):  # Only networks run on a GPU.

@@ -39,7 +39,7 @@ class Unreadable(Exception):
 
 
 def plugin_digests(plugin: Plugin, group: str) -> tuple[str, str]:
-    """A digest of the user's own source files behind a plug-in, and one of all that it depends on."""
+    """Digest a plug-in twice: the user's source files behind it, and all that it depends on."""
     target = plugin.load(group)
     walk = _Walk(_package(_module_name(target)))
     walk.add([target, dict(plugin.arguments)])
@@ -57,7 +57,7 @@ def _package(module_name: str) -> str:
 
 
 def _as_array(tensor: Any) -> np.ndarray:
-    """NumPy has no bfloat16."""
+    """Convert a tensor to an array, with floats as float64, since NumPy has no bfloat16."""
     return np.asarray((tensor.double() if tensor.is_floating_point() else tensor).numpy())
 
 
@@ -65,20 +65,23 @@ def _is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
-def _own_search_path() -> list[Path]:
+def _user_search_path() -> list[Path]:
+    """List the folders on the import path that hold no installed packages."""
     return [
-        folder for folder in (Path(each).absolute() for each in ("", *sys.path)) if not _is_installed(folder)
+        folder
+        for folder in (Path(entry).absolute() for entry in ("", *sys.path))
+        if not _is_installed(folder)
     ]
 
 
 class _Walk:
-    """Reaches the user's modules, the code as loaded, and every value that this code refers to.
+    """Digests the user's modules, the code as loaded, and every value that this code refers to.
 
     The user's own code is whatever lies outside installed packages, and the package of the plug-in itself.
     """
 
-    def __init__(self, own_package: str) -> None:
-        self.own_package = own_package
+    def __init__(self, plugin_package: str) -> None:
+        self.plugin_package = plugin_package
         self.digest = hashlib.sha256()
         self.sources: dict[Path, str] = {}
         self._modules: set[str] = set()
@@ -87,15 +90,17 @@ class _Walk:
     def _note(self, *parts: object) -> None:
         self.digest.update(repr(parts).encode())
 
-    def _is_own(self, module_name: str) -> bool:
+    def _is_users(self, module_name: str) -> bool:
+        """Say whether a module is the user's code, and not a library's."""
         package = _package(module_name)
         if package in _LIBRARIES or (package in sys.stdlib_module_names and package != "__main__"):
             return False
         file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-        return package == self.own_package or not _is_installed(Path(file))
+        return package == self.plugin_package or not _is_installed(Path(file))
 
     def _read(self, module_name: str, wanted_for: str) -> None:
-        if module_name in self._modules or not self._is_own(module_name):
+        """Digest the source of a user's module, and of the user's modules that it refers to."""
+        if module_name in self._modules or not self._is_users(module_name):
             return
         self._modules.add(module_name)
         module = sys.modules.get(module_name)
@@ -109,7 +114,10 @@ class _Walk:
                 self._read(_module_name(value), wanted_for)
 
     def _read_file(self, file: Path, root: Path) -> None:
-        """Also what it imports: a constant, or an import inside a function, leaves no global module."""
+        """Digest a source file, and the user's files that it imports.
+
+        Imports are read from the source: a constant, or an import inside a function, leaves no global module.
+        """
         if file in self.sources:
             return
         source = file.read_bytes()
@@ -119,16 +127,17 @@ class _Walk:
             if not isinstance(statement, ast.Import | ast.ImportFrom):
                 continue
             level, origin = getattr(statement, "level", 0), getattr(statement, "module", None)
-            for base in [file.parents[level - 1]] if level else [root, *_own_search_path()]:
+            for base in [file.parents[level - 1]] if level else [root, *_user_search_path()]:
                 for alias in statement.names:
                     place, names = base, f"{origin or ''}.{alias.name}".strip(".").split(".")
                     for part in names:
                         place /= part
-                        for found in (place.with_name(f"{part}.py"), place / "__init__.py"):
-                            if found.is_file() and (level or self._is_own(names[0])):
-                                self._read_file(found, root if level else base)
+                        for candidate in (place.with_name(f"{part}.py"), place / "__init__.py"):
+                            if candidate.is_file() and (level or self._is_users(names[0])):
+                                self._read_file(candidate, root if level else base)
 
     def add(self, value: Any) -> None:
+        """Add any value to the digest, with all that it holds."""
         if isinstance(value, _PLAIN):
             return self._note(value)
         if id(value) in self._seen and not isinstance(value, tuple):
@@ -160,6 +169,7 @@ class _Walk:
         self._note("end")
 
     def _add_state(self, value: Any) -> None:
+        """Add an object by the state that pickle would store."""
         try:
             reduced = value.__reduce_ex__(4)
         except Exception:
@@ -167,6 +177,7 @@ class _Walk:
         self._add_all([reduced] if isinstance(reduced, str) else reduced[1:3])
 
     def _add_code(self, value: Any) -> None:
+        """Add a module, class or function: a library's by name and version, the user's by its code."""
         if isinstance(value, staticmethod | classmethod):
             return self.add(value.__func__)
         if inspect.ismethod(value):
@@ -176,7 +187,7 @@ class _Walk:
         self._note(module_name, name)
         if not hasattr(value, "__module__") and not isinstance(value, ModuleType):
             return None
-        if not self._is_own(module_name):
+        if not self._is_users(module_name):
             return self._note(str(getattr(sys.modules.get(_package(module_name)), "__version__", "")))
         self._read(module_name, name)
         if inspect.isclass(value):
@@ -192,13 +203,16 @@ class _Walk:
             closure = [cell.cell_contents for cell in value.__closure__ or ()]
             self._add_all((value.__defaults__, value.__kwdefaults__, closure, used))
             for module in used.values():
-                if isinstance(module, ModuleType) and self._is_own(module.__name__):
+                if isinstance(module, ModuleType) and self._is_users(module.__name__):
                     self.add({key: vars(module)[key] for key in names if key in vars(module)})
         elif hasattr(value, "__wrapped__"):
             self.add(value.__wrapped__)
 
     def _add_bytecode(self, code: CodeType) -> list[str]:
-        """The file may have changed since it was imported. Returns the names that the code uses."""
+        """Add a function's bytecode, and return the names that it uses.
+
+        The source alone is not enough: the file may have changed since it was imported.
+        """
         names = list(code.co_names)
         # By instruction, since a docstring is a constant that none loads, and shifts the others' numbers.
         for step in dis.get_instructions(code):

@@ -45,6 +45,7 @@ class Identity:
 
 
 def _plain(value: Any) -> Any:
+    """Convert a setting's value to JSON data. Any other object becomes its name."""
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, Integral):
@@ -63,7 +64,10 @@ def _plain(value: Any) -> Any:
 
 
 def _described(plugin: Plugin) -> dict[str, Any]:
-    """An object that the user built shows its plain attributes as its arguments."""
+    """Describe a plug-in as JSON data: its name, target and arguments.
+
+    An object that the user built shows its plain attributes as its arguments.
+    """
     described = dict(_plain(plugin))
     target = plugin.target
     module = getattr(target, "__module__", type(target).__module__)
@@ -77,6 +81,7 @@ def _described(plugin: Plugin) -> dict[str, Any]:
 
 
 def _digest(content: Any) -> str:
+    """Hash JSON data to ten hex digits."""
     # Through text and back, so that 1 and 1.0 are one value.
     same_numbers = json.loads(
         json.dumps(content), parse_int=lambda text: float(text) if len(text) < 15 else text
@@ -85,12 +90,13 @@ def _digest(content: Any) -> str:
 
 
 def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity:
+    """Work out a run's ids and name from its settings, data and code."""
     experiment, baseline = resolved.experiment, resolved.baseline
     parts = {group: getattr(experiment, group) for group in ("partition", "model", "strategy", *GROUPS)}
     settings: dict[str, Any] = {
-        each.name: getattr(experiment, each.name)
-        for each in fields(experiment)
-        if each.name not in keys_deciding(experiment, Decides.NOTHING)
+        setting.name: getattr(experiment, setting.name)
+        for setting in fields(experiment)
+        if setting.name not in keys_deciding(experiment, Decides.NOTHING)
     }
     settings |= {
         "dataset": {**_described(source), "name": dataset.name},
@@ -110,8 +116,8 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
         **settings,
         "dataset": [dataset.name, dataset.checksum],
         "subgroups": {
-            name: digest_of([list(each.categories), each.codes.tolist()])
-            for name, each in dataset.subgroups.items()
+            name: digest_of([list(subgroup.categories), subgroup.codes.tolist()])
+            for name, subgroup in dataset.subgroups.items()
         },
         "start": start_digest(experiment.start),
         "secret": _secret_digest(experiment.privacy, dataset),
@@ -125,12 +131,12 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
             continue
         try:
             code[key], decided[key] = plugin_digests(plugin, group)
-        except Unreadable as what:
+        except Unreadable as unreadable:
             code[key], decided[key] = "unreadable", uuid.uuid4().hex
             warnings.append(
-                f"fedsim cannot read {what}, on which the {group.removesuffix('s')} {plugin.name} depends. "
-                "It could not tell if that changed, so this run is never reused or resumed. Code in a "
-                "module file can be read."
+                f"fedsim cannot read {unreadable}, on which the {group.removesuffix('s')} {plugin.name} "
+                "depends. It cannot detect changes to that, so this run is never reused or resumed. Code in "
+                "a module file can be read."
             )
     if not experiment.model.is_built_in("model"):
         decided["central_model"] = decided["model"]
@@ -158,19 +164,26 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
 
 
 def _secret_digest(privacy: Privacy, dataset: "Dataset") -> str | None:
-    """Another secret gives other noise, and so another run. Real sites have secrets of their own."""
+    """Digest the user's secret, if the run's noise comes from it.
+
+    Another secret gives other noise, and so another run. Real sites have secrets of their own.
+    """
     if not privacy.needs_secret or dataset.at_sites:
         return None
     return secret.derived_key(secret.user_secret(), "id").hex()
 
 
 def _local_only_choices(resolved: Resolved) -> Any:
-    """Where "auto" follows each client's rows, spelling out the pooled rows' value makes another run."""
+    """Return the settings that decide the local-only models, for the id.
+
+    Where "auto" follows each client's rows, spelling out the pooled rows' value makes another run.
+    """
     given = resolved.given
     return not resolved.follows_client_rows or [asdict(given.optimizer), given.rounds, given.local_epochs]
 
 
 def start_digest(path: str | os.PathLike[str] | None) -> str | None:
+    """Hash the file of start weights, if there is one."""
     if path is None:
         return None
     try:
@@ -184,6 +197,7 @@ def start_digest(path: str | os.PathLike[str] | None) -> str | None:
 
 
 def _name(settings: dict[str, Any]) -> str:
+    """Make the readable part of a run folder's name from the main settings."""
     words = [settings[group]["name"] for group in ("dataset", "partition", "strategy")]
     words += [name for group in GROUPS if (name := settings[group]["name"]) != NONE]
     privacy = settings["privacy"]

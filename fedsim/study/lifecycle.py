@@ -53,12 +53,13 @@ class Study:
 
     @property
     def _summary(self) -> dict[str, Any]:
-        """Empty where it is missing or damaged: all that it says can be worked out again."""
+        """The stored summary. It is empty if missing or damaged, since it can be worked out again."""
         with suppress(StoreError):
             return read_summary(self.folder)
         return {}
 
     def _damage(self) -> dict[str, str]:
+        """Say what is wrong with each damaged file in the run's folder."""
         summary = self._summary
         if summary.get("status") in DONE:
             return run_faults(self.folder, summary)
@@ -67,32 +68,36 @@ class Study:
 
     @property
     def computed(self) -> bool:
+        """Whether all results are stored and intact. The report may still be missing."""
         return self._summary.get("status") in DONE and not self._damage()
 
     @property
-    def _drawn(self) -> bool:
+    def _has_report(self) -> bool:
+        """Whether the report is intact, and was drawn by the current code."""
         return self._summary.get("report_code") == report_digest() and not report_faults(self.folder)
 
     @property
     def finished(self) -> bool:
+        """Whether nothing is left to do: the results are stored, and so is the report if one is wanted."""
         complete = self._summary.get("status") == "complete"
-        return complete and (self._drawn or not self.design.experiment.report) and self.computed
+        return complete and (self._has_report or not self.design.experiment.report) and self.computed
 
     def stored(self) -> Run:
         return Run(self.folder)
 
     def reuse(self) -> bool:
-        """Whether it is finished already, which the user is then told."""
+        """Say whether the run is finished already, and if so tell the user that it is reused."""
         if finished := self.finished:
             notice(f"Reusing the finished run in {self.folder}.")
             then, now = self._summary["versions"], versions()
             if other := [f"{name} {then[name]}" for name in now if then.get(name, now[name]) != now[name]]:
-                notice(f"Note: It was made with {', '.join(other)}. To run it anew, remove its folder.")
+                notice(f"Note: It was made with {', '.join(other)}. To run it again, remove its folder.")
             self._warn(shown=[])
         return finished
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Lock the run's folder for the block, or refuse if another process is writing it."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             held = FileLock(self.folder / ".lock").acquire(blocking=False)
@@ -109,6 +114,10 @@ class Study:
 
     @contextmanager
     def computing(self, shared: Path | None, consortium: Consortium) -> Iterator[Workspace]:
+        """Start or resume the run, and open its workspace for the block.
+
+        A failure is stored in the summary.
+        """
         design, experiment, jobs = self.design, self.design.experiment, Jobs(self.folder / JOBS, shared)
         summary = first_summary(design, self.identity, self.notices, self.warnings)
         self._announce(summary, in_sweep=shared is not None)
@@ -140,6 +149,7 @@ class Study:
         )
 
     def finish(self) -> None:
+        """Delete the stored jobs, draw the report, and mark the run as complete."""
         shutil.rmtree(self.folder / JOBS, ignore_errors=True)
         drawn = {}
         if self.design.experiment.report:
@@ -157,12 +167,16 @@ class Study:
         write_summary(self.folder, read_summary(self.folder) | entries | more)
 
     def _warn(self, shown: list[str]) -> None:
+        """Print the run's warnings, except those already `shown`."""
         for warning in self._summary["warnings"]:
             if warning not in shown:
                 notice(f"Warning: {warning}")
 
     def _announce(self, summary: dict[str, Any], in_sweep: bool) -> None:
-        """A sweep shows how its data were read once, before its first run."""
+        """Tell the user whether the run starts or resumes, with its notices and warnings.
+
+        A sweep shows how its data were read once, before its first run.
+        """
         if damage := self._damage():
             notice(f"In {self.folder}, {in_words(damage)}. Computing the run again.")
         elif self._summary:
@@ -173,17 +187,18 @@ class Study:
             notice(f"Starting {self.folder}")
         if not in_sweep:
             self.show_reading()
-        for each in self.notices:
-            notice(f"Note: {each}")
-        for each in self.warnings:
-            if each not in self.design.dataset.warnings:
-                notice(f"Warning: {each}")
+        for note in self.notices:
+            notice(f"Note: {note}")
+        for warning in self.warnings:
+            if warning not in self.design.dataset.warnings:
+                notice(f"Warning: {warning}")
 
     def show_reading(self) -> None:
+        """Print how each column was read, and the data's warnings."""
         if reading := self.design.dataset.reading:
             columns = table.Table("Column", "Read as", "Detail", box=None)
             for entry in reading:
                 columns.add_row(*(text.Text(str(entry[key])) for key in ("column", "read_as", "detail")))
             notice(columns)
-        for each in self.design.dataset.warnings:
-            notice(f"Warning: {each}")
+        for warning in self.design.dataset.warnings:
+            notice(f"Warning: {warning}")

@@ -24,6 +24,7 @@ def write_results(folder: Path, results: Results) -> dict[str, Any]:
 def write_model(
     folder: Path, model: ModelId, encoded: EncodedFold, weights: ArrayDict, run: Identity
 ) -> None:
+    """Write a model's weights, and beside them what is needed to rebuild it."""
     stem, plugin = folder / "models" / f"fold{encoded.fold.index}-{model.name}", encoded.plugin
     write_weights(stem.with_suffix(".safetensors"), encoded.fitted | weights)
     about = {

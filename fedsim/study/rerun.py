@@ -1,4 +1,4 @@
-"""Why a study that was run before starts anew."""
+"""Why a study that was run before is not reused."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -10,11 +10,11 @@ from fedsim.store.folder import SUMMARY, read_summary
 
 
 def why_anew(folder: Path, summary: Mapping[str, Any]) -> str | None:
-    """What has changed since the newest run beside `folder` for which the user gave the same settings."""
+    """Say what has changed since the newest run beside `folder` that was given the same settings."""
     now = _described(summary)
-    beside = (each.parent for each in folder.parent.glob(f"{summary['name']}-*/{SUMMARY}"))
-    earlier = {each: found for each in beside if each != folder and (found := _stored(each))}
-    for other in sorted(earlier, key=lambda each: earlier[each]["created"], reverse=True):
+    beside = (file.parent for file in folder.parent.glob(f"{summary['name']}-*/{SUMMARY}"))
+    earlier = {run: described for run in beside if run != folder and (described := _stored(run))}
+    for other in sorted(earlier, key=lambda run: earlier[run]["created"], reverse=True):
         then = earlier[other]
         differing = [
             key for key, value in now["settings"].items() if then["settings"].get(key, value) != value
@@ -30,6 +30,7 @@ def why_anew(folder: Path, summary: Mapping[str, Any]) -> str | None:
 
 
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Name each change between two runs that their settings do not show."""
     if then["data"] != now["data"]:
         yield "the data, or how they are read"
     if not then["decided_by"]:
@@ -50,6 +51,7 @@ def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=20_000)  # each run of a sweep looks at all the others
 def _stored(folder: Path) -> dict[str, Any] | None:
+    """Read and describe an earlier run's summary. None if it cannot be read."""
     try:
         return _described(read_summary(folder))
     except (StoreError, KeyError):
@@ -57,22 +59,26 @@ def _stored(folder: Path) -> dict[str, Any] | None:
 
 
 def _described(summary: Mapping[str, Any]) -> dict[str, Any]:
+    """Take from a summary what two runs are compared by."""
     settings = dict(_flat(summary["settings"]))
-    own = ("dataset.", "strategy.", "hooks", "partition.name", "privacy.mechanism")
+    always_given = ("dataset.", "strategy.", "hooks", "partition.name", "privacy.mechanism")
     chosen = {"explain", *summary["chosen"], *(f"{key}.name" for key in summary["chosen"])}
     return {
         "created": summary["created"],
         "data": summary["data_checksum"],
         "decided_by": summary.get("decided_by"),
         "settings": settings,
-        "given": {key for key in settings if key in chosen or key.startswith(own)},
+        "given": {key for key in settings if key in chosen or key.startswith(always_given)},
     }
 
 
 def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """By dotted key, as on the command line. A group that is on is true, and one that is off is None."""
+    """Yield the settings by dotted key, as on the command line.
+
+    A group that is on is true, and one that is off is None.
+    """
     for key, value in settings.items():
         if isinstance(value, Mapping):
             inner = {**value, **value.get("arguments", {})}
-            yield from ((f"{key}.{name}", each) for name, each in inner.items() if name != "arguments")
+            yield from ((f"{key}.{name}", item) for name, item in inner.items() if name != "arguments")
         yield key, sorted(value) if key == "hooks" else isinstance(value, Mapping) or value

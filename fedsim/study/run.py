@@ -119,6 +119,7 @@ def run_study(study: "Study", consortium: "Consortium | None" = None, shared: Pa
 def _train_and_analyse(
     study: "Study", design: "Design", workspace: "Workspace", listener: "RoundListener"
 ) -> "Results":
+    """Prepare, train, store and analyse each fold, and return the analyses' results."""
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
     from fedsim.study.outputs import write_model
     from fedsim.training.prepare import prepare_fold
@@ -133,7 +134,7 @@ def _train_and_analyse(
             trainings = train_models(encodings, workspace, listener)
             personal = train_personal(encodings[FEDERATED], trainings[FEDERATED][0], workspace)
             encodings = {**encodings, **dict.fromkeys(personal, encodings[FEDERATED])}
-            trainings = {**trainings, **{model: [each] for model, each in personal.items()}}
+            trainings = {**trainings, **{model: [training] for model, training in personal.items()}}
             for model, (training, *_) in trainings.items():
                 write_model(study.folder, model, encodings[model], training.weights, study.identity)
             for analysis in analyses:

@@ -35,13 +35,17 @@ _DECIDES_NOTHING = (
 
 
 def _is_text(node: object) -> bool:
+    """Say whether a statement is a bare constant, such as a docstring."""
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _outline(node: object) -> object:
-    """Unlike `ast.dump`, it leaves out empty fields, of which a later Python has more."""
+    """Reduce a syntax tree to nested lists, without docstrings and error messages.
+
+    Unlike `ast.dump`, it leaves out empty fields, of which a later Python has more.
+    """
     if isinstance(node, list):
-        return [_outline(each) for each in node if not _is_text(each)]
+        return [_outline(child) for child in node if not _is_text(child)]
     if not isinstance(node, ast.AST):
         return node
     if isinstance(node, ast.Constant):
@@ -51,7 +55,7 @@ def _outline(node: object) -> object:
         if raised.endswith("Error"):
             return ["Raise", raised]
     fields = ((name, getattr(node, name, None)) for name in node._fields if name != "ctx")
-    return [type(node).__name__, *((name, _outline(each)) for name, each in fields if each)]
+    return [type(node).__name__, *((name, _outline(child)) for name, child in fields if child)]
 
 
 def digest_of(*parts: object) -> str:
@@ -59,39 +63,43 @@ def digest_of(*parts: object) -> str:
 
 
 def code_digest(tree: ast.AST) -> str:
+    """Digest what a module's code does."""
     return digest_of(_outline(tree))
 
 
 @functools.cache
 def _file_digests() -> dict[str, str]:
+    """Digest the code of each of fedsim's files, with a cache on disk."""
     sources = {path.relative_to(ROOT).as_posix(): path.read_bytes() for path in ROOT.rglob("*.py")}
     texts = {name: hashlib.sha256(sources[name]).hexdigest() for name in sorted(sources)}
     # Parsing takes about a second, so its results are kept beside Python's own.
-    kept, known = ROOT / "__pycache__" / "code.safetensors", {}
+    cache_file, known = ROOT / "__pycache__" / "code.safetensors", {}
     with suppress(StoreError):
-        known = read_record(kept).get(texts["study/source.py"], {})
-    found = {text: known.get(text) or code_digest(ast.parse(sources[name])) for name, text in texts.items()}
-    if found != known:
+        known = read_record(cache_file).get(texts["study/source.py"], {})
+    digests = {text: known.get(text) or code_digest(ast.parse(sources[name])) for name, text in texts.items()}
+    if digests != known:
         with suppress(StoreError):
-            write_record(kept, {texts["study/source.py"]: found})
-    return {name: found[text] for name, text in texts.items()}
+            write_record(cache_file, {texts["study/source.py"]: digests})
+    return {name: digests[text] for name, text in texts.items()}
 
 
 @functools.cache
 def deciding_code() -> dict[str, str]:
-    """A digest of each of fedsim's packages, as far as it decides results."""
+    """Digest each of fedsim's packages, as far as it decides results."""
     packages = defaultdict(list)
     for name, digest in _file_digests().items():
         if not name.startswith(_DECIDES_NOTHING):
             packages[name.partition("/")[0].removesuffix(".py")].append((name, digest))
-    return {package: digest_of(own) for package, own in packages.items()}
+    return {package: digest_of(files) for package, files in packages.items()}
 
 
 def fedsim_digest() -> str:
+    """Digest all of fedsim's code that decides results."""
     return digest_of(deciding_code())
 
 
 @functools.cache
 def report_digest() -> str:
+    """Digest the report's code and templates."""
     code = [digest for name, digest in _file_digests().items() if name.startswith("report/")]
     return digest_of(code, [path.read_text("utf-8") for path in sorted(ROOT.glob("report/**/*.html"))])

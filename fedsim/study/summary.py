@@ -36,12 +36,14 @@ def _version(package: str) -> str | None:
 
 @functools.cache
 def versions() -> dict[str, str | None]:
+    """Return the versions of Python and of the packages that can change results."""
     return {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
 
 
 def first_summary(
     design: Design, identity: Identity, notices: Sequence[str], warnings: Sequence[str]
 ) -> dict[str, Any]:
+    """Make the summary of a run that is about to start."""
     dataset, experiment = design.dataset, design.experiment
     natural = experiment.partition.target == "natural"
     return {
@@ -55,7 +57,9 @@ def first_summary(
         "decided_by": identity.decided_by,
         "features": dataset.features,
         **dataset.task.to_json(),
-        "client_names": dataset.site_names if natural else [str(each) for each in range(experiment.clients)],
+        "client_names": dataset.site_names
+        if natural
+        else [str(client) for client in range(experiment.clients)],
         "attackers": [attackers(experiment.attack, fold.cohorts) for fold in design.folds],
         "warnings": warnings,
         "notices": notices,

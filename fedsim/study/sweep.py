@@ -49,6 +49,7 @@ class SweepResult:
     folders: list[Path]
 
     def failure_lines(self) -> list[str]:
+        """List the failed runs and their causes, as lines to print."""
         count = f"{len(self.failures)} of {len(self.failures) + len(self.runs)} runs failed:"
         return [count, *(f"  {label}: {cause}" for label, cause in self.failures)] if self.failures else []
 
@@ -101,7 +102,7 @@ def run_all(experiments: Iterable[Experiment]) -> list[Run]:
     if not given:
         return []
     with collected_seldom(), seeded_globals(generator(0, "imports")):  # some libraries draw on import
-        outcome = run_sweep([(f"experiments[{index}]", each) for index, each in enumerate(given)])
+        outcome = run_sweep([(f"experiments[{index}]", experiment) for index, experiment in enumerate(given)])
     if outcome.failures:
         raise SweepError("\n".join(outcome.failure_lines()), outcome.runs)
     by_folder = {run.folder: run for run in outcome.runs}
@@ -117,7 +118,10 @@ class SweepError(TrainingError):
 
 
 def run_sweep(studies: Sequence[tuple[str, Experiment]], launcher: Launcher | None = None) -> SweepResult:
-    """`studies` pairs each experiment with the words that set it apart."""
+    """Check all studies, run those that are not finished, and collect the runs and failures.
+
+    `studies` pairs each experiment with the words that set it apart.
+    """
     given = _check(studies)
     checked = list({study.folder: study for study in given}.values())
     todo = [study for study in checked if not study.finished]
@@ -141,7 +145,10 @@ def run_sweep(studies: Sequence[tuple[str, Experiment]], launcher: Launcher | No
 
 
 def _check(studies: Sequence[tuple[str, Experiment]]) -> list[_Checked]:
-    """An entry for each study; those that are one run share theirs. Each reading of data is shown once."""
+    """Check every study before any trains, and return an entry for each.
+
+    Studies that are one run share their entry. Each reading of data is shown once.
+    """
     by_folder: dict[Path, _Checked] = {}
     given, readings = [], set()
     with bar("Checking runs", len(studies)) as advance:
@@ -150,7 +157,7 @@ def _check(studies: Sequence[tuple[str, Experiment]]) -> list[_Checked]:
                 study = prepare(experiment)
             except FedsimError as error:
                 raise type(error)(f"In the run {label}: {error}" if label else str(error)) from None
-            finished = study.finished and experiment.on_round is None  # else it is told the stored rounds
+            finished = study.finished and experiment.on_round is None  # else it gets the stored rounds
             checked = _Checked(label or study.identity.name, experiment, study.folder, finished)
             given.append(by_folder.setdefault(study.folder, checked))
             reading = repr((study.design.dataset.reading, study.design.dataset.warnings))
@@ -163,6 +170,7 @@ def _check(studies: Sequence[tuple[str, Experiment]]) -> list[_Checked]:
 
 
 def _headline(given: int, distinct: int, todo: int) -> str:
+    """Say how many runs a sweep has, and how many of them are finished."""
     line = f"Sweep of {distinct} {'run' if distinct == 1 else 'runs'}"
     if distinct < given:
         line += f" ({given - distinct} more would differ only in settings without effect)"
@@ -170,7 +178,10 @@ def _headline(given: int, distinct: int, todo: int) -> str:
 
 
 def _run(studies: Sequence[_Checked], scratch: Path, started: float, index: int) -> Path | Failure:
-    """One study's folder, or why it failed. Processes count the finished studies by marks in `scratch`."""
+    """Run one study, and return its folder or why it failed.
+
+    Processes count the finished studies by marks in `scratch`.
+    """
     study, count = studies[index], len(studies)
     notice(f"Run {index + 1} of {count}: {study.label}")
     remove_if_orphaned(scratch)
@@ -195,13 +206,17 @@ def _run(studies: Sequence[_Checked], scratch: Path, started: float, index: int)
 
 
 def _duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes or hours."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
 def report_sweep(outcome: SweepResult, workers: int | None) -> Path:
-    """Its folder is named after the failed runs too, so that the page is replaced once they succeed."""
+    """Draw one report over a sweep's runs.
+
+    Its folder is named after the failed runs too, so that the page is replaced once they succeed.
+    """
     from fedsim.report.build import build_report
 
     ids = " ".join(sorted({folder.name.rpartition("-")[2] for folder in outcome.folders}))

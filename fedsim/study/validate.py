@@ -17,6 +17,7 @@ from fedsim.validation import is_auto
 
 
 def check_settings(experiment: Experiment) -> None:
+    """Refuse settings that are wrong whatever the data."""
     if not isinstance(experiment, Experiment):
         raise SettingsError(f"Give a fedsim.Experiment, or what fedsim.compose returns, not {experiment!r}.")
     if experiment.explain and experiment.explain.private_importance and not experiment.privacy.enabled:
@@ -49,7 +50,8 @@ def check_settings(experiment: Experiment) -> None:
 
 
 def _require_writable(output: Path) -> None:
-    nearest = next(each for each in (output, *output.absolute().parents) if os.path.lexists(each))
+    """Refuse an output folder that cannot be written."""
+    nearest = next(folder for folder in (output, *output.absolute().parents) if os.path.lexists(folder))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

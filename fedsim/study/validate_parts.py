@@ -51,7 +51,7 @@ def check_parts(design: Design) -> tuple[list[str], list[str]]:
 
 
 def _slow_path(encoded: EncodedFold) -> list[str]:
-    """One line, where a network does not get the kernels though the settings allow them."""
+    """Return a notice if a network cannot use the fast kernels although the settings allow them."""
     experiment, model = encoded.design.experiment, encoded.model
     if not (experiment.fast and experiment.device == "cpu" and hasattr(model, "why_slow")):
         return []
@@ -64,13 +64,15 @@ def _slow_path(encoded: EncodedFold) -> list[str]:
         why = "its rows are augmented, or read as they are needed"
     elif not why and needs_autograd(rule):
         why = f"the client rule of {experiment.strategy.name} overrides losses, penalty or gradients"
-    line = (
+    if not why:
+        return []
+    return [
         f"The model {encoded.plugin.name} takes the slow path, plain PyTorch, since {why} (docs/models.md)."
-    )
-    return [line] * bool(why)
+    ]
 
 
 def _build_parts(design: Design) -> tuple[EncodedFold, list[str]]:
+    """Build and check the hooks, the model and the federation. Returns the first fold and warnings."""
     for name, plugin in dict(design.experiment.hooks).items():
         _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
     encoded = _federated_encoding(design)
@@ -98,7 +100,7 @@ def _check_start(encoded: EncodedFold) -> None:
 
 
 def check_federation(encoded: EncodedFold) -> list[str]:
-    """The model, the clients' options and the strategy against each other and the privacy plan."""
+    """Check the model, the clients' options and the strategy against each other and the privacy plan."""
     design, experiment, plan, model = (
         encoded.design,
         encoded.design.experiment,
@@ -112,9 +114,9 @@ def check_federation(encoded: EncodedFold) -> list[str]:
     if plan.enabled:
         if not isinstance(model, AuditedModel if experiment.privacy.audit else PrivateModel):
             need = "be audited" if experiment.privacy.audit else "train under privacy"
-            raise SettingsError(f"The model {encoded.plugin.name} cannot {need}. Take another.")
+            raise SettingsError(f"The model {encoded.plugin.name} cannot {need}. Choose another model.")
         model.check_private(experiment.optimizer, at_client.sgd)
-    offered = min(offered_clients(each, at_server) for each in design.folds)
+    offered = min(offered_clients(fold, at_server) for fold in design.folds)
     build_strategy(experiment.strategy, shared, offered)  # a second must be a new one
     strategy = build_strategy(experiment.strategy, shared, offered)
     if model.trains_on_sums and not plan.enabled:
@@ -125,6 +127,7 @@ def check_federation(encoded: EncodedFold) -> list[str]:
 
 
 def design_warnings(design: Design) -> list[str]:
+    """Warn of settings that will run, but may give misleading results."""
     experiment, plan, dataset, warnings = design.experiment, design.plan, design.dataset, []
     cohorts = design.folds[0].cohorts
     if plan.enabled and experiment.balance_classes and dataset.class_weights is None:
@@ -158,11 +161,15 @@ def design_warnings(design: Design) -> list[str]:
             "no client. No model trains on those, the central one included."
         )
     if experiment.stop_on == "test":
-        warnings.append("Training stops by watching the test rows (stop_on=test), which flatters the scores.")
+        warnings.append(
+            "Early stopping watches the test rows (stop_on=test), so the test scores are too optimistic. "
+            "Use stop_on=validation."
+        )
     return warnings
 
 
 def _hides_target(design: Design) -> bool:
+    """Say whether the noise would drown the histogram that finds the target's magnitude."""
     if design.plan.side_counts.get("target", 0) < 2:
         return False
     sizes = design.folds[0].sizes[design.folds[0].cohorts.members]
@@ -181,7 +188,7 @@ def blank_histograms(query: SumQuery) -> Released:
 
 
 def _federated_encoding(design: Design) -> EncodedFold:
-    """The first fold with an encoder of the right shape."""
+    """Prepare the first fold with an encoder of the federated model's shape, at no privacy cost."""
     experiment, fold = design.experiment, design.folds[0]
     exact = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None))
     if not design.private_preprocessing:
@@ -200,6 +207,7 @@ def _federated_encoding(design: Design) -> EncodedFold:
 
 
 def _check_hook(name: str, hook: object) -> None:
+    """Refuse a hook with the wrong signature, or a wrong `every`."""
     try:
         inspect.signature(hook).bind(*_HOOK_INTERFACE.split(","))  # type: ignore[arg-type]
     except TypeError as error:
@@ -211,7 +219,10 @@ def _check_hook(name: str, hook: object) -> None:
 
 
 def check_clients(design: Design, model: Model, shared: ArrayDict) -> None:
-    """A user's attack or compressor is tried once, on the `shared` start weights as an update."""
+    """Check the attack, the compression and the stragglers.
+
+    A user's attack or compressor is tried once, on the `shared` start weights as an update.
+    """
     sender = Sender(0, 0, lambda purpose: generator(0, purpose), {})
     _check_attack(design, model, shared, sender)
     _check_compression(design, model, shared, sender)
@@ -219,6 +230,7 @@ def check_clients(design: Design, model: Model, shared: ArrayDict) -> None:
 
 
 def check_personal(design: Design, model: Model, start: ArrayDict, has_rule: bool) -> None:
+    """Refuse personal models that cannot work with this model, split, strategy or privacy."""
     experiment = design.experiment
     if (method := built_option(experiment.personal, "personal")) is None:
         return
@@ -244,7 +256,7 @@ def check_personal(design: Design, model: Model, start: ArrayDict, has_rule: boo
 
 
 def refuse_without_steps(design: Design, model: Model, setting: str) -> None:
-    """For a setting that needs clients who train, and send an update."""
+    """Refuse a setting that needs local training, where clients send only sums."""
     if model.trains_on_sums:
         raise SettingsError(
             f"{setting} cannot apply to model={design.experiment.model.name}: its clients send sums over "
@@ -259,6 +271,7 @@ def refuse_without_steps(design: Design, model: Model, setting: str) -> None:
 
 
 def _refuse_masked(design: Design, setting: str, reason: str) -> None:
+    """Refuse a setting under secure aggregation."""
     if design.plan.enabled and design.plan.settings.trust == "secagg":
         raise SettingsError(
             f"{setting} cannot apply under privacy.trust=secagg: {reason}. Use privacy.trust=local or "
@@ -267,6 +280,7 @@ def _refuse_masked(design: Design, setting: str, reason: str) -> None:
 
 
 def _check_attack(design: Design, model: Model, update: ArrayDict, sender: Sender) -> None:
+    """Try the attack once, and refuse it where it cannot apply."""
     plugin, fold = design.experiment.attack, design.folds[0]
     if (attack := built_option(plugin, "attack")) is None:
         return
@@ -288,6 +302,7 @@ def _check_attack(design: Design, model: Model, update: ArrayDict, sender: Sende
 
 
 def _check_compression(design: Design, model: Model, update: ArrayDict, sender: Sender) -> None:
+    """Try the compressor once, and refuse it where it cannot apply."""
     if (compress := compression_of(design.experiment)) is None:
         return
     name = design.experiment.compression.name
@@ -302,6 +317,7 @@ def _check_compression(design: Design, model: Model, update: ArrayDict, sender: 
 
 
 def _check_stragglers(design: Design, model: Model) -> None:
+    """Refuse stragglers where a turn has no work that could be cut short."""
     experiment = design.experiment
     if not experiment.stragglers:
         return
@@ -318,7 +334,7 @@ _TRIAL_ROWS = 16
 
 
 def check_module(encoded: EncodedFold) -> list[str]:
-    """Returns warnings."""
+    """Try a user's torch module on a few rows, and return warnings."""
     design, model, name = encoded.design, encoded.model, encoded.plugin.name
     dataset, explain = design.dataset, design.experiment.explain
     _refuse_for_rows(encoded)
@@ -336,8 +352,9 @@ def check_module(encoded: EncodedFold) -> list[str]:
     if explain and explain.method in ("expected_gradients", "gradient"):
         blind = encoded.encoder.to_columns(module_checks.without_gradient(module, x)[None])[0]
         if names := [f"'{dataset.features[place]}'" for place in np.flatnonzero(blind)]:
+            shown = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
             warnings.append(
-                f"The model {name} uses {', '.join(names[:5])}{' and more' * (len(names) > 5)} through an "
+                f"The model {name} uses {shown} through an "
                 "embedding, a comparison or another step with no gradient. So gradients give them an "
                 "importance of 0, which is wrong, and more samples cannot help. Use "
                 "explain.method=permutation."
@@ -346,6 +363,7 @@ def check_module(encoded: EncodedFold) -> list[str]:
 
 
 def _refuse_for_rows(encoded: EncodedFold) -> None:
+    """Refuse settings that need real numbers in memory, where the rows are integers or read lazily."""
     experiment, dataset, model = encoded.design.experiment, encoded.design.dataset, encoded.model
     lazy, explain = isinstance(dataset.rows, LazyRows), experiment.explain
     if not (lazy or dataset.holds_integers):

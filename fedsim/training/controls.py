@@ -1,13 +1,13 @@
 """The controls of one fold: models that each lack one more of the things that set the federated one apart.
 
-    central -> matched -> alike -> unclipped -> clipped -> federated
-         schedule  averaging  heterogeneity  clipping   noise
+    central -> matched  ->  iid  ->  unclipped -> clipped -> federated
+         schedule   averaging  heterogeneity  clipping    noise
 
 Without noise the federated model is the unclipped one. Faults lengthen the chain at its end, by a control for
 each that the study has:
 
-    uncompressed -> punctual -> honest -> federated
-          compression   stragglers   attack
+    uncompressed -> no stragglers -> honest -> federated
+          compression       stragglers    attack
 
 Each control trains from the seeds of the floors, by the federated model's settings. None is stored or scored.
 """
@@ -30,11 +30,12 @@ from fedsim.training.prepare import prepare_privately
 from fedsim.training.simulated import SimulatedClients
 from fedsim.training.train import Job, train_federated, trainings_at_once
 from fedsim.training.workspace import Workspace
-from fedsim.types import ALIKE, CLIPPED, FEDERATED, MATCHED, TRAIN, UNCLIPPED, WITHOUT, ArrayDict, ModelId
+from fedsim.types import CLIPPED, FEDERATED, IID, MATCHED, TRAIN, UNCLIPPED, WITHOUT, ArrayDict, ModelId
 
 _WITHOUT_STRATEGY = (
     "The strategy did not run with all rows at one client ({}), so the matched control trains without it. "
-    "Whatever it does beside averaging counts as an effect of federation on the explanations."
+    "Anything that the strategy does besides averaging then counts as an effect of federation on the "
+    "explanations."
 )
 
 
@@ -48,6 +49,7 @@ class Controls:
 
 
 def train_controls(encodings: Encodings, workspace: Workspace) -> Controls:
+    """Train each control of a fold, once for each seed. A control that fails leaves a warning."""
     federated, controls = encodings[FEDERATED], Controls()
     explain = federated.design.experiment.explain
     if not (explain and explain.floors):
@@ -68,8 +70,8 @@ def train_controls(encodings: Encodings, workspace: Workspace) -> Controls:
             controls.encodings[model] = encoded
         except Exception as error:
             controls.warnings.append(
-                f"The {model.kind} control could not be trained in fold {encoded.fold.index}, so its "
-                f"comparisons of explanations leave that fold out ({_reason(error)})."
+                f"The {model.kind_in_words} control could not be trained in fold {encoded.fold.index}, so "
+                f"its comparisons of explanations leave that fold out ({_reason(error)})."
             )
     return controls
 
@@ -79,32 +81,36 @@ def _reason(error: Exception) -> str:
 
 
 def _encodings(federated: EncodedFold, workspace: Workspace) -> dict[ModelId, EncodedFold]:
-    """Under privacy they keep its protocol, and scale as it does, but with no noise in the statistics."""
+    """Prepare the fold for each control up to the clipped one.
+
+    Under privacy they keep its protocol, and scale as it does, but with no noise in the statistics.
+    """
     design, plan = federated.design, federated.design.plan
     if plan.settings.trust == "secagg":  # With no noise to share out, a secure sum is only a slower sum.
         plan = replace(plan, settings=replace(plan.settings, trust="central"))
     every_row = replace(federated.fold, groups=None)  # To bound a group's rows is a part of clipping.
     unclipped = replace(federated, design=replace(design, plan=plan.without_noise()), fold=every_row)
     if not plan.settings.noisy:
-        return {MATCHED: unclipped, ALIKE: unclipped}
+        return {MATCHED: unclipped, IID: unclipped}
     if design.private_preprocessing:
         clients = SimulatedClients.of_fold(unclipped.design, every_row, workspace.engine)
         unclipped = prepare_privately(unclipped.design, every_row, clients)
     only_clips = replace(design, plan=plan.clipping_only())
     clipped = replace(unclipped, design=only_clips, fold=federated.fold, cap=federated.cap)
-    return {MATCHED: unclipped, ALIKE: unclipped, UNCLIPPED: unclipped, CLIPPED: clipped}
+    return {MATCHED: unclipped, IID: unclipped, UNCLIPPED: unclipped, CLIPPED: clipped}
 
 
 def _with_fewer_faults(federated: EncodedFold) -> dict[ModelId, EncodedFold]:
+    """Prepare a control for each fault, which lacks that fault and those after it."""
     faults = faults_of(federated.design.experiment)
     return {
-        WITHOUT[fault]: federated.with_settings(**{each: WITHOUT_FAULTS[each] for each in faults[at:]})
+        WITHOUT[fault]: federated.with_settings(**{later: WITHOUT_FAULTS[later] for later in faults[at:]})
         for at, fault in enumerate(faults)
     }
 
 
 def shared_as(model: ModelId, design: Design, workspace: Workspace) -> str:
-    """The id under which a sweep's studies share a control. One with noise is its study's own."""
+    """Return the id under which a sweep's studies share a control. One with noise is its study's own."""
     if model == CLIPPED and design.plan.grouped:  # Its cap follows the noise.
         return ""
     return "" if model in WITHOUT.values() and design.plan.settings.noisy else workspace.controls_id
@@ -117,6 +123,7 @@ def _with_fedavg(encoded: EncodedFold) -> EncodedFold:
 def _train(
     model: ModelId, encoded: EncodedFold, workspace: Workspace, seeds: int, variant: str = ""
 ) -> list[ArrayDict]:
+    """Train one control from each seed, and return the weights."""
     design = encoded.design
 
     def train(job: Job) -> ArrayDict:
@@ -125,20 +132,24 @@ def _train(
     fold = _one_client(encoded) if model == MATCHED else encoded.fold
 
     def replicated(replicate: int) -> ArrayDict:
+        """Train the control from one seed, as a stored job."""
         seed = replicate_seed(design.experiment.seed, replicate)
-        arranged = replace(encoded, fold=_drawn_alike(design, fold, seed) if model == ALIKE else fold)
+        arranged = replace(encoded, fold=_with_iid_clients(design, fold, seed) if model == IID else fold)
         key = f"controls-fold{fold.index}-{model.name}{variant}-seed{replicate}"
-        job = Job(arranged, workspace, key, f"the {model.kind} control, seed {replicate + 1}", seed)
+        job = Job(arranged, workspace, key, f"the {model.kind_in_words} control, seed {replicate + 1}", seed)
         weights = workspace.jobs.once(key, partial(train, job), shared_as(model, design, workspace))
         job.checkpoint.unlink(missing_ok=True)
         return weights
 
-    found = side_by_side(replicated, range(1 if encoded.seedless else seeds), trainings_at_once(encoded))
-    return found * seeds if encoded.seedless else found
+    by_seed = side_by_side(replicated, range(1 if encoded.seedless else seeds), trainings_at_once(encoded))
+    return by_seed * seeds if encoded.seedless else by_seed
 
 
 def _one_client(encoded: EncodedFold) -> Fold:
-    """Central training as a federation of one, which keeps the strategy's optimizer and the stopping rule."""
+    """Give all rows to one client, which trains at the federation's pace.
+
+    As a federation of one it keeps the strategy's optimizer and the stopping rule.
+    """
     experiment, fold = encoded.design.experiment, encoded.fold
     by_size = round_steps(encoded, encoded.design.plan, encoded.model)[0].tells_size
     schedule = (experiment.rounds, experiment.local_epochs, experiment.optimizer.batch_size)
@@ -147,16 +158,19 @@ def _one_client(encoded: EncodedFold) -> Fold:
     return replace(fold, owners=np.zeros_like(fold.owners), cohorts=cohorts, pace=pace)
 
 
-def _drawn_alike(design: Design, fold: Fold, seed: int) -> Fold:
-    """Each seed draws clients of its own, so that the luck of one draw does not pass for an effect."""
+def _with_iid_clients(design: Design, fold: Fold, seed: int) -> Fold:
+    """Deal the fold's training rows to IID clients of the same sizes.
+
+    Each seed draws clients of its own, so that the luck of one draw does not pass for an effect.
+    """
     train, owners = fold.positions(TRAIN), fold.owners.copy()
     groups = train if design.dataset.groups is None else design.dataset.groups[train]
-    owners[train] = drawn_alike(fold.sizes, groups, generator(seed, "clients drawn alike", fold.index))
+    owners[train] = iid_owners(fold.sizes, groups, generator(seed, "clients drawn alike", fold.index))
     return replace(fold, owners=owners)
 
 
-def drawn_alike(sizes: np.ndarray, groups: np.ndarray, draws: np.random.Generator) -> np.ndarray:
-    """A client for each row, at random. Groups stay whole, so `sizes` are met to within a group."""
+def iid_owners(sizes: np.ndarray, groups: np.ndarray, draws: np.random.Generator) -> np.ndarray:
+    """Draw a client for each row at random. Groups stay whole, so `sizes` are met to within a group."""
     _, group, counts = np.unique(groups, return_inverse=True, return_counts=True)
     order, members = draws.permutation(len(counts)), np.flatnonzero(sizes)
     ends = np.searchsorted(counts[order].cumsum(), sizes[members].cumsum()) + 1

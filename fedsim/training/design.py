@@ -50,42 +50,46 @@ class Fold:
 
     @cached_property
     def _first_of_each_record(self) -> np.ndarray:
+        """The position of each training record's first row."""
         train = self.positions(TRAIN)
         return train if self.groups is None else train[np.unique(self.groups[train], return_index=True)[1]]
 
     def records(self, client: int) -> Records | None:
-        """A client's training records. None where they are just its rows."""
+        """Return a client's training records. None where they are just its rows."""
         if self.groups is None:
             return None
         groups, of_rows = np.unique(self.groups[self.positions(TRAIN, client)], return_inverse=True)
         return Records(of_rows, len(groups))
 
     def with_one_row_a_record(self) -> "Fold":
-        """The fold in which only each record's first row trains. Its `sizes` are the same."""
+        """Return the fold in which only each record's first row trains. Its `sizes` are the same."""
         splits = np.where(self.splits == TRAIN, UNUSED, self.splits).astype(np.int8)
         splits[self._first_of_each_record] = TRAIN
         return replace(self, splits=splits, groups=None)
 
     def positions(self, split: int, client: int | None = None) -> np.ndarray:
-        """Where a split's rows lie in the data set: all of them, or one client's."""
+        """Return the positions in the data set of a split's rows: all of them, or one client's."""
         return np.flatnonzero(self.splits == split) if client is None else self.by_client(split)[client]
 
     def by_client(self, split: int) -> list[np.ndarray]:
+        """Return the positions of a split's rows, for each client."""
         return self._by_client[split]
 
     @cached_property
     def _by_client(self) -> dict[int, list[np.ndarray]]:
-        found = {}
+        by_split = {}
         for split in (TRAIN, VALIDATION, TEST):
             positions = self.positions(split)
             owners = self.owners[positions]
             ends = np.cumsum(np.bincount(owners, minlength=self.cohorts.clients))
-            found[split] = np.split(positions[np.argsort(owners, kind="stable")], ends[:-1])
-        return found
+            by_split[split] = np.split(positions[np.argsort(owners, kind="stable")], ends[:-1])
+        return by_split
 
 
 @dataclass(frozen=True)
 class Design:
+    """All that is fixed before training: the resolved settings, the data, the folds and the privacy plan."""
+
     resolved: Resolved
     dataset: Dataset
     folds: list[Fold]
@@ -94,7 +98,7 @@ class Design:
     """Behind a simulation's noise, unless that comes from the seed."""
 
     def noise_seed(self, seed: int, plan: PrivacyPlan) -> Seed:
-        """The source of noise, Poisson batches and secret draws, for a training from `seed` under `plan`."""
+        """Return the seed or key behind a training's noise, Poisson batches and secret draws."""
         return derived_key(self.key, f"seed {seed}") if self.key and plan.adds_noise else seed
 
     @property
@@ -107,17 +111,19 @@ class Design:
 
     @property
     def private_preprocessing(self) -> bool:
+        """Whether the federated model's scaling comes from noised sums."""
         return self.plan.enabled and self.experiment.privacy.preprocessing == "private"
 
     def models(self, fold: Fold) -> list[ModelId]:
         """List the models that a fold trains and stores. Real sites train their own local-only ones."""
         clients = fold.cohorts.members.tolist() if self.experiment.alone and not self.dataset.at_sites else []
         local_only = [ModelId("local_only", client) for client in clients]
-        return [CENTRAL] * bool(self.experiment.central_epochs) + [FEDERATED, *local_only]
+        central = [CENTRAL] if self.experiment.central_epochs else []
+        return [*central, FEDERATED, *local_only]
 
 
 def settle(resolved: Resolved, dataset: Dataset, folds: list[Fold], plan: PrivacyPlan) -> Design:
-    """The design, with the model's arguments and the device settled. From here on torch is loaded."""
+    """Make the design, and resolve the model's arguments and the device. This loads torch."""
     return Design(with_torch(resolved), dataset, folds, plan)
 
 
@@ -129,7 +135,7 @@ def whole_fold(design: Design) -> Fold:
 
 
 def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
-    """Check that the model takes the data set, and give that the study's metric and way with outliers."""
+    """Check that the model takes the data set, and apply the study's metric and handling of outliers."""
     if experiment.model.is_built_in("model"):  # Its arguments may come from a start's run.
         check_arguments(experiment.model)
     check_input(experiment.model, dataset.row_shape, experiment.privacy.enabled)
@@ -137,12 +143,13 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))
     task = dataset.task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)
     if experiment.target_score is not None:
-        metric = target_metric(experiment.metric, ["accuracy"] * ("n_classes" in task.model_arguments))
+        metric = target_metric(experiment.metric, ["accuracy"] if "n_classes" in task.model_arguments else [])
         checked_target(metric, experiment.target_score)
     return replace(dataset, task=task)
 
 
 def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> list[Fold]:
+    """Make the folds: split the rows, partition them among the clients, and schedule the cohorts."""
     splitter, seed, folds = SPLITTERS[experiment.split], experiment.seed, []
     stops_on_validation = experiment.patience is not None and experiment.stop_on == "validation"
     validation = STOPPING_SHARE if stops_on_validation else experiment.validation
@@ -180,6 +187,7 @@ def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> lis
 
 
 def plan_privacy(experiment: ResolvedExperiment, dataset: Dataset, folds: list[Fold]) -> PrivacyPlan:
+    """Make the privacy plan, with its noise calibrated for every client of every fold."""
     privacy, cohorts = experiment.privacy, folds[0].cohorts
     plan = PrivacyPlan(
         settings=privacy,

@@ -64,11 +64,12 @@ class EncodedFold:
         return self.family.seedless and not self.private
 
     def with_settings(self, **changes: Any) -> "EncodedFold":
-        """The same rows, encoder and privacy plan, for a training by other settings."""
+        """Return the same rows, encoder and privacy plan, for a training by other settings."""
         resolved = replace(self.design.resolved, experiment=replace(self.design.experiment, **changes))
         return replace(self, design=replace(self.design, resolved=resolved))
 
     def new_model(self, seed: int) -> Model:
+        """Build an untrained model, with initial weights from `seed`."""
         design, experiment = self.design, self.design.experiment
         fast = experiment.fast and not isinstance(design.dataset.rows, LazyRows)
         where = (experiment.device, fast, design.workers)
@@ -82,6 +83,7 @@ class EncodedFold:
         return self.new_model(self.design.experiment.seed)
 
     def start(self, model: Model, seed: int, warm: bool = True) -> ArrayDict:
+        """Return the weights that training starts from: those of `start`, or new ones, after any warm-up."""
         experiment = self.design.experiment
         given = read_weights(Path(experiment.start).expanduser()) if experiment.start else None
         return model.start(
@@ -89,7 +91,7 @@ class EncodedFold:
         )
 
     def rows(self, parts: Sequence[np.ndarray], model: Model | None = None) -> list[Rows]:
-        """Encoded rows for each array of positions. With `model`, they are what its trainer takes."""
+        """Encode the rows of each array of positions. With `model`, they are what its trainer takes."""
         dataset, order = self.design.dataset, np.concatenate(parts)
 
         def encode(positions: np.ndarray | slice) -> np.ndarray:
@@ -119,7 +121,10 @@ def local_data(
     """Give each client its rows in the form that a query `takes`. Raw rows need nothing `encoded`."""
     dataset, (trained, tested) = design.dataset, zip(*holdings.values(), strict=True)
     if takes == Takes.TARGETS:
-        rows = [Rows(np.empty((len(own), 0)), dataset.targets[own], dataset.ids[own]) for own in trained]
+        rows = [
+            Rows(np.empty((len(positions), 0)), dataset.targets[positions], dataset.ids[positions])
+            for positions in trained
+        ]
     elif takes == Takes.RAW:
         rows = [dataset.raw_rows(positions) for positions in trained]
     else:

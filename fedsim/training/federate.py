@@ -29,7 +29,7 @@ from fedsim.types import ArrayDict, Rows
 
 
 def round_steps(encoded: EncodedFold, plan: PrivacyPlan, model: Model) -> tuple[ClientSteps, ServerSteps]:
-    """The plan's steps, with all of a client's transforms in an order that the plan accepts."""
+    """Return the client's and the server's steps in a round, with all of the client's transforms."""
     fold, experiment = encoded.fold, encoded.design.experiment
     if fold.groups is not None or plan.at_sites:
         plan = replace(plan, cap=encoded.cap)
@@ -38,7 +38,7 @@ def round_steps(encoded: EncodedFold, plan: PrivacyPlan, model: Model) -> tuple[
 
 
 def offered_clients(fold: Fold, steps: ServerSteps) -> int:
-    """How many clients a strategy is offered in a round."""
+    """Count the clients that a strategy is offered in a round."""
     return len(fold.cohorts.members) if steps.hides_cohort else fold.cohorts.size
 
 
@@ -60,7 +60,7 @@ class Federation:
         self.encoded, self._honest, self._plan = encoded, encoded.with_settings(attack=Plugin(NONE)), plan
         at_client, at_server = round_steps(self._honest, plan, model)
         self._attack = built_option(experiment.attack, "attack")
-        self._hostile = attackers(experiment.attack, fold.cohorts)
+        self._attackers = attackers(experiment.attack, fold.cohorts)
         self._budgets = fold.cohorts.budgets(experiment.rounds).tolist()
         compression, optimizer = transforms.compression_of(experiment), experiment.optimizer
         stragglers = Stragglers(fold.cohorts, experiment.stragglers, optimizer.batch_size)
@@ -82,7 +82,7 @@ class Federation:
             compressed=compression is not None,
             privacy=at_client,
             rule=rule,
-            may_diverge=plan.multiplier > 0 or bool(self._hostile),
+            may_diverge=plan.multiplier > 0 or bool(self._attackers),
             kept=kept,
             ditto=(model.trainer(optimizer), personal.strength) if isinstance(personal, Ditto) else None,
             staged=isinstance(server_step, StagedStep),
@@ -103,15 +103,20 @@ class Federation:
         )
 
     def client(self, data: LocalData, class_weights: np.ndarray | None = None) -> Client:
-        """`class_weights` take the place of those that the settings ask for."""
-        budget, hostile = self._budgets[data.client], data.client in self._hostile
+        """Build one client, with its own noise scale and budget, and its attack if it is an attacker.
+
+        `class_weights` replace those that the settings ask for.
+        """
+        budget, is_attacker = self._budgets[data.client], data.client in self._attackers
         if self._plan.by_record and data.size != self.encoded.fold.sizes[data.client]:
             raise RuntimeError("A client's records are not those that its noise is sized for.")
-        own = self._plan.for_client(data.size, budget)
-        if (kind := (own.multiplier, hostile)) not in self._programs:
-            steps, _ = round_steps(self.encoded if hostile else self._honest, own, self.program.model)
+        client_plan = self._plan.for_client(data.size, budget)
+        if (kind := (client_plan.multiplier, is_attacker)) not in self._programs:
+            steps, _ = round_steps(
+                self.encoded if is_attacker else self._honest, client_plan, self.program.model
+            )
             self._programs[kind] = self.program.under(steps)
-        if hostile:
+        if is_attacker:
             data = poisoned(data, self._attack, self.encoded.design.dataset.task)
         weights = class_weights_of(self.encoded, data.train) if class_weights is None else class_weights
         return Client(self._programs[kind], data, weights, budget)
@@ -149,6 +154,7 @@ def federate(
 
 
 def class_weights_of(encoded: EncodedFold, rows: Rows) -> np.ndarray | None:
+    """Return the weight of each class in the loss on these rows, or None for no weights."""
     weights = encoded.class_weights
     if weights is None:
         weights = _balancing_weights(encoded.design, rows)
@@ -160,7 +166,10 @@ def class_weights_of(encoded: EncodedFold, rows: Rows) -> np.ndarray | None:
 
 
 def _balancing_weights(design: Design, rows: Rows) -> np.ndarray | None:
-    """Weights fitted on a client's rows would let one row change every other row's gradient."""
+    """Return the weights that balance the classes: from these rows, or public ones under privacy.
+
+    Weights fitted on a client's rows would let one row change every other row's gradient.
+    """
     if not design.experiment.balance_classes:
         return None
     if design.plan.enabled:

@@ -1,4 +1,4 @@
-"""The lines of history.csv, and the user's `on_round`, which gets each of them."""
+"""The rows of history.csv, and the user's `on_round`, which gets each of them."""
 
 import inspect
 from collections import Counter
@@ -16,55 +16,62 @@ from fedsim.settings.plugins import Plugin
 from fedsim.training.design import Design
 from fedsim.types import ModelId
 
-Line = dict[str, Any]
+HistoryRow = dict[str, Any]
 _TRAFFIC = ("clients", "bytes_up", "bytes_down")
 
 
-def history_line(design: Design, fold: int, model: ModelId, done: Round) -> Line:
+def history_row(design: Design, fold: int, model: ModelId, done: Round) -> HistoryRow:
+    """Make one round's row of history.csv."""
     scores = sorted(done.scores, key=lambda name: name not in ("accuracy", "loss"))
-    line: Line = {"fold": fold, "model": model.label, "round": done.number}
-    line |= {name: done.scores[name] for name in scores}
-    line |= {f"validation_{name.removesuffix('_macro')}": done.validation.get(name) for name in scores}
+    row: HistoryRow = {"fold": fold, "model": model.label, "round": done.number}
+    row |= {name: done.scores[name] for name in scores}
+    row |= {f"validation_{name.removesuffix('_macro')}": done.validation.get(name) for name in scores}
     if not design.plan.enabled:
-        line["train_loss"] = done.train_loss
-    line |= {name: getattr(done.traffic, name, None) for name in _TRAFFIC}
-    return line | ({"clip": done.traffic.clip} if done.traffic and done.traffic.clip else {})
+        row["train_loss"] = done.train_loss
+    row |= {name: getattr(done.traffic, name, None) for name in _TRAFFIC}
+    return row | ({"clip": done.traffic.clip} if done.traffic and done.traffic.clip else {})
 
 
 def history_table(design: Design, fold: int, model: ModelId, history: Sequence[Round]) -> pd.DataFrame:
-    table = pd.DataFrame([history_line(design, fold, model, each) for each in history])
+    """Make one training's rows of history.csv."""
+    table = pd.DataFrame([history_row(design, fold, model, done) for done in history])
     kinds = {name: "Int64" if name in _TRAFFIC else "float64" for name in table.columns[3:]}
     return table.astype(kinds)
 
 
 class RoundListener:
-    """Hands `on_round` each line once: as its round ends, or from the store if it was computed earlier."""
+    """Hands `on_round` each row once: as its round ends, or from the store if it was computed earlier."""
 
     def __init__(self, design: Design, folder: Path) -> None:
         self._design = design
         given = design.experiment.on_round
         self._callback = None if given is None else _callback(Plugin.of(given), folder)
-        self._heard: Counter[tuple[int, str]] = Counter()
+        self._rounds_passed: Counter[tuple[int, str]] = Counter()
 
     def catch_up(self, fold: int, model: ModelId, history: Sequence[Round]) -> None:
+        """Pass on the rounds of this training that `on_round` has not had yet."""
         if self._callback:
-            new = history[self._heard[fold, model.label] :]
-            self._tell(history_line(self._design, fold, model, each) for each in new)
+            new = history[self._rounds_passed[fold, model.label] :]
+            self._pass_on(history_row(self._design, fold, model, done) for done in new)
 
     def replay(self, stored: pd.DataFrame) -> None:
-        """For a run that has nothing left to train."""
+        """Pass on the stored history of a run that has nothing left to train."""
         if self._callback:
-            self._tell(stored.astype(dict.fromkeys(_TRAFFIC, "Int64")).to_dict("records"))
+            self._pass_on(stored.astype(dict.fromkeys(_TRAFFIC, "Int64")).to_dict("records"))
 
-    def _tell(self, lines: Iterable[Any]) -> None:
+    def _pass_on(self, rows: Iterable[Any]) -> None:
+        """Call `on_round` with each row, without its missing values."""
         assert self._callback
-        for line in lines:
-            self._heard[line["fold"], line["model"]] += 1
-            self._callback({name: value for name, value in line.items() if not pd.isna(value)})
+        for row in rows:
+            self._rounds_passed[row["fold"], row["model"]] += 1
+            self._callback({name: value for name, value in row.items() if not pd.isna(value)})
 
 
-def _callback(plugin: Plugin, folder: Path) -> Callable[[Line], object]:
-    """A class is built. It, or a function, gets the run's `folder` if it names that."""
+def _callback(plugin: Plugin, folder: Path) -> Callable[[HistoryRow], object]:
+    """Build the user's `on_round`, and check that it can be called with a row.
+
+    A class is instantiated. It, or a function, gets the run's `folder` if it has that parameter.
+    """
     target = plugin.load("on_round")
     callback = plugin.call("on_round", folder=folder) if inspect.isclass(target) else target
     try:
@@ -77,6 +84,6 @@ def _callback(plugin: Plugin, folder: Path) -> Callable[[Line], object]:
     except TypeError as error:
         raise SettingsError(
             f"on_round ({plugin.name}) has the wrong interface ({error}): it is called with one dict, a "
-            "line of the history."
+            "row of the history."
         ) from None
     return callback

@@ -65,7 +65,10 @@ def scale_exactly(design: Design, fold: Fold, clients: Clients) -> EncodedFold:
 
 
 def _exact_encoder(dataset: Dataset, clients: Clients) -> tuple[Encoder, list[ByColumn]]:
-    """The encoder, and each client's summaries of the columns. Only a table's depends on the rows."""
+    """Fit the encoder from exact statistics, and return it with each client's column summaries.
+
+    Only a table's encoder depends on the rows.
+    """
     table = dataset.preparation
     if not isinstance(table, TablePreparation):
         return dataset.fit_encoder(np.zeros(0, np.int64)), []
@@ -75,7 +78,7 @@ def _exact_encoder(dataset: Dataset, clients: Clients) -> tuple[Encoder, list[By
 
 
 def _training_rows(fold: Fold) -> int:
-    """Where privacy protects groups, a simulated fold's `sizes` count those."""
+    """Count a fold's training rows. Where privacy protects groups, a simulated fold's `sizes` count those."""
     return int(fold.sizes.sum()) if fold.groups is None else len(fold.positions(TRAIN))
 
 
@@ -89,7 +92,7 @@ def _with_class_weights(encoded: EncodedFold, clients: Clients) -> EncodedFold:
 
 
 def prepare_privately(design: Design, fold: Fold, clients: Clients) -> EncodedFold:
-    """Prepare a model from the sums that the budget pays for, and from no row."""
+    """Fit the encoder, the task and the centring from DP statistics only."""
     dataset, rows = design.dataset, int(fold.sizes.sum())
     encoder = private_encoder(dataset, clients.sum, rows)
     task = fit_task_privately(dataset.task, clients.sum, rows)
@@ -108,7 +111,7 @@ def _with_cap(encoded: EncodedFold, clients: Clients) -> EncodedFold:
 
 
 def _centred(encoded: EncodedFold, clients: Clients, rows: int) -> EncodedFold:
-    """Add what a centred model takes from sums over so many `rows`. Any other stays as it is."""
+    """Add the centring or whitening that the model asks for, from sums over `rows` training rows."""
     centring = encoded.family.centring(encoded.private)
     if centring == Centring.NONE:
         return encoded
@@ -118,6 +121,7 @@ def _centred(encoded: EncodedFold, clients: Clients, rows: int) -> EncodedFold:
 
 
 def _whitened(encoded: EncodedFold, clients: Clients, rows: int) -> EncodedFold:
+    """Fit the centre and the whitening matrix of an image model's fixed features."""
     from fedsim.models.neural.architectures.whitened import drawn_components  # It imports torch.
 
     arguments, cache = encoded.plugin.arguments, data_folder() / "features"
@@ -130,6 +134,7 @@ def _whitened(encoded: EncodedFold, clients: Clients, rows: int) -> EncodedFold:
 
 
 def _centred_table(encoded: EncodedFold, clients: Clients, rows: int, stepped: bool) -> EncodedFold:
+    """Centre and rescale a table's inputs, and start the bias at the classes' base rates."""
     assert isinstance(encoded.encoder, TableEncoder)
     parts = []
     for part in encoded.encoder.parts:
@@ -139,11 +144,11 @@ def _centred_table(encoded: EncodedFold, clients: Clients, rows: int, stepped: b
                 part = Stepped(**vars(part))
         parts.append(part)
     uncentred = replace(encoded, encoder=TableEncoder(tuple(parts)))
-    found = centre_table(len(parts), partial(clients.sum, encoding=uncentred), rows)
+    centring = centre_table(len(parts), partial(clients.sum, encoding=uncentred), rows)
     classes, logits = (
         encoded.task.model_arguments.get("n_classes", 0),
-        np.log(found.shares).astype(np.float32),
+        np.log(centring.shares).astype(np.float32),
     )
     fitted = {"0.bias": np.diff(logits) if classes == 2 else logits} if classes else {}
-    encoder = TableEncoder(tuple(parts), tuple(found.centre.tolist()), found.gain)
-    return replace(encoded, encoder=encoder, fitted=fitted, loss_weight=found.loss_weight)
+    encoder = TableEncoder(tuple(parts), tuple(centring.centre.tolist()), centring.gain)
+    return replace(encoded, encoder=encoder, fitted=fitted, loss_weight=centring.loss_weight)

@@ -20,7 +20,10 @@ from fedsim.types import TEST, TRAIN
 
 
 class SimulatedClients(Clients):
-    """Each holds the rows at its `train` and `test` positions. One with no training row is in no sum."""
+    """A fold's simulated clients, each with the rows at its `train` and `test` positions.
+
+    One with no training row is in no sum.
+    """
 
     def __init__(
         self,
@@ -33,17 +36,18 @@ class SimulatedClients(Clients):
     ) -> None:
         mean_size = float(fold.sizes[fold.cohorts.members].mean())
         super().__init__(Terms(plan, mean_size), fold.index, design.noise_seed(design.experiment.seed, plan))
-        self._design, self._own_fold, self._engine = design, fold, engine
+        self._design, self._design_fold, self._engine = design, fold, engine
         self._train, self._test = train, test
-        self._held: tuple[Any, ...] = (None, None, None, [])
+        self._cached: tuple[Any, ...] = (None, None, None, [])
 
     @classmethod
     def of_fold(cls, design: Design, fold: Fold, engine: Engine) -> "SimulatedClients":
+        """Make a fold's clients, under the study's privacy plan."""
         return cls(design, fold, engine, design.plan, fold.by_client(TRAIN), fold.by_client(TEST))
 
     @classmethod
     def of_one(cls, design: Design, fold: Fold, client: int | None) -> "SimulatedClients":
-        """A federation of one, without privacy: one client by itself, or one that holds all rows."""
+        """Make a federation of one, without privacy: one client by itself, or one that holds all rows."""
         train, test = ([fold.positions(split, client)] for split in (TRAIN, TEST))
         return cls(design, fold, LocalEngine(), WITHOUT_PRIVACY, train, test)
 
@@ -52,7 +56,7 @@ class SimulatedClients(Clients):
 
         That is faster, and gives the same bits for any partition.
         """
-        design, fold, train = self._design, self._own_fold, self._own_fold.positions(TRAIN)
+        design, fold, train = self._design, self._design_fold, self._design_fold.positions(TRAIN)
         if design.dataset.sites is None or design.dataset.kind != "table":
             return self.of_one(design, fold, None)
         sites = design.dataset.sites[train]
@@ -64,18 +68,19 @@ class SimulatedClients(Clients):
         )
 
     def local_data(self, query: Query, encoding: EncodedFold | None) -> list[LocalData]:
-        """Each client's rows as the query takes them. Only a sum's draws come from the secret."""
+        """Return each client's rows as the query takes them. Only a sum's draws come from the secret."""
         is_sum = isinstance(query, SumQuery)
-        if self._held[0] is not encoding or self._held[1:3] != (query.takes, is_sum):
+        if self._cached[0] is not encoding or self._cached[1:3] != (query.takes, is_sum):
             seed = self._secret if is_sum else self._design.experiment.seed
             parts = dict(enumerate(zip(self._train, self._test, strict=True)))
-            held = local_data(self._design, self._own_fold, encoding, query.takes, parts, seed)
+            held = local_data(self._design, self._design_fold, encoding, query.takes, parts, seed)
             if is_sum and self.terms.plan.enabled:
-                held = [replace(each, records=self._own_fold.records(each.client)) for each in held]
-            self._held = (encoding, query.takes, is_sum, held)
-        return list(self._held[3])
+                held = [replace(local, records=self._design_fold.records(local.client)) for local in held]
+            self._cached = (encoding, query.takes, is_sum, held)
+        return list(self._cached[3])
 
     def _asked(self, query: Query) -> list[int]:
+        """List the clients that have rows for this query."""
         reads_tests = query.takes == Takes.ENCODED and not isinstance(query, SumQuery)
         return [client for client, train in enumerate(self._train) if reads_tests or len(train)]
 
@@ -95,6 +100,7 @@ class SimulatedClients(Clients):
 
 
 def _at_client(answering: partial, local: LocalData, number: int) -> Any:
+    """Answer a query in this process, and name the client in any error."""
     try:
         return answering(local)
     except Exception as error:

@@ -120,6 +120,7 @@ class Job:
         experiment, task = design.experiment, self.encoded.task
 
         def scorer(rows: Rows) -> Scorer:
+            """Make a function that scores weights on these rows."""
             return lambda weights: task.scores(trainer.outputs(weights, rows.x, design.workers), rows.y)
 
         judged, stopping = test if experiment.stop_on == "test" else validation, None
@@ -138,6 +139,7 @@ class Job:
 
 
 def train_models(encodings: Encodings, workspace: Workspace, listener: RoundListener) -> Trainings:
+    """Train a fold's models, and retrain the central and federated ones from the floors' other seeds."""
     trainings = {
         model: [train_model(model, encoded, workspace, listener=listener)]
         for model, encoded in encodings.items()
@@ -152,17 +154,20 @@ def train_models(encodings: Encodings, workspace: Workspace, listener: RoundList
 
     pooled = [model for model in encodings if model.client is None]
     wanted = [(model, number) for number in range(1, explain.seeds) for model in pooled]
-    found = side_by_side(lambda each: replicate(*each), wanted, trainings_at_once(encodings[FEDERATED]))
-    for (model, _), training in zip(wanted, found, strict=True):
+    retrained = side_by_side(lambda pair: replicate(*pair), wanted, trainings_at_once(encodings[FEDERATED]))
+    for (model, _), training in zip(wanted, retrained, strict=True):
         trainings[model].append(training)
     return trainings
 
 
 def trainings_at_once(encoded: EncodedFold) -> int:
-    """One, where a user's code could tell, or where each training's copy of the rows would be large."""
+    """Choose how many trainings run side by side.
+
+    It is one where a user's code could notice, or where each training's copy of the rows would be large.
+    """
     design, experiment = encoded.design, encoded.design.experiment
     strategy = experiment.strategy
-    wraps_another = any(isinstance(each, Plugin) for each in strategy.arguments.values())
+    wraps_another = any(isinstance(argument, Plugin) for argument in strategy.arguments.values())
     stock_strategy = str(strategy.target).startswith("flwr.") and not wraps_another
     built_in = experiment.model.is_built_in("model") and stock_strategy
     on_fast_path = experiment.fast and (experiment.engine, experiment.device) == ("local", "cpu")
@@ -179,11 +184,13 @@ def train_model(
     replicate: int = 0,
     listener: RoundListener | None = None,
 ) -> Training:
+    """Train one model of a fold from one seed, or read it back if its job is stored."""
     design, is_local = encoded.design, model.client is not None
     timed_as = "floors" if replicate else model.label if is_local else model.kind
     key = f"{timed_as}-fold{encoded.fold.index}-{model.name}-seed{replicate}"
     label = f"client {model.client} alone" if is_local else f"the {model.kind} model"
-    label += f", seed {replicate + 1}" if replicate else ""
+    if replicate:
+        label += f", seed {replicate + 1}"
     seed = replicate_seed(design.experiment.seed, replicate)
     reported = not replicate and not is_local
     listen = partial(listener.catch_up, encoded.fold.index, model) if listener and reported else None
@@ -202,7 +209,7 @@ def train_model(
 
 
 def _train_baseline(job: Job, client: int | None) -> Training:
-    """The central model, or one client's local-only one. Neither is ever private."""
+    """Train the central model, or one client's local-only one. Neither is ever private."""
     encoded, design, fold = job.encoded, job.encoded.design, job.encoded.fold
     settings, model = design.resolved.baseline, encoded.new_model(job.seed)
     parts = [fold.positions(split, client) for split in (TRAIN, VALIDATION, TEST)]
@@ -218,6 +225,7 @@ def _train_baseline(job: Job, client: int | None) -> Training:
 
 
 def train_federated(job: Job, plan: PrivacyPlan) -> Training:
+    """Train a federated model under `plan`, and record how many turns each client took."""
     encoded, engine = job.encoded, job.workspace.engine
     watch, hooks = _watcher(encoded, engine) if job.reported else (None, {})
     model = encoded.new_model(job.seed)
@@ -226,7 +234,7 @@ def train_federated(job: Job, plan: PrivacyPlan) -> Training:
     simulation, held_out = job.workspace.consortium.connect(federation, engine, hooks)
     rounds = encoded.design.experiment.rounds
     training = job.run(simulation, federation.program.trainer, start, rounds, held_out, watch)
-    if not any(each.traffic and each.traffic.released for each in training.rounds.history):
+    if not any(done.traffic and done.traffic.released for done in training.rounds.history):
         raise TrainingError(
             f"No round changed {job.label}: the strategy chose no clients, too few replied, or it returned "
             "no weights. Check the strategy's settings, participation and dropout."
@@ -236,7 +244,10 @@ def train_federated(job: Job, plan: PrivacyPlan) -> Training:
 
 
 def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, Any]]:
-    """Keeps the weights that `explain.every` asks for, and runs the user's hooks, which come back too."""
+    """Make the watcher that keeps weights for `explain.every` and runs the user's hooks.
+
+    The hooks are returned too, for checkpoints.
+    """
     experiment, fold = encoded.design.experiment, encoded.fold.index
     hooks: dict[str, Any] = {}
     for name, plugin in dict(experiment.hooks).items():
@@ -247,15 +258,20 @@ def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, A
     kept_every = experiment.explain and experiment.explain.every
 
     def watch(weights: ArrayDict, server_round: int, final: bool) -> list[Observation]:
-        seen = [Observation(server_round, weights)] if kept_every and server_round % kept_every == 0 else []
+        """Keep this round's weights and run the hooks, where either is due."""
+        observations = (
+            [Observation(server_round, weights)] if kept_every and server_round % kept_every == 0 else []
+        )
         for name, every in periods.items():
             if clients and (final or (every and server_round % every == 0)):
                 query = UserHook(
                     name, hooks[name], encoded.model, weights, Request(fold, server_round, final)
                 )
                 answers = clients.ask(query, encoded, server_round, f"hook {name}")
-                seen += [Observation(server_round, each, name, client) for client, each in enumerate(answers)]
-        return seen
+                observations += [
+                    Observation(server_round, arrays, name, client) for client, arrays in enumerate(answers)
+                ]
+        return observations
 
     return watch, hooks
 
@@ -263,6 +279,7 @@ def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, A
 def train_personal(
     encoded: EncodedFold, federated: Training, workspace: Workspace
 ) -> dict[ModelId, Training]:
+    """Train each client's personal model, if the settings ask for one."""
     experiment, fold = encoded.design.experiment, encoded.fold
     if (method := built_option(experiment.personal, "personal")) is None:
         return {}
@@ -270,13 +287,14 @@ def train_personal(
     checkpoint = workspace.jobs.path(f"checkpoint-{key}")
 
     def train() -> list[Training]:
+        """Train all clients' personal models, and predict each client's test rows."""
         model, count = encoded.new_model(experiment.seed), fold.cohorts.clients
         rows = encoded.rows([*fold.by_client(TRAIN), *fold.by_client(TEST)], model)
         if isinstance(method, Finetune):
             epochs = method.epochs or experiment.local_epochs
-            found = [
-                _finetuned(encoded, model, each, rows[each], federated.weights, epochs)
-                for each in range(count)
+            by_client = [
+                _finetuned(encoded, model, client, rows[client], federated.weights, epochs)
+                for client in range(count)
             ]
         else:
             # As many rounds as gave the kept model. Ditto repeats the very same messages.
@@ -285,28 +303,28 @@ def train_personal(
             simulation = federate(encoded, *given, {}, personal=method)[0]
             label = f"the personal models (fold {fold.index + 1} of {len(encoded.design.folds)})"
             shared = run_rounds(simulation, start, federated.rounds.kept_round, label, checkpoint).weights
-            found = [shared | state.personal for state in simulation.client_states()]
+            by_client = [shared | state.personal for state in simulation.client_states()]
         trainer = model.trainer(experiment.optimizer)
         return [
             Training(Rounds(weights), trainer.outputs(weights, test.x, encoded.design.workers), trainer.path)
-            for weights, test in zip(found, rows[count:], strict=True)
+            for weights, test in zip(by_client, rows[count:], strict=True)
         ]
 
     trainings = workspace.jobs.once(key, train)
     checkpoint.unlink(missing_ok=True)
-    return {replace(PERSONAL, client=client): each for client, each in enumerate(trainings)}
+    return {replace(PERSONAL, client=client): training for client, training in enumerate(trainings)}
 
 
 def _finetuned(
     encoded: EncodedFold, model: Model, client: int, rows: Rows, weights: ArrayDict, epochs: int
 ) -> ArrayDict:
+    """Fine-tune the federated weights on one client's rows."""
     experiment = encoded.design.experiment
     data = LocalData(client, encoded.fold.index, experiment.seed, rows, rows[:0])
     draws = [data.draws("fine-tuning", epoch) for epoch in range(epochs)]
     trainer, class_weights = model.trainer(experiment.optimizer), class_weights_of(encoded, rows)
     fit = trainer.fit(weights, {}, rows, draws, turn=0, class_weights=class_weights)
-    if not (
-        encoded.design.plan.multiplier or experiment.attack.arguments
-    ):  # Either may have destroyed the start.
+    # Noise or an attack may have destroyed the start.
+    if not (encoded.design.plan.multiplier or experiment.attack.arguments):
         require_finite(fit.loss, fit.weights, f"in the fine-tuning of client {client}")
     return fit.weights

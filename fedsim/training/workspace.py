@@ -20,7 +20,7 @@ class Consortium:
 
     @contextmanager
     def convened(self, design: Design) -> Iterator[Design]:
-        """Reach the clients, and give the design with their true sizes."""
+        """Connect to the clients for the block, and give the design with their true sizes."""
         yield design
 
     def clients(self, design: Design, fold: Fold, engine: Engine) -> Clients:

@@ -18,7 +18,7 @@ from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import group_runs
 from fedsim.study.run import prepare, run_study
 from fedsim.training import controls
-from fedsim.training.controls import drawn_alike
+from fedsim.training.controls import iid_owners
 from fedsim.types import FEDERATED, MATCHED, Rows
 
 X = np.random.default_rng(0).normal(size=(480, 6))
@@ -239,9 +239,9 @@ def test_a_paced_trainer_takes_the_federations_steps(steps):
 @pytest.mark.parametrize("seed", range(5))
 def test_clients_drawn_alike_keep_their_sizes_and_groups_stay_whole(seed):
     draws, sizes = np.random.default_rng(seed), np.array([1, 0, 2, 60, 37])
-    owners = drawn_alike(sizes, np.arange(100), draws)
+    owners = iid_owners(sizes, np.arange(100), draws)
     assert np.bincount(owners).tolist() == sizes.tolist() and (np.diff(owners) < 0).any()
     groups = draws.integers(30, size=100)
-    owners, largest = drawn_alike(sizes, groups, draws), max(Counter(groups).values())
+    owners, largest = iid_owners(sizes, groups, draws), max(Counter(groups).values())
     assert pd.Series(owners).groupby(groups).nunique().max() == 1
     assert set(owners) == {0, 2, 3, 4} and np.abs(np.bincount(owners) - sizes).max() <= 2 * largest
