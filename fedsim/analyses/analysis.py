@@ -35,7 +35,7 @@ class Results:
 
 
 class Analysis(ABC):
-    """It sees each fold once that is trained, and adds what it finds to the study's `results`."""
+    """A computation that sees each trained fold once, and adds to the study's `results`."""
 
     needs_pooled_rows: ClassVar[bool] = False
     """Whether it reads the rows itself, which only a simulation can. Any other only asks the clients."""
@@ -45,11 +45,12 @@ class Analysis(ABC):
 
     @classmethod
     def applies(cls, design: Design) -> bool:
-        """Whether the study asks for it."""
+        """Say whether the study asks for this analysis."""
         return True
 
     @abstractmethod
-    def add_fold(self, trained: TrainedFold) -> None: ...
+    def add_fold(self, trained: TrainedFold) -> None:
+        """Analyse one trained fold."""
 
     def finish(self) -> None:  # noqa: B027 - most have nothing left to do
         """Add what needs all folds."""
@@ -68,4 +69,8 @@ def listed_analysis(analysis: Listed) -> Listed:
 def analyses_for(design: Design) -> list[type[Analysis]]:
     """List the analyses that a study asks for, and can run where its rows lie."""
     at_sites = design.dataset.at_sites
-    return [each for each in ANALYSES if each.applies(design) and not (at_sites and each.needs_pooled_rows)]
+    return [
+        analysis
+        for analysis in ANALYSES
+        if analysis.applies(design) and not (at_sites and analysis.needs_pooled_rows)
+    ]

@@ -28,7 +28,7 @@ from fedsim.types import FEDERATED, TEST, TRAIN, ArrayDict, Rows
 
 _MOST_CANARIES = 1000
 _MOST_MEMBERS = 10_000
-_LOUDNESS = 1e3
+_GRADIENT_MAGNITUDE = 1e3
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class AuditResult:
     membership: pd.DataFrame
 
     def record(self, plan: PrivacyPlan, ledger: list[dict[str, Any]]) -> dict[str, Any]:
-        """Its entries in privacy.json. The estimate is for the client that spent most."""
+        """Make the audit's entries in privacy.json. The estimate is for the client that spent most."""
         estimate: float | None = math.inf
         fit: dict[str, Any] | None = None
         if self.replayed:
@@ -49,12 +49,13 @@ class AuditResult:
             estimate = None
         if fit and self.replayed and self.replayed.fit:
             (ratio, low, high), worst = self.replayed.fit, max(ledger, key=lambda entry: entry["epsilon"])
-            own = plan.for_client(worst["rows"], worst["budget"])
+            client_plan = plan.for_client(worst["rows"], worst["budget"])
             # The accountant cannot go down to no noise. Less than this counts as none.
-            least = min(0.4, max(0.01, 0.02 / own.multiplier))
+            least = min(0.4, max(0.01, 0.02 / client_plan.multiplier))
 
             def epsilon(share: float) -> float:
-                weaker = replace(own, multiplier=own.multiplier * min(share, 100))
+                """Compute the ε that this share of the stated noise would give."""
+                weaker = replace(client_plan, multiplier=client_plan.multiplier * min(share, 100))
                 return weaker.epsilon(worst["rows"], worst["turns"]) if share >= least else math.inf
 
             estimate = epsilon(ratio)
@@ -83,6 +84,7 @@ class CanaryScores:
 
 
 def audit(encodings: Encodings, trainings: Trainings, workspace: Workspace) -> AuditResult:
+    """Audit a fold's private training: with canaries, a membership attack and a replay of a few rounds."""
     encoded, jobs = encodings[FEDERATED], workspace.jobs
     plan, reported = encoded.design.plan, trainings[FEDERATED][0].weights
     # Faults only cut a release short or process it, and would hide a leak from the canaries.
@@ -123,12 +125,15 @@ def _plant(encoded: EncodedFold, clients: list[Rows]) -> tuple[np.ndarray, np.nd
     coins = draws.random(numbers.max() + 1) < 0.5
     signs = np.where(coins, 1.0, -1.0 if plan.replace_one else 0.0)
     for client, rows in enumerate(clients):
-        own = numbers[owners == client]
+        canaries = numbers[owners == client]
         x = np.empty((len(rows), math.prod(rows.x.shape[1:]) + 2), np.float32)
         x[:, :-2] = rows.x.reshape(x[:, :-2].shape)
-        x[:, -2], x[:, -1] = own, np.where(own >= 0, signs[own] * _LOUDNESS * plan.clip, 0)
+        x[:, -2], x[:, -1] = (
+            canaries,
+            np.where(canaries >= 0, signs[canaries] * _GRADIENT_MAGNITUDE * plan.clip, 0),
+        )
         targets = rows.y.copy()
-        targets[own >= 0] = encoded.task.made_up_targets(1)
+        targets[canaries >= 0] = encoded.task.made_up_targets(1)
         clients[client] = Rows(x, targets, rows.ids)
     homes = np.empty(len(coins), int)
     homes[numbers[numbers >= 0]] = owners[numbers >= 0]
@@ -136,6 +141,7 @@ def _plant(encoded: EncodedFold, clients: list[Rows]) -> tuple[np.ndarray, np.nd
 
 
 def _canary_scores(encoded: EncodedFold, workspace: Workspace) -> CanaryScores:
+    """Train with canaries, and score each one by how far it moved the weight that it aims at."""
     design, model, seed = encoded.design, encoded.model, encoded.design.experiment.seed
     clients = encoded.rows(encoded.fold.by_client(TRAIN), model)
     shape = clients[0].x.shape[1:]
@@ -145,7 +151,7 @@ def _canary_scores(encoded: EncodedFold, workspace: Workspace) -> CanaryScores:
     simulation, _ = federate(encoded, workspace.engine, audited, start, clients, design.plan, seed, {})
 
     def watch(weights: ArrayDict, server_round: int, final: bool) -> list[Observation]:
-        """The probe's weights as the next round starts from them, and as the adversary sees them."""
+        """Keep the probe's weights as the next round starts from them, and as the adversary sees them."""
         seen = weights[PROBE][0]
         if not design.plan.pooled:
             seen = np.full(len(coins), np.nan, np.float32)
@@ -155,8 +161,11 @@ def _canary_scores(encoded: EncodedFold, workspace: Workspace) -> CanaryScores:
 
     job = Job(encoded, workspace, "audit-canaries", "the audit's model", seed)
     done = run_rounds(simulation, start, design.experiment.rounds, job.label, job.checkpoint, watch=watch)
-    starts = [start[PROBE][0], *(each.arrays["global"] for each in done.observations[:-1])]
-    moves = [each.arrays["seen"] - before for each, before in zip(done.observations, starts, strict=True)]
+    starts = [start[PROBE][0], *(observation.arrays["global"] for observation in done.observations[:-1])]
+    moves = [
+        observation.arrays["seen"] - before
+        for observation, before in zip(done.observations, starts, strict=True)
+    ]
     # Heads has a positive gradient, so descent moves its weight down.
     return CanaryScores(coins, -np.nansum(moves, axis=0), done.earlier_seconds)
 
@@ -164,7 +173,10 @@ def _canary_scores(encoded: EncodedFold, workspace: Workspace) -> CanaryScores:
 def _log_likelihoods(
     encoded: EncodedFold, workspace: Workspace, weights: ArrayDict | None
 ) -> list[np.ndarray]:
-    """Of members, who tend to be fitted better, and of others. No `weights` means a twin without noise."""
+    """Compute the log-likelihoods of training rows and of test rows, for the membership attack.
+
+    With no `weights` it first trains the same model without noise.
+    """
     design, fold, seed = encoded.design, encoded.fold, encoded.design.experiment.seed
     if weights is None:
         job = Job(encoded, workspace, "audit-twin", "the audit's model without noise", seed)
@@ -189,15 +201,16 @@ class PrivacyAudit(Analysis):
 
     def add_fold(self, trained: TrainedFold) -> None:
         if trained.fold.index == 0:
-            self._found = audit(trained.encodings, trained.trainings, self.workspace)
-            self.results.tables["membership.csv"].append(self._found.membership)
+            self._result = audit(trained.encodings, trained.trainings, self.workspace)
+            self.results.tables["membership.csv"].append(self._result.membership)
 
     def finish(self) -> None:
+        """Add the audit to privacy.json, and warn if its lower bound exceeds the stated ε."""
         privacy = self.results.privacy
-        privacy |= self._found.record(self.design.plan, privacy["ledger"])
+        privacy |= self._result.record(self.design.plan, privacy["ledger"])
         if shown_epsilon(privacy) > privacy["epsilon_spent"]:
             self.results.warnings.append(
                 f"The audit's lower bound on ε, {shown_epsilon(privacy):.3g}, is above the stated "
-                f"{privacy['epsilon_spent']:.3g}. Chance does this at most 6 times in 100: do not rely "
+                f"{privacy['epsilon_spent']:.3g}. Chance does this at most 6 times in 100. Do not rely "
                 "on this ε until an audit with another seed has cleared it."
             )

@@ -49,45 +49,53 @@ class GlmCoefficients(Analysis):
         return family_class(design.experiment.model).has_coefficients
 
     def add_fold(self, trained: TrainedFold) -> None:
+        """Work out the coefficients, once, after the first fold."""
         if trained.fold.index > 0:
             return
         federated = trained.encodings[FEDERATED]
         assert isinstance(federated.family, Glm)
         if not federated.private:
-            found = _fit_on_all_rows(self.design, federated.family.l2, self.workspace)
+            coefficients = _fit_on_all_rows(self.design, federated.family.l2, self.workspace)
         elif self.design.dataset.at_sites:
-            found = _of_private_model_at_sites(federated, trained.trainings[FEDERATED][0].weights)
+            coefficients = _of_private_model_at_sites(federated, trained.trainings[FEDERATED][0].weights)
         else:
-            found = _of_trained(trained)
-        self.results.tables["coefficients.csv"].append(found.table)
-        self.results.facts["coefficients"] = found.facts
-        self.results.warnings += found.warnings
+            coefficients = _of_trained(trained)
+        self.results.tables["coefficients.csv"].append(coefficients.table)
+        self.results.facts["coefficients"] = coefficients.facts
+        self.results.warnings += coefficients.warnings
 
 
 def _fit_on_all_rows(design: Design, l2: float | None, workspace: Workspace) -> Coefficients:
-    """No row has a class weight. A resumed hub asks all of it again, so that the sums keep their numbers."""
+    """Fit the GLM to all rows of all clients, and tabulate its coefficients.
+
+    No row has a class weight. A resumed hub asks all of it again, so that the sums keep their numbers.
+    """
     whole = workspace.consortium.whole_fold(design)
     clients = workspace.consortium.clients(design, whole, workspace.engine)
     encoded = scale_exactly(design, whole, clients.merged())
     totals = federated_totals(partial(clients.sum, encoding=encoded))
-    named = replace(_specification(encoded, totals), l2=l2 or 0.0)
-    found = named.estimate(totals)
-    warnings = list(named.warnings(found))
-    if l2 is None and named.wholly_separated(found):
-        named = replace(named, l2=DEFAULT_L2)
-        found = named.estimate(totals)
-        warnings = [f"{each} {_PENALISED}" if "separation" in each else each for each in warnings]
+    specification = replace(_specification(encoded, totals), l2=l2 or 0.0)
+    estimates = specification.estimate(totals)
+    warnings = list(specification.warnings(estimates))
+    if l2 is None and specification.wholly_separated(estimates):
+        specification = replace(specification, l2=DEFAULT_L2)
+        estimates = specification.estimate(totals)
+        warnings = [f"{text} {_PENALISED}" if "separation" in text else text for text in warnings]
     if design.dataset.at_sites:  # The sites' own fits stay with them.
-        return Coefficients(named.table(found, FEDERATED), named.facts("all rows"), warnings)
+        return Coefficients(
+            specification.table(estimates, FEDERATED), specification.facts("all rows"), warnings
+        )
     return Coefficients(
-        _beside_baselines(encoded, named, found, workspace), named.facts("all rows"), warnings
+        _beside_baselines(encoded, specification, estimates, workspace),
+        specification.facts("all rows"),
+        warnings,
     )
 
 
 def _beside_baselines(
-    encoded: EncodedFold, named: Specification, federated: Estimates, workspace: Workspace
+    encoded: EncodedFold, specification: Specification, federated: Estimates, workspace: Workspace
 ) -> pd.DataFrame:
-    """The table of the federated estimates, with the central fit and each client's own."""
+    """Tabulate the federated estimates beside the central fit and each client's local-only fit."""
     whole, tables = encoded.fold, []
     models, pooled = encoded.design.models(whole), encoded.exact_rows(whole.positions(TRAIN))
     with bar("Coefficients", len(models)) as advance:
@@ -95,53 +103,62 @@ def _beside_baselines(
             rows = (
                 pooled if model.client is None else encoded.exact_rows(whole.positions(TRAIN, model.client))
             )
-            own = federated
+            estimates = federated
             if model != FEDERATED:
-                fit = partial(named.estimate, _local(encoded.task, rows))
-                own = workspace.jobs.once(f"coefficients-{model.name}", fit)
-            tables.append(with_support(named.table(own, model), encoded.encoder, named.terms, rows))
+                fit = partial(specification.estimate, _local(encoded.task, rows))
+                estimates = workspace.jobs.once(f"coefficients-{model.name}", fit)
+            tables.append(
+                with_support(
+                    specification.table(estimates, model), encoded.encoder, specification.terms, rows
+                )
+            )
             advance(1)
     return pd.concat(tables, ignore_index=True)
 
 
 def _of_trained(trained: TrainedFold) -> Coefficients:
-    """Read them off a private simulation's models. The terms' names come from the rows."""
+    """Read the coefficients off a private simulation's models. The terms' names come from the rows."""
     exact = scale_exactly(trained.encodings[FEDERATED].design, trained.fold, trained.clients.merged())
-    named = _specification(exact, _local(exact.task, exact.exact_rows(trained.fold.positions(TRAIN))))
+    specification = _specification(exact, _local(exact.task, exact.exact_rows(trained.fold.positions(TRAIN))))
     tables = [
-        named.of_trained(encoded.task, encoded.encoder, trained.trainings[model][0].weights, model)
+        specification.of_trained(encoded.task, encoded.encoder, trained.trainings[model][0].weights, model)
         for model, encoded in trained.encodings.items()
     ]
-    return Coefficients(pd.concat(tables, ignore_index=True), named.facts("fold 0"), [])
+    return Coefficients(pd.concat(tables, ignore_index=True), specification.facts("fold 0"), [])
 
 
 def _of_private_model_at_sites(encoded: EncodedFold, weights: ArrayDict) -> Coefficients:
-    """No category's name leaves a site under privacy, so only those in `dataset.bounds` have a term."""
+    """Read the coefficients off a private model that was trained at real sites.
+
+    No category's name leaves a site under privacy, so only those in `dataset.bounds` have a term.
+    """
     encoder, features = encoded.encoder, encoded.design.dataset.features
     assert isinstance(encoder, TableEncoder)
     unnamed = [part.column for part in encoder.parts if isinstance(part, Hashed)]
     naming = TableEncoder(
-        tuple(OneHot(each.column, ("",)) if each.column in unnamed else each for each in encoder.parts)
+        tuple(OneHot(part.column, ("",)) if part.column in unnamed else part for part in encoder.parts)
     )
     # With no counts, a column's reference is its first category.
     terms = terms_of(naming, np.append(0, np.ones(naming.input_shape)), features, {})
-    named = Specification(encoded.task, encoder, tuple(terms), {})
-    table = named.of_trained(encoded.task, encoder, weights, FEDERATED)
+    specification = Specification(encoded.task, encoder, tuple(terms), {})
+    table = specification.of_trained(encoded.task, encoder, weights, FEDERATED)
     if not unnamed:
-        return Coefficients(table, named.facts("fold 0"), [])
+        return Coefficients(table, specification.facts("fold 0"), [])
     warning = (
-        f"The model uses {listed([repr(each.name) for each in unnamed])}, but coefficients.csv has no line "
-        "for them, and no intercept: under privacy no category's name leaves a site. List them in "
+        f"The model uses {listed([repr(column.name) for column in unnamed])}, but coefficients.csv has no "
+        "row for them, and no intercept: under privacy no category's name leaves a site. List them in "
         "dataset.bounds."
     )
-    return Coefficients(table[table["standardised"].notna()], named.facts("fold 0"), [warning])
+    return Coefficients(table[table["standardised"].notna()], specification.facts("fold 0"), [warning])
 
 
 def _specification(encoded: EncodedFold, totals: Totals) -> Specification:
+    """Work out the GLM's terms and reference categories from totals over the rows."""
     dataset = encoded.design.dataset
     names = (dataset.features, dataset.spellings)
     return Specification.of(totals, encoded.task, encoded.encoder, *names, dataset.groups is not None)
 
 
 def _local(task: Task, rows: Rows) -> Totals:
+    """Make the function that gives a GLM's totals over rows in this process."""
     return lambda kind, weights: kind(task, weights, rows)

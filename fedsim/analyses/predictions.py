@@ -22,6 +22,7 @@ class RowPredictions(Analysis):
     needs_pooled_rows = True
 
     def add_fold(self, trained: TrainedFold) -> None:
+        """Add the fold's assignments, predictions, scores and hooks' arrays to the tables."""
         design, fold, federated = self.design, trained.fold, trained.trainings[FEDERATED][0]
         pieces = [("assignments.parquet", assignments(design, fold))]
         for model, (training, *_) in trained.trainings.items():
@@ -36,6 +37,7 @@ class RowPredictions(Analysis):
 
 
 def assignments(design: Design, fold: Fold) -> pd.DataFrame:
+    """Make a fold's rows of assignments.parquet: each row's split, client and target."""
     dataset = design.dataset
     columns = {
         "fold": fold.index,
@@ -44,12 +46,13 @@ def assignments(design: Design, fold: Fold) -> pd.DataFrame:
         "client": fold.owners,
         **dataset.task.target_columns(dataset.targets),
     }
-    columns |= {f"{SUBGROUP}{name}": each for name, each in dataset.subgroups.items()}
+    columns |= {f"{SUBGROUP}{name}": subgroups for name, subgroups in dataset.subgroups.items()}
     table = pd.DataFrame(columns if dataset.groups is None else {**columns, "group": dataset.groups})
     return table[fold.splits != UNUSED]
 
 
 def model_tables(encoded: EncodedFold, model: ModelId, training: Training) -> Pieces:
+    """Yield one model's predictions, and its scores overall, by client and by subgroup."""
     dataset, fold, task, outputs = encoded.design.dataset, encoded.fold, encoded.task, training.outputs
     positions = fold.positions(TEST, model.client)
     if not len(positions):
@@ -59,18 +62,23 @@ def model_tables(encoded: EncodedFold, model: ModelId, training: Training) -> Pi
     rows = {**key, "row_id": dataset.ids[positions], **task.target_columns(targets)}
     yield "predictions.parquet", pd.DataFrame(rows | task.prediction_columns(outputs))
     client_scores = [
-        {**key, "client": client, **task.final_scores(outputs[own], targets[own]), "rows": int(own.sum())}
+        {
+            **key,
+            "client": client,
+            **task.final_scores(outputs[in_part], targets[in_part]),
+            "rows": int(in_part.sum()),
+        }
         for client in np.unique(owners)
-        for own in [owners == client]
+        for in_part in [owners == client]
     ]
     yield "client_scores.csv", pd.DataFrame(client_scores)
     if model.client is None:
         by_subgroup = [
             {**key, "column": column, "value": value}
-            | {**task.final_scores(outputs[own], targets[own]), "rows": int(own.sum())}
+            | {**task.final_scores(outputs[in_part], targets[in_part]), "rows": int(in_part.sum())}
             for column, subgroups in dataset.subgroups.items()
             for code, value in enumerate(subgroups.categories)
-            if (own := subgroups.codes[positions] == code).any()
+            if (in_part := subgroups.codes[positions] == code).any()
         ]
         if by_subgroup:
             yield "subgroup_scores.csv", pd.DataFrame(by_subgroup)
@@ -80,13 +88,14 @@ def model_tables(encoded: EncodedFold, model: ModelId, training: Training) -> Pi
 
 
 def hook_tables(design: Design, fold: Fold, federated: Training) -> Pieces:
+    """Yield a fold's rows of hooks.parquet: each array that a hook returned."""
     for hook in design.experiment.hooks:
         # The last call, on the model that is kept, takes the place of that round's earlier one.
         arrays = {
-            (each.round, each.client, name): array
-            for each in federated.rounds.observations
-            if each.hook == hook
-            for name, array in each.arrays.items()
+            (observation.round, observation.client, name): array
+            for observation in federated.rounds.observations
+            if observation.hook == hook
+            for name, array in observation.arrays.items()
         }
         entries = [
             {

@@ -35,17 +35,25 @@ class PrivacySpent(Analysis):
 
 
 def ledger_entries(design: Design, fold: Fold, turns: dict[int, int]) -> list[dict[str, int]]:
-    """Secret draws are paid for in every round, whether or not the client was drawn."""
+    """List each client's records, budget and charged turns in one fold.
+
+    Secret draws are paid for in every round, whether or not the client was drawn.
+    """
     budgets = fold.cohorts.budgets(design.experiment.rounds)
     charged = budgets if fold.cohorts.sampling == "poisson" else turns
     counts: dict[str, Any] = {"rows": fold.sizes, "budget": budgets, "turns": charged}
     return [
-        {"fold": fold.index, "client": client, **{key: int(each[client]) for key, each in counts.items()}}
+        {
+            "fold": fold.index,
+            "client": client,
+            **{key: int(by_client[client]) for key, by_client in counts.items()},
+        }
         for client in turns
     ]
 
 
 def _uncovered(design: Design) -> Iterator[str]:
+    """Yield a sentence for each part of this study that ε does not cover."""
     experiment = design.experiment
     if design.private_preprocessing:
         yield from design.dataset.preparation.private_not_covered

@@ -26,7 +26,7 @@ from fedsim.training.train import Training
 from fedsim.training.workspace import Workspace
 from fedsim.types import TRAIN, ArrayDict, Rows
 
-_LOUDNESS = 1e4
+_GRADIENT_MAGNITUDE = 1e4
 _DRIFT = 0.05  # How far a turn may move the weights: the canaries' gradient must keep its direction.
 _WANTED_SCORES = 5000
 _MOST_ROUNDS = 12
@@ -36,7 +36,7 @@ _SERVER = -1
 @storable
 @dataclass(frozen=True)
 class Replay:
-    """`fit` is None if the canaries moved nothing."""
+    """The result of a replay. `fit` is None if the canaries moved nothing."""
 
     path: str
     rounds: int
@@ -54,29 +54,31 @@ class _Observed:
     squares: dict[str, float] = field(default_factory=dict)
 
     def add(self, noise: ArrayDict, shift: float, canaries: int) -> None:
+        """Add one round's release."""
         self.rounds, self.canaries, self.shift = self.rounds + 1, self.canaries + canaries, self.shift + shift
         for name, array in noise.items():
             self.sums[name] = self.sums.get(name, 0) + array
             self.squares[name] = self.squares.get(name, 0) + float(np.sum(array**2))
 
     def spread(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each array's sum of squares and degrees of freedom. Noise that comes again counts as none."""
+        """Return each array's sum of squares and degrees of freedom. Noise that repeats counts as none."""
         centred = self.rounds > 1
-        repeated = np.array([np.sum(each**2) / self.rounds for each in self.sums.values()]) * centred
-        sizes = np.array([each.size for each in self.sums.values()])
+        repeated = np.array([np.sum(total**2) / self.rounds for total in self.sums.values()]) * centred
+        sizes = np.array([total.size for total in self.sums.values()])
         return np.maximum([*self.squares.values()] - repeated, 0), sizes * (self.rounds - centred)
 
 
 def replay(encoded: EncodedFold, trained: Training, workspace: Workspace) -> Replay:
+    """Replay a few rounds with and without the canaries' gradients, and fit the noise that hides them."""
     plan, seed, last = encoded.design.plan, encoded.design.experiment.seed, trained.rounds.history[-1].traffic
     clip = (last and last.clip) or plan.clip
     encoded = _with_plain_steps(encoded, clip, fast=trained.path != "plain")
     assert isinstance(encoded.model, AuditedModel)
     model, clients = encoded.model.without_dropout(), _canaries(encoded)
     start = encoded.start(model, seed)
-    (loud, trainer), (silent, _) = (
+    (with_gradients, trainer), (without_gradients, _) = (
         federate(encoded, workspace.engine, model, start, clients, plan, seed, {}, np.array([weight]))
-        for weight in (_LOUDNESS * clip, 0)
+        for weight in (_GRADIENT_MAGNITUDE * clip, 0)
     )
     shared = model.layout(start).shared_of(start)
     weights, sizes = sum(array.size for array in shared.values()), encoded.fold.sizes
@@ -85,17 +87,21 @@ def replay(encoded: EncodedFold, trained: Training, workspace: Workspace) -> Rep
     wanted = min(max(2, _WANTED_SCORES / (min(weights, sizes.sum()) if sampled else weights)), _MOST_ROUNDS)
     observed: dict[int, _Observed] = defaultdict(_Observed)
     for server_round in range(1, encoded.design.experiment.rounds + 1):
-        moved, still = (_play(each, start, server_round, clip, plan.pooled) for each in (loud, silent))
+        moved, still = (
+            _play(simulation, start, server_round, clip, plan.pooled)
+            for simulation in (with_gradients, without_gradients)
+        )
         for source in moved.keys() & still.keys():
-            senders = list(silent.server.received()) if source == _SERVER else [source]
+            senders = list(without_gradients.server.received()) if source == _SERVER else [source]
             observed[source].add(*_compare(encoded, shared, moved[source], still[source], senders))
-        if server_round >= wanted and any(each.canaries for each in observed.values()):
+        if server_round >= wanted and any(releases.canaries for releases in observed.values()):
             break
     fit = fit_noise(list(_scores(encoded, observed)), plan.settings.mechanism)
     return Replay(trainer.path, server_round, fit and list(fit))
 
 
 def _with_plain_steps(encoded: EncodedFold, clip: float, fast: bool) -> EncodedFold:
+    """Switch to plain SGD and FedAvg, at a learning rate that barely moves the weights."""
     plan = encoded.design.plan
     rate, batch_size, epochs = 1.0, None, 1
     if plan.by_record:
@@ -112,7 +118,7 @@ def _with_plain_steps(encoded: EncodedFold, clip: float, fast: bool) -> EncodedF
 
 
 def _canaries(encoded: EncodedFold) -> list[Rows]:
-    """As many as each client has rows."""
+    """Give each client as many copies of one canary row as it has rows."""
     [row] = encoded.rows([encoded.fold.positions(TRAIN)[:1]], encoded.model)
     target = encoded.task.made_up_targets(1)
     return [
@@ -124,7 +130,7 @@ def _canaries(encoded: EncodedFold) -> list[Rows]:
 def _play(
     simulation: Simulation, start: ArrayDict, server_round: int, clip: float, pooled: bool
 ) -> dict[int, ArrayDict]:
-    """The weights that the adversary sees after one round from `start`, by who released them."""
+    """Run one round from `start`, and return the weights that the adversary sees, by who released them."""
     if simulation.server.clip:
         simulation.server.clip = clip
     weights, traffic = simulation.advance(start, server_round)
@@ -136,14 +142,17 @@ def _play(
 def _compare(
     encoded: EncodedFold, start: ArrayDict, moved: ArrayDict, still: ArrayDict, senders: list[int]
 ) -> tuple[ArrayDict, float, int]:
-    """The noise of one release that the adversary cannot subtract, the canaries' shift, and their number."""
+    """Compare the two plays of one release.
+
+    Returns the noise that the adversary cannot subtract, the canaries' shift, and their number.
+    """
     plan, epochs = encoded.design.plan, encoded.design.experiment.local_epochs
     rows = int(encoded.fold.sizes[senders].sum())
     # The server divides by the rows that replied, which can change from round to round.
     scale = rows if plan.by_record and plan.pooled else 1
     unknown = 1 - plan.known_shares / len(senders) if plan.settings.trust == "secagg" else 1
     noise = {name: (still[name] - start[name].astype(float)) * scale * math.sqrt(unknown) for name in start}
-    a, b = (np.concatenate([each[name].ravel() for name in start]) for each in (moved, still))
+    a, b = (np.concatenate([weights[name].ravel() for name in start]) for weights in (moved, still))
     order = 1 if plan.settings.mechanism == "laplace" else 2
     rounding = np.linalg.norm(np.spacing(b), order) * math.sqrt(plan.noisy_steps(rows, 1)[1])
     shift = np.nan_to_num(np.linalg.norm(a - b.astype(float), order), nan=np.inf, posinf=np.inf) - rounding
@@ -151,14 +160,15 @@ def _compare(
 
 
 def _scores(encoded: EncodedFold, observed: dict[int, _Observed]) -> Iterator[CanaryScores]:
+    """Yield each sender's observed noise, in units of the scale that the plan states."""
     plan, sizes = encoded.design.plan, encoded.fold.sizes
     budgets = encoded.fold.cohorts.budgets(encoded.design.experiment.rounds)
     for source, seen in sorted(observed.items()):
-        own = plan if source == _SERVER else plan.for_client(int(sizes[source]), int(budgets[source]))
-        rate, steps = (1.0, 1) if source == _SERVER else own.noisy_steps(int(sizes[source]), 1)
+        sender_plan = plan if source == _SERVER else plan.for_client(int(sizes[source]), int(budgets[source]))
+        rate, steps = (1.0, 1) if source == _SERVER else sender_plan.noisy_steps(int(sizes[source]), 1)
         if seen.shift:
             # Sized from the definition of a neighbour, and not from the plan's own idea of the sensitivity.
             sensitivity = seen.shift / seen.canaries * (2 if plan.replace_one else 1) * plan.count_cost
             squares, freedom = seen.spread()
-            squares /= steps * (own.multiplier * sensitivity) ** 2
+            squares /= steps * (sender_plan.multiplier * sensitivity) ** 2
             yield CanaryScores(squares, freedom, round(seen.canaries / rate), rate)

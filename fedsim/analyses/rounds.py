@@ -18,6 +18,7 @@ class RoundHistory(Analysis):
     """Stores history.csv, for the central model and the federated one."""
 
     def add_fold(self, trained: TrainedFold) -> None:
+        """Add the fold's history and kept rounds, and any warnings about its trainings."""
         design, fold, results = self.design, trained.fold, self.results
         for model, (training, *_) in trained.trainings.items():
             if model.client is not None:
@@ -35,8 +36,12 @@ class RoundHistory(Analysis):
 
 
 def overfitting_warnings(model: ModelId, training: Training) -> Iterator[str]:
-    """Only a steady rise counts, since few rows make a noisy loss. No fold is named, to say it once."""
-    losses = np.array([each.validation.get("loss", np.nan) for each in training.rounds.history])
+    """Warn if the validation loss keeps rising.
+
+    Only a steady rise counts, since few rows make a noisy loss. The warning names no fold, so it is shown
+    once.
+    """
+    losses = np.array([done.validation.get("loss", np.nan) for done in training.rounds.history])
     if not np.isfinite(losses).all():
         return
     rise = losses[losses.argmin() :]
@@ -57,7 +62,8 @@ def overfitting_warnings(model: ModelId, training: Training) -> Iterator[str]:
 
 
 def round_warnings(design: Design, fold: Fold, federated: Training) -> Iterator[str]:
-    traffic = [each.traffic for each in federated.rounds.history if each.traffic]
+    """Warn of a GLM that did not converge, idle rounds, refused turns and missing checkpoints."""
+    traffic = [done.traffic for done in federated.rounds.history if done.traffic]
     where = f"In fold {fold.index}"
     if (
         federated.path == "newton"
@@ -68,10 +74,10 @@ def round_warnings(design: Design, fold: Fold, federated: Training) -> Iterator[
             f"The GLM's Newton steps had not converged after rounds={len(traffic)}, so the federated model "
             "is not yet the best fit to its rows. Raise rounds, or leave it out."
         )
-    if skipped := sum(not each.released for each in traffic):
+    if skipped := sum(not exchange.released for exchange in traffic):
         why = "too few clients replied" if design.plan.pooled else "the strategy aggregated nothing"
         yield f"{where}, {skipped} of {len(traffic)} rounds left the model as it was: {why}."
-    if refused := sum(each.refused for each in traffic):
+    if refused := sum(exchange.refused for exchange in traffic):
         yield f"{where} clients refused {refused} turns that lay beyond their privacy budget."
     if reason := federated.rounds.unstorable:
         yield (

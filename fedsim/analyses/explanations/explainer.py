@@ -35,7 +35,7 @@ Pieces = list[tuple[np.ndarray, Attributions]]
 
 @dataclass(frozen=True)
 class FoldValues:
-    """Values by the user's columns, for the test rows at `places`. They are 0 where not `finite`."""
+    """SHAP values by the user's columns, for the test rows at `places`. They are 0 where not `finite`."""
 
     places: np.ndarray
     values: np.ndarray
@@ -44,11 +44,12 @@ class FoldValues:
     finite: np.ndarray
 
     def at(self, places: np.ndarray) -> np.ndarray:
+        """Return the values of the test rows at these places."""
         return self.values[np.searchsorted(self.places, places)]
 
 
 class FoldExplainer:
-    """Rows are named by their places among the fold's test rows.
+    """Computes SHAP values for one fold's test rows, which it names by their places among those.
 
     Which rows are explained, and which form the pooled background, depends on the seed and the fold alone, so
     that runs can be compared row by row. Every job has estimator draws of its own: each distance then holds
@@ -79,12 +80,13 @@ class FoldExplainer:
         return seeds.generator(self.design.experiment.seed, purpose, self.fold.index, *keys)
 
     def key(self, label: str, timed_as: str = "explain") -> str:
+        """Make a job's key. Its time is counted under `timed_as`."""
         return f"{timed_as}-fold{self.fold.index}-{label}"
 
     def pooled(
         self, label: str, model: ModelId, weights: ArrayDict, places: np.ndarray, timed_as: str = "explain"
     ) -> FoldValues:
-        """At the server, against the background drawn from the whole test fold."""
+        """Explain rows at the server, against the background drawn from the whole test fold."""
         owners = np.zeros(len(self.ids), np.int64)
         return self.by_owner(self.key(label, timed_as), model, weights, places, owners, [self.background])
 
@@ -97,7 +99,7 @@ class FoldExplainer:
         owners: np.ndarray,
         backgrounds: Sequence[np.ndarray],
     ) -> FoldValues:
-        """At the server, each test row against its owner's background."""
+        """Explain rows at the server, each against its owner's background."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
             if model not in self._rows:
@@ -106,27 +108,30 @@ class FoldExplainer:
             explainer = self.encodings[model].model.explainer(weights, settings.method, settings.samples)
             shares = {owner: part[owners[part] == owner] for owner in np.unique(owners[part])}
             return [
-                (own, explainer(rows[own], rows.x[backgrounds[owner]], generator))
-                for owner, own in shares.items()
+                (owned, explainer(rows[owned], rows.x[backgrounds[owner]], generator))
+                for owner, owned in shares.items()
             ]
 
         return self._in_jobs(key, model, places, explain)
 
     def personal(self, label: str, weights: Sequence[ArrayDict], places: np.ndarray) -> FoldValues:
-        """Each client's own model, against the background that `local` gives it."""
+        """Explain each client's own model, against the background that `local` gives it."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
             clients, encoded = self.federation, self.federated
             assert isinstance(clients, SimulatedClients)  # The personal weights never leave their clients.
-            queries = [LocalShap(encoded.model, self.settings, own, self.ids[part]) for own in weights]
+            queries = [
+                LocalShap(encoded.model, self.settings, personal, self.ids[part]) for personal in weights
+            ]
             held = zip(queries, clients.local_data(queries[0], encoded), strict=True)
             return self._pieces([answer(query, local, clients.terms, 0, job) for query, local in held])
 
         return self._in_jobs(self.key(label), FEDERATED, places, explain)
 
     def _pieces(self, replies: Sequence[ArrayDict]) -> Pieces:
+        """Turn the clients' replies into explanations beside their rows' places."""
         return [
-            (np.searchsorted(self.ids, reply["ids"]), Attributions(*(reply[each] for each in _FIELDS)))
+            (np.searchsorted(self.ids, reply["ids"]), Attributions(*(reply[name] for name in _FIELDS)))
             for reply in replies
             if len(reply["ids"])
         ]
@@ -134,7 +139,7 @@ class FoldExplainer:
     def local(
         self, label: str, weights: ArrayDict, places: np.ndarray, background: np.ndarray | None = None
     ) -> FoldValues:
-        """On the clients, against this `background` or else their own."""
+        """Explain rows on the clients, against this `background` or else each client's own."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
             query = LocalShap(self.federated.model, self.settings, weights, self.ids[part], background)
@@ -145,15 +150,18 @@ class FoldExplainer:
     def _in_jobs(
         self, key: str, model: ModelId, places: np.ndarray, explain: Callable[[np.ndarray, str], Pieces]
     ) -> FoldValues:
+        """Run `explain` on the rows in chunks, each a stored job, and join the results."""
+
         def compute(part: np.ndarray, job: str) -> ArrayDict:
-            found = explain(part, job)
-            order = np.argsort(np.concatenate([own for own, _ in found]))
+            """Explain one chunk, and return its values in order and by the user's columns."""
+            pieces = explain(part, job)
+            order = np.argsort(np.concatenate([piece_places for piece_places, _ in pieces]))
             fields = (*_FIELDS, "finite")
             arrays = {
-                each: np.concatenate([getattr(one, each) for _, one in found])[order] for each in fields
+                name: np.concatenate([getattr(piece, name) for _, piece in pieces])[order] for name in fields
             }
-            for each, filler in (("values", 0), ("base_values", np.nan), ("outputs", np.nan)):
-                arrays[each][~arrays["finite"]] = filler
+            for name, filler in (("values", 0), ("base_values", np.nan), ("outputs", np.nan)):
+                arrays[name][~arrays["finite"]] = filler
             arrays["values"] = self.encodings[model].encoder.to_columns(arrays["values"]).astype(np.float32)
             return arrays
 
@@ -171,14 +179,14 @@ class FoldExplainer:
                 parts.append(self.workspace.jobs.once(job, partial(compute, part, job), share))
                 advance(len(part))
         return FoldValues(
-            places, **{each: np.concatenate([part[each] for part in parts]) for each in parts[0]}
+            places, **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         )
 
 
 Pair = tuple[np.ndarray, np.ndarray]
 
 
-class Contest(NamedTuple):
+class GapAndFloor(NamedTuple):
     """A comparison and its floor: median distances by pair of seeds or by partition, and parts by feature."""
 
     distances: np.ndarray
@@ -188,11 +196,15 @@ class Contest(NamedTuple):
 
 
 def importance(values: np.ndarray) -> np.ndarray:
+    """Compute each feature's mean |SHAP|."""
     return np.abs(values).mean(axis=0, dtype=np.float64)
 
 
 class FoldExplanations:
-    """`positions` and `clients` are those of the explained rows. It is kept until the last fold is done."""
+    """One fold's explanations and tables, kept until the last fold is done.
+
+    `positions` and `clients` are those of the explained rows.
+    """
 
     def __init__(self, explainer: FoldExplainer) -> None:
         self.index, self.features = explainer.fold.index, explainer.dataset.features
@@ -201,25 +213,29 @@ class FoldExplanations:
         self.test_rows = pd.DataFrame({"row_id": explainer.ids, "client": explainer.clients})
         self.floor_rows, self.background_rows = len(explainer.sampled), len(explainer.background)
         self.scenarios: dict[str, FoldValues] = {}
-        self.contests: dict[str, Contest] = {}
+        self.gaps: dict[str, GapAndFloor] = {}
         self.tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
         self.warnings: list[str] = []
 
     def add(self, file: str, rows: pd.DataFrame, **constants: object) -> None:
-        """Rows for a table, after the fold and other columns that are the same for all of them."""
+        """Add rows for a table, after the fold and other columns that are the same for all of them."""
         leading = pd.DataFrame({"fold": self.index, **constants}, index=rows.index)
         self.tables[file].append(pd.concat([leading, rows], axis="columns"))
 
     def add_importance(self, source: str, importances: np.ndarray, **more: float) -> None:
+        """Add each feature's importance under one `source` to importance.csv."""
         rows = pd.DataFrame({"feature": self.features, "importance": importances, **more})
         self.add("importance.csv", rows, source=source)
 
     def add_agreement(self, comparison: str, places: np.ndarray, pairs: Sequence[Pair]) -> None:
-        """`pairs` holds the two explanations of each replicate. Their summaries are averaged."""
+        """Add how closely two explanations agree, row by row and in summary.
+
+        `pairs` holds the two explanations of each replicate. Their summaries are averaged.
+        """
         about = self.test_rows.iloc[places].reset_index(drop=True)
         measures = [row_measures(*pair) for pair in pairs]
-        for replicate, own in enumerate(measures):
-            rows = pd.concat([about, own], axis="columns")
+        for replicate, by_row in enumerate(measures):
+            rows = pd.concat([about, by_row], axis="columns")
             self.add("row_agreement.parquet", rows, comparison=comparison, replicate=replicate)
         by_metric = pd.concat(map(summarise, measures)).groupby("metric", sort=False, as_index=False)
         averaged = by_metric.agg({"mean": "mean", "median": "mean", "rows": "max"})

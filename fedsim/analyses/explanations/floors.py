@@ -8,9 +8,9 @@ import pandas as pd
 
 from fedsim.analyses.explanations.explainer import (
     POOLED,
-    Contest,
     FoldExplainer,
     FoldExplanations,
+    GapAndFloor,
     Pair,
     importance,
 )
@@ -24,49 +24,52 @@ from fedsim.stats.energy import floor_of
 from fedsim.stats.verdict import PARTITIONS_PER_SEED
 from fedsim.training.controls import Controls
 from fedsim.training.train import Trainings
-from fedsim.types import ALIKE, CENTRAL, CLIPPED, FEDERATED, MATCHED, UNCLIPPED, WITHOUT, ArrayDict, ModelId
+from fedsim.types import CENTRAL, CLIPPED, FEDERATED, IID, MATCHED, UNCLIPPED, WITHOUT, ArrayDict, ModelId
 
 
 def add_floors(
-    explainer: FoldExplainer, found: FoldExplanations, trainings: Trainings, controls: Controls
+    explainer: FoldExplainer, explanations: FoldExplanations, trainings: Trainings, controls: Controls
 ) -> None:
+    """Measure how far explanations move by chance, and compare the scenarios and controls with that."""
     places, weights = explainer.sampled, trainings[FEDERATED][0].weights
-    pooled = found.scenarios[FEDERATED_POOLED].at(places)
+    pooled = explanations.scenarios[FEDERATED_POOLED].at(places)
     again = explainer.pooled(f"{FEDERATED_POOLED}-again", FEDERATED, weights, places, "floors")
-    found.add_agreement(comparisons.ESTIMATOR_FLOOR, places, [(again.values, pooled)])
+    explanations.add_agreement(comparisons.ESTIMATOR_FLOOR, places, [(again.values, pooled)])
 
     partitions = range(PARTITIONS_PER_SEED * explainer.settings.seeds)
     repartitioned = [(_repartitioned(explainer, weights, partition), pooled) for partition in partitions]
-    found.add_agreement(comparisons.BACKGROUND_FLOOR, places, repartitioned)
-    local = found.scenarios[FEDERATED_LOCAL].at(places)
-    found.contests[LOCAL_GAP] = _contest([(local, pooled)], repartitioned)
+    explanations.add_agreement(comparisons.BACKGROUND_FLOOR, places, repartitioned)
+    local = explanations.scenarios[FEDERATED_LOCAL].at(places)
+    explanations.gaps[LOCAL_GAP] = _gap_and_floor([(local, pooled)], repartitioned)
 
-    found.warnings += controls.warnings
-    by_seed = {model: [each.weights for each in trainings[model]] for model in POOLED if model in trainings}
-    values = {
-        model: [_replicate(explainer, found, model, *each) for each in enumerate(own)]
-        for model, own in (by_seed | controls.weights).items()
+    explanations.warnings += controls.warnings
+    by_seed = {
+        model: [training.weights for training in trainings[model]] for model in POOLED if model in trainings
     }
-    if len(found.features) > 1:
-        add_controls(found, values, explainer.design.experiment)
+    values = {
+        model: [_replicate(explainer, explanations, model, *numbered) for numbered in enumerate(seed_weights)]
+        for model, seed_weights in (by_seed | controls.weights).items()
+    }
+    if len(explanations.features) > 1:
+        add_controls(explanations, values, explainer.design.experiment)
     for model in by_seed:
-        for replicate, each in enumerate(values[model]):
-            rows = pd.DataFrame({"feature": found.features, "importance": importance(each)})
-            found.add("seed_importance.csv", rows, source=POOLED[model], replicate=replicate)
+        for replicate, seed_values in enumerate(values[model]):
+            rows = pd.DataFrame({"feature": explanations.features, "importance": importance(seed_values)})
+            explanations.add("seed_importance.csv", rows, source=POOLED[model], replicate=replicate)
 
     federated, central = values[FEDERATED], values.get(CENTRAL)
-    own = _each_with_next(federated)
-    floor = _each_with_next(central) if central else own
-    found.add_agreement(comparisons.SEED_FLOOR, places, floor)
-    found.add_agreement(comparisons.FEDERATED_FLOOR, places, own)
+    federated_floor = _cyclic_pairs(federated)
+    floor = _cyclic_pairs(central) if central else federated_floor
+    explanations.add_agreement(comparisons.SEED_FLOOR, places, floor)
+    explanations.add_agreement(comparisons.FEDERATED_FLOOR, places, federated_floor)
     if central:
-        found.contests[CENTRAL_GAP] = _seed_contest(federated, central)
+        explanations.gaps[CENTRAL_GAP] = _seed_gap(federated, central)
 
 
 def random_partition(
     clients: np.ndarray, groups: np.ndarray | None, generator: np.random.Generator
 ) -> np.ndarray:
-    """The same rows assigned at random to clients of the same sizes; grouped rows stay together."""
+    """Assign the rows at random to clients of the same sizes. Grouped rows stay together."""
     if groups is None:
         return generator.permutation(clients)
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
@@ -74,7 +77,7 @@ def random_partition(
 
 
 def _repartitioned(explainer: FoldExplainer, weights: ArrayDict, partition: int) -> np.ndarray:
-    """`MF_DL` as it would be if the clients differed by chance alone.
+    """Explain the rows as `MF_DL` would if the clients differed by chance alone.
 
     Small clients have small backgrounds, which stray from the pooled one whatever the partition. A floor
     from two full-sized draws would blame that on heterogeneity, and be 0 where both hold the whole fold.
@@ -84,83 +87,95 @@ def _repartitioned(explainer: FoldExplainer, weights: ArrayDict, partition: int)
     owners = random_partition(explainer.clients, groups, explainer.generator("random partition", partition))
     backgrounds = []
     for owner in range(explainer.fold.cohorts.clients):
-        own, draws = (
+        owned, draws = (
             np.flatnonzero(owners == owner),
             explainer.generator("random client's background", partition, owner),
         )
-        backgrounds.append(own[sample(len(own), explainer.settings.background, draws)])
+        backgrounds.append(owned[sample(len(owned), explainer.settings.background, draws)])
     key = explainer.key(f"partition{partition}", "floors")
     return explainer.by_owner(key, FEDERATED, weights, explainer.sampled, owners, backgrounds).values
 
 
 def _replicate(
-    explainer: FoldExplainer, found: FoldExplanations, model: ModelId, replicate: int, weights: ArrayDict
+    explainer: FoldExplainer,
+    explanations: FoldExplanations,
+    model: ModelId,
+    replicate: int,
+    weights: ArrayDict,
 ) -> np.ndarray:
-    """One seed's explanations of the floors' rows. The reported models have theirs already."""
+    """Explain the floors' rows under one seed's model. The reported models have theirs already."""
     if model in POOLED and not replicate:
-        return found.scenarios[POOLED[model]].at(explainer.sampled)
+        return explanations.scenarios[POOLED[model]].at(explainer.sampled)
     label, timed_as = (POOLED[model], "floors") if model in POOLED else (model.name, "controls")
     explained = explainer.pooled(f"{label}-seed{replicate}", model, weights, explainer.sampled, timed_as)
     if not explained.finite.all():
-        found.warnings.append(
-            f"A retraining of the {model.kind} model has outputs that are not finite in fold {found.index}; "
-            "floors and controls leave those rows out."
+        explanations.warnings.append(
+            f"A retraining of the {model.kind_in_words} model has outputs that are not finite in fold "
+            f"{explanations.index}. The floors and controls leave those rows out."
         )
     return explained.values
 
 
-def _each_with_next(by_seed: list[np.ndarray]) -> list[Pair]:
+def _cyclic_pairs(by_seed: list[np.ndarray]) -> list[Pair]:
     """Pair each seed's explanations with the next seed's, and the last with the first."""
     return list(zip(by_seed, [*by_seed[1:], by_seed[0]], strict=True))
 
 
-def _seed_contest(federated: list[np.ndarray], central: list[np.ndarray]) -> Contest:
-    """Set the two models against the central one's floor, for each pair of seeds.
+def _seed_gap(federated: list[np.ndarray], central: list[np.ndarray]) -> GapAndFloor:
+    """Measure the gap between the federated and central models, and its floor, for each pair of seeds.
 
     Two models of one seed share their initial weights, so only those of different seeds are compared.
     """
     crossed = []
     for one, other in combinations(range(len(central)), 2):
         crossed += [(federated[one], central[other]), (federated[other], central[one])]
-    contest = _contest(crossed, list(combinations(central, 2)))
-    return contest._replace(distances=contest.distances.reshape(-1, 2).mean(axis=1))
+    gap = _gap_and_floor(crossed, list(combinations(central, 2)))
+    return gap._replace(distances=gap.distances.reshape(-1, 2).mean(axis=1))
 
 
-def _contest(pairs: Sequence[Pair], floor_pairs: Sequence[Pair]) -> Contest:
-    def medians(each: Sequence[Pair]) -> np.ndarray:
-        return np.array([median_distance(*pair) for pair in each])
+def _gap_and_floor(pairs: Sequence[Pair], floor_pairs: Sequence[Pair]) -> GapAndFloor:
+    """Measure the median distances of the pairs and of the floor's pairs, and each feature's part in them."""
 
-    def parts(each: Sequence[Pair]) -> np.ndarray:
-        return np.mean([np.nan_to_num(distance_parts(*pair)).mean(axis=0) for pair in each], axis=0)
+    def medians(group: Sequence[Pair]) -> np.ndarray:
+        return np.array([median_distance(*pair) for pair in group])
 
-    return Contest(medians(pairs), medians(floor_pairs), parts(pairs), parts(floor_pairs))
+    def parts(group: Sequence[Pair]) -> np.ndarray:
+        return np.mean([np.nan_to_num(distance_parts(*pair)).mean(axis=0) for pair in group], axis=0)
+
+    return GapAndFloor(medians(pairs), medians(floor_pairs), parts(pairs), parts(floor_pairs))
 
 
 def add_controls(
-    found: FoldExplanations, values: Mapping[ModelId, Sequence[np.ndarray]], experiment: Experiment
+    explanations: FoldExplanations, values: Mapping[ModelId, Sequence[np.ndarray]], experiment: Experiment
 ) -> None:
-    """`values` holds each model's explanations of the floors' rows, by seed."""
+    """Compare each control's explanations with the next model's in the chain.
+
+    `values` holds each model's explanations of the floors' rows, by seed.
+    """
     faults = faults_of(experiment)
     chain = [*(WITHOUT[fault] for fault in faults), FEDERATED]
     real = UNCLIPPED if experiment.privacy.noisy else chain[0]
     subjects = {
         "federation": (MATCHED, real),
         "schedule": (CENTRAL, MATCHED),
-        "averaging": (MATCHED, ALIKE),
-        "heterogeneity": (ALIKE, real),
+        "averaging": (MATCHED, IID),
+        "heterogeneity": (IID, real),
         "clipping": (UNCLIPPED, CLIPPED),
         "noise": (CLIPPED, chain[0]),
         **dict(zip(faults, pairwise(chain), strict=True)),
     }
     for subject, (control, model) in subjects.items():
         if control in values and model in values:
-            _add_subject(found, subject, values[control], values[model])
+            _add_subject(explanations, subject, values[control], values[model])
 
 
 def _add_subject(
-    found: FoldExplanations, subject: str, control: Sequence[np.ndarray], model: Sequence[np.ndarray]
+    explanations: FoldExplanations, subject: str, control: Sequence[np.ndarray], model: Sequence[np.ndarray]
 ) -> None:
-    """Two models of one seed share their initial weights, so only those of different seeds are compared."""
+    """Add the distances between a model and its control, with both their floors, for each pair of seeds.
+
+    Two models of one seed share their initial weights, so only those of different seeds are compared.
+    """
     rows, excess = [], []
     for one, other in combinations(range(len(control)), 2):
         crossed = [(model[one], control[other]), (control[one], model[other])]
@@ -170,6 +185,6 @@ def _add_subject(
         there, back, *floors = (np.nan_to_num(distance_parts(*pair)).mean(axis=0) for pair in pairs)
         excess.append((there + back) / 2 - floor_of(subject, *floors))
     columns = ["first", "second", "distance", "control_floor", "model_floor"]
-    found.add("control_pairs.csv", pd.DataFrame(rows, columns=columns), subject=subject)
-    by_feature = pd.DataFrame({"feature": found.features, "excess": np.mean(excess, axis=0)})
-    found.add("control_features.csv", by_feature, subject=subject)
+    explanations.add("control_pairs.csv", pd.DataFrame(rows, columns=columns), subject=subject)
+    by_feature = pd.DataFrame({"feature": explanations.features, "excess": np.mean(excess, axis=0)})
+    explanations.add("control_features.csv", by_feature, subject=subject)

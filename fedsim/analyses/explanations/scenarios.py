@@ -56,6 +56,7 @@ class RowExplanations(Analysis):
         self._folds.append(explained)
 
     def finish(self) -> None:
+        """Join all folds' explanations into the stored tables."""
         settings, results = self.design.experiment.explain, self.results
         assert settings is not None
         tables, results.facts["explanations"], warnings = explanation_tables(
@@ -68,38 +69,50 @@ class RowExplanations(Analysis):
 def explain_fold(
     encodings: Encodings, trainings: Trainings, clients: Clients, controls: Controls, workspace: Workspace
 ) -> FoldExplanations:
+    """Explain a fold's test rows under each scenario, and add the floors and extras that are asked for."""
     settings = encodings[FEDERATED].design.experiment.explain
     assert settings is not None
     explainer = FoldExplainer({**encodings, **controls.encodings}, clients, workspace, settings)
-    found, places = FoldExplanations(explainer), explainer.explained
-    scenarios, federated = found.scenarios, trainings[FEDERATED][0]
+    explanations, places = FoldExplanations(explainer), explainer.explained
+    scenarios, federated = explanations.scenarios, trainings[FEDERATED][0]
     for model, name in POOLED.items():
         if model in trainings:
             scenarios[name] = explainer.pooled(name, model, trainings[model][0].weights, places)
     scenarios[FEDERATED_LOCAL] = explainer.local(FEDERATED_LOCAL, federated.weights, places)
-    if own := [each[0].weights for model, each in trainings.items() if model.kind == PERSONAL.kind]:
-        scenarios[PERSONAL_LOCAL] = explainer.personal(PERSONAL_LOCAL, own, places)
+    if personal := [
+        by_seed[0].weights for model, by_seed in trainings.items() if model.kind == PERSONAL.kind
+    ]:
+        scenarios[PERSONAL_LOCAL] = explainer.personal(PERSONAL_LOCAL, personal, places)
 
     for name, explained in scenarios.items():
         # The mean over all clients' rows is their importances combined by size.
-        found.add_importance(name, importance(explained.values))
+        explanations.add_importance(name, importance(explained.values))
     for comparison in (CENTRAL_GAP, LOCAL_GAP, PERSONAL_GAP):
         first, second = comparison.split(":")
         if first in scenarios and second in scenarios:
-            found.add_agreement(comparison, places, [(scenarios[first].values, scenarios[second].values)])
+            explanations.add_agreement(
+                comparison, places, [(scenarios[first].values, scenarios[second].values)]
+            )
     if settings.floors:
-        add_floors(explainer, found, trainings, controls)
+        add_floors(explainer, explanations, trainings, controls)
     if settings.every:
-        kept = {each.round: each.arrays for each in federated.rounds.observations if each.hook is None}
-        add_drift(explainer, found, kept)
+        kept = {
+            observation.round: observation.arrays
+            for observation in federated.rounds.observations
+            if observation.hook is None
+        }
+        add_drift(explainer, explanations, kept)
     if settings.mend:
-        add_shared_backgrounds(explainer, found, federated.weights)
+        add_shared_backgrounds(explainer, explanations, federated.weights)
     if settings.private_importance:
-        _add_private_importance(explainer, found, federated.weights)
-    return found
+        _add_private_importance(explainer, explanations, federated.weights)
+    return explanations
 
 
-def _add_private_importance(explainer: FoldExplainer, found: FoldExplanations, weights: ArrayDict) -> None:
+def _add_private_importance(
+    explainer: FoldExplainer, explanations: FoldExplanations, weights: ArrayDict
+) -> None:
+    """Release each feature's global importance as a noised sum over the clients."""
     design, fold, encoded = explainer.design, explainer.fold, explainer.federated
     share = min(1.0, _MOST_RELEASED_ROWS[design.dataset.kind] / fold.sizes.sum())
 
@@ -109,17 +122,22 @@ def _add_private_importance(explainer: FoldExplainer, found: FoldExplanations, w
 
     total, noise_sd = explainer.workspace.jobs.once(explainer.key("private-importance"), release)
     count = sum(rows_used(size, share) for size in fold.sizes)
-    found.add_importance("private", np.maximum(total / count, 0), noise_sd=noise_sd / count)
+    explanations.add_importance("private", np.maximum(total / count, 0), noise_sd=noise_sd / count)
 
 
-def add_drift(explainer: FoldExplainer, found: FoldExplanations, snapshots: dict[int, ArrayDict]) -> None:
-    """Works on copies of the weights, after training, so watching cannot change a weight."""
+def add_drift(
+    explainer: FoldExplainer, explanations: FoldExplanations, snapshots: dict[int, ArrayDict]
+) -> None:
+    """Measure how the explanations change over the rounds.
+
+    It works on copies of the weights, after training, so watching cannot change a weight.
+    """
     places = explainer.sampled
-    final = {name: each.at(places) for name, each in found.scenarios.items()}
+    final = {name: scenario.at(places) for name, scenario in explanations.scenarios.items()}
     if not snapshots:
-        found.warnings.append(
-            f"Training in fold {found.index} ended before round {explainer.settings.every}, so it shows no "
-            "drift. Lower explain.every."
+        explanations.warnings.append(
+            f"Training in fold {explanations.index} ended before round {explainer.settings.every}, so it "
+            "shows no drift. Lower explain.every."
         )
     for number, weights in snapshots.items():
         pooled = explainer.pooled(f"{FEDERATED_POOLED}-round{number}", FEDERATED, weights, places).values
@@ -131,44 +149,55 @@ def add_drift(explainer: FoldExplainer, found: FoldExplanations, snapshots: dict
         if CENTRAL_POOLED in final:
             pairs[comparisons.CENTRAL_GAP] = (pooled, final[CENTRAL_POOLED])
         for comparison, pair in pairs.items():
-            found.add("drift.csv", summarise(row_measures(*pair)), round=number, comparison=comparison)
-        sizes = importance(pooled)
-        ranked = {"feature": explainer.dataset.features, "importance": sizes, "rank": ranks(sizes) + 1}
-        found.add("drift_ranks.csv", pd.DataFrame(ranked), round=number)
+            explanations.add("drift.csv", summarise(row_measures(*pair)), round=number, comparison=comparison)
+        importances = importance(pooled)
+        ranked = {
+            "feature": explainer.dataset.features,
+            "importance": importances,
+            "rank": ranks(importances) + 1,
+        }
+        explanations.add("drift_ranks.csv", pd.DataFrame(ranked), round=number)
 
 
 _SMALLEST_GAP = 1e-3
-_OWN_DISCLOSES = "Each client's mean |SHAP| of each feature and its count of rows, without noise."
+_LOCAL_DISCLOSES = "Each client's mean |SHAP| of each feature and its count of rows, without noise."
 
 
-def add_shared_backgrounds(explainer: FoldExplainer, found: FoldExplanations, weights: ArrayDict) -> None:
-    pooled = found.scenarios[FEDERATED_POOLED].values
-    own = _gaps(found.scenarios[FEDERATED_LOCAL].values, pooled, found.clients)
+def add_shared_backgrounds(
+    explainer: FoldExplainer, explanations: FoldExplanations, weights: ArrayDict
+) -> None:
+    """Measure how far each shared background closes the gap between local and pooled explanations."""
+    pooled = explanations.scenarios[FEDERATED_POOLED].values
+    local_gaps = _gaps(explanations.scenarios[FEDERATED_LOCAL].values, pooled, explanations.clients)
 
     def add(name: str, gaps: dict[str, float], discloses: str) -> None:
+        """Add one background's row to mending.csv."""
         row = gaps | {
-            "closed": _closed(gaps["median"], own["median"]),
-            "importance_closed": _closed(gaps["importance_distance"], own["client_importance_distance"]),
+            "closed": _closed(gaps["median"], local_gaps["median"]),
+            "importance_closed": _closed(
+                gaps["importance_distance"], local_gaps["client_importance_distance"]
+            ),
         }
-        found.add("mending.csv", pd.DataFrame([row]).assign(discloses=discloses), background=name)
+        explanations.add("mending.csv", pd.DataFrame([row]).assign(discloses=discloses), background=name)
 
-    add("own", own, _OWN_DISCLOSES)
+    add("own", local_gaps, _LOCAL_DISCLOSES)
     for name, shared in SHARED.items():
         build = partial(_shared_background, explainer, name)
         arrays = explainer.workspace.jobs.once(explainer.key(f"{name}-background"), build)
         if not arrays:
-            found.warnings.append(
-                f"No client has {FEWEST_ROWS} test rows in fold {found.index}, so there is no shared "
+            explanations.warnings.append(
+                f"No client has {FEWEST_ROWS} test rows in fold {explanations.index}, so there is no shared "
                 "background: a summary of fewer rows would give them away. Use fewer clients or folds."
             )
             return
         label = f"{FEDERATED_LOCAL}-{name}"
         values = explainer.local(label, weights, explainer.explained, arrays["background"]).values
-        add(name, _gaps(values, pooled, found.clients), shared.discloses)
-        found.add_importance(name, importance(values))
+        add(name, _gaps(values, pooled, explanations.clients), shared.discloses)
+        explanations.add_importance(name, importance(values))
 
 
 def _shared_background(explainer: FoldExplainer, name: str) -> ArrayDict:
+    """Build a shared background from the clients' summaries. Empty if no client has enough rows."""
     replies = explainer.federation.ask(BackgroundSummary(name), explainer.federated, purpose=name)
     if not (replies := [reply for reply in replies if reply["count"].any()]):
         return {}
@@ -178,10 +207,12 @@ def _shared_background(explainer: FoldExplainer, name: str) -> ArrayDict:
 
 
 def _gaps(local: np.ndarray, pooled: np.ndarray, clients: np.ndarray) -> dict[str, float]:
-    """Distances to the global explanation: of rows, of the combined importance, and of one client's own."""
+    """Measure distances to the pooled explanation: of rows, the combined importance, and a client's."""
     rows, target = pd.Series(cosine_distance(local, pooled)), importance(pooled)
     present, owner = np.unique(clients, return_inverse=True)
-    by_client = cosine_distance(np.stack([importance(local[clients == each]) for each in present]), target)
+    by_client = cosine_distance(
+        np.stack([importance(local[clients == client]) for client in present]), target
+    )
     return {
         "mean": rows.mean(),
         "median": rows.dropna().median(),
@@ -191,4 +222,5 @@ def _gaps(local: np.ndarray, pooled: np.ndarray, clients: np.ndarray) -> dict[st
 
 
 def _closed(left: float, gap: float) -> float:
+    """Compute the share of a gap that was closed. NaN if there was hardly a gap."""
     return 1 - left / gap if gap >= _SMALLEST_GAP else np.nan

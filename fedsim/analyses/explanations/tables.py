@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.analyses.explanations.explainer import Contest, FoldExplanations
+from fedsim.analyses.explanations.explainer import FoldExplanations, GapAndFloor
 from fedsim.data.dataset import Dataset
 from fedsim.explain.settings import Explain
 from fedsim.stats import verdict as method
@@ -24,7 +24,7 @@ _LARGE_RESIDUAL = 0.05
 def explanation_tables(
     settings: Explain, dataset: Dataset, folds: Sequence[FoldExplanations]
 ) -> tuple[dict[str, pd.DataFrame], dict[str, Any], list[str]]:
-    """Tables by file name, the facts for the summary, and warnings."""
+    """Join the folds' explanations into tables by file name, facts for the summary, and warnings."""
     tables = {"shap.parquet": _shap_table(dataset, folds)}
     for file in dict.fromkeys(file for fold in folds for file in fold.tables):
         parts = [part for fold in folds for part in fold.tables.get(file, ())]
@@ -32,7 +32,9 @@ def explanation_tables(
     tables |= verdict_tables(folds, dataset.features, settings.seeds)
     if "control_pairs.csv" in tables:
         by_subject = tables["control_pairs.csv"].groupby("subject", sort=False)
-        judged = [{"subject": name, **energy_verdict(str(name), own)._asdict()} for name, own in by_subject]
+        judged = [
+            {"subject": name, **energy_verdict(str(name), pairs)._asdict()} for name, pairs in by_subject
+        ]
         tables["controls.csv"] = pd.DataFrame(judged).astype({"seeds_needed": "Int64"})
     # Where each row is explained on a class of its own, a feature has no one direction.
     if dataset.kind == "table" and not dataset.task.explained_index(dataset.targets).any():
@@ -66,6 +68,7 @@ def explanation_tables(
 
 
 def _shap_table(dataset: Dataset, folds: Sequence[FoldExplanations]) -> pd.DataFrame:
+    """Make shap.parquet: the SHAP values of each explained row under each scenario."""
     parts = [
         pd.DataFrame(
             {
@@ -86,6 +89,7 @@ def _shap_table(dataset: Dataset, folds: Sequence[FoldExplanations]) -> pd.DataF
 
 
 def _unexplained(folds: Sequence[FoldExplanations]) -> list[str]:
+    """Warn of rows whose SHAP values are not finite, or are all zero."""
     warnings = []
     for name in folds[0].scenarios:
         parts = [fold.scenarios[name] for fold in folds]
@@ -93,23 +97,23 @@ def _unexplained(folds: Sequence[FoldExplanations]) -> list[str]:
         if broken := sum(np.sum(~part.finite) for part in parts):
             warnings.append(
                 f"In {name}, the model's outputs or gradients are not finite for {broken:,} of {total:,} "
-                "rows. Their SHAP values are stored as zeros, and how they differ cannot be told."
+                "rows. Their SHAP values are stored as zeros, so they cannot be compared."
             )
         if zeros := sum(np.sum(part.finite & ~part.values.any(axis=1)) for part in parts):
             warnings.append(
                 f"In {name}, all attributions are zero for {zeros:,} of {total:,} rows: the model is flat "
-                "there, or the background is the row itself. How they differ cannot be told."
+                "there, or the background is the row itself. These rows cannot be compared."
             )
     return warnings
 
 
 def _median_residual_share(folds: Sequence[FoldExplanations]) -> float | None:
-    """How far values and base value miss the output, in standard deviations of that model's outputs."""
+    """Measure how far SHAP values and base value miss the output, in SDs of that model's outputs."""
     shares = []
-    for each in (explained for fold in folds for explained in fold.scenarios.values()):
-        outputs = each.outputs[each.finite]
+    for scenario in (explained for fold in folds for explained in fold.scenarios.values()):
+        outputs = scenario.outputs[scenario.finite]
         if len(outputs) and outputs.std() > 1e-6 * np.abs(outputs).max():
-            rebuilt = (each.values.sum(axis=1, dtype=np.float64) + each.base_values)[each.finite]
+            rebuilt = (scenario.values.sum(axis=1, dtype=np.float64) + scenario.base_values)[scenario.finite]
             shares.append(np.abs(rebuilt - outputs) / outputs.std())
     return float(np.median(np.concatenate(shares))) if shares else None
 
@@ -119,10 +123,11 @@ _FEWEST_ROWS = 20
 
 
 def directions(dataset: Dataset, folds: Sequence[FoldExplanations]) -> pd.DataFrame:
-    """A number's `correlation` with its SHAP value; of categories, the `highest` and the `lowest`.
+    """Make directions.csv: which way each feature moves the prediction.
 
-    `support` counts the rows, or groups, that a line rests on: those that differ from a number's commonest
-    value, or those of the rarer of the two categories.
+    A number has its `correlation` with its SHAP value, and a category the `highest` and the `lowest`.
+    `support` counts the rows, or groups, behind an entry: those that differ from a number's commonest value,
+    or those of the rarer of the two categories.
     """
     positions = np.concatenate([fold.positions for fold in folds])
     cells, rows = dataset.take(positions), []
@@ -137,10 +142,12 @@ def directions(dataset: Dataset, folds: Sequence[FoldExplanations]) -> pd.DataFr
             means = by_category.mean()[by_category.size() >= _FEWEST_ROWS]
             if means.nunique() > 1:
                 row |= {"highest": f"{feature} = {means.idxmax()}", "lowest": f"{feature} = {means.idxmin()}"}
-                named = [(cells[feature] == each).to_numpy() for each in (means.idxmax(), means.idxmin())]
-                row["support"] = min(count_units(units[own]) for own in named)
+                named = [
+                    (cells[feature] == category).to_numpy() for category in (means.idxmax(), means.idxmin())
+                ]
+                row["support"] = min(count_units(units[in_category]) for in_category in named)
         else:
-            by_fold = [gini_correlation(numbers[own, at], values[own, at]) for own in fold_rows]
+            by_fold = [gini_correlation(numbers[in_fold, at], values[in_fold, at]) for in_fold in fold_rows]
             row["correlation"] = pd.Series(by_fold).mean()
             row["support"] = units_off_the_mode(numbers[:, at], units)
         rows.append(row)
@@ -152,36 +159,40 @@ def verdict_tables(
     folds: Sequence[FoldExplanations], features: Sequence[str], seeds: int
 ) -> dict[str, pd.DataFrame]:
     """Make verdicts.csv and gap_features.csv, for the comparisons that have a floor."""
-    rows, gaps = [], []
+    rows, feature_shares = [], []
     for comparison, floor in FLOOR_OF.items():
-        contests = [fold.contests[comparison] for fold in folds if comparison in fold.contests]
-        if not contests:
+        gaps = [fold.gaps[comparison] for fold in folds if comparison in fold.gaps]
+        if not gaps:
             continue
         row = {"comparison": comparison, "floor": floor}
-        usable = [each for each in contests if np.isfinite([*each.distances, *each.floors]).all()]
+        usable = [gap for gap in gaps if np.isfinite([*gap.distances, *gap.floors]).all()]
         if len(features) == 1 or not usable:
             note = "Attributions are all zero or not finite, so whether they differ cannot be told."
-            replicates = seeds if comparison == CENTRAL_GAP else len(contests[0].floors)
+            replicates = seeds if comparison == CENTRAL_GAP else len(gaps[0].floors)
             blank = {"verdict": "undecided", "replicates": replicates}
             rows.append(row | blank | {"note": ONE_FEATURE if len(features) == 1 else note})
             continue
-        by_fold = Contest(*map(np.stack, zip(*usable, strict=True)))
-        mean = Contest(*(each.mean(axis=0) for each in by_fold))
+        by_fold = GapAndFloor(*map(np.stack, zip(*usable, strict=True)))
+        mean = GapAndFloor(*(stacked.mean(axis=0) for stacked in by_fold))
         if comparison == CENTRAL_GAP:
             verdict = seed_verdict(by_fold.distances, by_fold.floors, seeds)
         else:
             verdict = method.partition_verdict(mean.distances[0], mean.floors)
         shares = pd.Series(method.gap_shares(mean.parts, mean.floor_parts), features)
         shares = shares[shares > 0].sort_values(ascending=False, kind="stable")
-        gaps.append(pd.DataFrame({"comparison": comparison, "feature": shares.index, "share": shares.array}))
+        feature_shares.append(
+            pd.DataFrame({"comparison": comparison, "feature": shares.index, "share": shares.array})
+        )
         sentences = [verdict_note(comparison, verdict, shares)]
-        if unusable := len(contests) - len(usable):
-            sentences.append(f"{unusable} of {len(contests)} folds had nothing to compare.")
+        if unusable := len(gaps) - len(usable):
+            sentences.append(f"{unusable} of {len(gaps)} folds had nothing to compare.")
         if len(usable) == 1:
             sentences.append("From one fold, whether this holds for other splits of the data cannot be told.")
         rows.append(row | asdict(verdict) | {"note": " ".join(sentences)})
     if not rows:
         return {}
-    columns = ["comparison", "floor", *(each.name for each in fields(Verdict)), "note"]
+    columns = ["comparison", "floor", *(column.name for column in fields(Verdict)), "note"]
     verdicts = pd.DataFrame(rows, columns=columns).astype({"more_needed": "Int64"}).assign(level=method.LEVEL)
-    return {"verdicts.csv": verdicts} | ({"gap_features.csv": pd.concat(gaps)} if gaps else {})
+    return {"verdicts.csv": verdicts} | (
+        {"gap_features.csv": pd.concat(feature_shares)} if feature_shares else {}
+    )

@@ -107,7 +107,7 @@ def model_scores(predictions: ByTraining, metrics: Iterable[Metric], few_rows: b
 
 
 def _risk_by_horizon(predictions: ByTraining, observed: BootstrapScore) -> dict[Metric, BootstrapScore]:
-    """The mean predicted risk and its excess. Censored rows have a risk too, so it needs no weights."""
+    """Score the mean predicted risk and its excess. Censored rows have a risk too, so it needs no weights."""
     pooled = {key: rows for key, rows in _pooled(predictions).items() if key in observed.replicates}
     replicates = {key: resample(rows).mean(rows.predicted) for key, rows in pooled.items()}
     mean = replace(observed, replicates=replicates, metric=known.MEAN_RISK)
@@ -121,5 +121,5 @@ def task_metrics(task: str, two_classes: bool) -> list[Metric]:
 
 
 def guessing_metrics() -> list[Metric]:
-    """For each metric that has one, the score of the best guess from the targets alone."""
+    """List the metrics that score the best guess from the targets alone."""
     return [metric.guessing for metric in METRICS.values() if metric.guess]

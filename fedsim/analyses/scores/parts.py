@@ -85,7 +85,7 @@ class Part:
         return f"only {counted(self.informative, 'test row')} outside its commonest class"
 
     def has(self, metric: Metric) -> bool:
-        """Whether it has a model of its own to compare by this metric."""
+        """Say whether it has a model of its own to compare by this metric."""
         return LOCAL_ONLY in self.scores and not (self.one_class and metric is MACRO_F1)
 
 
@@ -101,7 +101,8 @@ def score_parts(
         for training, (rows, parts) in trainings.items():
             for part, positions in pd.Series(parts).groupby(parts).indices.items():
                 by_part[part].setdefault(model, {})[training] = rows.take(positions)
-    classes = classes or 1 + (task == "survival")
+    if not classes:
+        classes = 2 if task == "survival" else 1
     return [_score_part(name, task, classes, by_model) for name, by_model in zip(names, by_part, strict=True)]
 
 
@@ -125,7 +126,10 @@ def _score_part(name: str, task: str, classes: int, by_model: Mapping[ModelId, B
 
 
 def calibration_bins(rows: Predictions, seeds: int) -> Bins:
-    """Mean predicted risk and observed share, in bins of equal size. Seeds repeat the same rows."""
+    """Bin the rows by risk, and give each bin's mean predicted risk and observed share.
+
+    The bins are of equal size. Seeds repeat the same rows.
+    """
     events = int(np.bincount(rows.labels, minlength=2).min())
     bins = min(_BINS, events // seeds // BIN_EVENTS)
     if rows.positive is None or bins < 2:

@@ -141,7 +141,7 @@ def _mean_over_sites(sent: Sent, metric: Metric) -> Score:
 
 
 def _variance_of_mean(shares: np.ndarray, variances: ArrayLike) -> float:
-    """The variance of a weighted mean over independent sites. A site that states none adds none."""
+    """Compute the variance of a weighted mean over independent sites. A site that states none adds none."""
     terms = shares**2 * np.asarray(variances)
     return float(np.nansum(terms)) if np.isfinite(terms).any() else math.nan
 
@@ -161,12 +161,15 @@ class _SiteColumns:
         return np.array([scores[metric].variance for scores in self.scores])
 
     def from_mean(self, metric: Metric) -> np.ndarray:
-        """How far each site's value lies from the mean by rows."""
+        """Compute how far each site's value lies from the mean by rows."""
         return np.asarray(self.values(metric) - self.shares @ self.values(metric))
 
 
 def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
-    """The pooled rows' RMSE, SD and R², from the sites' sums of squares. Variances: the delta method."""
+    """Compute the pooled rows' RMSE, SD and R² from the sites' sums of squares.
+
+    Their variances come from the delta method.
+    """
     sites, guess = _SiteColumns(sent), known.RMSE.guessing
     site_rmse, site_sd = sites.values(known.RMSE), sites.values(guess)
     rmse = np.sqrt(sites.shares @ site_rmse**2)
@@ -180,7 +183,7 @@ def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
     covariance = np.clip((of_rmse + of_lead - sites.variances(guess)) / 2, -most, most)
 
     def variance(by_rmse: float, by_sd: float) -> float:
-        """The variance of a function of the pooled RMSE and SD that has these derivatives."""
+        """Compute the variance of a function of the pooled RMSE and SD that has these derivatives."""
         lead_slope = -by_sd * site_sd / sd
         rmse_slope = by_rmse * site_rmse / rmse - lead_slope
         terms = rmse_slope**2 * of_rmse + lead_slope**2 * of_lead + 2 * rmse_slope * lead_slope * covariance
@@ -201,7 +204,7 @@ def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
 
 
 def _pooled_slope(sent: Sent, means: Scores) -> Score:
-    """The pooled rows' slope of observed on predicted values, from the parts within and between sites."""
+    """Compute the pooled slope of observed on predicted values, from its parts within and between sites."""
     sites = _SiteColumns(sent)
     within, between = sites.values(PREDICTION_SD) ** 2, sites.from_mean(known.MEAN_PREDICTION)
     spread = sites.shares @ (within + between**2)

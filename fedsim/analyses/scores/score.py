@@ -51,11 +51,11 @@ class Score(ABC):
 
     @abstractmethod
     def __sub__(self, other: "Score") -> "Score":
-        """The difference from another score on the same rows. It has no interval unless they are paired."""
+        """Subtract another score on the same rows. The difference has no interval unless they are paired."""
 
     @abstractmethod
     def _uncertainty(self) -> Uncertainty | None:
-        """The uncertainty of a defined value; None where it is not known."""
+        """Return the uncertainty of a defined value; None where it is not known."""
 
     @property
     def sd(self) -> float:
@@ -63,7 +63,7 @@ class Score(ABC):
         return math.nan
 
     def paired_with(self, other: "Score") -> Self:
-        """This score on only the folds and seeds that `other` has too."""
+        """Restrict this score to the folds and seeds that `other` has too."""
         return self
 
     @property
@@ -73,7 +73,7 @@ class Score(ABC):
         return float(uncertainty.variance) if uncertainty else math.nan
 
     def estimate(self, tests: int = 1, inflation: float = 1) -> Estimate:
-        """The value with its interval. The intervals of as many `tests` hold together at 95% (Bonferroni).
+        """Return the value with its interval. As many intervals as `tests` hold together at 95% (Bonferroni).
 
         `inflation` multiplies the variance.
         """
@@ -96,6 +96,7 @@ class Score(ABC):
         return Estimate(value, low, high).within(least, most)
 
     def _known_uncertainty(self) -> Uncertainty | None:
+        """Return the uncertainty, unless the value is undefined or rests on a single row or group."""
         return self._uncertainty() if math.isfinite(self.value) and self.units >= 2 else None
 
     @property
@@ -138,6 +139,7 @@ class BootstrapScore(Score):
         return replace(self, replicates=differences, rows=None, is_difference=True)
 
     def _uncertainty(self) -> Uncertainty | None:
+        """Estimate the variance and percentiles from the replicates, if enough are defined."""
         replicates = np.array(list(self.replicates.values()))
         shifts = replicates[:, 1:] - replicates[:, :1]
         defined = np.isfinite(shifts)
@@ -150,7 +152,7 @@ class BootstrapScore(Score):
         return Uncertainty(variance, freedom, mean_shifts[outer], mean_shifts[-1 - outer])
 
     def _with_training_variance(self, shifts: np.ndarray, of_rows: float) -> tuple[float, float]:
-        """Add what trainings differ by beyond the rows' variance. Also returns the degrees of freedom."""
+        """Add the variance between trainings to the rows', and return it with its degrees of freedom."""
         count, freedom = len(self.replicates), self._degrees_of_freedom
         if count < 2:
             return of_rows, freedom
