@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from enum import Enum
 from typing import Any
 
-from fedsim.validation import Check, is_auto
+from fedsim.validation import Check, is_auto, validate
 
 
 class Decides(Enum):
@@ -60,7 +60,10 @@ class Facts:
 
 
 def key(default: Any, decides: Decides, at_sites: AtSites, check: Check | None = None) -> Any:
-    """Declare a field of a settings class. A `default` that is a class makes a group of keys."""
+    """Declare a field of a settings class. A `default` that is a class makes a group of keys.
+
+    `check` is for a key whose annotation does not say all that it takes.
+    """
     metadata = {"facts": Facts(decides, at_sites, check)}
     if isinstance(default, type):
         return field(default_factory=default, metadata=metadata)
@@ -96,9 +99,6 @@ def refusals_at_sites(settings: Any, prefix: str, values: Mapping[str, Any]) -> 
 
 
 def check_keys(settings: Any, prefix: str) -> None:
-    """Check frozen settings, and store each value's normal form, so that 1 and 1.0 are one setting."""
-    for name, facts in facts_of(settings).items():
-        value = getattr(settings, name)
-        left_to_recipe = is_auto(value) and is_auto(getattr(type(settings), name, None))
-        if facts.check and not left_to_recipe:
-            object.__setattr__(settings, name, facts.check(prefix + name, value))
+    """Check frozen settings: each key by its own check if it has one, and else by its annotation."""
+    checks = {name: facts.check for name, facts in facts_of(settings).items() if facts.check}
+    validate(settings, prefix, **checks)

@@ -1,10 +1,12 @@
 """The `explain` keys."""
 
 from dataclasses import dataclass
-from functools import partial
+from typing import Annotated
+
+from annotated_types import Interval
 
 from fedsim.keys import AGREED, Decides, Only, check_keys, key
-from fedsim.validation import AUTO, MOST_SAMPLES, MOST_SEEDS, flag, one_of, optional, whole
+from fedsim.validation import AUTO, MOST_SAMPLES, MOST_SEEDS, PositiveInt, one_of
 
 _METHODS = ("expected_gradients", "gradient", "kernel", "permutation")
 _POOLED, _NOT_YET = "it needs the pooled rows", "only simulations have it"
@@ -51,15 +53,15 @@ class Explain:
     """
 
     method: str = key("expected_gradients", Decides.FEDERATED, AGREED, one_of(*_METHODS))
-    samples: int = key(AUTO, Decides.FEDERATED, AGREED, partial(whole, most=MOST_SAMPLES))
-    background: int = key(AUTO, Decides.FEDERATED, AGREED, whole)
-    rows: int | None = key(AUTO, Decides.FEDERATED, AGREED, optional(whole))
-    floors: bool = key(AUTO, Decides.FEDERATED, Only(False, _POOLED), flag)
-    seeds: int = key(3, Decides.FEDERATED, Only(3, _POOLED), partial(whole, least=2, most=MOST_SEEDS))
-    every: int | None = key(None, Decides.FEDERATED, Only(None, _NOT_YET), optional(whole))
-    mend: bool = key(False, Decides.FEDERATED, Only(False, "sites always share one background"), flag)
-    private_importance: bool = key(False, Decides.FEDERATED, Only(False, _NOT_YET), flag)
-    show_rows: bool = key(AUTO, Decides.FEDERATED, Only(False, "no row leaves a site"), flag)
+    samples: Annotated[int, Interval(ge=1, le=MOST_SAMPLES)] = key(AUTO, Decides.FEDERATED, AGREED)
+    background: PositiveInt = key(AUTO, Decides.FEDERATED, AGREED)
+    rows: PositiveInt | None = key(AUTO, Decides.FEDERATED, AGREED)
+    floors: bool = key(AUTO, Decides.FEDERATED, Only(False, _POOLED))
+    seeds: Annotated[int, Interval(ge=2, le=MOST_SEEDS)] = key(3, Decides.FEDERATED, Only(3, _POOLED))
+    every: PositiveInt | None = key(None, Decides.FEDERATED, Only(None, _NOT_YET))
+    mend: bool = key(False, Decides.FEDERATED, Only(False, "sites always share one background"))
+    private_importance: bool = key(False, Decides.FEDERATED, Only(False, _NOT_YET))
+    show_rows: bool = key(AUTO, Decides.FEDERATED, Only(False, "no row leaves a site"))
 
     def __post_init__(self) -> None:
         check_keys(self, "explain.")

@@ -1,10 +1,13 @@
 """The `optimizer` keys."""
 
+import math
 from dataclasses import dataclass
-from functools import partial
+from typing import Annotated
+
+from annotated_types import Interval
 
 from fedsim.keys import AGREED, Decides, check_keys, key
-from fedsim.validation import AUTO, flag, number, one_of, optional, whole
+from fedsim.validation import AUTO, PositiveInt, one_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +44,12 @@ class Optimizer:
     """
 
     name: str = key(AUTO, Decides.BASELINE, AGREED, one_of("adam", "sgd"))
-    lr: float = key(AUTO, Decides.BASELINE, AGREED, number)
-    batch_size: int | None = key(AUTO, Decides.BASELINE, AGREED, optional(whole))
-    momentum: float = key(AUTO, Decides.BASELINE, AGREED, partial(number, high=1, ends="[)"))
-    weight_decay: float = key(AUTO, Decides.BASELINE, AGREED, partial(number, ends="[)"))
-    decay: float = key(AUTO, Decides.BASELINE, AGREED, partial(number, high=1, ends="(]"))
-    keep_state: bool = key(True, Decides.FEDERATED, AGREED, flag)
+    lr: Annotated[float, Interval(gt=0, lt=math.inf)] = key(AUTO, Decides.BASELINE, AGREED)
+    batch_size: PositiveInt | None = key(AUTO, Decides.BASELINE, AGREED)
+    momentum: Annotated[float, Interval(ge=0, lt=1)] = key(AUTO, Decides.BASELINE, AGREED)
+    weight_decay: Annotated[float, Interval(ge=0, lt=math.inf)] = key(AUTO, Decides.BASELINE, AGREED)
+    decay: Annotated[float, Interval(gt=0, le=1)] = key(AUTO, Decides.BASELINE, AGREED)
+    keep_state: bool = key(True, Decides.FEDERATED, AGREED)
 
     def __post_init__(self) -> None:
         check_keys(self, "optimizer.")

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Interval
 
 from fedsim.errors import SettingsError
 from fedsim.keys import AGREED, Agreed, Decides, Only, check_keys, key
-from fedsim.validation import AUTO, choice, flag, is_auto, number, one_of, optional, whole
+from fedsim.validation import AUTO, NonNegativeInt, choice, is_auto, number, one_of, optional
 
 ADAPTIVE = "adaptive"
 _NOT_SEEDED = Only("secret", "the hub knows the seed, and could take the noise out")
@@ -20,7 +21,7 @@ _NOT_EXACT = Agreed(
     ("private",), "scaling would leave without noise, and ε would be false. Give dataset.bounds"
 )
 _NO_AUDIT = Agreed((False,), "it trains on the rows without noise. Audit the study in simulation")
-_multiplier = partial(number, low=1e-3, high=1e6, ends="[]")
+_Multiplier = Annotated[float, Interval(ge=1e-3, le=1e6)]
 
 
 def _clip(name: str, value: Any) -> float | str:
@@ -92,19 +93,19 @@ class Privacy:
 
     mechanism: str = key(AUTO, Decides.FEDERATED, AGREED, one_of("none", "gaussian", "laplace"))
     epsilon: float | None = key(None, Decides.NOISE, AGREED, optional(_epsilon))
-    noise_multiplier: float | None = key(None, Decides.NOISE, _NEEDS_EPSILON, optional(_multiplier))
-    delta: float = key(1e-5, Decides.NOISE, AGREED, partial(number, low=1e-12, high=1, ends="[)"))
+    noise_multiplier: _Multiplier | None = key(None, Decides.NOISE, _NEEDS_EPSILON)
+    delta: Annotated[float, Interval(ge=1e-12, lt=1)] = key(1e-5, Decides.NOISE, AGREED)
     clip: float | str = key(AUTO, Decides.FEDERATED, AGREED, _clip)
-    quantile: float = key(AUTO, Decides.FEDERATED, AGREED, partial(number, high=1))
+    quantile: Annotated[float, Interval(gt=0, lt=1)] = key(AUTO, Decides.FEDERATED, AGREED)
     unit: str = key("record", Decides.FEDERATED, _NOT_BY_CLIENT, one_of("record", "client"))
     neighbours: str = key("replace", Decides.FEDERATED, AGREED, one_of("replace", "zero_out"))
     trust: str = key("local", Decides.FEDERATED, _NOT_CENTRAL, one_of("local", "central", "secagg"))
-    colluding: int = key(0, Decides.NOISE, AGREED, partial(whole, least=0))
-    half_weight: int = key(AUTO, Decides.FEDERATED, AGREED, partial(whole, least=0))
+    colluding: NonNegativeInt = key(0, Decides.NOISE, AGREED)
+    half_weight: NonNegativeInt = key(AUTO, Decides.FEDERATED, AGREED)
     accounting: str = key("tight", Decides.NOISE, AGREED, one_of("tight", "basic"))
     preprocessing: str = key("private", Decides.FEDERATED, _NOT_EXACT, one_of("private", "exact"))
     noise_source: str = key(AUTO, Decides.NOISE, _NOT_SEEDED, one_of("secret", "seed"))
-    audit: bool = key(False, Decides.FEDERATED, _NO_AUDIT, flag)
+    audit: bool = key(False, Decides.FEDERATED, _NO_AUDIT)
 
     def __post_init__(self) -> None:
         check_keys(self, "privacy.")

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from annotated_types import Interval
 
 from fedsim.errors import SettingsError
 from fedsim.explain.settings import Explain
@@ -24,7 +25,7 @@ from fedsim.settings.protocols import (
     PartitionerLike,
     StrategyLike,
 )
-from fedsim.validation import AUTO, MOST_ROUNDS, flag, number, one_of, optional, path, whole
+from fedsim.validation import AUTO, MOST_ROUNDS, NonNegativeInt, PositiveInt, one_of, optional, path
 
 OWN_CODE = "a site runs only its installed code"
 _MADE_UP = "it is a fault that a simulation makes up"
@@ -33,7 +34,21 @@ _NOT_YET = "only simulations have it"
 _BY_ITSELF = "each site computes by itself"
 _NO_WEIGHTS = "a study file holds no weights"
 _ALL, _FEDERATED = Decides.ALL_MODELS, Decides.FEDERATED
-_repeats, _any_number = partial(whole, most=MOST_ROUNDS), partial(number, low=-math.inf)
+_Repeats = Annotated[int, Interval(ge=1, le=MOST_ROUNDS)]
+_RepeatsOrZero = Annotated[int, Interval(ge=0, le=MOST_ROUNDS)]
+_ShareBelowOne = Annotated[float, Interval(ge=0, lt=1)]
+_Finite = Annotated[float, Interval(gt=-math.inf, lt=math.inf)]
+
+
+def _plugin(name: str, value: Any) -> Any:
+    """Take any value: a plug-in is checked when a run starts, since that imports it."""
+    return value
+
+
+def _hooks(name: str, value: Any) -> Any:
+    if isinstance(value, str) or not isinstance(value, Sequence | Mapping):
+        raise SettingsError(f"{name} must be a list of hooks, or a dict of named ones, not {value!r}.")
+    return value
 
 
 def _device(name: str, value: Any) -> str:
@@ -164,59 +179,53 @@ class Experiment:
     (5, 'auto', 3.0)
     """
 
-    dataset: DatasetLike = key("breast_cancer", Decides.ALL_MODELS, Place.DRAFT)
-    partition: PartitionerLike = key(AUTO, _FEDERATED, Only("natural", "each site has the rows that it has"))
-    model: ModelLike = key(AUTO, Decides.BASELINE, AGREED)
-    strategy: StrategyLike = key("flwr.server.strategy.FedAvg", _FEDERATED, AGREED)
-    personal: str | Plugin | None = key("none", _FEDERATED, Only("none", _NOT_YET))
-    attack: AttackLike = key("none", _FEDERATED, Only("none", _MADE_UP))
-    compression: CompressorLike = key("none", _FEDERATED, Only("none", _NOT_YET))
-    hooks: Sequence[HookLike] | Mapping[str, HookLike] = key((), _FEDERATED, Only((), OWN_CODE))
+    dataset: DatasetLike = key("breast_cancer", Decides.ALL_MODELS, Place.DRAFT, _plugin)
+    partition: PartitionerLike = key(
+        AUTO, _FEDERATED, Only("natural", "each site has the rows that it has"), _plugin
+    )
+    model: ModelLike = key(AUTO, Decides.BASELINE, AGREED, _plugin)
+    strategy: StrategyLike = key("flwr.server.strategy.FedAvg", _FEDERATED, AGREED, _plugin)
+    personal: str | Plugin | None = key("none", _FEDERATED, Only("none", _NOT_YET), _plugin)
+    attack: AttackLike = key("none", _FEDERATED, Only("none", _MADE_UP), _plugin)
+    compression: CompressorLike = key("none", _FEDERATED, Only("none", _NOT_YET), _plugin)
+    hooks: Sequence[HookLike] | Mapping[str, HookLike] = key((), _FEDERATED, Only((), OWN_CODE), _hooks)
     optimizer: Optimizer = key(Optimizer, Decides.BASELINE, AGREED)
     privacy: Privacy = key(Privacy, _FEDERATED, AGREED)
     explain: Explain | None = key(Explain, _FEDERATED, AGREED)
 
-    clients: int = key(AUTO, _FEDERATED, Place.DRAFT, whole)
-    participation: float = key(AUTO, _FEDERATED, AGREED, partial(number, high=1, ends="(]"))
+    clients: PositiveInt = key(AUTO, _FEDERATED, Place.DRAFT)
+    participation: Annotated[float, Interval(gt=0, le=1)] = key(AUTO, _FEDERATED, AGREED)
     sampling: str = key(AUTO, _FEDERATED, AGREED, one_of("turn", "random"))
-    dropout: float = key(0.0, _FEDERATED, Only(0, _MADE_UP), partial(number, high=1, ends="[)"))
-    stragglers: float = key(0.0, _FEDERATED, Only(0, _MADE_UP), partial(number, high=1, ends="[]"))
-    rounds: int = key(AUTO, _FEDERATED, AGREED, _repeats)
-    local_epochs: int = key(AUTO, _FEDERATED, AGREED, _repeats)
-    central_epochs: int = key(AUTO, _ALL, Only(0, "it needs the pooled rows"), partial(_repeats, least=0))
-    folds: int = key(AUTO, _ALL, AGREED, whole)
+    dropout: _ShareBelowOne = key(0.0, _FEDERATED, Only(0, _MADE_UP))
+    stragglers: Annotated[float, Interval(ge=0, le=1)] = key(0.0, _FEDERATED, Only(0, _MADE_UP))
+    rounds: _Repeats = key(AUTO, _FEDERATED, AGREED)
+    local_epochs: _Repeats = key(AUTO, _FEDERATED, AGREED)
+    central_epochs: _RepeatsOrZero = key(AUTO, _ALL, Only(0, "it needs the pooled rows"))
+    folds: PositiveInt = key(AUTO, _ALL, AGREED)
     split: str = key("random", _ALL, Only("random", _NOT_YET), one_of("random", "site", "time"))
     metric: str = key(AUTO, _ALL, AGREED, _metric)
-    threshold: float = key(0.5, _ALL, AGREED, partial(number, high=1))
-    patience: int | None = key(AUTO, _ALL, Only(None, _PER_ROUND), optional(whole))
+    threshold: Annotated[float, Interval(gt=0, lt=1)] = key(0.5, _ALL, AGREED)
+    patience: PositiveInt | None = key(AUTO, _ALL, Only(None, _PER_ROUND))
     stop_on: str = key("validation", _ALL, Only("validation", _PER_ROUND), one_of("validation", "test"))
-    validation: float = key(0.0, _ALL, Only(0, _PER_ROUND), partial(number, high=1, ends="[)"))
-    target_score: float | None = key(None, _FEDERATED, Only(None, _PER_ROUND), optional(_any_number))
-    on_round: OnRoundLike | None = key(None, Decides.NOTHING, Only(None, _PER_ROUND))
-    balance_classes: bool = key(AUTO, Decides.BASELINE, AGREED, flag)
-    alone: bool = key(AUTO, _FEDERATED, AGREED, flag)
+    validation: _ShareBelowOne = key(0.0, _ALL, Only(0, _PER_ROUND))
+    target_score: _Finite | None = key(None, _FEDERATED, Only(None, _PER_ROUND))
+    on_round: OnRoundLike | None = key(None, Decides.NOTHING, Only(None, _PER_ROUND), _plugin)
+    balance_classes: bool = key(AUTO, Decides.BASELINE, AGREED)
+    alone: bool = key(AUTO, _FEDERATED, AGREED)
     start: str | os.PathLike[str] | None = key(None, _ALL, Only(None, _NO_WEIGHTS), optional(path))
-    warmup: int = key(0, _ALL, AGREED, partial(_repeats, least=0))
-    seed: int = key(0, _ALL, AGREED, partial(whole, least=0))
+    warmup: _RepeatsOrZero = key(0, _ALL, AGREED)
+    seed: NonNegativeInt = key(0, _ALL, AGREED)
 
     engine: str = key("local", _FEDERATED, Only("local", _BY_ITSELF), one_of("local", "ray"))
     ray_address: str | None = key(None, Decides.NOTHING, Only(None, _BY_ITSELF), optional(path))
     device: str = key("cpu", _ALL, Only("cpu", "sites compute on the CPU"), _device)
-    fast: bool = key(True, _ALL, AGREED, flag)
-    report: bool = key(True, Decides.NOTHING, Place.HUB, flag)
-    workers: int | None = key(None, Decides.NOTHING, Place.HUB, optional(whole))
+    fast: bool = key(True, _ALL, AGREED)
+    report: bool = key(True, Decides.NOTHING, Place.HUB)
+    workers: PositiveInt | None = key(None, Decides.NOTHING, Place.HUB)
     output: str | os.PathLike[str] = key("outputs", Decides.NOTHING, Place.HUB, path)
 
     def __post_init__(self) -> None:
         check_keys(self, "")
-        for name, kind in (("optimizer", Optimizer), ("privacy", Privacy), ("explain", Explain)):
-            value = getattr(self, name)
-            if not (isinstance(value, kind) or (name == "explain" and value is None)):
-                raise SettingsError(f"{name} must be a fedsim.{kind.__name__}(...), not {value!r}.")
-        if isinstance(self.hooks, str) or not isinstance(self.hooks, Sequence | Mapping):
-            raise SettingsError(
-                f"hooks must be a list of hooks, or a dict of named ones, not {self.hooks!r}."
-            )
         if self.ray_address and self.engine != "ray":
             raise SettingsError("ray_address names a Ray cluster, and needs engine=ray.")
 

@@ -1,18 +1,16 @@
 """The two small files that a hub and a site swap once: the hub's invitation, and the site's card."""
 
-import json
 import ssl
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from fedsim.errors import SettingsError
 from fedsim.sites.keys import checked_public_text
-from fedsim.sites.study_file import require_printable
+from fedsim.sites.study_file import Content, parse_json, require_printable
 from fedsim.store.files import write_json
 
-Content = TypeVar("Content")
 _LONGEST_NAME = 60
 
 
@@ -25,7 +23,7 @@ class Invitation:
     authority: str
 
     def __post_init__(self) -> None:
-        require_printable([self.host, str(self.port)])
+        require_printable(self.host)
         ssl.create_default_context(cadata=self.authority or "none")
 
 
@@ -61,13 +59,13 @@ def parse_address(text: str) -> tuple[str, int]:
 def read_card(path: Path, kind: type[Content], command: str) -> Content:
     """`command` is the one that writes such a file."""
     try:
-        return kind(**json.loads(path.read_bytes()))
+        return parse_json(path.read_bytes(), kind)
+    except (ValueError, TypeError, ssl.SSLError):
+        raise SettingsError(
+            f"{path} is not a file that `python -m fedsim.{command}` wrote, or is damaged."
+        ) from None
     except OSError as error:
-        if not isinstance(error, ssl.SSLError):
-            raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, AttributeError, KeyError):
-        pass
-    raise SettingsError(f"{path} is not a file that `python -m fedsim.{command}` wrote, or is damaged.")
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 def write_card(path: Path, card: Any) -> None:

@@ -27,7 +27,7 @@ from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.tasks.task import Task
-from fedsim.validation import whole
+from fedsim.validation import PositiveInt
 
 ROLES = ("target", "event", "group")
 BLANK, UNUSABLE, DROPPED = "empty or constant", "identifier or free text", "dropped"
@@ -43,7 +43,7 @@ class Description:
     """
 
     site: str
-    rows: int
+    rows: PositiveInt
     columns: dict[str, str]
     task: str
     target_values: list[str]
@@ -51,7 +51,6 @@ class Description:
 
     def __post_init__(self) -> None:
         require_printable([self.site, self.columns, self.target_values])
-        whole("A description's rows", self.rows)
         if not {"target"} <= set(self.columns.values()) <= {*KINDS, *ROLES, BLANK, UNUSABLE, DROPPED}:
             raise ValueError("unknown kinds of column")
 

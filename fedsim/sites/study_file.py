@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from fedsim.data.table import Table
 from fedsim.errors import FedsimError, SettingsError, suggestion
@@ -22,8 +24,9 @@ from fedsim.settings.families import check_arguments, family_class, refuse_idle_
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import strict
 from fedsim.tasks.registry import stored_task
-from fedsim.validation import AUTO, whole
+from fedsim.validation import AUTO, PositiveInt
 
+Content = TypeVar("Content")
 FORMAT = 1
 KINDS = ("number", "date", "yes/no", "category")
 _GROUPS = ("model", "strategy", "optimizer", "privacy", "explain")
@@ -46,7 +49,7 @@ class StudyFile:
 
     format: int
     sites: list[str]
-    rows: int
+    rows: PositiveInt
     table: dict[str, Any]
     task: dict[str, Any]
     target_values: list[str]
@@ -150,23 +153,30 @@ def require_printable(content: Any) -> None:
             raise ValueError(f"{text!r} holds a control character")
 
 
+def parse_json(text: str | bytes, kind: type[Content]) -> Content:
+    """Make a dataclass from JSON that has just its fields, with their types. Raises `ValueError` if not."""
+    if isinstance(text, bytes):
+        text = text.decode(json.detect_encoding(text))  # An editor may have saved it with a byte order mark.
+    try:
+        return TypeAdapter(kind).validate_json(text, strict=True, extra="forbid")
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+
+
 def parse_study_file(text: str | bytes, source: str) -> StudyFile:
     try:
         content = json.loads(text)
         if content["format"] != FORMAT:
             raise SettingsError(f"It has format {content['format']!r}. Install the coordinator's fedsim.")
         require_printable(content)
-        study_file = StudyFile(**content)
-        whole("Its rows", study_file.rows)
+        study_file = parse_json(text, StudyFile)
         if len(set(study_file.sites)) < max(len(study_file.sites), 2):
             raise ValueError("it needs two or more sites with different names")
         if unknown := {*study_file.columns.values()} - {*KINDS} | {*study_file.table} - {*TABLE_KEYS}:
             raise ValueError(f"it has the unknown entry {min(unknown)!r}")
-        _ = (
-            study_file.experiment,
-            study_file.title,
-            stored_task(study_file.task),
-        )  # Each raises if it is damaged.
+        # Each of these raises if its part is damaged.
+        _ = study_file.experiment, study_file.title, stored_task(study_file.task)
     except FedsimError as error:
         raise SettingsError(f"The study {source} cannot be used. {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -1,14 +1,14 @@
 """A site's policy: the limits that its owner sets once, for every study."""
 
-import math
 import tomllib
 from dataclasses import dataclass, fields
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+from annotated_types import Ge
 
 from fedsim.errors import SettingsError, suggestion
-from fedsim.validation import choice, flag, number, validate, whole
+from fedsim.validation import PositiveInt, choice, validate
 
 TEMPLATE = """\
 # The limits of this site, for every study. A change holds from the next request on.
@@ -45,48 +45,24 @@ lifetime_delta = 1e-4
 """
 
 
-def _names(key: str, value: Any) -> tuple[str, ...]:
-    if not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
-        raise SettingsError(f'{key} must be a list of names, such as ["a", "b"], not {value!r}.')
-    return tuple(value)
-
-
-def _trust(key: str, value: Any) -> tuple[str, ...]:
-    return tuple(choice(key, each, ("local", "secagg", "none")) for each in _names(key, value))
-
-
-def _budget(key: str, value: Any) -> float:
-    return math.inf if value == math.inf else number(key, value, ends="[)")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Policy:
     """`TEMPLATE` explains each key."""
 
-    min_rows: int
-    min_cell: int
-    min_category: int
+    min_rows: Annotated[int, Ge(5)]
+    min_cell: PositiveInt
+    min_category: PositiveInt
     trust: tuple[str, ...]
     allow_small_groups: bool
     exact_scores: bool
-    lifetime_epsilon: float
-    lifetime_delta: float
+    lifetime_epsilon: Annotated[float, Ge(0)]
+    lifetime_delta: Annotated[float, Ge(0)]
     columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
-        validate(
-            self,
-            "The policy's ",
-            min_rows=partial(whole, least=5),
-            min_cell=whole,
-            min_category=whole,
-            trust=_trust,
-            allow_small_groups=flag,
-            exact_scores=flag,
-            lifetime_epsilon=_budget,
-            lifetime_delta=_budget,
-            columns=lambda key, value: None if value is None else _names(key, value),
-        )
+        validate(self, "The policy's ")
+        for kind in self.trust:
+            choice("The policy's trust", kind, ("local", "secagg", "none"))
 
     @property
     def min_named(self) -> int:
