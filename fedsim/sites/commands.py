@@ -13,56 +13,53 @@ from fedsim.runtime.progress import print_result
 if TYPE_CHECKING:
     from fedsim.settings.experiment import Experiment
 
-Action = Callable[[argparse.Namespace], str]
 
+class Parser(argparse.ArgumentParser):
+    """A parser whose usage errors are fedsim's own."""
 
-class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-class Commands:
-    """Each is a function of its options, whose docstring is its help, and which returns what to print."""
+def add_command(commands: Any, function: Callable[..., str], *parents: Parser) -> Parser:
+    """Add a subcommand with the function's name, and its docstring as the help."""
+    about = function.__doc__
+    parser: Parser = commands.add_parser(function.__name__, help=about, description=about, parents=parents)
+    parser.set_defaults(command=function)
+    return parser
 
-    def __init__(self, module: str, description: str) -> None:
-        self._parser = _Parser(f"python -m fedsim.{module}", description=description)
-        self._commands = self._parser.add_subparsers(required=True, metavar="COMMAND")
-        self._module = module
 
-    def add(self, action: Action, *positionals: str, words: str = "", folder: bool = True) -> _Parser:
-        """`words` names what may follow the `positionals`, in any number."""
-        parser = self._commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
-        parser.set_defaults(action=action)
-        for name in positionals:
-            parser.add_argument(name, metavar=name.upper())
-        if words:
-            parser.add_argument("words", nargs="*", metavar=words)
-        if folder:
-            default = Path(f"fedsim-{self._module}")
-            about = f"the {self._module}'s folder (default: {default})"
-            parser.add_argument("--folder", type=Path, default=default, help=about)
-        return parser
+def folder_option(party: str) -> Parser:
+    """Make a parent parser with the --folder of the "hub" or the "site"."""
+    parser, about = Parser(add_help=False), f"the {party}'s folder (default: %(default)s)"
+    parser.add_argument("--folder", type=Path, default=f"fedsim-{party}", help=about)
+    return parser
 
-    def run(self, arguments: Sequence[str] | None) -> int:
-        try:
-            options, rest = self._parser.parse_known_args(arguments)
-            if rest and ("words" not in options or any(word.startswith("-") for word in rest)):
-                self._parser.error(f"unrecognized arguments: {' '.join(rest)}")
-            if rest:  # argparse takes no words after an option
-                options.words += rest
-            with collected_seldom(), tidy_when_terminated():
-                text = options.action(options)
-        except FedsimError as error:
-            print(f"Error: {error}", file=sys.stderr)
-            return 2 if isinstance(error, SettingsError) else 1
-        except KeyboardInterrupt:
-            print("\nStopped. Stored work is kept: run the same command again to go on.", file=sys.stderr)
-            return 130
-        print_result(text)
-        return 0
+
+def run_command(parser: Parser, arguments: Sequence[str] | None) -> int:
+    """Call the subcommand's function with its options, print what it returns, and give the exit status."""
+    try:
+        parsed, rest = parser.parse_known_args(arguments)
+        if rest and ("words" not in parsed or any(word.startswith("-") for word in rest)):
+            parser.error(f"unrecognized arguments: {' '.join(rest)}")
+        if rest:  # argparse leaves over the words that follow an option.
+            parsed.words += rest
+        options = vars(parsed)
+        command = options.pop("command")
+        with collected_seldom(), tidy_when_terminated():
+            text = command(**options)
+    except FedsimError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, SettingsError) else 1
+    except KeyboardInterrupt:
+        print("\nStopped. Stored work is kept: run the same command again to go on.", file=sys.stderr)
+        return 130
+    print_result(text)
+    return 0
 
 
 def files_and_keys(words: Sequence[str]) -> tuple[list[Path], list[str]]:
+    """Split a command's words into files and KEY=VALUE settings."""
     keys = [word for word in words if "=" in word and not Path(word).is_file()]
     return [Path(word).expanduser() for word in words if word not in keys], keys
 

@@ -2,23 +2,29 @@
 
 import math
 import threading
-from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
-from fedsim.sites.commands import Commands, compose_for_table, require_only
+from fedsim.sites.commands import (
+    Parser,
+    add_command,
+    compose_for_table,
+    folder_option,
+    require_only,
+    run_command,
+)
 
 if TYPE_CHECKING:
     from fedsim.sites.site.folder import SiteFolder
 
 
-def _folder(options: Namespace) -> "SiteFolder":
+def _open_folder(folder: Path) -> "SiteFolder":
     from fedsim.sites.site.folder import SiteFolder
 
-    return SiteFolder(options.folder)
+    return SiteFolder(folder)
 
 
 def _reading(words: Sequence[str]) -> dict[str, Any]:
@@ -29,108 +35,97 @@ def _reading(words: Sequence[str]) -> dict[str, Any]:
     return compose_for_table(words)[1]
 
 
-def init(options: Namespace) -> str:
+def init(name: str, invitation_file: Path, folder: Path) -> str:
     """Make this site's folder, key and policy, from the hub's invitation."""
     from fedsim.sites.cards import Invitation, read_card
     from fedsim.sites.keys import fingerprint
     from fedsim.sites.site.folder import SiteFolder
 
-    invitation = read_card(Path(options.invitation), Invitation, "hub init")
-    folder = SiteFolder.create(options.folder, options.name, invitation)
+    invitation = read_card(invitation_file, Invitation, "hub init")
+    site = SiteFolder.create(folder, name, invitation)
     return (
-        f"Send {folder.card_file} to the coordinator, and read {folder.policy_file}.\n"
-        f"Compare by telephone: this site's key is {fingerprint(folder.card.key)}, and the hub's "
+        f"Send {site.card_file} to the coordinator, and read {site.policy_file}.\n"
+        f"Compare by telephone: this site's key is {fingerprint(site.card.key)}, and the hub's "
         f"({invitation.host}:{invitation.port}) is {fingerprint(invitation.authority)}."
     )
 
 
-def describe(options: Namespace) -> str:
+def describe(file: str, words: list[str], folder: Path) -> str:
     """Show how a file is read and, in a site's folder, write the description that the coordinator needs."""
     from fedsim.sites import description
     from fedsim.sites.cards import write_card
     from fedsim.sites.site.policy import DEFAULT
     from fedsim.sites.site.review_text import reading_text
 
-    require_only(options.words, ["dataset"], "It takes the `dataset` keys, such as dataset.target=outcome.")
-    keys = compose_for_table(options.words)[1] | {"path": options.file}
-    folder = _folder(options) if options.folder.exists() else None
-    name, policy = (folder.card.name, folder.policy) if folder else ("", DEFAULT)
-    found, dataset = description.describe(name, keys, policy.min_named)
-    if not folder:
-        return (
-            f"{reading_text(dataset)}\nNo description is written, since there is no site in {options.folder}."
-        )
-    write_card(file := folder.path / "description.json", found)
-    return (
-        f"{reading_text(dataset)}\nRead {file}, and send it to the coordinator. It holds no feature's value."
-    )
+    require_only(words, ["dataset"], "It takes the `dataset` keys, such as dataset.target=outcome.")
+    keys = compose_for_table(words)[1] | {"path": file}
+    site = _open_folder(folder) if folder.exists() else None
+    name, policy = (site.card.name, site.policy) if site else ("", DEFAULT)
+    described, dataset = description.describe(name, keys, policy.min_named)
+    reading = reading_text(dataset)
+    if not site:
+        return f"{reading}\nNo description is written, since there is no site in {folder}."
+    write_card(written := site.path / "description.json", described)
+    return f"{reading}\nRead {written}, and send it to the coordinator. It holds no feature's value."
 
 
-def check(options: Namespace) -> str:
+def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
     """Hold a study against a file and the policy, and say what would leave. Nothing is stored or sent."""
     from fedsim.sites.study_file import read_study_file
 
-    folder, study_file, reading = (
-        _folder(options),
-        read_study_file(Path(options.study)),
-        _reading(options.words),
-    )
+    site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
 
     from fedsim.runtime.progress import print_result
     from fedsim.sites.site.review import Review
     from fedsim.sites.site.review_text import review_text
 
-    review = Review.of(study_file, folder.card.name, Path(options.file).expanduser(), reading, folder.policy)
-    with closing(folder.ledger()) as book:
+    review = Review.of(study_file, site.card.name, file.expanduser(), reading, site.policy)
+    with closing(site.ledger()) as book:
         print_result(review_text(review, book))
         if objections := [f"\n- {each}" for each in review.objections(book)]:
             raise SettingsError(f"This site would refuse the study.{''.join(objections)}")
     return "The policy allows it. To take part, run the same command with `approve` for `check`."
 
 
-def approve(options: Namespace) -> str:
+def approve(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
     """Let this study, exactly as it is, read this file, exactly as it is."""
     from fedsim.sites.study_file import read_study_file
 
-    folder, study_file, reading = (
-        _folder(options),
-        read_study_file(Path(options.study)),
-        _reading(options.words),
-    )
+    site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
 
     from fedsim.sites.site import answers
 
-    answers.approve(folder, study_file, Path(options.file).expanduser(), reading)
+    answers.approve(site, study_file, file.expanduser(), reading)
     return f"Approved study {study_file.code}: {study_file.title}. `python -m fedsim.site serve` takes part."
 
 
-def withdraw(options: Namespace) -> str:
+def withdraw(code: str, folder: Path) -> str:
     """Answer no more requests of the study with this code. What it has spent stays spent."""
-    with closing(_folder(options).ledger()) as book:
-        if not (found := [each.study for each in book.approvals() if each.study[:16] == options.code]):
-            raise SettingsError(f"No approved study has the code '{options.code}'. `ledger` lists them.")
+    with closing(_open_folder(folder).ledger()) as book:
+        if not (found := [each.study for each in book.approvals() if each.study[:16] == code]):
+            raise SettingsError(f"No approved study has the code '{code}'. `ledger` lists them.")
         book.withdraw(found[0])
-    return f"Withdrew from study {options.code}."
+    return f"Withdrew from study {code}."
 
 
-def serve(options: Namespace) -> str:
+def serve(folder: Path) -> str:
     """Dial the hub and answer the approved studies' requests, until Ctrl-C."""
-    folder = _folder(options)
-    _ = folder.policy  # A mistake in it should show now.
+    site = _open_folder(folder)
+    _ = site.policy  # A mistake in it should show now.
 
     from fedsim.sites.site.serving import serve_site
 
     with suppress(KeyboardInterrupt):
-        serve_site(folder, folder.invitation, threading.Event())
+        serve_site(site, site.invitation, threading.Event())
     return "Stopped. Serving again goes on where this left off."
 
 
-def ledger(options: Namespace) -> str:
+def ledger(folder: Path) -> str:
     """Show the approved studies, and the ε that this site has spent."""
     from fedsim.privacy.statement import epsilon_text
 
-    folder = _folder(options)
-    with closing(folder.ledger()) as book:
+    site = _open_folder(folder)
+    with closing(site.ledger()) as book:
         charges, approved, spent = book.charges(), [each.study for each in book.approvals()], book.spent()
     lines = [
         f"{each.study[:16]}  {each.time[:16]} UTC  {each.title}: "
@@ -145,21 +140,34 @@ def ledger(options: Namespace) -> str:
     lines += [
         f"{each[:16]}  approved, and not begun" for each in approved if each not in {c.study for c in charges}
     ]
-    policy, bare = folder.policy, sum(math.isinf(each.epsilon) for each in charges)
+    policy, bare = site.policy, sum(math.isinf(each.epsilon) for each in charges)
     lines.append(
         f"Spent ε = {epsilon_text(spent.epsilon)} of {policy.lifetime_epsilon:g}, and δ = {spent.delta:g} of "
         f"{policy.lifetime_delta:g}." + " No ε bounds what the studies without noise released." * bool(bare)
     )
-    return "\n".join([*lines, f"Every reply is listed in {folder.log_file}."])
+    return "\n".join([*lines, f"Every reply is listed in {site.log_file}."])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    commands = Commands("site", "Take part in studies with a file that stays here. See docs/sites.md.")
-    commands.add(init, "name", "invitation")
-    commands.add(describe, "file", words="dataset.KEY=VALUE")
-    for each in (check, approve):
-        commands.add(each, "study", "file", words="dataset.KEY=VALUE")
-    commands.add(serve)
-    commands.add(ledger)
-    commands.add(withdraw, "code")
-    return commands.run(arguments)
+    about = "Take part in studies with a file that stays here. See docs/sites.md."
+    parser, folder = Parser("python -m fedsim.site", description=about), folder_option("site")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = add_command(commands, init, folder)
+    command.add_argument("name", metavar="NAME")
+    command.add_argument("invitation_file", type=Path, metavar="INVITATION")
+
+    command = add_command(commands, describe, folder)
+    command.add_argument("file", metavar="FILE")
+    command.add_argument("words", nargs="*", metavar="dataset.KEY=VALUE")
+
+    for function in (check, approve):
+        command = add_command(commands, function, folder)
+        command.add_argument("study_path", type=Path, metavar="STUDY")
+        command.add_argument("file", type=Path, metavar="FILE")
+        command.add_argument("words", nargs="*", metavar="dataset.KEY=VALUE")
+
+    add_command(commands, serve, folder)
+    add_command(commands, ledger, folder)
+    add_command(commands, withdraw, folder).add_argument("code", metavar="CODE")
+    return run_command(parser, arguments)
