@@ -10,7 +10,7 @@ from fedsim.settings.experiment import Experiment
 
 
 def compose(overrides: Iterable[str] = (), config_dir: str | os.PathLike[str] | None = None) -> Experiment:
-    """The experiment that `python -m fedsim` would run with these overrides.
+    """Compose the experiment that `python -m fedsim` would run with these overrides.
 
     It trains nothing, and leaves a caller's own Hydra application as it is.
 

@@ -51,6 +51,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str]]:
+    """Split the command line into its flags and its KEY=VALUE words."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir")
@@ -67,6 +68,7 @@ def _arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[str
 
 
 def _help(composer: Composer, words: Sequence[str], sweep: bool) -> str:
+    """Make the text of --help, with the groups' options and the keys' values."""
     groups = "\n".join(
         textwrap.fill(
             ", ".join(composer.files.options(group)),
@@ -107,7 +109,7 @@ def _run_many(studies: Sequence[tuple[str, Experiment]], launcher: JoblibLaunche
 
 
 def _command(argv: Sequence[str] | None) -> tuple[str, int]:
-    """What goes to standard output, and the exit status."""
+    """Do what the command line asks, and return the text to print and the exit status."""
     flags, words = _arguments(argv)
     composer = Composer(flags.config_dir)
     if flags.help:
@@ -123,7 +125,11 @@ def _command(argv: Sequence[str] | None) -> tuple[str, int]:
         # Spares the second that Python takes to dismantle torch. A plug-in may need that to flush its files.
         atexit.register(gc.freeze)
     asks_to_explain = any(word.startswith("explain.") and "enabled" not in word for word in words)
-    if asks_to_explain and "explain=none" not in words and not any(each.explain for _, each in combinations):
+    if (
+        asks_to_explain
+        and "explain=none" not in words
+        and not any(experiment.explain for _, experiment in combinations)
+    ):
         notice("Explanations are off here, so the explain keys have no effect. Add explain=default.")
     return _run_many(combinations, launcher) if flags.multirun else _run_one(combinations[0][1])
 

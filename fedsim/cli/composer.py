@@ -29,14 +29,17 @@ def is_hydras(word: str) -> bool:
 
 
 class Composer:
-    """Hydra composes the files, once for each choice of options; the values are then set on a copy."""
+    """Composes the settings of each study from the YAML files and the command line.
+
+    Hydra composes the files, once for each choice of options; the values are then set on a copy.
+    """
 
     def __init__(self, config_dir: str | os.PathLike[str] | None = None) -> None:
         self.files = ConfigFiles(config_dir)
         self._groups = self.files.groups()
 
     def combinations(self, words: Iterable[str], sweep: bool) -> Iterator[tuple[str, Tree]]:
-        """What sets each study apart, and its settings."""
+        """Yield each study's label and settings. The label names the values that a sweep varies."""
         axes = {}
         for word in words:
             if not is_hydras(word):
@@ -55,6 +58,7 @@ class Composer:
         return setting.key in self._groups and (setting.sign == "~" or not gives_keys)
 
     def _check_choice(self, choice: Setting) -> None:
+        """Refuse a GROUP=OPTION whose option does not exist."""
         group, name = choice.key, str(choice.value)
         options = self.files.options(group)
         if choice.sign == "~":
@@ -69,57 +73,65 @@ class Composer:
             raise SettingsError(f"There is no {noun} '{choice.typed}'. {hint}")
 
     def _compose(self, combination: Sequence[Setting], axes: dict[str, list[Setting]]) -> Tree:
-        choices = {each.key: str(each.value) for each in combination if self._is_choice(each)}
+        """Compose one study's settings: load the chosen options' files, then set the other values."""
+        choices = {choice.key: str(choice.value) for choice in combination if self._is_choice(choice)}
         added = {group: option for group, option in choices.items() if group not in _GROUPS}
-        words = [f"{'+' * (group in added)}{group}={option}" for group, option in choices.items()]
+        words = [
+            f"+{group}={option}" if group in added else f"{group}={option}"
+            for group, option in choices.items()
+        ]
         tree = self.files.load("config", words)
         if added:
             for group in choices.keys() - added.keys():
                 self._restore_choice(tree, group, choices[group])
 
-        values = [each for each in combination if not self._is_choice(each)]
-        for setting in sorted(values, key=lambda each: not _names_target(each)):
+        values = [setting for setting in combination if not self._is_choice(setting)]
+        for setting in sorted(values, key=lambda setting: not _names_target(setting)):
             adds = setting.sign.startswith("+") and setting.key.partition(".")[0] in tree
             if adds or _has(tree, setting.key) or _names_target(setting):
                 _apply(tree, setting)
                 continue
-            swept = {str(each.value) for each in axes.get(setting.key.partition(".")[0], [])}
-            if len(swept) < 2 or swept.isdisjoint(self._owners(setting.key)):
-                raise SettingsError(self._unknown_key(tree, setting))
+            swept = {str(choice.value) for choice in axes.get(setting.key.partition(".")[0], [])}
+            if len(swept) < 2 or swept.isdisjoint(self._options_with_key(setting.key)):
+                raise SettingsError(self._unknown_key_message(tree, setting))
         return tree
 
     def _option(self, group: str, option: str) -> Tree:
         return dict(self.files.load(f"{group}/{option}").get(group, {}))
 
     def _restore_choice(self, tree: Tree, group: str, option: str) -> None:
-        """Hydra lets a preset's values beat an option chosen on the command line: undo that."""
-        own = self._option(group, option)
-        if "_target_" in own and not (_is_ours(group, own) and _is_ours(group, tree[group])):
-            tree[group] = _shared_keys(tree, group) | own
+        """Put back the values of an option chosen on the command line, which Hydra lets a preset beat."""
+        option_keys = self._option(group, option)
+        if "_target_" in option_keys and not (_is_ours(group, option_keys) and _is_ours(group, tree[group])):
+            tree[group] = _shared_keys(tree, group) | option_keys
             return
-        for key, value in own.items():
+        for key, value in option_keys.items():
             unset = key != "_target_" and (is_auto(value) or (value is None and group == "dataset"))
             if not unset:
                 tree[group][key] = value
 
-    def _owners(self, key: str) -> list[str]:
-        """The options that have this key. In a sweep over their group, the other studies go without it."""
+    def _options_with_key(self, key: str) -> list[str]:
+        """List the options that have this key.
+
+        In a sweep over their group, the other studies go without it.
+        """
         group, _, name = key.partition(".")
         options = self.files.options(group) if group in ("dataset", "strategy") else []
         return [option for option in options if _has(self._option(group, option), name)]
 
-    def _unknown_key(self, tree: Tree, setting: Setting) -> str:
+    def _unknown_key_message(self, tree: Tree, setting: Setting) -> str:
+        """Write the error for a key that does not exist, with the likeliest fix."""
         key = setting.key
         group, _, name = key.partition(".")
         if group in ("hooks", "on_round"):
             return f"There is no key '{key}' yet. To add it, write +{setting}."
-        if owners := self._owners(key):
+        if owners := self._options_with_key(key):
             choices = " or ".join(
-                f"{group}={owner}" for owner in sorted(owners, key=lambda each: each != "table")
+                f"{group}={owner}" for owner in sorted(owners, key=lambda option: option != "table")
             )
             return f"This {group} has no key '{name}'. {key} goes with {choices}."
         keys = [*_keys(tree), *self._groups]
-        same_name = [each for each in keys if each.rpartition(".")[2] == key.rpartition(".")[2]]
+        same_name = [known for known in keys if known.rpartition(".")[2] == key.rpartition(".")[2]]
         close = same_name or get_close_matches(key, keys, n=1, cutoff=0.8)
         if close:
             hint = f"Did you mean '{close[0]}'?"
@@ -159,9 +171,9 @@ def _has(node: Any, key: str) -> bool:
 
 
 def _shared_keys(tree: Tree, group: str) -> Tree:
-    """Those that every option of a group has, a user's own too."""
+    """Return the keys that every option of a group has, a user's own too, with their values."""
     return {
-        key: each for key, each in tree[group].items() if key in client_options.SHARED_KEYS.get(group, {})
+        key: value for key, value in tree[group].items() if key in client_options.SHARED_KEYS.get(group, {})
     }
 
 
@@ -183,6 +195,7 @@ def _names_target(setting: Setting) -> bool:
 
 
 def _apply(tree: Tree, setting: Setting) -> None:
+    """Set, merge or remove one key of the tree, in place."""
     *path, name = setting.key.split(".")
     value = copy.deepcopy(setting.value)
     if _names_target(setting):
@@ -194,11 +207,11 @@ def _apply(tree: Tree, setting: Setting) -> None:
             tree[group] = _shared_keys(tree, group)
     node: Any = tree
     for step in path:
-        place = _place(node, step, setting)
+        place = _key_or_index(node, step, setting)
         if isinstance(node, dict) and node.get(place) is None:
             node[place] = {}
         node = node[place]
-    place = _place(node, name, setting)
+    place = _key_or_index(node, name, setting)
     if setting.sign == "~":
         del node[place]
     elif isinstance(value, dict) and isinstance(node, dict) and isinstance(node.get(place), dict):
@@ -207,7 +220,7 @@ def _apply(tree: Tree, setting: Setting) -> None:
         node[place] = value
 
 
-def _place(node: Any, name: str, setting: Setting) -> Any:
+def _key_or_index(node: Any, name: str, setting: Setting) -> Any:
     if isinstance(node, dict):
         return name
     if isinstance(node, list) and name.isdecimal() and int(name) < len(node):

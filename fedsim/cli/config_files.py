@@ -31,7 +31,10 @@ PACKAGED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 
 class ConfigFiles:
-    """Has a loader of its own, so that a caller's Hydra application is left as it is."""
+    """Lists and loads the YAML files.
+
+    It has a loader of its own, so that a caller's Hydra application is left as it is.
+    """
 
     def __init__(self, config_dir: str | os.PathLike[str] | None) -> None:
         search_path = create_config_search_path(f"file://{PACKAGED}")
@@ -43,26 +46,29 @@ class ConfigFiles:
         self._loaded: dict[tuple[str, ...], DictConfig] = {}
 
     def options(self, group: str) -> list[str]:
-        """Empty if there is no such group."""
+        """List a group's options, or none if there is no such group."""
         return self.loader.get_group_options(group)
 
     def groups(self) -> list[str]:
         return [group for group in self.loader.list_groups("") if self.options(group) and group != "hydra"]
 
     def load(self, name: str, choices: Sequence[str] = ()) -> dict[str, Any]:
-        """One file with all that it includes, unresolved. Leaving out Hydra's own settings saves 0.2 s."""
+        """Load one file with all that it includes, leaving interpolations unresolved.
+
+        Leaving out Hydra's own settings saves 0.2 s.
+        """
         key = (name, *choices)
         if key not in self._loaded:
             with _composing():
                 files = CachingConfigRepository(self.loader.repository)  # anew: merging changes what it holds
                 parsed = OverridesParser.create().parse_overrides(list(choices))
-                found = create_defaults_list(files, name, parsed, prepend_hydra=False, skip_missing=False)
-                self._loaded[key] = self.loader._compose_config_from_defaults_list(found.defaults, files)
+                listing = create_defaults_list(files, name, parsed, prepend_hydra=False, skip_missing=False)
+                self._loaded[key] = self.loader._compose_config_from_defaults_list(listing.defaults, files)
         tree: Any = OmegaConf.to_container(self._loaded[key])
         return dict(tree)
 
     def launcher(self, words: Sequence[str]) -> tuple[str, dict[str, Any]]:
-        """The launcher that these overrides of Hydra's own settings choose, and its keys."""
+        """Return the name and the keys of the launcher that these overrides of Hydra's settings choose."""
         with _composing():
             hydra = self.loader.load_configuration("config", list(words), RunMode.RUN).hydra
             keys: Any = OmegaConf.to_container(hydra.launcher, resolve=True)
@@ -71,7 +77,7 @@ class ConfigFiles:
 
 @contextmanager
 def _composing() -> Iterator[None]:
-    """Hydra 1.3's behaviour, which is a global of Hydra's, and fedsim's errors in place of Hydra's."""
+    """Switch Hydra to its behaviour of 1.3 for the block, and turn its errors into fedsim's."""
     holder = version.VersionBase.instance()
     before = holder.version_base
     version.setbase("1.3")
@@ -85,13 +91,14 @@ def _composing() -> Iterator[None]:
 
 
 def _check_folder(folder: Path) -> None:
+    """Refuse a --config-dir that is no folder, or that has a file named like one of fedsim's."""
     if not folder.is_dir():
         raise SettingsError(f"--config-dir needs a folder of YAML files, and {folder} is not a folder.")
     if folder == PACKAGED:
         return
     for packaged in sorted(PACKAGED.rglob("*.yaml")):
-        own = folder / packaged.relative_to(PACKAGED)
-        if own.exists():
+        namesake = folder / packaged.relative_to(PACKAGED)
+        if namesake.exists():
             raise SettingsError(
-                f"{own} has the name of one of fedsim's own files, so Hydra would pass it over. Rename it."
+                f"{namesake} has the name of one of fedsim's own files, so Hydra would ignore it. Rename it."
             )

@@ -21,6 +21,7 @@ _MISPLACED = {
 
 
 def to_experiment(tree: Tree) -> Experiment:
+    """Check the composed settings, and build their Experiment."""
     settings = _checked("", tree, _names(Experiment))
     for group in PLUGIN_GROUPS:
         settings[group] = _group_plugin(group, settings[group])
@@ -37,10 +38,11 @@ def to_experiment(tree: Tree) -> Experiment:
 
 
 def _names(kind: type) -> list[str]:
-    return [each.name for each in fields(kind)]
+    return [field.name for field in fields(kind)]
 
 
 def _checked(prefix: str, node: Any, names: Collection[str]) -> Tree:
+    """Return a copy of a group's settings, refusing any key that is not among `names`."""
     if not isinstance(node, dict):
         raise SettingsError(
             f"{prefix[:-1]} must hold keys such as {prefix}{next(iter(names))}, not {node!r}."
@@ -53,6 +55,7 @@ def _checked(prefix: str, node: Any, names: Collection[str]) -> Tree:
 
 
 def _group_plugin(group: str, node: Any) -> Any:
+    """Turn a group's settings into a Plugin, or into its bare name if no argument is set."""
     plugin = _plugin(group, node)
     arguments = dict(plugin.arguments)
     arguments.pop("_partial_", None)  # Hydra's mark of a factory, which every target here is
@@ -73,13 +76,13 @@ def _plugin(key: str, node: Any) -> Plugin:
         return Plugin(node)
     if not isinstance(node, dict) or not isinstance(node.get("_target_"), str):
         raise SettingsError(f"{key} needs a _target_ that names a class or function, as in my_file.MyClass.")
-    arguments = {str(name): _argument(f"{key}.{name}", each) for name, each in node.items()}
+    arguments = {str(name): _argument(f"{key}.{name}", value) for name, value in node.items()}
     return Plugin(arguments.pop("_target_"), **arguments)
 
 
 def _argument(key: str, node: Any) -> Any:
     if isinstance(node, list):
-        return [_argument(f"{key}.{place}", each) for place, each in enumerate(node)]
+        return [_argument(f"{key}.{place}", item) for place, item in enumerate(node)]
     return _plugin(key, node) if isinstance(node, dict) and "_target_" in node else node
 
 
@@ -87,7 +90,7 @@ def _hooks(node: Any) -> tuple[Plugin, ...] | dict[str, Plugin]:
     if not node:
         return ()
     if isinstance(node, list):
-        return tuple(_plugin(f"hooks.{index}", each) for index, each in enumerate(node))
+        return tuple(_plugin(f"hooks.{index}", hook) for index, hook in enumerate(node))
     if isinstance(node, dict) and "_target_" not in node:
-        return {str(name): _plugin(f"hooks.{name}", each) for name, each in node.items()}
+        return {str(name): _plugin(f"hooks.{name}", hook) for name, hook in node.items()}
     return (_plugin("hooks", node),)

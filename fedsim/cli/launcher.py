@@ -32,7 +32,10 @@ class JoblibLauncher:
     processes: int
 
     def map(self, task: Callable[[int], Any], count: int) -> list[Any]:
-        """The runs are composed and checked already, so a job carries only its number."""
+        """Run `task` on each number below `count`, in joblib's processes.
+
+        The runs are composed and checked already, so a job carries only its number.
+        """
         from joblib import delayed
 
         try:
@@ -50,7 +53,7 @@ class JoblibLauncher:
 
 
 def chosen_launcher(files: ConfigFiles, words: Sequence[str], sweep: bool) -> JoblibLauncher | None:
-    """The launcher that the `hydra/...` and `hydra....` words choose; None means one run after another."""
+    """Make the launcher that the overrides of Hydra's settings choose, or None to run one after another."""
     if not words:
         return None
     name, keys = files.launcher(words)
@@ -71,6 +74,7 @@ def chosen_launcher(files: ConfigFiles, words: Sequence[str], sweep: bool) -> Jo
 
 
 def _joblib_launcher(keys: dict[str, Any]) -> JoblibLauncher:
+    """Check the `hydra.launcher` keys, and make a joblib launcher from them."""
     from joblib import Parallel, effective_n_jobs
 
     known = [*inspect.signature(Parallel).parameters, *_OF_LOKY]

@@ -46,21 +46,21 @@ class Setting:
 
 
 def read_word(word: str, sweep: bool, loader: ConfigLoader) -> list[Setting]:
-    """The values that one word gives its key: several only in a sweep."""
-    found = _WORD.fullmatch(word)
-    if not found or (found["value"] is None and found["sign"] != "~"):
+    """Parse one KEY=VALUE word into a Setting, or in a sweep into one for each value."""
+    parts = _WORD.fullmatch(word)
+    if not parts or (parts["value"] is None and parts["sign"] != "~"):
         raise SettingsError(
             f"Cannot read '{word}': a setting is KEY=VALUE, such as rounds=10 or +experiment=ehms_uni. "
             'Put quotes around one that holds spaces: "dataset.target=Attack Category".'
         )
-    sign, key, typed = found["sign"], found["key"], found["value"] or ""
+    sign, key, typed = parts["sign"], parts["key"], parts["value"] or ""
     override = None if key in _TEXT else _parse(key, typed, loader)
     if override is None:
         pieces = _split(typed)
         one_value = not sweep or not all(pieces) or (key in _PATHS and os.path.exists(typed))  # noqa: PTH110
         return [
-            Setting(sign, key, _text(key, each) if key in _TEXT else _value(each), each)
-            for each in ([typed] if one_value else pieces)
+            Setting(sign, key, _text(key, piece) if key in _TEXT else _value(piece), piece)
+            for piece in ([typed] if one_value else pieces)
         ]
     if not override.is_sweep_override():
         return [Setting(sign, key, override.value(), typed)]
@@ -79,11 +79,14 @@ def read_word(word: str, sweep: bool, loader: ConfigLoader) -> list[Setting]:
         raise SettingsError(f"Cannot list the values of {word}: {error}.") from None
     if not pieces:
         raise SettingsError(f"{word} gives no value to sweep over.")
-    return [Setting(sign, key, _value(each), each) for each in pieces]
+    return [Setting(sign, key, _value(piece), piece) for piece in pieces]
 
 
 def _parse(key: str, typed: str, loader: ConfigLoader | None = None) -> Override | None:
-    """None where Hydra's grammar has no reading, as for accents. Only `glob()` looks at the key."""
+    """Parse a value by Hydra's grammar, or return None where that fails, as for accents.
+
+    Only `glob()` looks at the key.
+    """
     name = key if key.isascii() and key.isidentifier() else "key"
     try:
         return OverridesParser.create(loader).parse_overrides([f"{name}={typed}"])[0]
@@ -92,7 +95,10 @@ def _parse(key: str, typed: str, loader: ConfigLoader | None = None) -> Override
 
 
 def _value(typed: str) -> Any:
-    """Hydra's reading. Where it has none, lists and dicts are read item by item, and the rest is text."""
+    """Convert typed text to a value, as Hydra does.
+
+    Where Hydra cannot, lists and dicts are read item by item, and the rest is text.
+    """
     override = _parse("key", typed)
     if override and not override.is_sweep_override():
         return override.value()
@@ -106,6 +112,7 @@ def _value(typed: str) -> Any:
 
 
 def _text(key: str, typed: str) -> Any:
+    """Read a path, a name or a list of names as it was typed, without converting it to a number."""
     if typed == "null":
         return None
     if key in _LISTS and typed.startswith("[") and typed.endswith("]"):
@@ -124,7 +131,7 @@ def _unquoted(typed: str) -> str:
 
 def _literal(text: str) -> str:
     """Escape what OmegaConf would interpolate."""
-    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
 
 
 def _split(text: str, mark: str = ",") -> list[str]:
