@@ -37,7 +37,10 @@ _CHECKS: dict[str, Check] = {
 
 
 def checked_option(experiment: Experiment, group: str) -> Plugin:
-    """With the arguments that were given, checked even where the option has no use for them."""
+    """Return a group's option as a Plugin, with the arguments that were given.
+
+    They are checked even where the option has no use for them.
+    """
     part = getattr(experiment, group)
     plugin = Plugin.of(NONE if part is None else part)
     if group == "personal":
@@ -54,35 +57,39 @@ def checked_option(experiment: Experiment, group: str) -> Plugin:
 def chosen_options(
     experiment: Experiment, spelt_out: Callable[..., Plugin], notices: list[str]
 ) -> dict[str, Plugin]:
-    """Each group's option with all the arguments that it uses, and no others."""
+    """Return each group's option with all the arguments that it uses, and no others."""
     chosen = {}
     for group in GROUPS:
         given, defaults = checked_option(experiment, group), SHARED_KEYS.get(group, {})
-        own = spelt_out(own_part(given, group), group, NONE, notices)
-        if own.is_built_in(group):
-            own.checked_arguments(group)
+        option = spelt_out(own_part(given, group), group, NONE, notices)
+        if option.is_built_in(group):
+            option.checked_arguments(group)
         shared = {key: given.arguments.get(key, default) for key, default in defaults.items()}
-        if own.target == NONE:
+        if option.target == NONE:
             idle = defaults.keys() & given.arguments.keys()
             notices += [f"{group}.{key} has no effect with {group}=none." for key in idle]
         elif group == "attack" and not shared["share"]:
             notices.append("With attack.share=0 no client attacks.")
-            own = Plugin(NONE)
-        chosen[group] = own if own.target == NONE else Plugin(own.target, **shared, **own.arguments)
+            option = Plugin(NONE)
+        chosen[group] = (
+            option if option.target == NONE else Plugin(option.target, **shared, **option.arguments)
+        )
     return chosen
 
 
 def own_part(plugin: Plugin, group: str) -> Plugin:
-    """Without the keys that fedsim reads itself."""
+    """Return the plug-in without the keys that fedsim reads itself."""
     shared = SHARED_KEYS.get(group, {})
-    return Plugin(plugin.target, **{key: each for key, each in plugin.arguments.items() if key not in shared})
+    return Plugin(
+        plugin.target, **{key: value for key, value in plugin.arguments.items() if key not in shared}
+    )
 
 
 def built_option(plugin: Plugin, group: str) -> Any:
-    """The object that does the option's work, or None."""
+    """Build the object that does the option's work, or return None if the option is off."""
     return None if plugin.target == NONE else own_part(plugin, group).instance(group)
 
 
 def faults_of(experiment: Experiment) -> list[str]:
-    """The keys of `WITHOUT_FAULTS` that a resolved experiment has turned on, in that order."""
+    """List the keys of `WITHOUT_FAULTS` that a resolved experiment has turned on, in that order."""
     return [key for key, off in WITHOUT_FAULTS.items() if getattr(experiment, key) != off]

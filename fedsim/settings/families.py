@@ -45,7 +45,10 @@ def family_of(plugin: Plugin) -> Family:
 
 
 def learns_from_sums(experiment: Experiment) -> bool:
-    """Whether the model learns from exact sums. Under privacy each family has a recipe of its own instead."""
+    """Return whether the model learns from exact sums.
+
+    Under privacy each family has a recipe of its own instead.
+    """
     return family_class(experiment.model).learns_from_sums and not experiment.privacy.enabled
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def load_dataset(experiment: Experiment) -> tuple[Plugin, "Dataset", list[str]]:
-    """The `dataset` plug-in with its arguments spelt out, its rows, and notices."""
+    """Load the data set, and return its plug-in with all arguments, its rows, and notices."""
     notices: list[str] = []
     source = chosen_plugin(experiment.dataset, "dataset", "breast_cancer", notices)
     _check_embedded(source, Plugin.of(experiment.model))
@@ -48,6 +48,7 @@ def _check_embedded(source: Plugin, model: Plugin) -> None:
 
 
 def partitioner_of(plugin: Plugin) -> Any:
+    """Build the partitioner that a plug-in names, wrapping one of Flower Datasets."""
     target = plugin.load("partition")
     if not is_flower_partitioner(target):
         return callable_part(plugin, "partition", "(labels, splits, sites, clients, generator)")
@@ -57,6 +58,7 @@ def partitioner_of(plugin: Plugin) -> Any:
 
 
 def callable_part(plugin: Plugin, group: str, interface: str) -> Any:
+    """Build a plug-in, and refuse it if the result cannot be called."""
     part = plugin.instance(group)
     if not callable(part):
         raise SettingsError(

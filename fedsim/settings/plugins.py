@@ -111,33 +111,34 @@ class Plugin:
         return isinstance(self.target, str) and self.target in BUILT_IN.get(group, {})
 
     def find(self, group: str) -> None:
-        """Refuse a name that leads nowhere, without importing the libraries behind one that does."""
+        """Refuse a target whose package does not exist, without importing one that does."""
         if isinstance(self.target, str) and self.target != "auto" and not self.is_built_in(group):
             package = self.target.partition(".")[0]
             with _working_folder_on_path():
                 is_path = "." in self.target and package.isidentifier()
-                found = is_path and (package in sys.modules or importlib.util.find_spec(package))
-            if not found:
+                exists = is_path and (package in sys.modules or importlib.util.find_spec(package))
+            if not exists:
                 self.load(group)
 
     def load(self, group: str) -> Any:
-        """The target as an object."""
+        """Import the target if it is a name, and return it."""
         if not isinstance(self.target, str):
             return self.target
         return _import(BUILT_IN.get(group, {}).get(self.target, self.target), group)
 
     def call(self, group: str, **offered: Any) -> Any:
+        """Call the target with its arguments, and with those of `offered` that it names."""
         arguments = self.checked_arguments(group, **offered)
         return self.load(group)(**{key: _built(value, group, offered) for key, value in arguments.items()})
 
     def checked_arguments(self, group: str, **offered: Any) -> dict[str, Any]:
-        """The target's arguments, and those of `offered` that it names."""
+        """Check and return the target's arguments, with those of `offered` that it names."""
         target = self.load(group)
         if not callable(target):
             raise SettingsError(f"The {group} {self.name} must be a class or a function that makes one.")
         named = keywords(target)
         arguments = {**{key: value for key, value in offered.items() if key in named}, **self.arguments}
-        if not _is_open(inspect.signature(target).parameters):
+        if not _takes_any_keyword(inspect.signature(target).parameters):
             for key in arguments.keys() - named:
                 hint = suggestion(key, sorted(named)) if named else "It takes none."
                 raise SettingsError(f"The {group} {self.name} has no argument '{key}'. {hint}")
@@ -151,7 +152,7 @@ class Plugin:
         return arguments
 
     def instance(self, group: str, **offered: Any) -> Any:
-        """An object to use as it is: a class is built, and a function gets its arguments bound."""
+        """Return an object that is ready to use: build a class, or bind a function's arguments."""
         target = self.load(group)
         if inspect.isclass(target):
             return self.call(group, **offered)
@@ -166,9 +167,9 @@ class Plugin:
 
 
 def _built(argument: Any, group: str, offered: Mapping[str, Any]) -> Any:
-    """A nested Plugin, such as the strategy inside a wrapper, is built with its parent."""
-    if isinstance(argument, list) and any(isinstance(each, Plugin) for each in argument):
-        return [_built(each, group, offered) for each in argument]
+    """Build an argument that is itself a Plugin, such as the strategy inside a wrapper."""
+    if isinstance(argument, list) and any(isinstance(item, Plugin) for item in argument):
+        return [_built(item, group, offered) for item in argument]
     if not isinstance(argument, Plugin):
         return argument
     # A model's inner parts have other shapes than the whole.
@@ -176,31 +177,35 @@ def _built(argument: Any, group: str, offered: Mapping[str, Any]) -> Any:
 
 
 def _signatures(target: Callable[..., Any]) -> list[Mapping[str, inspect.Parameter]]:
-    """The target's parameters, then those of each base class that its **kwargs reach."""
-    found: list[Mapping[str, inspect.Parameter]] = [inspect.signature(target).parameters]
+    """List the target's parameters, then those of each base class that its **kwargs reach."""
+    signatures: list[Mapping[str, inspect.Parameter]] = [inspect.signature(target).parameters]
     if inspect.isclass(target):
         for base in target.__mro__[1:-1]:
-            if _is_open(found[-1]) and "__init__" in vars(base):
-                found.append(inspect.signature(base).parameters)
-    return found
+            if _takes_any_keyword(signatures[-1]) and "__init__" in vars(base):
+                signatures.append(inspect.signature(base).parameters)
+    return signatures
 
 
-def _is_open(parameters: Mapping[str, inspect.Parameter]) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+def _takes_any_keyword(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def keywords(target: Callable[..., Any]) -> set[str]:
+    """Return the names of all arguments that the target takes by keyword."""
     return {
         name
         for parameters in _signatures(target)
-        for name, each in parameters.items()
-        if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
     }
 
 
 @contextmanager
 def _working_folder_on_path() -> Iterator[None]:
-    """`python -m fedsim` has it there already, and the `fedsim` command does not."""
+    """Put the working folder on the import path for the block.
+
+    `python -m fedsim` has it there already, and the `fedsim` command does not.
+    """
     folder = str(Path.cwd())
     sys.path.insert(0, folder)
     try:
@@ -210,6 +215,7 @@ def _working_folder_on_path() -> Iterator[None]:
 
 
 def _import(path: str, group: str) -> Any:
+    """Import the object at a dotted path, with a hint in the error if it does not exist."""
     module_name, _, attribute = path.rpartition(".")
     if not module_name or not all(part.isidentifier() for part in path.split(".")):
         hint = suggestion(path, BUILT_IN[group]) if group in BUILT_IN else ""

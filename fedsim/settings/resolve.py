@@ -44,7 +44,10 @@ class Resolved:
         return family_class(self.baseline.model).follows_client_rows
 
     def local_only(self, dataset: "Dataset", rows: int) -> ResolvedExperiment:
-        """`baseline`; but a recipe that follows the training rows is made anew for one client's."""
+        """Return the settings by which a client with so many rows trains alone.
+
+        They are `baseline`, unless the model's defaults depend on the number of training rows.
+        """
         if not self.follows_client_rows:
             return self.baseline
         alone = replace(self.given, model=self.baseline.model, privacy=Privacy(mechanism="none"))
@@ -52,7 +55,10 @@ class Resolved:
 
 
 def chosen_plugin(part: Any, group: str, default: str, notices: list[str]) -> Plugin:
-    """A built-in comes back with all its arguments spelt out, and without those of its siblings."""
+    """Return a part as a Plugin, with `default` in place of "auto".
+
+    A built-in comes back with all its arguments spelt out, and without those of its siblings.
+    """
     plugin = Plugin.of(part)
     given = {key: value for key, value in plugin.arguments.items() if not is_auto(value)}
     plugin = Plugin(default if is_auto(plugin.target) else plugin.target, **given)
@@ -63,7 +69,7 @@ def chosen_plugin(part: Any, group: str, default: str, notices: list[str]) -> Pl
         if any(key in keywords(Plugin(sibling).load(group)) for sibling in BUILT_IN[group]):
             notices.append(f"{group}.{key} has no effect with {group}={plugin.target}.")
             del given[key]
-    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    defaults = {name: arg.default for name, arg in parameters.items() if arg.default is not arg.empty}
     return Plugin(plugin.target, **{**defaults, **given})
 
 
@@ -72,14 +78,15 @@ def chosen_partition(experiment: Experiment, has_sites: bool, notices: list[str]
 
 
 def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
+    """Replace every "auto" with the value that suits the data set, and reset settings without effect."""
     notices: list[str] = []
     _check_site_split(experiment, dataset)
     privacy = effective_privacy(experiment.privacy, learns_from_sums(experiment), notices)
     resolved = _fill(replace(experiment, privacy=privacy), dataset, notices)
     # One start must fit all models.
-    own_model = is_auto(Plugin.of(experiment.model).target) and not experiment.start
-    own_model |= family_class(experiment.model).under_privacy is not None
-    model = experiment.model if own_model else resolved.model
+    baseline_picks_model = is_auto(Plugin.of(experiment.model).target) and not experiment.start
+    baseline_picks_model |= family_class(experiment.model).under_privacy is not None
+    model = experiment.model if baseline_picks_model else resolved.model
     baseline = _fill(replace(experiment, model=model, privacy=Privacy(mechanism="none")), dataset, [])
     if privacy.enabled:
         resolved = under_privacy(resolved, experiment, notices)
@@ -92,10 +99,11 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
         resolved = replace(resolved, explain=replace(resolved.explain, method="permutation"))
     if dataset.times is not None and experiment.split != "time":
         notices.append("Without split=time, dataset.time_column only keeps that column out of the features.")
-    return Resolved(resolved, baseline, experiment, _chosen(experiment), tuple(notices))
+    return Resolved(resolved, baseline, experiment, _keys_not_auto(experiment), tuple(notices))
 
 
 def _check_site_split(experiment: Experiment, dataset: "Dataset") -> None:
+    """Refuse split=site with data or settings that it cannot work with."""
     if experiment.split != "site":
         return
     if len(dataset.site_names) < 2:
@@ -113,13 +121,14 @@ def _check_site_split(experiment: Experiment, dataset: "Dataset") -> None:
 
 
 def _filled(settings: Any, prefix: str, recipe: Recipe) -> dict[str, Any]:
-    names = (each.name for each in fields(settings))
+    names = (field.name for field in fields(settings))
     return {name: recipe[prefix + name] for name in names if is_auto(getattr(settings, name))}
 
 
 def _fill(
     experiment: Experiment, dataset: "Dataset", notices: list[str], training_rows: int | None = None
 ) -> ResolvedExperiment:
+    """Fill in every "auto" from the defaults for this data set, model and privacy."""
     partition = chosen_partition(experiment, dataset.sites is not None, notices)
     privacy = experiment.privacy
     model = chosen_model(experiment, dataset, notices)
@@ -163,12 +172,12 @@ def _fill(
         "privacy": replace(privacy, **_filled(privacy, "privacy.", recipe)),
         "explain": explain and replace(explain, **_filled(explain, "explain.", recipe)),
     }
-    given = {each.name: getattr(experiment, each.name) for each in fields(Experiment)}
+    given = {field.name: getattr(experiment, field.name) for field in fields(Experiment)}
     return ResolvedExperiment(**(given | top_level))
 
 
 def _training_rows(experiment: Experiment, dataset: "Dataset") -> int:
-    """About as many as a fold has."""
+    """Estimate the number of training rows in a fold."""
     one_split = is_auto(experiment.folds) or experiment.folds == 1
     if one_split and dataset.test is not None:
         return int((~dataset.test).sum())
@@ -187,10 +196,10 @@ def with_torch(resolved: Resolved) -> Resolved:
 
     notices = list(resolved.notices)
     device = resolve_device(resolved.experiment.device)
-    experiment, baseline = (
-        replace(each, model=chosen_plugin(each.model, "model", "mlp", told), device=device)
-        for each, told in ((resolved.experiment, notices), (resolved.baseline, []))
-    )
+    model = chosen_plugin(resolved.experiment.model, "model", "mlp", notices)
+    experiment = replace(resolved.experiment, model=model, device=device)
+    baseline_model = chosen_plugin(resolved.baseline.model, "model", "mlp", [])
+    baseline = replace(resolved.baseline, model=baseline_model, device=device)
     return replace(resolved, experiment=experiment, baseline=baseline, notices=tuple(notices))
 
 
@@ -203,18 +212,19 @@ def named_hooks(hooks: Any) -> dict[str, Plugin]:
     return named
 
 
-def _chosen(experiment: Experiment) -> tuple[str, ...]:
+def _keys_not_auto(experiment: Experiment) -> tuple[str, ...]:
+    """List the keys that are not "auto"."""
     keys = []
-    for each in fields(experiment):
-        value = getattr(experiment, each.name)
-        if each.name in ("optimizer", "privacy", "explain") and value is not None:
-            keys += [f"{each.name}.{key}" for key, item in vars(value).items() if not is_auto(item)]
-        elif each.name in ("dataset", "partition", "model", "strategy", *client_options.GROUPS):
+    for field in fields(experiment):
+        value = getattr(experiment, field.name)
+        if field.name in ("optimizer", "privacy", "explain") and value is not None:
+            keys += [f"{field.name}.{key}" for key, item in vars(value).items() if not is_auto(item)]
+        elif field.name in ("dataset", "partition", "model", "strategy", *client_options.GROUPS):
             plugin = Plugin.of(value)
-            keys += [] if is_auto(plugin.target) else [each.name]
-            keys += [f"{each.name}.{key}" for key, item in plugin.arguments.items() if not is_auto(item)]
+            keys += [] if is_auto(plugin.target) else [field.name]
+            keys += [f"{field.name}.{key}" for key, item in plugin.arguments.items() if not is_auto(item)]
         elif not is_auto(value):
-            keys.append(each.name)
+            keys.append(field.name)
     return tuple(keys)
 
 
@@ -222,6 +232,10 @@ DEFAULT_EPSILON = 10.0
 
 
 def effective_privacy(privacy: Privacy, summed: bool, notices: list[str]) -> Privacy:
+    """Fill in the mechanism and ε, and reset the privacy settings that have no effect.
+
+    `summed` says whether the model learns from exact sums.
+    """
     if not privacy.enabled:
         # Exact sums can be masked without any noise.
         masked = summed and privacy.trust == "secagg"
@@ -249,6 +263,7 @@ def effective_privacy(privacy: Privacy, summed: bool, notices: list[str]) -> Pri
 
 
 def under_privacy(resolved: ResolvedExperiment, given: Experiment, notices: list[str]) -> ResolvedExperiment:
+    """Change the settings that privacy rules out, with a notice for each that has no effect."""
     privacy = resolved.privacy
     if resolved.patience is not None:
         notices.append(
@@ -285,7 +300,7 @@ def under_privacy(resolved: ResolvedExperiment, given: Experiment, notices: list
 
 
 def without_idle_settings(experiment: ResolvedExperiment, notices: list[str]) -> ResolvedExperiment:
-    """So that studies which differ only in a setting without effect are one run."""
+    """Reset the settings that have no effect, so that studies which differ only in them are one run."""
     changes: dict[str, Any] = {}
     if experiment.participation == 1:
         changes["sampling"] = "turn"
