@@ -47,6 +47,7 @@ def check_name(name: str) -> None:
 
 
 def parse_address(text: str) -> tuple[str, int]:
+    """Split HOST:PORT into its host and its port."""
     try:
         parts = urlsplit(f"//{text}")
         if parts.hostname and parts.port is not None and parts.netloc == text and "@" not in text:
@@ -57,7 +58,7 @@ def parse_address(text: str) -> tuple[str, int]:
 
 
 def read_card(path: Path, kind: type[Content], command: str) -> Content:
-    """`command` is the one that writes such a file."""
+    """Read a small JSON file as the dataclass `kind`. An error names the `command` that writes it."""
     try:
         return parse_json(path.read_bytes(), kind)
     except (ValueError, TypeError, ssl.SSLError):

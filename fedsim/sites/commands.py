@@ -65,7 +65,7 @@ def files_and_keys(words: Sequence[str]) -> tuple[list[Path], list[str]]:
 
 
 def compose_for_table(words: Sequence[str]) -> tuple["Experiment", dict[str, Any]]:
-    """The experiment, and those of the `dataset` keys that are given."""
+    """Compose the experiment for the sites' tables, and return it with the given `dataset` keys."""
     from fedsim.cli import compose
     from fedsim.settings.plugins import Plugin
 
@@ -79,8 +79,8 @@ def compose_for_table(words: Sequence[str]) -> tuple["Experiment", dict[str, Any
 
 
 def require_only(words: Sequence[str], allowed: Collection[str], remedy: str) -> None:
-    """`allowed` are keys, or groups of them."""
+    """Refuse any word that sets none of the `allowed` keys, or groups of keys."""
     for word in words:
         key = word.partition("=")[0].lstrip("+~")
-        if "=" not in word or not any(f"{key}.".startswith(f"{each}.") for each in allowed):
+        if "=" not in word or not any(f"{key}.".startswith(f"{name}.") for name in allowed):
             raise SettingsError(f"This command does not take '{word}'. {remedy}")

@@ -36,7 +36,9 @@ _LEFT_OUT = {"empty": BLANK, "the same in every row": BLANK, "named in dataset.d
 
 @dataclass(frozen=True)
 class Description:
-    """`columns` gives each one's kind or role, or why it is left out. It holds no value of any feature.
+    """What a site declares about its file. It holds no value of any feature.
+
+    `columns` gives each one's kind or role, or why it is left out.
 
     `rows` is the file's rounded size, in groups where rows are grouped. `target_values` are the classes that
     enough rows have, and `horizon` is a round time for survival, where enough rows have the event.
@@ -74,7 +76,7 @@ class SiteRows(Dataset):
 
 
 def _records_in(frame: pd.DataFrame, group_column: Any) -> np.ndarray:
-    """Each row's record: its group, or its own place."""
+    """Number each row's record: its group, or its own position."""
     groups = find_columns(frame, "group_column", group_column)
     return roles.read_groups(frame[groups[0]]) if groups else np.arange(len(frame))
 
@@ -92,9 +94,9 @@ def with_records(
         # A key can make a group of rows whose cell would otherwise count as empty.
         records[usable] = pd.Series(records[usable]).groupby(dataset.groups).transform("min")
         records = pd.factorize(records)[0]
-    known = {each.name: getattr(dataset, each.name) for each in fields(dataset)}
+    attributes = {key.name: getattr(dataset, key.name) for key in fields(dataset)}
     size, others = int(records.max()) + 1, group_size(records[list(other_classes)])
-    return SiteRows(**known, records=records[usable], size=size, other_classes=others)
+    return SiteRows(**attributes, records=records[usable], size=size, other_classes=others)
 
 
 def units_of(dataset: Dataset) -> np.ndarray:
@@ -121,8 +123,8 @@ def cells_read(frame: pd.DataFrame) -> Iterator[None]:
         raise CellError(str(error), frame.columns) from error
 
 
-class _OneOfSeveral(Table):
-    """One site's file may hold a single class, or lack a column that is dropped at another."""
+class _SiteTable(Table):
+    """One site's table, which may hold a single class, or lack a column that is dropped at another."""
 
     def _build(self, raw: RawTable, digest: str | None) -> Dataset:
         there = {canonical(as_text(name)) for name in raw.frame.columns}
@@ -146,7 +148,7 @@ class _OneOfSeveral(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class _AsDescribed(_OneOfSeveral):
+class _AsDescribed(_SiteTable):
     """Reads the target and the columns without what fewer than `least` of the rows' `units` have."""
 
     least: int = field(kw_only=True)
@@ -157,7 +159,7 @@ class _AsDescribed(_OneOfSeveral):
         units = pd.Series(_records_in(frame, self.group_column), frame.index)
         [target] = find_columns(frame, "target", self.target)
         frame[target] = without_rare_cells(frame[target], units.to_numpy(), self.least)
-        return _OneOfSeveral._build(replace(self, units=units), replace(raw, frame=frame), digest)
+        return _SiteTable._build(replace(self, units=units), replace(raw, frame=frame), digest)
 
     def _read_columns(self, frame: pd.DataFrame, *keys: Any) -> dict[str, Reading]:  # type: ignore[override]
         units = self.units[frame.index].to_numpy()
@@ -171,10 +173,10 @@ def describe(site: str, keys: Mapping[str, Any], least: int) -> tuple[Descriptio
     `keys` are those of `dataset=table`.
     """
     table = Table(**keys)
-    given: dict[str, Any] = {each.name: getattr(table, each.name) for each in fields(table)}
+    given: dict[str, Any] = {key.name: getattr(table, key.name) for key in fields(table)}
     dropped = [*as_list(table.drop), *as_list(table.client_column)]
     given.update(drop=dropped, client_column=None)
-    as_it_is, dataset = _OneOfSeveral(**given).load(0, None), _AsDescribed(**given, least=least).load(0, None)
+    as_it_is, dataset = _SiteTable(**given).load(0, None), _AsDescribed(**given, least=least).load(0, None)
     assert isinstance(dataset, SiteRows)
     task, units = dataset.task, units_of(dataset)
     columns = {

@@ -66,13 +66,16 @@ class DeclaredFold(Fold):
 
 
 def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
+    """Make the data set that a study file declares, which has columns and no rows."""
     columns = tuple(Column(name, kind) for name, kind in study_file.columns.items())
     bounds, task = study_file.table.get("bounds") or {}, stored_task(study_file.task)
-    public = {each.name: declared_part(each, bounds[each.name]) for each in columns if each.name in bounds}
+    public = {
+        column.name: declared_part(column, bounds[column.name]) for column in columns if column.name in bounds
+    }
     none = np.zeros(0, np.int64)
     return DeclaredTable(
         name="table",
-        rows=pd.DataFrame({each.name: np.zeros(0) for each in columns}),
+        rows=pd.DataFrame({column.name: np.zeros(0) for column in columns}),
         targets=np.zeros((0, 2)) if task.name == "survival" else none,
         task=task,
         features=tuple(study_file.columns),
@@ -90,13 +93,16 @@ def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
     )
 
 
-def resolve_study_file(study_file: StudyFile, **local: Any) -> Resolved:
-    """`local` are a party's own settings that change no result, such as `workers`."""
-    return resolve(replace(study_file.experiment, **local), declared_table(study_file))
+def resolve_study_file(study_file: StudyFile, **party_settings: Any) -> Resolved:
+    """Resolve a study file's settings.
+
+    `party_settings` are the hub's or a site's own, which change no result, such as `workers`.
+    """
+    return resolve(replace(study_file.experiment, **party_settings), declared_table(study_file))
 
 
 def declared_fold(experiment: ResolvedExperiment, index: int, sizes: Sequence[int]) -> DeclaredFold:
-    """A fold in which each site has so many training records, and this party no row."""
+    """Make a fold without rows, in which the sites have these numbers of training records."""
     drawing = {key: getattr(experiment, key) for key in ("clients", "participation", "sampling", "seed")}
     cohorts = Cohorts(**drawing, fold=index)
     return DeclaredFold(index, np.zeros(0, np.int8), np.zeros(0, np.int64), cohorts, declared=sizes)
@@ -113,7 +119,7 @@ def identity_of(design: Design, study_file: StudyFile) -> Identity:
 
 
 def preparation_of(encoded: EncodedFold) -> dict[str, Any]:
-    """What the hub has fitted for a fold, as it tells the sites."""
+    """Turn what the hub has fitted for a fold into the plain values that it sends the sites."""
     plain = {"encoder": encoded.encoder.to_json(), "task": encoded.task.to_json()}
     return {
         **strict(plain),
@@ -124,17 +130,18 @@ def preparation_of(encoded: EncodedFold) -> dict[str, Any]:
     }
 
 
-def prepared(design: Design, fold: Fold, told: dict[str, Any]) -> EncodedFold:
+def prepared(design: Design, fold: Fold, preparation: dict[str, Any]) -> EncodedFold:
+    """Rebuild an encoded fold from what `preparation_of` made."""
     experiment = design.experiment
-    task = stored_task(told["task"]).judged_by(
+    task = stored_task(preparation["task"]).judged_by(
         experiment.metric, experiment.threshold, experiment.balance_classes
     )
-    rows, fill = told["cap"]
+    rows, fill = preparation["cap"]
     fitted = {
-        "fitted": told["fitted"],
-        "loss_weight": told["loss_weight"],
+        "fitted": preparation["fitted"],
+        "loss_weight": preparation["loss_weight"],
         "cap": RowCap(int(rows), float(fill)),
         # Under privacy class weights must be public, and not the hub's choice.
-        "class_weights": None if design.plan.enabled else told["class_weights"],
+        "class_weights": None if design.plan.enabled else preparation["class_weights"],
     }
-    return EncodedFold(design, fold, encoder_from_json(told["encoder"]), task, **fitted)
+    return EncodedFold(design, fold, encoder_from_json(preparation["encoder"]), task, **fitted)

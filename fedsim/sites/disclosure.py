@@ -55,12 +55,12 @@ def what_leaves(design: Design) -> list[str]:
 def _answers(design: Design, when: When) -> list[str]:
     """Say in one sentence what the site's answers hold in that part of the study, if anything."""
     allowed = allowed_queries(scopes_of(design.experiment, design.dataset))
-    told = {query: query.disclosure(scope) for query, scope in allowed if query.when == when}
-    if not any(told.values()):
+    disclosures = {query: query.disclosure(scope) for query, scope in allowed if query.when == when}
+    if not any(disclosures.values()):
         return []
-    with_noise = design.plan.adds_noise and any(issubclass(query, SumQuery) for query in told)
+    with_noise = design.plan.adds_noise and any(issubclass(query, SumQuery) for query in disclosures)
     start = f"{_WHEN[when]}, with the site's whole noise" if with_noise else _WHEN[when]
-    return [f"{start}: {'; '.join(filter(None, told.values()))}."]
+    return [f"{start}: {'; '.join(filter(None, disclosures.values()))}."]
 
 
 def _in_noised_training(design: Design) -> str:
@@ -107,6 +107,7 @@ def privacy_at_sites(design: Design, ledger: Sequence[dict[str, Any]]) -> dict[s
 
 
 def _uncovered(design: Design) -> Iterator[str]:
+    """Yield a sentence for each thing that ε does not cover at real sites."""
     yield (
         "What each owner declares before the study is public: that the site takes part, its columns and "
         "their kinds, its size and its classes. So is each file's notation, such as its decimal mark."

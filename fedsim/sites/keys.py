@@ -27,7 +27,7 @@ def new_key() -> ec.EllipticCurvePrivateKey:
 
 
 def write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
-    """Readable by its owner alone."""
+    """Write a private key to a file that only its owner can read."""
     text = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(text)
@@ -46,7 +46,10 @@ def public_text(key: ec.EllipticCurvePublicKey) -> str:
 
 
 def checked_public_text(text: str) -> str:
-    """In the spelling by which the link knows a key. Raises `ValueError` for anything else."""
+    """Return a public key in the spelling by which the link knows it.
+
+    Raises `ValueError` for anything but an elliptic-curve key.
+    """
     key = serialization.load_pem_public_key(text.encode())
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise ValueError("not an elliptic-curve key")
@@ -54,13 +57,16 @@ def checked_public_text(text: str) -> str:
 
 
 def fingerprint(text: str) -> str:
-    """Short enough to compare by telephone."""
+    """Hash a key or a certificate to a text that is short enough to compare by telephone."""
     digest = hashlib.sha256(text.encode()).hexdigest()
     return " ".join(digest[at : at + 4] for at in range(0, 32, 4))
 
 
 def hub_certificates(host: str) -> tuple[str, str, ec.EllipticCurvePrivateKey]:
-    """An authority, its one certificate and that one's key. The authority's own key is dropped."""
+    """Make a certificate authority, the hub's certificate and the hub's key.
+
+    The authority's own key is dropped, so it can sign nothing else.
+    """
     signer, key = new_key(), new_key()
     issuer, subject = (
         x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
@@ -73,7 +79,7 @@ def hub_certificates(host: str) -> tuple[str, str, ec.EllipticCurvePrivateKey]:
             issuer, name, holder.public_key(), x509.random_serial_number(), start, start + _VALID
         )
         builder = builder.add_extension(x509.BasicConstraints(holder is signer, None), critical=True)
-        builder = builder.add_extension(x509.KeyUsage(*(each == usage for each in _USAGES)), critical=True)
+        builder = builder.add_extension(x509.KeyUsage(*(flag == usage for flag in _USAGES)), critical=True)
         for extension in (x509.SubjectKeyIdentifier.from_public_key(holder.public_key()), *more):
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(signer, hashes.SHA256()).public_bytes(_PEM).decode()
@@ -83,7 +89,7 @@ def hub_certificates(host: str) -> tuple[str, str, ec.EllipticCurvePrivateKey]:
         key,
         "digital_signature",
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
-        x509.SubjectAlternativeName([_host_name(each) for each in dict.fromkeys((host, "127.0.0.1"))]),
+        x509.SubjectAlternativeName([_host_name(address) for address in dict.fromkeys((host, "127.0.0.1"))]),
         x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
     )
     return signed(issuer, signer, "key_cert_sign"), certificate, key

@@ -42,7 +42,7 @@ MEANINGS = {
 
 
 class Refusal(FedsimError):
-    """A site's own account of why it does not answer."""
+    """Raised when a site will not answer. Its `code` goes to the hub, and its reason stays."""
 
     def __init__(self, code: Code, reason: str = "") -> None:
         super().__init__(reason or f"{MEANINGS[code].capitalize()}.")

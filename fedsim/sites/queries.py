@@ -26,7 +26,7 @@ class Site(Protocol):
 
 
 class SiteQuery(Query):
-    """It is asked once in each fold, or with `once` only in the first."""
+    """A query for a real site. It is asked once in each fold, or with `once` only in the first."""
 
     takes, once = Takes.SITE, False
 

@@ -9,7 +9,7 @@ _GAP, _Y_OR_N, _T_OR_F, _YES_OR_NO, _WHOLE, _FRACTION, _WORD = range(7)
 
 
 def group_size(units: np.ndarray) -> int:
-    """`units` are each row's group, or its id: ten stays of one patient are one person."""
+    """Count the distinct `units`, which are each row's group or id: ten stays of a patient count once."""
     return len(np.unique(units))
 
 
@@ -23,17 +23,23 @@ def commonest(values: np.ndarray) -> float:
 
 
 def small_inputs(x: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
-    """The inputs in which only a few rows differ from the rest. A sum weighted by one shows those rows."""
+    """Mark the inputs in which only a few rows differ from the rest.
+
+    A sum weighted by such an input shows those rows.
+    """
     return np.array([is_small(units[column != commonest(column)], least) for column in x.T], bool)
 
 
 def nearly_constant(x: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
-    """The inputs in which a few rows differ from the rest, or none: to hide only the first would tell."""
+    """Mark the inputs in which a few rows differ from the rest, or none do.
+
+    To hide only the first kind would reveal that such rows exist.
+    """
     return np.array([group_size(units[column != commonest(column)]) < least for column in x.T], bool)
 
 
 def without_small_inputs(x: np.ndarray, units: np.ndarray, least: int) -> np.ndarray:
-    """With each such input at its commonest value throughout."""
+    """Return a copy in which each of the `small_inputs` has its commonest value throughout."""
     x = x.copy()
     for place in np.flatnonzero(small_inputs(x, units, least)):
         x[:, place] = commonest(x[:, place])
@@ -64,7 +70,7 @@ def without_rare_cells(cells: pd.Series, units: np.ndarray, least: int) -> pd.Se
 
 
 def _forms(values: Values, typed: bool) -> np.ndarray:
-    """For each distinct value, which of the forms that decide a column's kind it has."""
+    """Classify each distinct value by the forms that decide a column's kind, such as gap or whole number."""
     if typed:
         numbers, texts, gaps = values.typed, pd.Series("", range(len(values.counts))), np.isnan(values.typed)
     else:

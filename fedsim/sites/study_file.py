@@ -42,7 +42,9 @@ STRATEGIES |= {name: f"fedsim.{name}" for name in ("Scaffold", "FedNova")}
 
 @dataclass(frozen=True)
 class StudyFile:
-    """`rows` are about as many rows, or groups, as all sites have. `target_values` are those that they name.
+    """The content of a study file.
+
+    `rows` are about as many rows, or groups, as all sites have. `target_values` are those that they name.
 
     `settings` are as the coordinator gave them, and `resolved` is what their "auto" came to there.
     """
@@ -67,7 +69,7 @@ class StudyFile:
 
     @property
     def code(self) -> str:
-        """The digest as people compare it."""
+        """Return the start of the digest, which people compare."""
         return self.digest[:16]
 
     @property
@@ -81,7 +83,7 @@ class StudyFile:
 
     @cached_property
     def experiment(self) -> Experiment:
-        """Nothing that a study file says can name code that is not in these tables."""
+        """Build and check the study's Experiment. It can name only built-in models and listed strategies."""
         settings = self.settings
         (model, for_model), (strategy, for_strategy) = (
             (settings[group]["name"], settings[group]["arguments"]) for group in ("model", "strategy")
@@ -120,7 +122,7 @@ class StudyFile:
 
 
 def plain_settings(experiment: Experiment) -> dict[str, Any]:
-    """Those of an experiment's settings that a study file holds."""
+    """Return the settings that a study file holds, as plain values."""
     parts = {group: Plugin.of(getattr(experiment, group)) for group in ("model", "strategy")}
     groups = {group: getattr(experiment, group) for group in ("optimizer", "privacy", "explain")}
     plain = {group: {"name": part.name, "arguments": part.arguments} for group, part in parts.items()}
@@ -142,12 +144,12 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | Mapping):
-        for each in [*value, *value.values()] if isinstance(value, Mapping) else value:
-            yield from _texts(each)
+        for item in [*value, *value.values()] if isinstance(value, Mapping) else value:
+            yield from _texts(item)
 
 
 def require_printable(content: Any) -> None:
-    """A control character could hide from an owner a line of what they approve."""
+    """Refuse text with a control character, which could hide from an owner a line of what they approve."""
     for text in _texts(content):
         if not text.isprintable():
             raise ValueError(f"{text!r} holds a control character")
@@ -165,6 +167,7 @@ def parse_json(text: str | bytes, kind: type[Content]) -> Content:
 
 
 def parse_study_file(text: str | bytes, source: str) -> StudyFile:
+    """Parse and check a study file's text. An error names its `source`."""
     try:
         content = json.loads(text)
         if content["format"] != FORMAT:

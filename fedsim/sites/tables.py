@@ -16,7 +16,7 @@ Answers = Mapping[int, Mapping[str, Any]]
 
 
 def site_facts(names: Sequence[str], joined: Answers, scored: Answers) -> list[dict[str, Any]]:
-    """The summary's `sites`."""
+    """Make the summary's `sites`: each one's name, its sizes, and why it withheld scores, if it did."""
     return [
         {"name": names[site], "rows": joined[site]["rows"], "tested": joined[site]["tested"]}
         | {"informative": answer.get("informative", 0), "withheld": answer.get("withheld", "")}
@@ -25,17 +25,20 @@ def site_facts(names: Sequence[str], joined: Answers, scored: Answers) -> list[d
 
 
 def withheld_warnings(sites: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Under an ε no site sends scores, which the report says once."""
+    """Write a warning for each site that withheld its scores.
+
+    Under an ε no site sends scores, which the report says once instead.
+    """
     return [
-        f"{each['name']} {WITHHELD[each['withheld']]}. Its rows trained the model, but are in no score or "
+        f"{site['name']} {WITHHELD[site['withheld']]}. Its rows trained the model, but are in no score or "
         "explanation."
-        for each in sites
-        if each["withheld"] not in ("", "privacy")
+        for site in sites
+        if site["withheld"] not in ("", "privacy")
     ]
 
 
 def _by_site(answers: Answers, key: str) -> pd.DataFrame:
-    """The lines that the sites gave under `key`, with their `client`."""
+    """Make a table of the rows that the sites gave under `key`, with their `client`."""
     lines = [{"client": site, **line} for site, answer in answers.items() for line in answer.get(key, ())]
     return pd.DataFrame(lines or {"client": []})
 
@@ -47,23 +50,28 @@ def explanation_tables(explained: Answers) -> dict[str, pd.DataFrame]:
 def score_tables(
     design: Design, facts: Sequence[Mapping[str, Any]], scored: Answers
 ) -> dict[str, pd.DataFrame]:
-    """Several folds leave a site as one, whose number is -1."""
+    """Make the tables of scores from the sites' answers, by file name.
+
+    Several folds leave a site as one, whose number is -1.
+    """
     task, fold = design.dataset.task, 0 if len(design.folds) == 1 else -1
     binary = task.model_arguments.get("n_classes") == 2
     spreads, bins = _by_site(scored, "scores"), _by_site(scored, "risk_bins")
     sites = read_sites(dict(zip(scored, facts, strict=True)), task.name, binary, spreads, bins)
     metrics, overall = task_metrics(task.name, binary), overall_scores(sites, binary, bins)
-    own = [
+    per_site = [
         {"fold": fold, "model": model.label, "client": site.client}
-        | {each.name: scores[each].value for each in metrics}
+        | {metric.name: scores[metric].value for metric in metrics}
         | {"rows": site.rows}
         for site in sites
         for model, scores in (site.scores or {FEDERATED: Scores()}).items()
     ]
-    line = {"fold": fold, "model": FEDERATED.label} | {each.name: overall[each].value for each in metrics}
+    line = {"fold": fold, "model": FEDERATED.label} | {
+        metric.name: overall[metric].value for metric in metrics
+    }
     return {
         "scores.csv": pd.DataFrame([line]),
-        "client_scores.csv": pd.DataFrame(own),
+        "client_scores.csv": pd.DataFrame(per_site),
         "site_scores.csv": spreads,
         "risk_bins.csv": bins,
     }

@@ -41,13 +41,13 @@ def _checked_settings(words: Sequence[str]) -> tuple["Experiment", dict[str, Any
 
 
 def _hub_keys() -> list[str]:
-    """The hub's own, which are in no study file."""
+    """List the keys that the hub sets for itself, which are in no study file."""
     from fedsim.settings.experiment import Experiment
 
     return keys_placed(Experiment, Place.HUB)
 
 
-def _closing(folder: Path, report: bool) -> str:
+def _closing_text(folder: Path, report: bool) -> str:
     from fedsim.report.build import closing_summary
 
     return f"{closing_summary(folder)}\nReport: {folder / 'report.html'}" if report else f"Run: {folder}"
@@ -63,9 +63,11 @@ def rehearse(words: list[str], sites: Path | None, wait: float) -> str:
 
     Table("each site's", **keys)
     wait = number("--wait", wait)
-    kept = sites and sites.expanduser()
-    closing = _closing(rehearsal.rehearse(files, experiment, keys, words, wait, kept), experiment.report)
-    if experiment.privacy.noisy and not kept:
+    sites_folder = sites and sites.expanduser()
+    closing = _closing_text(
+        rehearsal.rehearse(files, experiment, keys, words, wait, sites_folder), experiment.report
+    )
+    if experiment.privacy.noisy and not sites_folder:
         notice("Note: Under an ε the scores stay at the sites. To see their reports, add --sites FOLDER.")
     return closing
 
@@ -83,7 +85,7 @@ def init(address: str, folder: Path) -> str:
 
 
 def add(card_file: Path, folder: Path) -> str:
-    """Let in the site of this card."""
+    """Add a site to the hub, from its card."""
     from fedsim.sites.cards import Card, read_card
     from fedsim.sites.keys import fingerprint
 
@@ -92,7 +94,7 @@ def add(card_file: Path, folder: Path) -> str:
 
 
 def remove(name: str, folder: Path) -> str:
-    """Forget the key of the site with this name. A running hub shuts it out at once."""
+    """Remove the site with this name from the hub. A running hub shuts it out at once."""
     _open_hub(folder).remove(name)
     return f"Removed {name}. If a study with this site is running, it stops now."
 
@@ -115,7 +117,7 @@ def study(words: list[str], folder: Path, out: Path) -> str:
     from fedsim.store.files import write_bytes
 
     described = [read_card(file, Description, "site describe") for file in files]
-    _open_hub(folder).keys_of([each.site for each in described])
+    _open_hub(folder).keys_of([description.site for description in described])
     study_file, notices = draft(experiment, keys, described)
     Table("each site's", **keys | study_file.table)
     if out.exists() and out.read_bytes() != study_file.text.encode():
@@ -124,10 +126,10 @@ def study(words: list[str], folder: Path, out: Path) -> str:
     from fedsim.sites.hub.study import checked_study
 
     checked = checked_study(study_file)
-    for each in (*notices, *checked.notices):
-        notice(f"Note: {each}")
-    for each in checked.warnings:
-        notice(f"Warning: {each}")
+    for note in (*notices, *checked.notices):
+        notice(f"Note: {note}")
+    for warning in checked.warnings:
+        notice(f"Warning: {warning}")
     write_bytes(out, study_file.text.encode())
     return f"Send {out} to each site, for its owner to approve. Its code is {study_file.code}."
 
@@ -138,7 +140,7 @@ def run(study_path: Path, words: list[str], folder: Path, listen: str | None, wa
     from fedsim.sites.study_file import read_study_file
 
     require_only(words, _hub_keys(), f"The study file fixes all but {', '.join(_hub_keys())}.")
-    local, _ = _checked_settings(words)
+    hub_settings, _ = _checked_settings(words)
     hub, study_file, wait = _open_hub(folder), read_study_file(study_path), number("--wait", wait)
     hub.keys_of(study_file.sites)  # A missing card should show now.
     invitation = hub.invitation
@@ -153,12 +155,13 @@ def run(study_path: Path, words: list[str], folder: Path, listen: str | None, wa
             notice(f"Listening for the sites at {address[0]}:{end.port}.")
             yield Sites(study_file, end.exchange, wait)
 
-    checked = checked_study(study_file, **{key: getattr(local, key) for key in _hub_keys()})
+    checked = checked_study(study_file, **{key: getattr(hub_settings, key) for key in _hub_keys()})
     run_at_sites(checked, connect)
-    return _closing(checked.folder, local.report)
+    return _closing_text(checked.folder, hub_settings.report)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one of the hub's commands, and return the exit status."""
     about = "Run a study across sites that keep their rows. See docs/sites.md."
     parser = Parser("python -m fedsim.hub", description=about)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -31,12 +31,15 @@ _ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
 def draft(
     experiment: Experiment, keys: Mapping[str, Any], sites: Sequence[Description]
 ) -> tuple[StudyFile, list[str]]:
-    """The study, and notices. `keys` are those of `dataset`."""
-    names = [each.site for each in sites]
+    """Draft the study file from the sites' descriptions, and return it with notices.
+
+    `keys` are those of `dataset`.
+    """
+    names = [description.site for description in sites]
     if len(set(names)) < max(len(names), 2):
         raise SettingsError(f"A study needs two or more different sites, and got {listed(names) or 'none'}.")
     sites = [sites[place] for place in study_order(names)]
-    names = [each.site for each in sites]
+    names = [description.site for description in sites]
     if not is_auto(experiment.clients) and experiment.clients != len(sites):
         raise SettingsError(f"clients={experiment.clients}, and there are {len(sites)} sites. Leave it out.")
     if experiment.privacy.enabled and is_auto(experiment.folds):  # Each fold would spend ε again.
@@ -47,11 +50,13 @@ def draft(
     spelt = {canonical(name): name for name in (*columns, *filter(None, map(table.get, _ROLE_KEYS.values())))}
     for key in (*_BY_COLUMN, "categories"):
         if isinstance(given := table.get(key), Mapping):
-            table[key] = {spelt[name]: own for name, own in _by_name(given).items() if name in spelt}
+            table[key] = {
+                spelt[name]: value for name, value in _by_canonical_name(given).items() if name in spelt
+            }
         elif key == "categories" and given is not None:
-            table[key] = [spelt[name] for name in _named(given) if name in spelt]
+            table[key] = [spelt[name] for name in _canonical_names(given) if name in spelt]
     task, values = _task(keys, table, sites, notices)
-    rows, settings = sum(each.rows for each in sites), plain_settings(experiment)
+    rows, settings = sum(site.rows for site in sites), plain_settings(experiment)
     study_file = StudyFile(FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {})
     resolved = resolve_study_file(study_file)
     if experiment.privacy.trust == "secagg" != resolved.experiment.privacy.trust:
@@ -68,64 +73,72 @@ def study_order(names: Sequence[str]) -> list[int]:
     return list(np.argsort(levels_of(pd.Series(names)).codes, kind="stable").tolist())
 
 
-def _named(names: Any) -> list[str]:
+def _canonical_names(names: Any) -> list[str]:
     return [canonical(as_text(name)) for name in as_list(names)]
 
 
-def _by_name(given: Mapping[Any, Any]) -> dict[str, Any]:
-    return {canonical(as_text(name)): own for name, own in given.items()}
+def _by_canonical_name(given: Mapping[Any, Any]) -> dict[str, Any]:
+    return {canonical(as_text(name)): value for name, value in given.items()}
 
 
-def _where(by_site: Mapping[str, Any]) -> str:
-    """ "number at a and b; category at c"."""
-    found: dict[Any, list[str]] = {}
+def _values_at_sites(by_site: Mapping[str, Any]) -> str:
+    """Say which sites have which value, as in "number at a and b; category at c"."""
+    sites_by_value: dict[Any, list[str]] = {}
     for site, value in by_site.items():
-        found.setdefault(value, []).append(site)
-    return "; ".join(f"{value} at {listed(sites)}" for value, sites in found.items())
+        sites_by_value.setdefault(value, []).append(site)
+    return "; ".join(f"{value} at {listed(sites)}" for value, sites in sites_by_value.items())
 
 
 def _roles(keys: Mapping[str, Any], sites: Sequence[Description]) -> dict[str, str]:
-    found = {}
+    """Find the target, event and group columns, on which all sites must agree."""
+    columns = {}
     for role, key in _ROLE_KEYS.items():
-        named = {each.site: each.named(role) for each in sites}
-        if len({canonical(name or "") for name in named.values()} | set(_named(keys.get(key)))) > 1:
-            told = _where({site: f"'{name}'" if name else "not given" for site, name in named.items()})
-            ours = f", and '{keys[key]}' here" if key in keys else ""
-            raise DataError(f"dataset.{key} is {told}{ours}. Each site must describe its file with the same.")
+        named = {description.site: description.named(role) for description in sites}
+        if len({canonical(name or "") for name in named.values()} | set(_canonical_names(keys.get(key)))) > 1:
+            at_sites = _values_at_sites(
+                {site: f"'{name}'" if name else "not given" for site, name in named.items()}
+            )
+            at_hub = f", and '{keys[key]}' here" if key in keys else ""
+            raise DataError(
+                f"dataset.{key} is {at_sites}{at_hub}. Each site must describe its file with the same."
+            )
         if name := named[sites[0].site]:
-            found[key] = name
-    return found
+            columns[key] = name
+    return columns
 
 
 def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: list[str]) -> dict[str, str]:
-    """The features and their kinds, in the first file's order. Names every column in which files differ."""
-    own = {each.site: _by_name(each.columns) for each in sites}
+    """Choose the features and their kinds, in the first file's order.
+
+    An error names every column in which the files differ.
+    """
+    kinds_by_site = {description.site: _by_canonical_name(description.columns) for description in sites}
     spelt: dict[str, str] = {}
-    for name in (name for each in sites for name in each.columns):
+    for name in (name for site in sites for name in site.columns):
         spelt.setdefault(canonical(name), name)
-    dropped = {*_named(keys.get("drop")), *_named(keys.get("client_column"))}
+    dropped = {*_canonical_names(keys.get("drop")), *_canonical_names(keys.get("client_column"))}
     bounds, missing = (
-        _by_name(each) if isinstance(each := keys.get(key), Mapping) else {} for key in _BY_COLUMN
+        _by_canonical_name(given) if isinstance(given := keys.get(key), Mapping) else {} for key in _BY_COLUMN
     )
     for name in {
-        *_named(keys.get("drop")),
-        *_named(keys.get("categories")),
+        *_canonical_names(keys.get("drop")),
+        *_canonical_names(keys.get("categories")),
         *bounds,
         *missing,
     } - spelt.keys():
         raise DataError(f"No site's file has a column '{name}'. {suggestion(name, spelt.values())}")
-    rows, columns, faults = {each.site: each.rows for each in sites}, {}, []
+    rows, columns, faults = {description.site: description.rows for description in sites}, {}, []
     for key, name in spelt.items():
-        kinds = {site: each.get(key, "absent") for site, each in own.items()}
+        kinds = {site: site_kinds.get(key, "absent") for site, site_kinds in kinds_by_site.items()}
         read = {site: kind for site, kind in kinds.items() if kind in KINDS}
         unusable = sum(rows[site] for site, kind in kinds.items() if kind == UNUSABLE)
-        declared = key in _named(keys.get("categories"))
+        declared = key in _canonical_names(keys.get("categories"))
         if key in dropped or set(kinds.values()) & set(ROLES):
             continue
         if DROPPED in kinds.values():
-            notices.append(f"Column '{name}' is left out: it is {_where(kinds)}.")
+            notices.append(f"Column '{name}' is left out: it is {_values_at_sites(kinds)}.")
         elif "absent" in kinds.values():
-            faults.append(f"'{name}' is {_where(kinds)}")
+            faults.append(f"'{name}' is {_values_at_sites(kinds)}")
         elif key in bounds and not (read or declared or unusable):
             columns[name] = _declared_kind(bounds[key])
         elif not declared and (not read or unusable > sum(map(rows.__getitem__, read))):
@@ -134,10 +147,12 @@ def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: lis
         elif kind := "category" if declared else _common_kind(set(read.values())):
             columns[name] = kind
         else:
-            faults.append(f"'{name}' is {_where(read)}")
+            faults.append(f"'{name}' is {_values_at_sites(read)}")
     if faults:
         raise DataError(
-            "The files' columns differ:\n" + "".join(f"- {each}\n" for each in faults) + "Give them the same "
+            "The files' columns differ:\n"
+            + "".join(f"- {fault}\n" for fault in faults)
+            + "Give them the same "
             "names and notation, leave them out with dataset.drop, or name categories in dataset.categories."
         )
     if not columns:
@@ -146,12 +161,15 @@ def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: lis
 
 
 def _declared_kind(bounds: Sequence[Any]) -> str:
-    """The kind of a column that no site could describe."""
+    """Infer from its bounds the kind of a column that no site could describe."""
     return "number" if is_range(bounds) else "category"
 
 
 def _common_kind(kinds: set[str]) -> str | None:
-    """A number or a category may have only the values 0 and 1, or yes and no, at one site."""
+    """Return the kind that fits a column at all sites, or None.
+
+    A number or a category may have only the values 0 and 1, or yes and no, at one site.
+    """
     wider = kinds - {"yes/no"} or kinds
     return wider.pop() if len(wider) == 1 and kinds != {"yes/no", "date"} else None
 
@@ -159,25 +177,26 @@ def _common_kind(kinds: set[str]) -> str | None:
 def _task(
     keys: Mapping[str, Any], table: dict[str, Any], sites: Sequence[Description], notices: list[str]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The task, and the target's values that the sites have named."""
-    target, tasks = table["target"], {each.site: each.task for each in sites}
+    """Choose the study's task, and return it with the target's values that the sites have named."""
+    target, tasks = table["target"], {description.site: description.task for description in sites}
     ends = table.get("bounds", {}).get(target)
     outcome = Outcome(pd.DataFrame(), target, event=table.get("event"), bounds=ends)
     if "event" in table:
-        told = [each.horizon for each in sites if each.horizon]
-        if not (told or "horizon" in keys):
+        horizons = [site.horizon for site in sites if site.horizon]
+        if not (horizons or "horizon" in keys):
             raise DataError(
                 "No site has enough events to suggest a time of follow-up. Give one with dataset.horizon."
             )
-        horizon = keys.get("horizon") or statistics.median_low(told)
+        horizon = keys.get("horizon") or statistics.median_low(horizons)
         return Survival(target, table["event"], float(horizon), outcome.public_range()).to_json(), []
     if keys.get("task") == Regression.name or Regression.name in tasks.values():
         if "positive" in keys or keys.get("task", Regression.name) != Regression.name:
             raise DataError(
-                f"'{target}' is described for {_where(tasks)}. Give each site the same dataset.task."
+                f"'{target}' is described for {_values_at_sites(tasks)}. "
+                "Give each site the same dataset.task."
             )
         return Regression(target, outcome.public_range()).to_json(), []
-    named = {key_of(value): value for each in sites[::-1] for value in each.target_values}
+    named = {key_of(value): value for site in sites[::-1] for value in site.target_values}
     values = _with_positive(target, dict(sorted(named.items())), as_list(keys.get("positive")), notices)
     if len(values) < 2:
         raise DataError(
@@ -186,8 +205,8 @@ def _task(
         )
     frame, positive = pd.DataFrame({target: values}, dtype=object), as_list(keys.get("positive"))
     task = Outcome(frame, target, "classification", positive=positive).read()[0]
-    own = [set(map(key_of, each.target_values)) for each in sites]
-    if len(task.to_json()["classes"]) > 2 and not set.intersection(*own):
+    classes_by_site = [set(map(key_of, site.target_values)) for site in sites]
+    if len(task.to_json()["classes"]) > 2 and not set.intersection(*classes_by_site):
         notices.append(
             f"No class of '{target}' is named by all sites. Check that they spell the classes alike."
         )
@@ -197,6 +216,7 @@ def _task(
 def _with_positive(
     target: str, named: Mapping[str, str], positive: list[Any], notices: list[str]
 ) -> list[str]:
+    """List the classes that the sites named, and the positive ones that none of them did."""
     answers = {TRUTH[key] for key in named} if named.keys() <= TRUTH.keys() else set()
     unnamed = [
         text
@@ -208,5 +228,5 @@ def _with_positive(
             f"No site names '{unnamed[0]}' (dataset.positive) among the values of '{target}'. "
             + suggestion(unnamed[0], named.values())
         )
-    notices += [f"No site names '{each}' (dataset.positive): it is rare, or misspelt." for each in unnamed]
+    notices += [f"No site names '{label}' (dataset.positive): it is rare, or misspelt." for label in unnamed]
     return [*named.values(), *unnamed]

@@ -65,6 +65,7 @@ class HubFolder:
         address: tuple[str, int],
         limits: "Limits | None",
     ) -> "AbstractContextManager[HubEnd]":
+        """Open a link with the hub's certificates, for these keys and cards."""
         # These import Flower.
         from fedsim.sites.link.hub_end import CardFile, Certificates, open_link
         from fedsim.sites.link.limits import Limits

@@ -13,7 +13,7 @@ from fedsim.validation import AUTO
 
 
 def refuse_at_sites(experiment: Experiment, table: Mapping[str, Any]) -> None:
-    """`table` has the `dataset` keys that are given."""
+    """Refuse the settings that cannot run at real sites. `table` has the given `dataset` keys."""
     refuse_simulation_keys(experiment)
     for refusal in refusals_at_sites(Table, "dataset.", table):
         raise SettingsError(refusal)

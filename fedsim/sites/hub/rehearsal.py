@@ -30,31 +30,32 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 @dataclass(frozen=True)
 class _Site:
-    """`command` shows, to one who has the file, what its process must not tell."""
+    """One rehearsed site's process. `command` shows the file's owner the cells that it may not send."""
 
     name: str
     command: str
     child: Child
 
-    def hear(self) -> dict[str, Any]:
-        if (heard := self.child.hear()) is None:
-            raise self.ended()
-        if "unreadable" in heard:
+    def receive(self) -> dict[str, Any]:
+        """Read the site's next message, and raise the error that it reports, if any."""
+        if (message := self.child.hear()) is None:
+            raise self.ended_error()
+        if "unreadable" in message:
             raise DataError(
                 f"{self.name} cannot read some values of "
-                f"{listed([repr(each) for each in heard['unreadable']])}. As at a real site, they are not "
+                f"{listed([repr(name) for name in message['unreadable']])}. As at a real site, they are not "
                 f"shown here; this names them: {self.command}"
             )
-        if "error" in heard:
-            raise DataError(f"{self.name}: {heard['error']}")
-        return dict(heard)
+        if "error" in message:
+            raise DataError(f"{self.name}: {message['error']}")
+        return dict(message)
 
-    def ended(self) -> LinkError:
+    def ended_error(self) -> LinkError:
         return LinkError(f"The process of {self.name} has ended, with status {self.child.process.wait()}.")
 
 
 def site_names(files: Sequence[Path]) -> list[str]:
-    """Each file's name without its suffix; with that, or its folder's, where it needs telling apart."""
+    """Name each site after its file, adding the folder or the suffix where two names would be equal."""
     paths = [check_file(file).resolve() for file in files]
     if len(set(paths)) < max(len(paths), 2):
         raise SettingsError("rehearse takes two or more different files, one for each site.")
@@ -101,9 +102,9 @@ def rehearse(
                     child,
                 )
             )
-        described = [site.hear() for site in sites]
+        described = [site.receive() for site in sites]
         study_file, notices = draft(
-            experiment, keys, [Description(**each["description"]) for each in described]
+            experiment, keys, [Description(**reply["description"]) for reply in described]
         )
         hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for site in sites:
@@ -112,9 +113,9 @@ def rehearse(
         from fedsim.sites.hub.sites import Sites, Waiting
         from fedsim.sites.hub.study import checked_study, run_at_sites
 
-        local = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
-        study = checked_study(study_file, " ".join(each["digest"] for each in described), **local)
-        approved = [site.hear() for site in sites]
+        hub_settings = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
+        study = checked_study(study_file, " ".join(reply["digest"] for reply in described), **hub_settings)
+        approved = [site.receive() for site in sites]
         study.notices.extend(notices)
         if experiment.privacy.noisy:  # No ε would cover them in the hub's folder.
             for warning in _file_warnings(sites, approved):
@@ -128,18 +129,19 @@ def rehearse(
             )
         if kept:
             make_private_folder(kept)
-            stack.callback(_keep, names, root, kept)
+            stack.callback(_keep_site_folders, names, root, kept)
 
         @contextmanager
         def connect() -> Iterator[Sites]:
+            """Open the link on loopback, send each site's process its port, and yield the sites."""
             shutil.rmtree(study.folder / JOBS, ignore_errors=True)  # The sites of an earlier start are gone.
-            _tell_objections(sites, approved)
-            with hub.link([each["key"] for each in approved], (_LOOPBACK, 0)) as end:
+            _print_objections(sites, approved)
+            with hub.link([reply["key"] for reply in approved], (_LOOPBACK, 0)) as end:
 
                 def carry(requests: Mapping[int, bytes], waiting: Waiting) -> Mapping[int, bytes]:
                     def watching(silent: list[int], seconds: float) -> None:
                         for site in (site for site in sites if site.child.process.poll() is not None):
-                            raise site.ended()
+                            raise site.ended_error()
                         waiting(silent, seconds)
 
                     return end.exchange(requests, watching)
@@ -152,7 +154,7 @@ def rehearse(
     return study.folder
 
 
-def _keep(names: Sequence[str], root: Path, kept: Path) -> None:
+def _keep_site_folders(names: Sequence[str], root: Path, kept: Path) -> None:
     """Copy each site's folder with what its process printed, and name the reports in it."""
     for number, name in enumerate(names):
         folder = shutil.copytree(root / f"site{number}", kept / f"{number}-{file_name(name)}")
@@ -162,19 +164,20 @@ def _keep(names: Sequence[str], root: Path, kept: Path) -> None:
 
 
 def _file_warnings(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    for site, each in zip(sites, approved, strict=True):
-        if each["warnings"]:
-            about = f", about {listed([repr(name) for name in each['columns']])}" * bool(each["columns"])
+    for site, reply in zip(sites, approved, strict=True):
+        if reply["warnings"]:
+            columns = [repr(name) for name in reply["columns"]]
+            about = f", about {listed(columns)}" if columns else ""
             yield (
-                f"{site.name} has {counted(each['warnings'], 'warning')} on its file{about}. A warning can "
+                f"{site.name} has {counted(reply['warnings'], 'warning')} on its file{about}. A warning can "
                 "quote a cell, so it stays at the site: `python -m fedsim.site describe` shows it there."
             )
 
 
-def _tell_objections(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> None:
+def _print_objections(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> None:
     for code, meaning in MEANINGS.items():
         if names := [
-            site.name for site, each in zip(sites, approved, strict=True) if code in each["objections"]
+            site.name for site, reply in zip(sites, approved, strict=True) if code in reply["objections"]
         ]:
             notice(
                 f"Note: A real site with the default policy would refuse this ({listed(names)}): {meaning}."

@@ -35,14 +35,15 @@ class SiteScores(Analysis):
         self._folds.append(trained)
 
     def finish(self) -> None:
+        """Collect the sites' scores and explanations, and store them with the privacy record."""
         design, results, clients = self.design, self.results, self._folds[0].clients
         assert isinstance(design.dataset, DeclaredTable)
         joined, scored = (dict(enumerate(clients.ask(query))) for query in (Join(), Scores()))
         sites = tables.site_facts(design.dataset.site_names, joined, scored)
-        found = tables.score_tables(design, sites, scored)
+        by_file = tables.score_tables(design, sites, scored)
         if design.experiment.explain and not all(site["withheld"] for site in sites):
-            found |= tables.explanation_tables(self._explanations(design.experiment.explain.background))
-        results.tables |= {file: [table] for file, table in found.items() if len(table)}
+            by_file |= tables.explanation_tables(self._explanations(design.experiment.explain.background))
+        results.tables |= {file: [table] for file, table in by_file.items() if len(table)}
         if "site_importance.csv" in results.tables:
             results.facts["explanations"] = self._folds[0].encodings[FEDERATED].task.explained_words()
         if names := [sites[site]["name"] for site, sizes in joined.items() if sizes["other_classes"]]:
@@ -57,19 +58,19 @@ class SiteScores(Analysis):
             "study": design.dataset.study_file.code,
             "rehearsal": bool(design.dataset.files),
         }
-        turns = [(each.fold, each.trainings[FEDERATED][0].turns) for each in self._folds]
-        ledger = [entry for fold, own in turns for entry in ledger_entries(design, fold, own)]
+        turns = [(trained.fold, trained.trainings[FEDERATED][0].turns) for trained in self._folds]
+        ledger = [entry for fold, fold_turns in turns for entry in ledger_entries(design, fold, fold_turns)]
         results.privacy = privacy_at_sites(design, ledger)
 
     def _explanations(self, background_rows: int) -> dict[int, Any]:
-        """Each site's summary, against backgrounds that are drawn from all sites' moments."""
+        """Ask each site for its SHAP summary, against backgrounds drawn from all sites' moments."""
         backgrounds = []
-        for each in self._folds:
-            if not (moments := list(filter(None, each.clients.ask(InputMoments())))):
+        for trained in self._folds:
+            if not (moments := list(filter(None, trained.clients.ask(InputMoments())))):
                 self.results.warnings.append(
                     "There are no explanations: no site has enough test rows in each fold."
                 )
                 return {}
-            draws = generator(self.design.experiment.seed, "shared background", each.fold.index)
+            draws = generator(self.design.experiment.seed, "shared background", trained.fold.index)
             backgrounds.append(from_moments(moments, background_rows, draws).astype(np.float32))
         return dict(enumerate(self._folds[0].clients.ask(Explanations(backgrounds))))

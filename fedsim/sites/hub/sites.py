@@ -23,15 +23,18 @@ from fedsim.wording import listed
 Waiting = Callable[[list[int], float], None]
 Carrier = Callable[[Mapping[int, bytes], Waiting], Mapping[int, bytes]]
 """Takes each site's request there, and its reply back. It tells `Waiting` who is silent, and for how long."""
-_TELL_AFTER = 10
+_NOTICE_AFTER_SECONDS = 10
 
 
 class Sites:
-    """`wait` is the time limit for one request, in seconds. It includes the site's work."""
+    """Sends requests to a study's sites, and collects their answers.
+
+    `wait` is the time limit for one request, in seconds. It includes the site's work.
+    """
 
     def __init__(self, study_file: StudyFile, carry: Carrier, wait: float) -> None:
         self._study_file, self._carry, self._wait = study_file, carry, wait
-        self._told: list[int] = []
+        self._last_silent: list[int] = []
 
     def ask(self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None) -> list[Any]:
         """Collect all sites' answers to a query."""
@@ -39,37 +42,39 @@ class Sites:
         return list(self._send(dict.fromkeys(range(len(self._study_file.sites)), request)).values())
 
     def engine(self, fold: int, query: Query | None = None, encoding: Any = None) -> RelayEngine:
-        """Carry Flower's messages: of a fold's training, or of a `query` whose sum is masked."""
+        """Make an engine that carries Flower's messages: of a fold's training, or of a masked `query`."""
 
         def exchange(place: list[int], messages: Mapping[int, FlowerMessage]) -> dict[int, bytes]:
             request = SiteRequest(self._study_file.digest, fold, place, query, encoding)
-            return self._send({site: replace(request, message=each) for site, each in messages.items()})
+            return self._send({site: replace(request, message=message) for site, message in messages.items()})
 
         return RelayEngine(len(self._study_file.sites), exchange)
 
     def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
-        names, self._told = self._study_file.sites, []
+        """Send each site its request and return the answers. Raises `LinkError` if any site refuses."""
+        names, self._last_silent = self._study_file.sites, []
         requests = {site: to_bytes(request) for site, request in asked.items()}
         sent = self._carry(requests, self._waiting)
         replies: dict[int, SiteReply] = {site: from_bytes(sent[site]) for site in asked}
         if refused := [
-            f"{names[site]} refused: {_meaning(each.code)}." for site, each in replies.items() if each.code
+            f"{names[site]} refused: {_meaning(reply.code)}." for site, reply in replies.items() if reply.code
         ]:
             raise LinkError(
                 f"{' '.join(refused)} The site's own log says more. Once that is fixed, run the same "
                 "command again to resume."
             )
-        return {site: each.answer for site, each in replies.items()}
+        return {site: reply.answer for site, reply in replies.items()}
 
     def _waiting(self, silent: list[int], seconds: float) -> None:
+        """Say which sites are silent, and give up once the time limit has passed."""
         names = listed([self._study_file.sites[site] for site in silent], 20)
         if seconds > self._wait:
             raise LinkError(
                 f"No answer came from {names} within {self._wait:g} s (--wait). Each site must be running "
                 "`python -m fedsim.site serve`. Run the same command again to resume."
             )
-        if seconds > _TELL_AFTER and silent != self._told:
-            self._told = silent
+        if seconds > _NOTICE_AFTER_SECONDS and silent != self._last_silent:
+            self._last_silent = silent
             notice(f"Waiting for {names}.")
 
 

@@ -38,9 +38,12 @@ from fedsim.training.federate import Federation
 from fedsim.training.workspace import Consortium
 
 
-def checked_study(study_file: StudyFile, files: str = "", **local: Any) -> Study:
-    """Every check that needs no site, with the rows shared evenly. `local` are the hub's own keys."""
-    resolved, dataset = resolve_study_file(study_file, **local), declared_table(study_file, files)
+def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -> Study:
+    """Make the Study of a study file, with every check that needs no site.
+
+    The rows are taken as shared evenly. `hub_settings` are the keys that are in no study file.
+    """
+    resolved, dataset = resolve_study_file(study_file, **hub_settings), declared_table(study_file, files)
     folds, sites = resolved.experiment.folds, len(study_file.sites)
     rows = max(1, round(study_file.rows / sites * (1 - 1 / (folds if folds > 1 else 5))))
     design = _design_for(resolved, dataset, [[rows] * sites] * folds)
@@ -58,8 +61,8 @@ def checked_study(study_file: StudyFile, files: str = "", **local: Any) -> Study
 
 
 def _design_for(resolved: Resolved, dataset: Dataset, sizes: Iterable[Sequence[int]]) -> Design:
-    """`sizes` are the sites' training records in each fold."""
-    folds: list[Fold] = [declared_fold(resolved.experiment, *each) for each in enumerate(sizes)]
+    """Make the design in which the sites have these numbers of training records in each fold."""
+    folds: list[Fold] = [declared_fold(resolved.experiment, index, rows) for index, rows in enumerate(sizes)]
     return design_of(resolved, dataset, folds)
 
 
@@ -97,10 +100,10 @@ class RealSites(Consortium):
 
 
 def _with_their_noise(design: Design, joined: Sequence[dict[str, Any]]) -> Design:
-    """The design with the noise that each site says it adds."""
+    """Return the design with the noise that each site says it adds."""
     if not design.plan.multiplier:
         return design
-    own: dict[tuple[float, int], float] = {}
+    by_steps: dict[tuple[float, int], float] = {}
     for fold in design.folds:
         budgets = fold.cohorts.budgets(design.experiment.rounds)
         for rows, turns, site in zip(fold.sizes, budgets, joined, strict=True):
@@ -108,6 +111,10 @@ def _with_their_noise(design: Design, joined: Sequence[dict[str, Any]]) -> Desig
                 design.plan.noisy_steps(int(rows), int(turns)),
                 site["multipliers"][fold.index],
             )
-            own[steps] = min(multiplier, own.get(steps, multiplier))
-    plan = replace(design.plan, multiplier=max(own.values()), client_multipliers=own if len(own) > 1 else {})
+            by_steps[steps] = min(multiplier, by_steps.get(steps, multiplier))
+    plan = replace(
+        design.plan,
+        multiplier=max(by_steps.values()),
+        client_multipliers=by_steps if len(by_steps) > 1 else {},
+    )
     return replace(design, plan=plan)

@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def network_of(address: str) -> str:
-    """The address, or for IPv6 its /64, since one machine can hold all of that."""
+    """Return the address, or for IPv6 its /64, since one machine can hold all of that."""
     parsed = ipaddress.ip_address(address)
     if isinstance(parsed, ipaddress.IPv4Address):
         return address
@@ -59,7 +59,7 @@ class Connection(asyncio.Protocol):
                 self._http.data_received(held)
 
     def refuse(self) -> None:
-        """Close soon. Closing at once could reset the connection before the caller has read why."""
+        """Close the connection soon. Closing at once could reset it before the caller has read why."""
         if self.closed.is_set():
             return
         self._refused, self._held = True, b""
@@ -107,6 +107,7 @@ class Connection(asyncio.Protocol):
             self._read_headers(data)
 
     def _read_headers(self, data: bytes) -> None:
+        """Buffer a stranger's bytes until the headers are whole, and pass only those to uvicorn."""
         self._held += data
         end = self._held.find(_END_OF_HEADERS, 0, self._limits.header_bytes)
         if end >= 0:
@@ -140,6 +141,7 @@ class Port:
         self._handshakes: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
 
     async def accept_all(self) -> None:
+        """Accept connections until cancelled, and start TLS on each."""
         self._listener.setblocking(False)
         while True:
             try:
@@ -162,19 +164,25 @@ class Port:
             connection.drop()
 
     def _make_room_for_stranger(self) -> None:
-        """A site is a stranger until its first request. A flood from elsewhere pushes out only itself."""
-        strangers = [each for each in self.connections if each.caller is None]
+        """At the limit of strangers, drop the oldest of the network that has most.
+
+        A site is a stranger until its first request. A flood from elsewhere pushes out only itself.
+        """
+        strangers = [connection for connection in self.connections if connection.caller is None]
         if len(strangers) >= self.limits.stranger_connections:
-            counts = Counter(each.network for each in strangers)
-            oldest = max(strangers, key=lambda each: counts[each.network])
+            counts = Counter(connection.network for connection in strangers)
+            oldest = max(strangers, key=lambda connection: counts[connection.network])
             _log.warning("Closed a connection from %s: too many are open without a key.", oldest.address)
             oldest.drop()
 
     def make_room_for_caller(self, caller: str) -> None:
-        """The oldest go, since a site that lost its network leaves dead connections behind."""
-        callers = [each for each in self.connections if each.caller == caller]
-        for each in callers[: -self.limits.caller_connections]:
-            each.drop()
+        """Drop a caller's oldest connections beyond its limit.
+
+        A site that lost its network leaves dead connections behind.
+        """
+        callers = [connection for connection in self.connections if connection.caller == caller]
+        for connection in callers[: -self.limits.caller_connections]:
+            connection.drop()
 
 
 class LimitedServer(uvicorn.Server):
@@ -198,7 +206,7 @@ class LimitedServer(uvicorn.Server):
         self._accepting: dict[Port, asyncio.Task[None]] = {}
 
     def http_protocol(self, connection: Connection) -> H11Protocol:
-        """h11, since uvicorn's other parser takes headers of any size."""
+        """Make a connection's HTTP parser: h11, since uvicorn's other one takes headers of any size."""
         return H11Protocol(self.config, self.server_state, {**self.lifespan.state, "connection": connection})
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

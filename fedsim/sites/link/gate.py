@@ -77,7 +77,7 @@ class Gate:
         await self._app(scope, receive, send)
 
     def _caller(self, scope: dict[str, Any]) -> str:
-        """The name of whoever may make this request. Raises `_Refused` if nobody may."""
+        """Authenticate a request and return its caller's name. Raises `_Refused` if it may not pass."""
         from_hub, headers = scope["server"] == self._hub_address, Headers(scope=scope)
         if scope["method"] != "POST" or scope["path"] not in (HUB_PATHS if from_hub else SITE_PATHS):
             raise _Refused(Reason.NO_SUCH_PATH)
@@ -98,7 +98,7 @@ class Gate:
         return name
 
     def _signer(self, headers: Headers) -> tuple[str, float]:
-        """The listed key that signed the request's time, and by how many seconds that time is ahead."""
+        """Return the listed key that signed the request's time, and how many seconds that is ahead."""
         try:
             key = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER], validate=True).decode("ascii")
             signature = b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER], validate=True)
@@ -111,7 +111,7 @@ class Gate:
 
 
 async def _send_refusal(refused: _Refused, connection: Connection, receive: Any, send: Any) -> None:
-    """Say why, and end the connection."""
+    """Log a refusal, tell the caller its reason, and end the connection."""
     reason, caller = refused.reason, refused.caller
     _log.warning(
         "Refused %s at %s: %s.", caller, connection.address, reason, extra={"kind": (caller, reason)}

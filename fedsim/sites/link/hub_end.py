@@ -47,7 +47,10 @@ class _Asked:
 
 
 class HubEnd:
-    """Sites are numbered in the order of their keys. `port` is the one that they dial."""
+    """The hub's client of the link.
+
+    Sites are numbered in the order of their keys. `port` is the one that they dial.
+    """
 
     def __init__(
         self, opened: Mapping[str, Any], authority: str, log: Path, cards: Sequence[CardFile]
@@ -61,7 +64,10 @@ class HubEnd:
     def exchange(
         self, requests: Mapping[int, bytes], waiting: Callable[[list[int], float], None]
     ) -> dict[int, bytes]:
-        """Every site's reply. `waiting` hears who is silent, and for how long; it raises to give up."""
+        """Send each site its request, and wait for all replies.
+
+        `waiting` is called with the silent sites and the seconds so far. It raises to give up.
+        """
         try:
             return self._exchange(requests, waiting)
         except httpx.HTTPError as error:
@@ -72,19 +78,26 @@ class HubEnd:
     def _exchange(
         self, requests: Mapping[int, bytes], waiting: Callable[[list[int], float], None]
     ) -> dict[int, bytes]:
+        """Poll until all sites have replied, sending overdue requests again."""
         asked = {site: _Asked(request) for site, request in requests.items()}
         sent: dict[str, int] = {}
         replies: dict[int, bytes] = {}
         started = time.monotonic()
         self._require_cards()
         while True:
-            sent |= self._send({site: each for site, each in asked.items() if each.due <= time.monotonic()})
+            sent |= self._send(
+                {
+                    site: open_request
+                    for site, open_request in asked.items()
+                    if open_request.due <= time.monotonic()
+                }
+            )
             time.sleep(pause(time.monotonic() - started))
-            for each in self._arrived(list(sent)):
+            for message in self._arrived(list(sent)):
                 # A lost node's error comes from the link itself, so replies are matched by message.
-                site = sent.pop(each.metadata.reply_to_message_id, None)
-                if site in asked and each.metadata.src_node_id == self._nodes[site]:
-                    replies[site] = unwrap(each)
+                site = sent.pop(message.metadata.reply_to_message_id, None)
+                if site in asked and message.metadata.src_node_id == self._nodes[site]:
+                    replies[site] = unwrap(message)
                     del asked[site]
             self._require_cards()
             if not asked:
@@ -101,15 +114,17 @@ class HubEnd:
                 )
 
     def _send(self, due: Mapping[int, _Asked]) -> dict[str, int]:
+        """Push these requests to the link, and return the site of each accepted message by its id."""
         if not due:
             return {}
         parcels = [
-            wrap(each.request, self._run, SUPERLINK_NODE_ID, self._nodes[site]) for site, each in due.items()
+            wrap(open_request.request, self._run, SUPERLINK_NODE_ID, self._nodes[site])
+            for site, open_request in due.items()
         ]
         response = self._client.PushMessages(
             PushAppMessagesRequest(
-                messages_list=[each.message for each in parcels],
-                message_object_trees=[each.tree for each in parcels],
+                messages_list=[parcel.message for parcel in parcels],
+                message_object_trees=[parcel.tree for parcel in parcels],
             )
         )
         sent = {}
@@ -124,7 +139,7 @@ class HubEnd:
         if not sent:
             return []
         response = self._client.PullMessages(PullAppMessagesRequest(message_ids=sent))
-        return [each for each in response.messages_list if not each.HasField("error")]
+        return [message for message in response.messages_list if not message.HasField("error")]
 
     def close(self) -> None:
         self._client.close()

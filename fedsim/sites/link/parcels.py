@@ -30,12 +30,12 @@ class Parcel(NamedTuple):
 
 
 def pause(waited: float) -> float:
-    """How long to sleep before the next poll. Flower's own 3 s would be most of a round."""
+    """Return the seconds to sleep before the next poll. Flower's own 3 s would be most of a round."""
     return min(_FIRST_PAUSE + waited / 5, _LONGEST_PAUSE)
 
 
 def connect(kind: Any, host: str, port: int, authority: str, interceptor: Any) -> Any:
-    """One of Flower's HTTP clients. It trusts the hub's authority alone, and follows no redirect."""
+    """Make one of Flower's HTTP clients, which trusts only the hub's authority and follows no redirect."""
     trusted = ssl.create_default_context(cadata=authority)
     url = f"https://{f'[{host}]' if ':' in host else host}:{port}"
     client = kind(url, interceptors=[interceptor], verify=trusted)
@@ -55,7 +55,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def wrap(content: bytes, run: int, source: int, destination: int, answered: Any = None) -> Parcel:
-    """A request, or the reply to the message whose metadata are `answered`."""
+    """Wrap bytes as a Flower message: a request, or the reply to the one whose metadata are `answered`."""
     created, life, reply_to = now().timestamp(), float(_LIFE_SECONDS), ""
     if answered:
         created, life, reply_to = answered.created_at, answered.ttl, answered.message_id

@@ -47,20 +47,26 @@ class RelayGrid(ClientGrid):
         return list(range(self._sites))
 
     def deliver(self, messages: list[Message]) -> list[Message]:
+        """Send the sites their messages as bytes, and return their replies."""
         if not messages:
             return []
         server_round = int(messages[0].metadata.group_id)
         self._made[server_round] += 1
         sent = {
-            each.metadata.dst_node_id: FlowerMessage(each.metadata.message_type, _to_bytes(each.content))
-            for each in messages
+            message.metadata.dst_node_id: FlowerMessage(
+                message.metadata.message_type, _to_bytes(message.content)
+            )
+            for message in messages
         }
         replies = self._exchange([server_round, self._made[server_round]], sent)
-        return [Message(_from_bytes(replies[each.metadata.dst_node_id]), reply_to=each) for each in messages]
+        return [
+            Message(_from_bytes(replies[message.metadata.dst_node_id]), reply_to=message)
+            for message in messages
+        ]
 
 
 class RelayEngine:
-    """It is given no nodes: each site makes its own."""
+    """An engine whose clients are real sites. It is given no nodes: each site makes its own."""
 
     def __init__(self, sites: int, exchange: Exchange) -> None:
         self._sites, self._exchange = sites, exchange
@@ -72,7 +78,10 @@ class RelayEngine:
 def answer_message(
     node: Node, client: int, server_round: int, state: bytes, kind: str, content: bytes
 ) -> tuple[bytes, bytes]:
-    """A site's reply, and the state that it must keep for the next message. At first that is empty."""
+    """Run a site's client on one Flower message, and return its reply and its new state.
+
+    The state is empty at first.
+    """
     if kind not in (MessageType.TRAIN, MessageType.QUERY):
         raise BudgetSpent("a site does not score weights while they train")
     context = Context(RUN_ID, client, {}, _from_bytes(state), {})
@@ -83,14 +92,17 @@ def answer_message(
 
 
 def whole_seed_masks(seed: bytes, modulus: int, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
-    """In place of Flower's, which folds the seed to 32 bits: a hub could try them all."""
+    """Expand a SecAgg+ seed into masks, using all its bits.
+
+    Flower's own function folds the seed to 32 bits, and a hub could try them all.
+    """
     draws = generator(hashlib.sha256(seed).digest(), "mask")
     return [draws.integers(modulus, size=shape, dtype=np.int64) for shape in shapes]
 
 
 @contextmanager
 def strong_masks() -> Iterator[None]:
-    """SecAgg+ expands its masks with `whole_seed_masks`, at the hub and at the sites alike."""
+    """Make SecAgg+ use `whole_seed_masks` for the block, at the hub and at the sites alike."""
     with ExitStack() as restore:
         for module in map(importlib.import_module, _MASK_MAKERS):
             restore.callback(setattr, module, "pseudo_rand_gen", module.pseudo_rand_gen)

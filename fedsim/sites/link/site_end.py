@@ -26,7 +26,10 @@ _REDIAL_SECONDS = 1.0
 
 
 class SiteEnd:
-    """`node_file` keeps the node's number, without which a killed site could not log in for a minute."""
+    """A site's client of the link.
+
+    `node_file` keeps the node's number, without which a killed site could not log in for a minute.
+    """
 
     def __init__(
         self, host: str, port: int, authority: str, key: EllipticCurvePrivateKey, node_file: Path
@@ -36,22 +39,28 @@ class SiteEnd:
         self._public_key, self._node_file = public_key_to_bytes(key.public_key()), node_file
 
     def serve(
-        self, answer: Callable[[bytes], bytes], tell: Callable[[str], None], stop: threading.Event
+        self, answer: Callable[[bytes], bytes], notify: Callable[[str], None], stop: threading.Event
     ) -> None:
-        """Answer until `stop` is set, and dial again if the link is lost. `tell` hears of each change."""
-        told = ""
+        """Answer requests until `stop` is set, dialling again if the link is lost.
+
+        `notify` is called with a sentence whenever the connection's status changes.
+        """
+        last_status = ""
         with closing(self._client):
             while not stop.is_set():
                 try:
                     node = self._log_in()
-                    tell(told := "Connected to the hub.")
+                    last_status = "Connected to the hub."
+                    notify(last_status)
                     self._answer_all(node, answer, stop)
                 except httpx.HTTPError as error:
-                    if (trouble := _trouble(error)) != told:
-                        tell(told := trouble)
+                    if (trouble := _trouble_text(error)) != last_status:
+                        last_status = trouble
+                        notify(last_status)
                     stop.wait(_REDIAL_SECONDS)
 
     def _log_in(self) -> Node:
+        """Activate this site's node on the link, or take up the one that is still active."""
         request = fleet.ActivateNodeRequest(
             public_key=self._public_key, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
         )
@@ -64,18 +73,21 @@ class SiteEnd:
             number = self._stored_number()  # The link may still count this site as online.
             if number is None:
                 raise
-        self._beat(node := Node(node_id=number))
+        self._send_heartbeat(node := Node(node_id=number))
         return node
 
     def _stored_number(self) -> int | None:
-        """None if the file is absent or damaged. The next login writes it anew."""
+        """Read the node's stored number, or return None if the file is absent or damaged.
+
+        The next login writes it anew.
+        """
         try:
             number = int(self._node_file.read_bytes())
         except (OSError, ValueError):
             return None
         return number if 0 <= number < 2**64 else None
 
-    def _beat(self, node: Node) -> float:
+    def _send_heartbeat(self, node: Node) -> float:
         self._client.SendNodeHeartbeat(
             SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL)
         )
@@ -85,12 +97,13 @@ class SiteEnd:
         idle_since = beaten = time.monotonic()
         while not stop.wait(pause(time.monotonic() - idle_since)):
             if time.monotonic() - beaten > HEARTBEAT_DEFAULT_INTERVAL / 2:
-                beaten = self._beat(node)
+                beaten = self._send_heartbeat(node)
             for message in self._client.PullMessages(fleet.PullMessagesRequest(node=node)).messages_list:
                 self._reply(node, message.metadata, answer(unwrap(message)))
                 idle_since = time.monotonic()
 
     def _reply(self, node: Node, answered: Any, content: bytes) -> None:
+        """Send a reply to the hub. Raises `LinkError` if it is too large."""
         message, tree = wrap(content, answered.run_id, node.node_id, SUPERLINK_NODE_ID, answered)
         try:
             self._client.PushMessages(
@@ -107,7 +120,7 @@ class SiteEnd:
 
 
 def _detail(error: httpx.HTTPStatusError) -> int:
-    """The number that came with a refusal. No text of the hub's is shown to a site's owner."""
+    """Read the number that came with a refusal. No text of the hub's is shown to a site's owner."""
     try:
         return int(error.response.headers.get(DETAIL_HEADER, "")[:18])
     except ValueError:
@@ -115,6 +128,7 @@ def _detail(error: httpx.HTTPStatusError) -> int:
 
 
 def _why_refused(error: httpx.HTTPStatusError) -> str:
+    """Explain to the site's owner why the hub refused a request."""
     reason = error.response.headers.get(REASON_HEADER)
     if reason == Reason.CLOCK:
         how = "over 5 seconds ahead of" if _detail(error) > 0 else "over 5 minutes behind"
@@ -132,7 +146,7 @@ def _why_refused(error: httpx.HTTPStatusError) -> str:
     )
 
 
-def _trouble(error: httpx.HTTPError) -> str:
+def _trouble_text(error: httpx.HTTPError) -> str:
     if isinstance(error, httpx.HTTPStatusError):
         return f"{_why_refused(error)} Trying again."
     if "CERTIFICATE_VERIFY_FAILED" in str(error):

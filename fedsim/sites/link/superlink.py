@@ -60,6 +60,7 @@ def _listening(host: str, port: int) -> socket.socket:
 
 
 def serve(settings: Mapping[str, Any]) -> None:
+    """Start the SuperLink behind the gate, print its ports, and serve until standard input ends."""
     try:
         for_sites, for_hub = _listening(settings["host"], settings["port"]), _listening("127.0.0.1", 0)
     except OSError as error:
@@ -69,7 +70,7 @@ def serve(settings: Mapping[str, Any]) -> None:
     sys.argv[1:] = ["--enable-supernode-auth", "--isolation=process", *(f"{k}={v}" for k, v in files.items())]
     app = create_app(_parse_superlink_lifespan_config(), SuperLinkLifespan)
     # Each layer costs every request, and these serve only the Control API and an event log that is off.
-    app.user_middleware = [each for each in app.user_middleware if not _IDLE_LAYER.search(repr(each.cls))]
+    app.user_middleware = [layer for layer in app.user_middleware if not _IDLE_LAYER.search(repr(layer.cls))]
     state = app.state.linkstate_factory.state()
     nodes = [
         state.create_node(NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key.encode(), HEARTBEAT_DEFAULT_INTERVAL)

@@ -33,7 +33,7 @@ _BEGAN_EARLIER = (
 
 
 def approve(folder: SiteFolder, study_file: StudyFile, file: Path, reading: dict[str, Any]) -> Review:
-    """Raises the first of the policy's objections, if it has any."""
+    """Review a study and record its approval in the ledger. Raises the policy's first objection, if any."""
     digest = sha256(file)
     review = Review.of(study_file, folder.card.name, file, reading, folder.policy)
     with closing(folder.ledger()) as ledger:
@@ -52,7 +52,10 @@ class Respondent:
         self._open: tuple[Any, Steps] | None = None
 
     def answer(self, content: bytes) -> bytes:
-        """Whatever goes wrong, only a code leaves. The reply is in the log before it is returned."""
+        """Answer one request of the hub's, and log the reply before returning it.
+
+        Whatever goes wrong, only a code leaves.
+        """
         entry: dict[str, Any] = {}
         try:
             request = from_bytes(content)
@@ -73,8 +76,9 @@ class Respondent:
         return reply
 
     def _reply(self, request: SiteRequest, digest: str, entry: dict[str, Any]) -> bytes:
+        """Check the policy, charge the study, and compute the reply or repeat the stored one."""
         ledger, study = self._ledger, request.study
-        steps = self._steps(study)
+        steps = self._steps_for(study)
         review, slot = steps.review, f"{request.step} {request.fold} {request.place}"
         for objection in review.objections(ledger):
             raise objection
@@ -92,18 +96,22 @@ class Respondent:
         ledger.settle(study, slot, reply, steps.kept)
         return reply
 
-    def _steps(self, study: str) -> Steps:
-        """The approval and the policy are read for each request, so that a change holds at once."""
+    def _steps_for(self, study: str) -> Steps:
+        """Return the Steps of an approved study, and refuse any other.
+
+        The approval and the policy are read for each request, so that a change holds at once.
+        """
         if not (approvals := self._ledger.approvals(study)):
             raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
         if self._ledger.began_in_first_format(study):
             raise Refusal(Code.VERSION, _BEGAN_EARLIER)
         terms = approvals[0], self._folder.policy
         if self._open is None or self._open[0] != terms:
-            self._open = terms, self._opened(*terms)
+            self._open = terms, self._open_study(*terms)
         return self._open[1]
 
-    def _opened(self, approval: Approval, policy: Any) -> Steps:
+    def _open_study(self, approval: Approval, policy: Any) -> Steps:
+        """Read an approved study's file and make its Steps. Refuses a file that has changed."""
         study_file, file = parse_study_file(approval.text, "in the ledger"), Path(approval.file)
         review = Review.of(study_file, self._folder.card.name, file, approval.reading, policy)
         if review.design.dataset.file_sha256 != approval.file_sha256:
@@ -121,16 +129,20 @@ class Respondent:
 
 
 def _well_formed(request: Any) -> bool:
-    """1, 1.0 and True would be three slots for one draw of noise."""
+    """Return whether a request's fields have exactly the right types.
+
+    1, 1.0 and True would be three slots for one draw of noise.
+    """
     return (
         isinstance(request, SiteRequest)
         and (type(request.study), type(request.place)) == (str, list)
         and (request.query is None or isinstance(request.query, Query))
-        and all(type(each) is int for each in (request.fold, *request.place))
+        and all(type(number) is int for number in (request.fold, *request.place))
     )
 
 
 def _code_of(error: Exception) -> Code:
+    """Choose the code that the hub gets for an error."""
     if isinstance(error, Refusal):
         # To say that a small group is why would tell that there is one.
         return Code.NOT_APPROVED if error.code == Code.SMALL_GROUPS else error.code
@@ -140,7 +152,10 @@ def _code_of(error: Exception) -> Code:
 
 @contextmanager
 def open_site(folder: SiteFolder) -> Iterator[Respondent]:
-    """One process serves a folder at a time, in the state in which a simulation computes."""
+    """Lock a site's folder, open its ledger, and yield its Respondent.
+
+    The process is put in the state in which a simulation computes.
+    """
     with (
         folder.locked(),
         closing(folder.ledger()) as ledger,

@@ -70,7 +70,7 @@ def describe(file: str, words: list[str], folder: Path) -> str:
 
 
 def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
-    """Hold a study against a file and the policy, and say what would leave. Nothing is stored or sent."""
+    """Check a study against a file and the policy, and say what would leave. Nothing is stored or sent."""
     from fedsim.sites.study_file import read_study_file
 
     site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
@@ -80,15 +80,15 @@ def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
     from fedsim.sites.site.review_text import review_text
 
     review = Review.of(study_file, site.card.name, file.expanduser(), reading, site.policy)
-    with closing(site.ledger()) as book:
-        print_result(review_text(review, book))
-        if objections := [f"\n- {each}" for each in review.objections(book)]:
+    with closing(site.ledger()) as site_ledger:
+        print_result(review_text(review, site_ledger))
+        if objections := [f"\n- {objection}" for objection in review.objections(site_ledger)]:
             raise SettingsError(f"This site would refuse the study.{''.join(objections)}")
-    return "The policy allows it. To take part, run the same command with `approve` for `check`."
+    return "The policy allows it. To take part, run the same command with `approve` in place of `check`."
 
 
 def approve(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
-    """Let this study, exactly as it is, read this file, exactly as it is."""
+    """Approve this study for this file. A change to either voids the approval."""
     from fedsim.sites.study_file import read_study_file
 
     site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
@@ -101,10 +101,12 @@ def approve(study_path: Path, file: Path, words: list[str], folder: Path) -> str
 
 def withdraw(code: str, folder: Path) -> str:
     """Answer no more requests of the study with this code. What it has spent stays spent."""
-    with closing(_open_folder(folder).ledger()) as book:
-        if not (found := [each.study for each in book.approvals() if each.study[:16] == code]):
+    with closing(_open_folder(folder).ledger()) as site_ledger:
+        if not (
+            studies := [approval.study for approval in site_ledger.approvals() if approval.study[:16] == code]
+        ):
             raise SettingsError(f"No approved study has the code '{code}'. `ledger` lists them.")
-        book.withdraw(found[0])
+        site_ledger.withdraw(studies[0])
     return f"Withdrew from study {code}."
 
 
@@ -117,7 +119,7 @@ def serve(folder: Path) -> str:
 
     with suppress(KeyboardInterrupt):
         serve_site(site, site.invitation, threading.Event())
-    return "Stopped. Serving again goes on where this left off."
+    return "Stopped. Serve again to resume."
 
 
 def ledger(folder: Path) -> str:
@@ -125,30 +127,32 @@ def ledger(folder: Path) -> str:
     from fedsim.privacy.statement import epsilon_text
 
     site = _open_folder(folder)
-    with closing(site.ledger()) as book:
-        charges, approved, spent = book.charges(), [each.study for each in book.approvals()], book.spent()
-    lines = [
-        f"{each.study[:16]}  {each.time[:16]} UTC  {each.title}: "
-        + (
-            f"ε = {epsilon_text(each.epsilon)}, δ = {each.delta:g}"
-            if math.isfinite(each.epsilon)
-            else "no noise"
-        )
-        + " (withdrawn)" * (each.study not in approved)
-        for each in charges
-    ]
-    lines += [
-        f"{each[:16]}  approved, and not begun" for each in approved if each not in {c.study for c in charges}
-    ]
-    policy, bare = site.policy, sum(math.isinf(each.epsilon) for each in charges)
+    with closing(site.ledger()) as site_ledger:
+        charges = site_ledger.charges()
+        approved = [approval.study for approval in site_ledger.approvals()]
+        spent = site_ledger.spent()
+    lines = []
+    for charge in charges:
+        if math.isfinite(charge.epsilon):
+            cost = f"ε = {epsilon_text(charge.epsilon)}, δ = {charge.delta:g}"
+        else:
+            cost = "no noise"
+        withdrawn = "" if charge.study in approved else " (withdrawn)"
+        lines.append(f"{charge.study[:16]}  {charge.time[:16]} UTC  {charge.title}: {cost}{withdrawn}")
+    begun = {charge.study for charge in charges}
+    lines += [f"{study[:16]}  approved, and not begun" for study in approved if study not in begun]
+    policy = site.policy
     lines.append(
         f"Spent ε = {epsilon_text(spent.epsilon)} of {policy.lifetime_epsilon:g}, and δ = {spent.delta:g} of "
-        f"{policy.lifetime_delta:g}." + " No ε bounds what the studies without noise released." * bool(bare)
+        f"{policy.lifetime_delta:g}."
     )
+    if any(math.isinf(charge.epsilon) for charge in charges):
+        lines[-1] += " No ε bounds what the studies without noise released."
     return "\n".join([*lines, f"Every reply is listed in {site.log_file}."])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one of the site's commands, and return the exit status."""
     about = "Take part in studies with a file that stays here. See docs/sites.md."
     parser, folder = Parser("python -m fedsim.site", description=about), folder_option("site")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

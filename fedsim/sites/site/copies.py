@@ -34,12 +34,12 @@ def write_owners_report(
     """Store the models with this site's exact scores and explanations, and draw their report."""
     design, client = review.design, review.client
     scored = {client: scoring.score_summary(review, federated, alone, least=1)}
-    sizes = {"rows": len(design.dataset), "tested": sum(len(each.tested) for each in federated)}
+    sizes = {"rows": len(design.dataset), "tested": sum(len(model.tested) for model in federated)}
     sites = tables.site_facts(review.study_file.sites, {client: sizes}, scored)
-    found = tables.score_tables(design, sites, scored)
+    by_file = tables.score_tables(design, sites, scored)
     if design.experiment.explain:
         explained = scoring.explanation_summary(review, federated, alone, shared=None, least=1)
-        found |= tables.explanation_tables({client: explained})
+        by_file |= tables.explanation_tables({client: explained})
     facts = {
         "sites": sites,
         "owner": client,
@@ -47,7 +47,12 @@ def write_owners_report(
         "explanations": federated[0].encoded.task.explained_words(),
     }
     _write_run(
-        review, folder, federated, alone, {file: each for file, each in found.items() if len(each)}, facts
+        review,
+        folder,
+        federated,
+        alone,
+        {file: table for file, table in by_file.items() if len(table)},
+        facts,
     )
     # In a process of its own: nothing that answers a hub imports the report, whose code is in no run's id.
     run_module("fedsim.report", str(folder.absolute()))
@@ -62,14 +67,15 @@ def _write_run(
     stored: dict[str, pd.DataFrame],
     facts: dict[str, Any],
 ) -> None:
+    """Write a run folder with the models, these tables, the privacy record and the summary."""
     design, identity = review.design, identity_of(review.design, review.study_file)
     for model, trained in ((FEDERATED, federated), (ModelId("local_only", review.client), alone)):
-        for each in trained:
-            encoder = each.encoded.encoder
+        for fold_model in trained:
+            encoder = fold_model.encoded.encoder
             assert isinstance(encoder, TableEncoder)
             parts = tuple(replace(part, column=review.notation[part.column.name]) for part in encoder.parts)
-            encoded = replace(each.encoded, encoder=replace(encoder, parts=parts))
-            write_model(folder, model, encoded, each.weights, identity)
+            encoded = replace(fold_model.encoded, encoder=replace(encoder, parts=parts))
+            write_model(folder, model, encoded, fold_model.weights, identity)
     for file, table in stored.items():
         write_table(folder / file, table)
     ledger = [
@@ -77,7 +83,7 @@ def _write_run(
         for fold, (_, rows, turns) in enumerate(review.plans)
     ]
     write_json(folder / "privacy.json", privacy_at_sites(design, ledger))
-    models = [f"models/{each.name}" for each in sorted((folder / "models").glob("fold*"))]
+    models = [f"models/{path.name}" for path in sorted((folder / "models").glob("fold*"))]
     done = {
         "status": "complete",
         "study": review.study_file.code,

@@ -18,7 +18,7 @@ _FITTED_NUMBERS, _FITTED_LISTS = ("centre", "scale"), ("edges", "baseline")
 
 
 def require_row_by_row(encoded: EncodedFold) -> None:
-    """Refuse an encoder or a task that is not the study's, with other numbers in it."""
+    """Refuse an encoder or a task that differs from the study's in more than its fitted numbers."""
     is_cap = 1 <= encoded.cap.rows <= LARGEST_CAP and 0 < encoded.cap.fill <= 1
     if not (
         _is_plain_encoder(encoded)
@@ -30,7 +30,7 @@ def require_row_by_row(encoded: EncodedFold) -> None:
 
 
 def _are_numbers(*values: Any) -> bool:
-    return all(isinstance(each, int | float) and math.isfinite(each) for each in values)
+    return all(isinstance(value, int | float) and math.isfinite(value) for value in values)
 
 
 def _is_plain_encoder(encoded: EncodedFold) -> bool:
@@ -54,10 +54,10 @@ def _is_plain_part(part: Part, agreed: TablePreparation) -> bool:
 
 
 def _is_plain_task(encoded: EncodedFold) -> bool:
-    told = encoded.task.to_json()
-    numbers = [told.pop(key, 0) for key in _FITTED_NUMBERS]
-    edges, baseline = (told.pop(key, ()) for key in _FITTED_LISTS)
-    if told != encoded.design.dataset.task.to_json() or not _are_numbers(*numbers, *edges, *baseline):
+    task = encoded.task.to_json()
+    numbers = [task.pop(key, 0) for key in _FITTED_NUMBERS]
+    edges, baseline = (task.pop(key, ()) for key in _FITTED_LISTS)
+    if task != encoded.design.dataset.task.to_json() or not _are_numbers(*numbers, *edges, *baseline):
         return False
     require_rising(edges)
     return len(edges) == len(baseline)

@@ -33,7 +33,7 @@ def has_its_layout(database: sqlite3.Connection) -> bool:
 
 
 def faults(database: sqlite3.Connection, folder: Path) -> Iterator[str]:
-    """Each way in which the ledger in this site's folder shows damage."""
+    """Yield each sign of damage in a ledger of the first format."""
     try:
         yield from _faults(database, folder)
     except (ValueError, TypeError, KeyError, AttributeError, zlib.error):
@@ -41,6 +41,7 @@ def faults(database: sqlite3.Connection, folder: Path) -> Iterator[str]:
 
 
 def _faults(database: sqlite3.Connection, folder: Path) -> Iterator[str]:
+    """Check the approvals, charges, replies and state against each other, and against the log."""
     settings = {}
     for study, text, file, checksum, reading, secret, time, withdrawn in database.execute(
         "SELECT * FROM approvals"
@@ -60,7 +61,9 @@ def _faults(database: sqlite3.Connection, folder: Path) -> Iterator[str]:
         charged.add(study)
         if study not in settings or (type(time), type(title)) != (str, str):
             yield "a charge belongs to no approved study"
-        elif not _fits(epsilon, delta, settings[study], folder / "models" / study[:16] / "privacy.json"):
+        elif not _is_possible_charge(
+            epsilon, delta, settings[study], folder / "models" / study[:16] / "privacy.json"
+        ):
             yield f"the charge for study {study[:16]} is not what that study costs"
 
     answered = set()
@@ -82,8 +85,8 @@ def _is_sha256(text: str) -> bool:
     return re.fullmatch("[0-9a-f]{64}", text) is not None
 
 
-def _fits(epsilon: float, delta: float, settings: dict[str, Any], statement_file: Path) -> bool:
-    """Whether a study with these settings can have been charged this."""
+def _is_possible_charge(epsilon: float, delta: float, settings: dict[str, Any], statement_file: Path) -> bool:
+    """Return whether a study with these settings can have been charged this ε and δ."""
     privacy, folds = settings["privacy"], settings["folds"]
     asked = float(privacy["epsilon"] or math.inf)
     if math.isinf(asked):
@@ -100,7 +103,7 @@ def _fits(epsilon: float, delta: float, settings: dict[str, Any], statement_file
 
 
 def _stated_epsilon(statement_file: Path) -> float | None:
-    """The ε in the site's copy of a finished study. Without groups, that is the one that was charged."""
+    """Read the ε from the site's copy of a finished study. Without groups, it is what was charged."""
     try:
         statement = json.loads(statement_file.read_bytes())
         return None if statement["group"] else float(statement["epsilon_replace_one"])
@@ -109,7 +112,7 @@ def _stated_epsilon(statement_file: Path) -> float | None:
 
 
 def _logged_replies(log_file: Path) -> Iterator[tuple[str, str]]:
-    """The study's code and the slot of each reply that was charged for, and left."""
+    """Yield the study's code and the slot of each logged reply that was charged for."""
     if not log_file.is_file():
         return
     with log_file.open("rb") as lines:

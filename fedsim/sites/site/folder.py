@@ -74,11 +74,11 @@ class SiteFolder:
         return Ledger(self.path / "ledger.sqlite")
 
     def results(self, code: str) -> Path:
-        """A run folder for the study with this code."""
+        """Return the path of the run folder for the study with this code."""
         return self.path / "models" / code
 
     def log(self, **entry: Any) -> None:
-        """On the disk before it returns. If that fails, the reply must not leave."""
+        """Append an entry to the log, and flush it to the disk. If that fails, the reply must not leave."""
         line = f"{json.dumps({'time': timestamp(), **entry})}\n".encode()
         with self._open_log() as file:
             self._require_whole_line(file)
@@ -94,7 +94,7 @@ class SiteFolder:
 
     @contextmanager
     def _open_log(self) -> Iterator[FileIO]:
-        """Under a lock, so that one command does not take a line that another is writing for a torn one."""
+        """Open the log under a lock, so that no command takes a line that is being written for a torn one."""
         try:
             with FileLock(self.path / ".log.lock"), self.log_file.open("a+b", buffering=0) as file:
                 yield file
@@ -118,6 +118,7 @@ class SiteFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Hold the folder's lock for the block, so that only one process serves it."""
         try:
             held = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:

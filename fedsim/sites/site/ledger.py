@@ -39,7 +39,7 @@ class Approval:
 
 
 class Cost(NamedTuple):
-    """Of a study without noise, ε is infinite."""
+    """A study's ε and δ. Without noise, ε is infinite."""
 
     epsilon: float
     delta: float
@@ -65,7 +65,10 @@ class _ApprovalRow(NamedTuple):
 
 
 class Ledger:
-    """Opening it, and every method, raises `LedgerError` if the file is damaged or cannot be written."""
+    """A site's record of its approvals, charges, replies and state.
+
+    Opening it, and every method, raises `LedgerError` if the file is damaged or cannot be written.
+    """
 
     def __init__(self, path: Path) -> None:
         self._file = LedgerFile(path)
@@ -82,7 +85,10 @@ class Ledger:
         return _ApprovalRow(*row) if row else None
 
     def approve(self, study: str, text: str, file: Path, digest: str, reading: Mapping[str, Any]) -> None:
-        """A study that has begun keeps its file's content and its secret: its replies are made from them."""
+        """Record that a study may read this file, with a new secret for its noise.
+
+        A study that has begun keeps its file's content and its secret: its replies are made from them.
+        """
         secret, read_as = secrets.token_bytes(32), json.dumps(reading, sort_keys=True)
         with self._file.transaction():
             before = self._approval_row(study)
@@ -104,7 +110,7 @@ class Ledger:
                 self._file.put("approvals", *row._replace(withdrawn=True))
 
     def approvals(self, study: str | None = None) -> list[Approval]:
-        """Those that stand: all, or that of one study."""
+        """List the approvals that are not withdrawn: all, or that of one study."""
         if study is None:
             rows = [_ApprovalRow(*row) for row in self._file.rows("approvals")]
         else:
@@ -122,15 +128,18 @@ class Ledger:
         return self._file.row("charges", study) is not None
 
     def began_in_first_format(self, study: str) -> bool:
-        """Whether the study had been charged before this ledger was converted from the first format."""
+        """Return whether the study was charged before this ledger was converted from the first format."""
         return self._file.row("first_format_studies", study) is not None
 
     def spent(self, without: str = "") -> Cost:
-        """By the studies with noise. Adding up ε and δ holds however each study was chosen."""
-        noised = [each for each in self.charges() if math.isfinite(each.epsilon) and each.study != without]
-        return Cost(sum(each.epsilon for each in noised), sum(each.delta for each in noised))
+        """Add up the ε and δ of the studies with noise. The sums hold however each study was chosen."""
+        noised = [
+            charge for charge in self.charges() if math.isfinite(charge.epsilon) and charge.study != without
+        ]
+        return Cost(sum(charge.epsilon for charge in noised), sum(charge.delta for charge in noised))
 
     def require_room(self, study: str, cost: Cost, policy: Policy) -> None:
+        """Refuse a study that would take the site over its lifetime ε or δ."""
         spent = self.spent(without=study)
         limits = (policy.lifetime_epsilon, policy.lifetime_delta)
         for name, asked, used, limit in zip("εδ", cost, spent, limits, strict=True):
@@ -142,7 +151,7 @@ class Ledger:
                 )
 
     def charge(self, study: str, title: str, cost: Cost, policy: Policy, noised: bool) -> None:
-        """The whole study is paid for once, before anything leaves."""
+        """Charge a study's whole cost, once, before anything leaves."""
         with self._file.transaction():
             if noised:
                 self.require_room(study, cost, policy)
@@ -150,7 +159,7 @@ class Ledger:
                 self._file.put("charges", study, timestamp(), title, *cost)
 
     def claim(self, study: str, slot: str, request: str) -> bytes | None:
-        """The stored reply to the request with this digest, or None if it has none yet.
+        """Reserve a slot for the request with this digest, and return its stored reply, if any.
 
         A slot goes to its first request for good. Another would get the same noise, and could cancel it.
         """
@@ -164,6 +173,7 @@ class Ledger:
         return reply and zlib.decompress(reply)
 
     def settle(self, study: str, slot: str, reply: bytes, state: Mapping[str, Any]) -> None:
+        """Store a claimed slot's reply and the site's new state, in one transaction."""
         with self._file.transaction():
             if claimed := self._file.row("replies", study, slot):
                 _, _, request, _ = claimed

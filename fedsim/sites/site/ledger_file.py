@@ -75,8 +75,11 @@ class LedgerFile:
 
     @classmethod
     def create(cls, path: Path) -> None:
-        """An empty ledger of the first format, which opening converts: there is one way to the layout."""
-        with _explained(path):
+        """Create an empty ledger.
+
+        It is made in the first format, which opening converts, so that there is one way to the layout.
+        """
+        with _as_ledger_errors(path):
             path.touch(0o600)
             with closing(sqlite3.connect(path)) as database:
                 database.executescript(";".join(first_ledger.TABLES))
@@ -95,7 +98,7 @@ class LedgerFile:
             return
         self._in_transaction, self._changed = True, False
         try:
-            with _explained(self._path):
+            with _as_ledger_errors(self._path):
                 self._begin()
                 yield
                 self._commit()
@@ -109,6 +112,7 @@ class LedgerFile:
             self._in_transaction = False
 
     def _begin(self) -> None:
+        """Begin a transaction, and check the whole file first if it has changed since the last one."""
         if (stamp := self._read_stamp()) != self._stamp:
             self.close()
             address = f"{self._path.absolute().as_uri()}?mode=rw"
@@ -142,6 +146,7 @@ class LedgerFile:
         return self._select("SELECT * FROM seal") == [(self._writes, _seal(self._total, self._writes))]
 
     def _check_whole(self) -> None:
+        """Check the file's integrity, format and seal, and convert a ledger of the first format."""
         if self._select("PRAGMA integrity_check(1)") != [("ok",)]:
             raise _Damaged("it fails SQLite's own check")
         if not self._select("SELECT name FROM sqlite_master"):
@@ -190,7 +195,7 @@ class LedgerFile:
         self._read_digests()
 
     def row(self, table: str, *key: str) -> Row | None:
-        """The row with this key, if one was written."""
+        """Read and check the row with this key, or return None if none was written."""
         with self.transaction():
             rows = self._select(f"SELECT * {_at_key(table)}", *key)
             written = [self._digests[table][key]] if key in self._digests[table] else []
@@ -199,7 +204,7 @@ class LedgerFile:
             return rows[0] if rows else None
 
     def rows(self, table: str) -> list[Row]:
-        """All rows of a table, in the order in which they were written."""
+        """Read and check all rows of a table, in the order in which they were written."""
         with self.transaction():
             rows = self._select(f"SELECT * FROM sealed_{table} ORDER BY rowid")
             if sorted(_digest(table, row) for row in rows) != sorted(self._digests[table].values()):
@@ -230,7 +235,7 @@ class LedgerFile:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_ledger_errors(path: Path) -> Iterator[None]:
     """Turn whatever goes wrong with the file into a `LedgerError`."""
     try:
         yield

@@ -47,7 +47,7 @@ lifetime_delta = 1e-4
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """`TEMPLATE` explains each key."""
+    """The limits in a site's policy.toml. `TEMPLATE` explains each key."""
 
     min_rows: Annotated[int, Ge(5)]
     min_cell: PositiveInt
@@ -73,12 +73,12 @@ DEFAULT = Policy(**tomllib.loads(TEMPLATE))
 
 
 def read_policy(path: Path) -> Policy:
-    """A key that the file leaves out has its default."""
+    """Read a policy file. A key that it leaves out has its default."""
     try:
         given = tomllib.loads(path.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SettingsError(f"Cannot read the policy {path}: {error}") from error
-    known = [each.name for each in fields(Policy)]
+    known = [field.name for field in fields(Policy)]
     for key in given.keys() - known:
         raise SettingsError(f"The policy {path} has the unknown key '{key}'. {suggestion(key, known)}")
     return Policy(**(vars(DEFAULT) | given))

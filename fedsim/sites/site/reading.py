@@ -29,11 +29,15 @@ _MOSTLY = 0.8
 
 @dataclass(frozen=True, eq=False)
 class _AsAgreed(Table):
-    """A column that is empty or constant here stays, since it is not at other sites."""
+    """A site's table, read with the study's columns and classes.
+
+    A column that is empty or constant here stays, since it is not at other sites.
+    """
 
     study_file: StudyFile = field(kw_only=True)
 
     def _build(self, raw: RawTable, digest: str | None) -> Dataset:
+        """Build the data set under the study's column names, without the rows of other classes."""
         agreed = {canonical(name): name for name in self.study_file.used_columns}
         names = [agreed.get(canonical(as_text(name)), name) for name in raw.frame.columns]
         if lacking := [name for name in agreed.values() if name not in names]:
@@ -60,64 +64,72 @@ class _AsAgreed(Table):
     def _read_outcome(
         self, outcome: Outcome, labels: Mapping[str, str]
     ) -> tuple[Task, np.ndarray, list[str]]:
+        """Read the targets of the study's task, with the classes numbered as at every site."""
         agreed, values = stored_task(self.study_file.task), self.study_file.target_values
         with cells_read(outcome.frame):
             if not isinstance(agreed, Classification):
                 return agreed, *replace(outcome, one_site=True).read()[1:]
             # With all sites' values in front, the classes get the same numbers everywhere.
             cells = pd.DataFrame({outcome.name: [*values, *outcome.cells]}, dtype=object)
-            found, targets, _ = replace(outcome, frame=cells).read()
-        if len(found.to_json()["classes"]) != len(agreed.classes):
+            task, targets, _ = replace(outcome, frame=cells).read()
+        if len(task.to_json()["classes"]) != len(agreed.classes):
             raise DataError(f"The values of '{outcome.name}' do not make the study's classes.")
         return agreed, targets[len(values) :], []
 
     def _read_columns(
         self, frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Any]
     ) -> dict[str, Reading]:
+        """Read the study's columns as the kinds that it gives them, and leave out the rest."""
         kinds = self.study_file.columns
         of_kind = {kind: [name for name in kinds if kinds[name] == kind] for kind in ("category", "number")}
         ranges: dict[str, Sequence[Any]] = dict.fromkeys(of_kind["number"], (0, 1))  # A range makes a number.
         with cells_read(frame):
             readings = read_columns(frame[list(kinds)], notes, of_kind["category"], ranges)
-        for name, own in readings.items():
-            if own.column is None or own.column.kind != kinds[name]:
-                readings[name] = _as_kind(Column(name, kinds[name]), frame[name], own)
+        for name, reading in readings.items():
+            if reading.column is None or reading.column.kind != kinds[name]:
+                readings[name] = _as_kind(Column(name, kinds[name]), frame[name], reading)
         return readings | {name: Reading(None, "not in the study") for name in frame if name not in kinds}
 
 
-def _as_kind(column: Column, cells: pd.Series, own: Reading) -> Reading:
+def _as_kind(column: Column, cells: pd.Series, reading: Reading) -> Reading:
+    """Read a column as the study's kind, where by itself it would be read as another or left out."""
     if column.kind == "category":
-        return Reading(column, own.detail, pd.Categorical([None] * len(cells)))
+        return Reading(column, reading.detail, pd.Categorical([None] * len(cells)))
     values = Values(cells)
     numbers = column.numbers(cells)
     if np.isfinite(numbers).sum() < _MOSTLY * values.counts[values.present].sum():
         raise DataError(f"The study reads column '{column.name}' as {column.kind}, which it is not here.")
-    return Reading(column, own.detail, cells.to_numpy() if column.kind == "date" else numbers)
+    return Reading(column, reading.detail, cells.to_numpy() if column.kind == "date" else numbers)
 
 
-def _both(study_file: StudyFile, *given: Any) -> dict[str, list[Any]]:
-    """The study's codes for missing values and the site's own, by column."""
+def _merged_missing_codes(study_file: StudyFile, *given: Any) -> dict[str, list[Any]]:
+    """Merge the study's codes for missing values with the site's own, by column."""
     codes: dict[str, list[Any]] = {}
-    every = [name for name in study_file.used_columns if name != study_file.table.get("group_column")]
-    for each in given:
-        for name, own in (each if isinstance(each, Mapping) else dict.fromkeys(every, each)).items():
-            codes.setdefault(canonical(name), []).extend(as_list(own))
+    columns = [name for name in study_file.used_columns if name != study_file.table.get("group_column")]
+    for missing in given:
+        for name, column_codes in (
+            missing if isinstance(missing, Mapping) else dict.fromkeys(columns, missing)
+        ).items():
+            codes.setdefault(canonical(name), []).extend(as_list(column_codes))
     return codes
 
 
 def read_as_agreed(
     study_file: StudyFile, file: Path, reading: Mapping[str, Any]
 ) -> tuple[SiteRows, dict[str, Column]]:
-    """The rows, and how the file spells each column. `reading` has the site's keys for how it is saved."""
+    """Read a site's file as the study says, and return its rows and each column's notation.
+
+    `reading` has the site's keys for how the file is saved.
+    """
     keys = study_file.table | dict(reading)
     if "missing" in reading and "missing" in study_file.table:
-        keys["missing"] = _both(study_file, study_file.table["missing"], reading["missing"])
+        keys["missing"] = _merged_missing_codes(study_file, study_file.table["missing"], reading["missing"])
     keys["positive"] = as_list(keys.get("positive")) or None
     task = stored_task(study_file.task).name
     if study_file.target_values:  # Or other rows' labels would decide whether "none" is a class.
         keys["categories"] = [*as_list(keys.get("categories")), keys["target"]]
-    own = _AsAgreed(path=file, task=task, **keys, study_file=study_file).load(0, None)
+    rows = _AsAgreed(path=file, task=task, **keys, study_file=study_file).load(0, None)
     declared = declared_table(study_file)
-    assert isinstance(own, SiteRows) and isinstance(own.preparation, TablePreparation)
-    notation = {column.name: column for column in own.preparation.columns}
-    return replace(own, preparation=declared.preparation, site_names=declared.site_names), notation
+    assert isinstance(rows, SiteRows) and isinstance(rows.preparation, TablePreparation)
+    notation = {column.name: column for column in rows.preparation.columns}
+    return replace(rows, preparation=declared.preparation, site_names=declared.site_names), notation

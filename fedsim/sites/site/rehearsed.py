@@ -27,36 +27,37 @@ lifetime_delta = inf
 """
 
 
-def _hear() -> Any:
+def _receive() -> Any:
     return json.loads(sys.stdin.readline() or sys.exit())
 
 
-def _tell(**message: Any) -> None:
+def _send(**message: Any) -> None:
     print(json.dumps(message), file=sys.__stdout__, flush=True)
 
 
 def _rehearse() -> None:
-    given = _hear()
+    """Describe the file, approve the study and serve it, as the hub's three messages arrive."""
+    given = _receive()
     name, file, keys = given["name"], Path(given["file"]), given["keys"]
     description, dataset = describe(name, keys | {"path": file}, DEFAULT.min_named)
-    _tell(description=asdict(description), digest=dataset.file_sha256)
+    _send(description=asdict(description), digest=dataset.file_sha256)
 
     from fedsim.sites.site.answers import approve
     from fedsim.sites.site.serving import serve_site
 
-    study = _hear()
+    study = _receive()
     invitation = Invitation(**study["invitation"])
     folder = SiteFolder.create(Path(given["folder"]), name, invitation)
     folder.policy_file.write_text(_POLICY, "utf-8")
     reading = {key: value for key, value in keys.items() if key in READING_KEYS and key != "missing"}
     review = approve(folder, parse_study_file(study["text"], "of the rehearsal"), file, reading)
     with closing(folder.ledger()) as ledger:
-        objections = [each.code for each in replace(review, policy=DEFAULT).objections(ledger)]
+        objections = [refusal.code for refusal in replace(review, policy=DEFAULT).objections(ledger)]
     warnings = review.design.dataset.warnings
     columns = named_in(" ".join(warnings), description.columns)
-    _tell(key=folder.card.key, objections=objections, warnings=len(warnings), columns=columns)
+    _send(key=folder.card.key, objections=objections, warnings=len(warnings), columns=columns)
 
-    invitation = replace(invitation, port=_hear()["port"])
+    invitation = replace(invitation, port=_receive()["port"])
     threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
     serve_site(folder, invitation, threading.Event())
 
@@ -67,4 +68,7 @@ if __name__ == "__main__":
             _rehearse()
     except FedsimError as error:
         cause = error if isinstance(error, CellError) else error.__cause__
-        _tell(**{"unreadable": cause.columns} if isinstance(cause, CellError) else {"error": str(error)})
+        if isinstance(cause, CellError):
+            _send(unreadable=cause.columns)
+        else:
+            _send(error=str(error))

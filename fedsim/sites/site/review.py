@@ -32,7 +32,9 @@ from fedsim.wording import listed
 
 @dataclass(frozen=True)
 class Review:
-    """`client` is the site's number in the study. Of the hub's, its `design` has only the study file.
+    """A study as one site would run it, with its cost and the policy's objections.
+
+    `client` is the site's number in the study. Its `design` takes nothing from the hub but the study file.
 
     Its `size`, and how many are `tested`, count the file's records under noise, and else its usable rows.
     """
@@ -49,6 +51,10 @@ class Review:
     def of(
         cls, study_file: StudyFile, name: str, file: Path, reading: Mapping[str, Any], policy: Policy
     ) -> "Review":
+        """Read the site's file as the study says, split it, and plan its privacy.
+
+        Raises `Refusal` if the study is not for this site, this release or this file.
+        """
         if name not in study_file.sites:
             raise Refusal(Code.NOT_APPROVED, f"The study is for {listed(study_file.sites)}, not for {name}.")
         resolved = resolve_study_file(study_file, workers=1)
@@ -76,7 +82,10 @@ class Review:
         return cls(study_file, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
 
     def with_secret(self, secret: bytes) -> "Review":
-        """With the split that the site trains on. Under noise it is secret; its sizes stay as they are."""
+        """Return the review with the split that the site trains on.
+
+        Under noise that is drawn from the secret. Its sizes stay as they are.
+        """
         if not self.noised:
             return self
         assert isinstance(self.design.dataset, SiteRows)
@@ -97,30 +106,30 @@ class Review:
 
     @property
     def other_classes(self) -> int:
-        """How many rows, or groups, are left out since their class is not among the study's."""
+        """Count the rows, or groups, that are left out since their class is not among the study's."""
         assert isinstance(self.design.dataset, SiteRows)
         return self.design.dataset.other_classes
 
     @cached_property
     def plans(self) -> list[tuple[PrivacyPlan, int, int]]:
-        """For each fold the site's own plan, its training records and its turns."""
-        found = []
+        """List for each fold the site's own privacy plan, its training records and its turns."""
+        plans = []
         for fold in self.design.folds:
             rows = int(fold.sizes[self.client])
             turns = int(fold.cohorts.budgets(self.design.experiment.rounds)[self.client])
-            found.append((self.design.plan.for_client(rows, turns), rows, turns))
-        return found
+            plans.append((self.design.plan.for_client(rows, turns), rows, turns))
+        return plans
 
     @cached_property
     def cost(self) -> Cost:
-        """Of all folds together, for replacing one row, or one group's rows, with any others."""
+        """Compute the ε and δ of all folds together, for replacing one row, or one group's rows."""
         if not self.noised:
             return Cost(math.inf, 0.0)
         spent = [plan.epsilon(rows, turns, replaced=True) for plan, rows, turns in self.plans]
         return Cost(sum(spent), len(spent) * self.design.plan.settings.delta)
 
     def too_few_tested(self, positions: np.ndarray) -> bool:
-        """Whether a score on these rows would tell a count under the minimum. None counts as too few."""
+        """Return whether a score on these rows would reveal a count under the minimum, or of zero."""
         dataset, units, least = self.design.dataset, self.units[positions], self.policy.min_cell
         if group_size(units) < least or dataset.task.name == "regression":
             return group_size(units) < least
@@ -130,7 +139,7 @@ class Review:
 
     @cached_property
     def withheld(self) -> str:
-        """Why no score and no explanation leaves, as a key of `WITHHELD`; empty if they do."""
+        """Say why no score and no explanation leaves, as a key of `WITHHELD`; empty if they do."""
         if self.noised:
             return "privacy"
         if not self.policy.exact_scores:
@@ -139,7 +148,7 @@ class Review:
         return "small count" if self.too_few_tested(tested) else ""
 
     def _small_in(self, encoder: Encoder, positions: np.ndarray) -> list[str]:
-        """The columns in which an input sets a few of these rows apart."""
+        """List the columns in which an input sets a few of these rows apart."""
         dataset = self.design.dataset
         small = small_inputs(
             encoder.encode(dataset.take(positions)), self.units[positions], self.policy.min_cell
@@ -148,14 +157,15 @@ class Review:
 
     @cached_property
     def small_groups(self) -> list[str]:
-        """The small groups of rows that training would show, in words that quote no cell."""
+        """Describe the small groups of rows that training would show, in words that quote no cell."""
         design, dataset, least = self.design, self.design.dataset, self.policy.min_cell
         if self.noised or least == 1:
             return []
         family = family_class(design.experiment.model)
         # Two fits on different rows also give away the sums over the rows in which they differ.
         differenced = len(design.folds) > 1 or family.has_coefficients
-        parts = [fold.positions(each) for fold in design.folds for each in (TRAIN, TEST)[: 1 + differenced]]
+        splits = (TRAIN, TEST) if differenced else (TRAIN,)
+        parts = [fold.positions(split) for fold in design.folds for split in splits]
         encoder = dataset.fit_encoder(np.arange(len(dataset)))
         columns = dict.fromkeys(name for part in parts for name in self._small_in(encoder, part))
         rare_class = dataset.task.name == "classification" and any(
@@ -163,7 +173,7 @@ class Review:
             for part in parts
             for label in np.unique(dataset.targets)
         )
-        found = {
+        risks = {
             f"rare or missing values of {listed([repr(name) for name in columns], 12)}": bool(columns),
             "a rare class": rare_class,
             "a model with over a third as many inputs as there are rows": 3 * encoder.input_shape[0]
@@ -172,9 +182,10 @@ class Review:
             "the events at each time": dataset.task.name == "survival",
             "the histograms behind the scaling": design.plan.enabled,
         }
-        return [words for words, holds in found.items() if holds]
+        return [words for words, holds in risks.items() if holds]
 
     def objections(self, ledger: Ledger) -> Iterator[Refusal]:
+        """Yield a Refusal for each rule of the policy that the study breaks."""
         policy, used = self.policy, self.study_file.used_columns
         if policy.columns is not None:
             allowed = {name.casefold() for name in policy.columns}

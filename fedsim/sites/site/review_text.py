@@ -14,16 +14,17 @@ if TYPE_CHECKING:
 
 
 def _points(texts: Iterable[str]) -> list[str]:
-    return [textwrap.fill(each, 110, initial_indent="- ", subsequent_indent="  ") for each in texts]
+    return [textwrap.fill(text, 110, initial_indent="- ", subsequent_indent="  ") for text in texts]
 
 
 def reading_text(dataset: Dataset) -> str:
-    lines = [f"  {each['column']}: {each['read_as']} ({each['detail']})" for each in dataset.reading]
-    warnings = [f"Warning: {each}" for each in dataset.warnings]
+    lines = [f"  {entry['column']}: {entry['read_as']} ({entry['detail']})" for entry in dataset.reading]
+    warnings = [f"Warning: {warning}" for warning in dataset.warnings]
     return "\n".join([f"Your file has {counted(len(dataset), 'usable row')}:", *lines, *warnings])
 
 
 def review_text(review: "Review", ledger: Ledger) -> str:
+    """Write what `site check` prints: the study, the file, what would leave and what it costs."""
     from fedsim.sites.disclosure import what_leaves  # It imports torch.
 
     study_file = review.study_file
@@ -41,6 +42,7 @@ def review_text(review: "Review", ledger: Ledger) -> str:
 
 
 def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
+    """Yield the sentences on what a study with noise costs this site."""
     spent, grouped = ledger.spent(without=review.study_file.digest), review.design.plan.grouped
     protected = "one group with all its rows" if grouped else "one row"
     yield (

@@ -35,20 +35,20 @@ class Trained:
 
 
 def _predictions(review: Review, models: Sequence[Trained]) -> ByTraining:
-    found = {}
-    for each in models:
-        task, rows, units = each.encoded.task, each.rows(), review.units[each.tested]
-        columns = task.prediction_columns(each.encoded.model.outputs(each.weights, rows.x))
+    predictions = {}
+    for model in models:
+        task, rows, units = model.encoded.task, model.rows(), review.units[model.tested]
+        columns = task.prediction_columns(model.encoded.model.outputs(model.weights, rows.x))
         columns = {name: np.array(values) for name, values in (task.target_columns(rows.y) | columns).items()}
         settings = (review.design.experiment.threshold, task.to_json().get("horizon"))
-        found[0, each.encoded.fold.index] = Predictions.of_columns(units, columns, *settings)
-    return found
+        predictions[0, model.encoded.fold.index] = Predictions.of_columns(units, columns, *settings)
+    return predictions
 
 
 def score_summary(
     review: Review, federated: Sequence[Trained], alone: Sequence[Trained], least: int
 ) -> dict[str, Any]:
-    """The scores with their variances, and bins of risk that each hold at least `least` rows or groups."""
+    """Compute the scores with their variances, and bins of risk of at least `least` rows or groups."""
     ours = _predictions(review, federated)
     lines, bins = summarise_scores(ours, _predictions(review, alone), least)
     informative = int(Predictions.joined(list(ours.values())).informative.sum())
@@ -56,7 +56,10 @@ def score_summary(
 
 
 def input_moments(review: Review, model: Trained) -> ArrayDict:
-    """For the shared background."""
+    """Compute the count, mean and scatter of the test rows' inputs, for the shared background.
+
+    The result is empty if there are too few rows.
+    """
     units, least = review.units[model.tested], review.policy.min_cell
     if group_size(units) < max(least, FEWEST_ROWS):
         return {}
@@ -71,41 +74,48 @@ def explanation_summary(
     shared: Sequence[np.ndarray] | None,
     least: int,
 ) -> dict[str, Any]:
-    """Means over the explained rows of all folds, each of at least `least` rows or groups.
+    """Average the SHAP values' sizes, and the distances between explanations, over all folds.
+
+    Each mean is of at least `least` rows or groups.
 
     `shared` has each fold's background. Without it the site's own test rows serve.
     """
     dataset = review.design.dataset
-    positions = np.concatenate([each.tested[_explained(review, each)] for each in federated])
+    positions = np.concatenate(
+        [fold_model.tested[_rows_to_explain(review, fold_model)] for fold_model in federated]
+    )
     if group_size(units := review.units[positions]) < max(least, FEWEST_ROWS):
         return {"importance": [], "distances": []}
-    against_own = np.concatenate([_values(review, each, None) for each in federated])
+    against_own = np.concatenate([_shap_values(review, fold_model, None) for fold_model in federated])
     sizes, distances = {FEDERATED.label: np.abs(against_own)}, {}
     if shared is not None:
-        values = np.concatenate([_values(review, *each) for each in zip(federated, shared, strict=True)])
+        values = np.concatenate([_shap_values(review, *pair) for pair in zip(federated, shared, strict=True)])
         sizes[FEDERATED.label], distances["background"] = np.abs(values), cosine_distance(values, against_own)
     if alone:
-        own = np.concatenate([_values(review, each, None) for each in alone])
-        sizes[LOCAL_ONLY.label], distances["model"] = np.abs(own), cosine_distance(against_own, own)
+        of_local_model = np.concatenate([_shap_values(review, fold_model, None) for fold_model in alone])
+        sizes[LOCAL_ONLY.label], distances["model"] = (
+            np.abs(of_local_model),
+            cosine_distance(against_own, of_local_model),
+        )
     cells = np.nan_to_num(dataset.preparation.display(dataset.take(positions)), nan=np.inf)
     small = nearly_constant(cells, units, least)
     return {
         "importance": [
             {"model": model, "feature": feature, **mean}
-            for model, each in sizes.items()
-            for feature, column, hidden in zip(dataset.features, each.T, small, strict=True)
-            if not hidden and (mean := _mean(column, units, least))
+            for model, model_sizes in sizes.items()
+            for feature, column, hidden in zip(dataset.features, model_sizes.T, small, strict=True)
+            if not hidden and (mean := _mean_with_error(column, units, least))
         ],
         "distances": [
             {"between": name, **mean}
-            for name, each in distances.items()
-            if (mean := _mean(each, units, least))
+            for name, by_row in distances.items()
+            if (mean := _mean_with_error(by_row, units, least))
         ],
     }
 
 
-def _explained(review: Review, model: Trained) -> np.ndarray:
-    """This site's share of `explain.rows`, as places among the fold's test rows."""
+def _rows_to_explain(review: Review, model: Trained) -> np.ndarray:
+    """Draw this site's share of `explain.rows`, as positions among the fold's test rows."""
     experiment = review.design.experiment
     assert experiment.explain
     most = experiment.explain.rows and max(FEWEST_ROWS, experiment.explain.rows // experiment.clients)
@@ -114,24 +124,26 @@ def _explained(review: Review, model: Trained) -> np.ndarray:
     )
 
 
-def _values(review: Review, model: Trained, background: np.ndarray | None) -> np.ndarray:
-    """(rows, features), against `background`, or else against the site's own test rows."""
+def _shap_values(review: Review, model: Trained, background: np.ndarray | None) -> np.ndarray:
+    """Compute SHAP values as (rows, features), against `background` or else the site's own test rows."""
     experiment, encoded, rows = review.design.experiment, model.encoded, model.rows()
     settings, draws = (
         experiment.explain,
         generator(experiment.seed, "site's explanations", encoded.fold.index),
     )
     assert settings
-    own = rows.x[sample(len(rows), settings.background, draws)]
+    site_background = rows.x[sample(len(rows), settings.background, draws)]
     explain = encoded.model.explainer(model.weights, settings.method, settings.samples)
-    found = explain(rows[_explained(review, model)], own if background is None else background, draws)
-    return encoded.encoder.to_columns(found.values)
+    explanation = explain(
+        rows[_rows_to_explain(review, model)], site_background if background is None else background, draws
+    )
+    return encoded.encoder.to_columns(explanation.values)
 
 
-def _mean(values: np.ndarray, units: np.ndarray, least: int) -> dict[str, Any]:
-    """With a standard error that allows for groups. Empty where too few rows have a value.
+def _mean_with_error(values: np.ndarray, units: np.ndarray, least: int) -> dict[str, Any]:
+    """Compute a mean and a standard error that allows for groups; empty if too few rows have a value.
 
-    It has three digits: from more, a hub that knows the model could work out each category's count.
+    The mean has three digits: from more, a hub that knows the model could work out each category's count.
     """
     known = np.isfinite(values)
     if (count := group_size(units[known])) < max(least, 2):

@@ -42,7 +42,9 @@ def _require(planned: Any) -> None:
 
 
 class Steps:
-    """`recall` reads the site's stored state. A step adds to `kept`, which is stored with its reply.
+    """Computes a site's answers in one study.
+
+    `recall` reads the site's stored state. A step adds to `kept`, which is stored with its reply.
 
     Under an ε the batches come from `secret`. Without noise the site draws from the study's seed, as a
     simulated client does.
@@ -57,7 +59,7 @@ class Steps:
         self.kept: dict[str, Any] = {}
 
     def take(self, request: SiteRequest) -> Any:
-        """Answer a request, if the study has it."""
+        """Answer a request, or refuse it if the study does not allow it."""
         design, query, self.kept = self.design, request.query, {}
         _require(0 <= request.fold < len(self._scopes))
         self._fold = design.folds[request.fold] if request.fold < len(design.folds) else whole_fold(design)
@@ -69,33 +71,36 @@ class Steps:
         _require(1 <= number <= kind.allowance(self._scopes[request.fold]))
         _require(not self.review.noised or is_sum or query.public)
         masked = is_sum and design.plan.masks_exact_sums
-        _require(len(exchange) == masked and all(1 <= each <= _MASKING_EXCHANGES for each in exchange))
+        _require(len(exchange) == masked and all(1 <= stage <= _MASKING_EXCHANGES for stage in exchange))
         if query.takes == Takes.SITE:
             return query.run(self, np.random.default_rng(0))
         # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
         answering = partial(answer, query, terms=Terms(design.plan, self._fold.sizes.mean()), number=number)
-        local = self._local(query, request.encoding)
+        site_data = self._data_for(query, request.encoding)
         if masked:
-            return self._relay(QueryNode(answering, local, masked=True), request, f"{query.name} {number}")
-        return answering(local)
+            return self._relay(
+                QueryNode(answering, site_data, masked=True), request, f"{query.name} {number}"
+            )
+        return answering(site_data)
 
-    def _local(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
+    def _data_for(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
+        """Gather the rows that a query takes, encoded if it needs that."""
         fold, client = self._fold, self.review.client
         _require((encoding is not None) == query.takes.needs_encoding)
-        encoded = None if encoding is None else self._checked(encoding)
-        own = {client: (fold.positions(TRAIN), fold.positions(TEST))}
-        [local] = local_data(self.design, fold, encoded, query.takes, own, self._secret)
-        return replace(local, records=fold.records(client), least=self.review.policy.min_named)
+        encoded = None if encoding is None else self._checked_encoding(encoding)
+        positions = {client: (fold.positions(TRAIN), fold.positions(TEST))}
+        [site_data] = local_data(self.design, fold, encoded, query.takes, positions, self._secret)
+        return replace(site_data, records=fold.records(client), least=self.review.policy.min_named)
 
-    def _checked(self, encoding: dict[str, Any]) -> EncodedFold:
+    def _checked_encoding(self, encoding: dict[str, Any]) -> EncodedFold:
         encoded = prepared(self.design, self._fold, encoding)
         if self.review.noised:
             require_row_by_row(encoded)
         return encoded
 
     def _stored(self, key: str) -> Any:
-        _require((found := self._recall(key)) is not None)
-        return found
+        _require((value := self._recall(key)) is not None)
+        return value
 
     def _encoded(self, fold: Fold) -> EncodedFold:
         return prepared(self.design, fold, self._stored(f"preparation {fold.index}"))
@@ -110,11 +115,12 @@ class Steps:
             model = encoded.new_model(seed)
             federation = Federation(encoded, model, encoded.start(model, seed), design.plan, seed)
             [rows] = encoded.rows([fold.positions(TRAIN)], model)
-            local = LocalData(client, fold.index, self._secret, rows, rows[:0], fold.records(client))
-            self._training = {fold.index: TrainingNode(federation.client(local))}
+            site_data = LocalData(client, fold.index, self._secret, rows, rows[:0], fold.records(client))
+            self._training = {fold.index: TrainingNode(federation.client(site_data))}
         return self._relay(self._training[fold.index], request, "train")
 
     def _relay(self, node: Node, request: SiteRequest, subject: str) -> bytes:
+        """Pass a request's Flower message to a node, and keep the node's new state."""
         message, key = request.message, f"client {request.fold} {subject}"
         if not isinstance(message, FlowerMessage):
             raise Refusal(Code.OUT_OF_PLAN)
@@ -133,44 +139,47 @@ class Steps:
         }
 
     def keep_encoding(self, encoding: dict[str, Any]) -> None:
-        self._checked(encoding)
+        self._checked_encoding(encoding)
         self.kept[f"preparation {self._fold.index}"] = encoding
 
     def keep_model(self, weights: ArrayDict) -> None:
         self.kept[f"model {self._fold.index}"] = weights
 
     @cached_property
-    def _federated(self) -> list[Trained]:
+    def _federated_models(self) -> list[Trained]:
         return [
             Trained(self._encoded(fold), self._stored(f"model {fold.index}")) for fold in self.design.folds
         ]
 
     @cached_property
-    def _alone(self) -> list[Trained]:
-        """They are trained as in a simulation, and stay here."""
-        design, model, found = self.design, ModelId("local_only", self.review.client), []
+    def _local_only_models(self) -> list[Trained]:
+        """Train the site's own model for each fold, as a simulation does. They stay here."""
+        design, model, trained = self.design, ModelId("local_only", self.review.client), []
         workspace = Workspace(Jobs(self._results / "jobs"), LocalEngine())
         for fold in design.folds if design.experiment.alone else ():
             encoded = prepare_local_only(design, fold, self.review.client)
-            found.append(Trained(encoded, train_model(model, encoded, workspace).weights))
-        return found
+            trained.append(Trained(encoded, train_model(model, encoded, workspace).weights))
+        return trained
 
     def scores(self) -> dict[str, Any]:
-        review, federated = self.review, self._federated
+        review, federated = self.review, self._federated_models
         if review.withheld:
             self._report_to_owner(federated)
             return {"withheld": review.withheld}
-        write_copy(review, self._results, federated, self._alone)
+        write_copy(review, self._results, federated, self._local_only_models)
         notice(f"The models of study {review.study_file.code} are in {self._results}.")
-        return scoring.score_summary(review, federated, self._alone, review.policy.min_cell)
+        return scoring.score_summary(review, federated, self._local_only_models, review.policy.min_cell)
 
     def _report_to_owner(self, federated: list[Trained]) -> None:
-        """Whether this fails can depend on the rows, so the hub must not hear of it."""
+        """Store the models, and write the report for the site's owner.
+
+        Whether this fails can depend on the rows, so the hub must not hear of it.
+        """
         code = self.review.study_file.code
         try:
             write_copy(self.review, self._results, federated, [])  # It stays if the rest fails.
             notice(f"The models of study {code} are in {self._results}.")
-            page = write_owners_report(self.review, self._results, federated, self._alone)
+            page = write_owners_report(self.review, self._results, federated, self._local_only_models)
             notice(f"This site's scores stay here, in {page}.")
         except Exception as error:
             notice(f"Warning: This site's own report on study {code} could not be made: {cause_of(error)}")
@@ -178,12 +187,12 @@ class Steps:
     def input_moments(self) -> ArrayDict:
         if self.review.withheld:
             return {}
-        return scoring.input_moments(self.review, self._federated[self._fold.index])
+        return scoring.input_moments(self.review, self._federated_models[self._fold.index])
 
     def explanations(self, backgrounds: list[np.ndarray]) -> dict[str, Any]:
         review = self.review
         if review.withheld:
             return {}
         return scoring.explanation_summary(
-            review, self._federated, self._alone, backgrounds, review.policy.min_cell
+            review, self._federated_models, self._local_only_models, backgrounds, review.policy.min_cell
         )
