@@ -111,7 +111,7 @@ class Outcome:
         if (negative := times < 0).any():
             raise DataError(
                 f"The time '{self.name}' is negative in {negative.sum():,} of {len(times):,} rows, such as "
-                f"{times[negative][0]:g}. A time counts from the start of follow-up: mend those rows, or "
+                f"{times[negative][0]:g}. A time counts from the start of follow-up: fix those rows, or "
                 "empty the cells to leave them out."
             )
         if not times.any():
