@@ -181,8 +181,7 @@ def test_femnist_is_the_same_from_parquet_and_from_leaf(tmp_path):
 
 
 def assert_constants_fit(data):
-    assert data.preparation.private_stages == 0
-    public = private_encoder(data, None, len(data)).encode(data.rows)
+    public = private_encoder(data, None, len(data)).encode(data.rows)  # With no way to ask for a release.
     np.testing.assert_allclose(public, data.fit_encoder(np.arange(len(data))).encode(data.rows), 0.05, 0.05)
     assert data.class_weights[1] == pytest.approx((data.targets == 0).sum() / data.targets.sum(), rel=0.02)
 

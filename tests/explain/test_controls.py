@@ -11,6 +11,7 @@ from sklearn.datasets import load_digits
 
 import fedsim
 from fedsim import Arrays, Experiment, Explain, Optimizer, Plugin, Privacy
+from fedsim.analyses.explanations import scenarios
 from fedsim.federation.pace import Pace, PacedTrainer, pace_of
 from fedsim.federation.sampling import Cohorts
 from fedsim.report.findings.controls import conclusions
@@ -145,7 +146,7 @@ def test_clipping_is_told_from_noise(study):
 def trained(monkeypatch):
     """The controls of each fold, as the pipeline trains them."""
     kept, train = [], controls.train_controls
-    monkeypatch.setattr(controls, "train_controls", lambda *given: kept.append(train(*given)) or kept[-1])
+    monkeypatch.setattr(scenarios, "train_controls", lambda *given: kept.append(train(*given)) or kept[-1])
     return kept
 
 
