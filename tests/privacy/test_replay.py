@@ -83,7 +83,7 @@ def test_half_the_noise_is_refuted_even_with_four_clients_as_units(
     assert run.summary["paths"]["federated"] == "fused"
     assert finding(run).verdict == "refuted"
     assert run.privacy["audit"]["fit"]["noise_ratio"] == pytest.approx(0.5, rel=0.2)
-    assert any("do not rely" in warning for warning in run.summary["warnings"])
+    assert any("Do not rely" in warning for warning in run.summary["warnings"])
 
 
 @pytest.mark.parametrize("path", PATHS)

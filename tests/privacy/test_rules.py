@@ -39,11 +39,11 @@ def weights(run):
 def one_step(study):
     """One round of SGD at rate 1 from zero weights. Constant inputs give no gradient: only noise is left."""
 
-    def run(privacy, x=None, batch_size=None, **settings):
+    def run(privacy, x=None, batch_size=None, scale=True, **settings):
         x = np.zeros((ROWS, FEATURES)) if x is None else x
         defaults = {"rounds": 1, "local_epochs": 1, "model": zeros, "partition": unequal}
         return study(
-            dataset=fedsim.Arrays(x, np.arange(ROWS) % 2),
+            dataset=fedsim.Arrays(x, np.arange(ROWS) % 2, scale=scale),
             optimizer=Optimizer(name="sgd", lr=1, batch_size=batch_size, momentum=0, weight_decay=0),
             privacy=Privacy(**{"noise_multiplier": 2, "clip": 0.5, "preprocessing": "exact", **privacy}),
             **{**defaults, **settings},
@@ -139,17 +139,11 @@ def test_a_strategy_cannot_ask_a_client_for_its_turns(study):
 @pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
 @pytest.mark.parametrize("trust", ["local", "central"])
 @pytest.mark.parametrize("unit", ["record", "client"])
-def test_sensitivity_on_neighbouring_data_sets(one_step, monkeypatch, mechanism, trust, unit):
+def test_sensitivity_on_neighbouring_data_sets(one_step, mechanism, trust, unit):
     """Both runs draw the same noise, so their weights differ by what the changed rows did."""
-    from fedsim.data.dataset import Dataset
-
     x = np.random.default_rng(0).normal(size=(ROWS, 30))
     privacy = {"mechanism": mechanism, "trust": trust, "unit": unit, "clip": 0.01}
-    fitted = fedsim.Arrays(np.concatenate([x[:50], -x[:50]]), np.arange(ROWS) % 2).load(0, None)
-    public = fitted.fit_encoder(np.arange(ROWS))
-    monkeypatch.setattr(Dataset, "fit_encoder", lambda self, positions: public)
-
-    first = one_step(privacy, x)
+    first = one_step(privacy, x, scale=False)
     largest = first.table("assignments").query("split == 'train' and client == 0").row_id.to_numpy()
     changed = np.searchsorted(np.sort(first.table("assignments").row_id), largest)[
         : 1 if unit == "record" else None
@@ -157,7 +151,7 @@ def test_sensitivity_on_neighbouring_data_sets(one_step, monkeypatch, mechanism,
     other = x.copy()
     other[changed] *= -50
     moved = np.linalg.norm(
-        weights(one_step(privacy, other)) - weights(first), 1 if mechanism == "laplace" else 2
+        weights(one_step(privacy, other, scale=False)) - weights(first), 1 if mechanism == "laplace" else 2
     )
     bound = 2 * 0.01 / (80 if unit == "record" else 4)
     assert 0.9 * bound < moved <= bound * 1.001

@@ -339,7 +339,7 @@ def test_under_an_epsilon_a_copy_has_only_the_private_models_estimates(private, 
         [0, "private"]
     ]
     assert copy.privacy["epsilon_spent"] == private.privacy["epsilon_spent"] and copy.agreement.empty
-    assert "only what ε covers" in (copy.folder / "findings.txt").read_text("utf-8")
+    assert "and what ε covers" in (copy.folder / "findings.txt").read_text("utf-8")
     for read in (lambda: copy.scores, lambda: copy.history, copy.model, lambda: copy.predict(patients())):
         with pytest.raises(FedsimError, match="copy for sharing"):
             read()
