@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fedsim.errors import SettingsError, StoreError
@@ -10,11 +11,12 @@ from fedsim.report.render.blocks import Section
 from fedsim.report.render.page import SUMMARY, write_page
 from fedsim.report.runs.scores import Scoreboard, scoreboard
 from fedsim.report.runs.selection import LeftOut, comparable, open_runs, without_deleted
-from fedsim.report.runs.series import find_panels, model_sets, strategy_sets
+from fedsim.report.runs.series import find_panels, grid_series, model_sets, strategy_sets
 from fedsim.report.sections import (
     attacks,
     coefficients,
     explanations,
+    grid,
     guarantee,
     joining,
     models,
@@ -150,9 +152,10 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
     all_series = [series for panel in panels for series in panel.series]
     drawn = {group for series in all_series for group in (*series.groups, series.reference) if group}
     drawn |= {group for _, named in by_strategy for _, group in named}
-    return [
+    rows = grid_series(groups)
+    results = [
         scores.section(board, drawn),
-        privacy_cost.section(panels, board),
+        privacy_cost.section(panels, board, in_grid=bool(rows)),
         models.section(model_sets(groups), board),
         attacks.section(board),
         strategies.section(by_strategy, board),
@@ -163,6 +166,11 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
         coefficients.section(groups),
         *explanations.sections(groups),
         *(at_sites.section(group) for group in groups if group.at_sites),
+    ]
+    if rows:  # A grid's first screen has room for only its tables, their findings and the guarantee.
+        results = [grid.section(rows, board), *(replace(section, upfront=False) for section in results)]
+    return [
+        *results,
         guarantee.section(groups),
         guarantee.released_section(groups),
         partition.section(groups),

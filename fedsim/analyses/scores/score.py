@@ -22,12 +22,16 @@ _LEAST_DEFINED = 0.8
 
 
 class Uncertainty(NamedTuple):
-    """The variance of a score. `below` and `above` are how far its 2.5th and 97.5th percentiles lie off."""
+    """The variance of a score. `below` and `above` are how far its 2.5th and 97.5th percentiles lie off.
+
+    `mostly_seeds` says that several seeds' spread makes up more of it than the test rows do.
+    """
 
     variance: float
     degrees_of_freedom: float
     below: float = 0.0
     above: float = 0.0
+    mostly_seeds: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +75,17 @@ class Score(ABC):
         """The variance of the value; NaN where it has no interval."""
         uncertainty = self._known_uncertainty()
         return float(uncertainty.variance) if uncertainty else math.nan
+
+    @property
+    def by_seed(self) -> list[float]:
+        """Each seed's mean over its folds; empty unless the score has a value for each training."""
+        return []
+
+    @property
+    def limited_by_seeds(self) -> bool:
+        """Whether more seeds would narrow the interval more than more test rows would."""
+        uncertainty = self._known_uncertainty()
+        return bool(uncertainty and uncertainty.mostly_seeds)
 
     def estimate(self, tests: int = 1, inflation: float = 1) -> Estimate:
         """Return the value with its interval. As many intervals as `tests` hold together at 95% (Bonferroni).
@@ -128,6 +143,11 @@ class BootstrapScore(Score):
     def sd(self) -> float:
         return float(self.values.std(ddof=1)) if len(self.replicates) > 1 else math.nan
 
+    @property
+    def by_seed(self) -> list[float]:
+        seeds = np.array([seed for seed, _ in self.replicates])
+        return [float(self.values[seeds == seed].mean()) for seed in np.unique(seeds)]
+
     def paired_with(self, other: Score) -> Self:
         theirs = _replicates_of(other)
         shared = {training: values for training, values in self.replicates.items() if training in theirs}
@@ -149,7 +169,8 @@ class BootstrapScore(Score):
             return None
         outer = len(mean_shifts) // 40
         variance, freedom = self._with_training_variance(shifts, mean_shifts.var())
-        return Uncertainty(variance, freedom, mean_shifts[outer], mean_shifts[-1 - outer])
+        mostly_seeds = len(self.by_seed) > 1 and variance > 2 * mean_shifts.var()
+        return Uncertainty(variance, freedom, mean_shifts[outer], mean_shifts[-1 - outer], mostly_seeds)
 
     def _with_training_variance(self, shifts: np.ndarray, of_rows: float) -> tuple[float, float]:
         """Add the variance between trainings to the rows', and return it with its degrees of freedom."""

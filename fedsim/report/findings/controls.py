@@ -1,13 +1,14 @@
 """What changes the explanations: a finding for each cause, against the control that lacks only that cause."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from fedsim.report.findings.explanations import gap_features
 from fedsim.report.findings.finding import Answer, Conclusion
+from fedsim.report.findings.protocol import learns_from_sums, why_pooled
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard
@@ -49,6 +50,7 @@ CAUSES = {
     ),
 }
 _UNDER_PRIVACY = ("clipping", "noise")
+_OF_LOCAL_STEPS = ("federation", "averaging", "heterogeneity")
 
 
 def effects(setting: Explained) -> dict[str, Effect]:
@@ -56,11 +58,21 @@ def effects(setting: Explained) -> dict[str, Effect]:
     group, by_cause = setting.group, {}
     if len(setting.table("control_pairs")):
         for subject in filter(lambda cause: cause != "local", CAUSES):
-            if len(pairs := setting.table("control_pairs", subject=subject)):
+            if _cannot_show(group, subject):
+                by_cause[subject] = Effect()
+            elif len(pairs := setting.table("control_pairs", subject=subject)):
                 by_cause[subject] = energy_verdict(subject, pairs)
             elif _applies(subject, group):
                 by_cause[subject] = Effect()
     return (by_cause or {"federation": Effect()}) | {"local": _local_effect(setting)}
+
+
+def _cannot_show(group: Group, subject: str) -> str:
+    """Say why the protocol leaves a cause no way to act; empty if it has one.
+
+    A GLM or trees have no other protocol, so there it is a finding that federation changes nothing.
+    """
+    return why_pooled(group) if subject in _OF_LOCAL_STEPS and not learns_from_sums(group) else ""
 
 
 def _applies(subject: str, group: Group) -> bool:
@@ -121,17 +133,44 @@ def conclusions(setting: Explained) -> Iterator[Conclusion]:
             text=_text(setting, subject, effect, shares),
             features=tuple(shares.index),
             name=CAUSES[subject].name,
-            brief="" if math.isnan(effect.effect) else _signed(effect.effect),
+            brief=_brief(setting.group, subject, effect),
+            obstacle=_cannot_show(setting.group, subject),
         )
+
+
+def causes_in_short(conclusions: Sequence[Conclusion]) -> list[str]:
+    """Answer in one sentence what changes the explanations."""
+    names: dict[Answer, dict[str, None]] = {Answer.BEYOND: {}, Answer.WITHIN: {}, Answer.UNDECIDED: {}}
+    for conclusion in conclusions:
+        names[conclusion.verdict][conclusion.name] = None
+    if beyond := list(names[Answer.BEYOND]):
+        several = len({conclusion.group for conclusion in conclusions}) > 1
+        return [
+            f"{capitalised(listed(beyond, len(CAUSES)))}{', in some settings or all' if several else ''}."
+        ]
+    if not names[Answer.UNDECIDED]:
+        return ["Nothing that was measured."]
+    if all(math.isnan(conclusion.estimate.mean) for conclusion in conclusions):
+        return ["That was not measured."]
+    return ["Nothing is shown to, but not all is settled."]
 
 
 def _signed(value: float) -> str:
     return number(round(value, 3) + 0.0, signed=True)
 
 
+def _brief(group: Group, subject: str, effect: Effect) -> str:
+    """Give a cause's effect for a list of many."""
+    if _cannot_show(group, subject):
+        return "this protocol cannot show it"
+    return "" if math.isnan(effect.effect) else _signed(effect.effect)
+
+
 def _text(setting: Explained, subject: str, effect: Effect, shares: pd.Series) -> str:
     """Word a cause's verdict and its evidence."""
     name, measured = CAUSES[subject]
+    if reason := _cannot_show(setting.group, subject):
+        return f"This protocol cannot show an effect of {name}, so there is no verdict: {reason}."
     unknown = f"Whether {name} changes the explanations cannot be told"
     if math.isnan(effect.effect):
         return f"{unknown}: {_obstacle(setting, subject)}."

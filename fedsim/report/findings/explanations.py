@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -154,20 +155,26 @@ class DistanceSeries:
         return self.steps[: next(broken, len(self.steps))]
 
 
+def distances_between(setting: Explained, reference: Explained) -> dict[Any, float]:
+    """Measure the median distance between two federated models' explanations, by seed and fold."""
+    if setting.features != reference.features or setting.group.folds != reference.group.folds:
+        return {}
+    keys = [*REPEAT, "row_id", "explained_class"]
+    ours, theirs = (federated_rows(explained).set_index(keys) for explained in (setting, reference))
+    return {
+        repeat: median_distance(matrix(rows), matrix(theirs.loc[rows.index]))
+        for repeat, rows in ours[ours.index.isin(theirs.index)].groupby(REPEAT)
+    }
+
+
 def _distance_series(
     label: str, reference: Explained, members: Sequence[tuple[float, Explained]]
 ) -> DistanceSeries:
     """Measure how far each member's explanations lie from the reference's, over the seed floor."""
-    keys = [*REPEAT, "row_id", "explained_class"]
-    theirs = federated_rows(reference).set_index(keys)
     floors = reference.medians(reference.seed_floor)
     steps = []
     for value, setting in sorted(members, key=lambda member: -member[0]):
-        distances = {}
-        if setting.features == reference.features and setting.group.folds == reference.group.folds:
-            ours = federated_rows(setting).set_index(keys)
-            for repeat, rows in ours[ours.index.isin(theirs.index)].groupby(REPEAT):
-                distances[repeat] = median_distance(matrix(rows), matrix(theirs.loc[rows.index]))
+        distances = distances_between(setting, reference)
         ratios = [
             np.maximum(distance, _LEAST_DISTANCE) / max(floors[repeat], LEAST_FLOOR)
             for repeat, distance in distances.items()

@@ -37,7 +37,8 @@ class Conclusion(Finding):
     """One entry of findings.json: a finding on one of the registered questions, for one setting and subject.
 
     `text` stands by itself, and says what would settle an undecided one. `metric` names what the estimate
-    measures. In a list of many, `brief` stands for the estimate, and `name` for a subject.
+    measures. In a list of many, `brief` stands for the estimate, and `name` for a subject. `obstacle` says
+    why the protocol cannot show the effect, if it cannot.
     """
 
     group: Group
@@ -47,6 +48,7 @@ class Conclusion(Finding):
     features: tuple[str, ...] = ()
     name: str = ""
     brief: str = ""
+    obstacle: str = ""
 
 
 def remedy(group: Group, estimate: Estimate, room: float) -> str:
@@ -56,6 +58,13 @@ def remedy(group: Group, estimate: Estimate, room: float) -> str:
     hint = " (folds=5 tests every row)" if group.folds == 1 else ""
     seeds = ", or more seeds if they disagree," if len(group.runs) > 1 else ""
     return f"{amount} test rows{hint}{seeds} would settle it."
+
+
+def too_few_seeds(seeds: int) -> str:
+    """Say that the seeds, and not the test rows, leave a question open."""
+    return (
+        f"{seeds} seeds are too few, as they differ by more than the test rows explain. More would settle it."
+    )
 
 
 def margin_text(metric: Metric, margin: float) -> str:
@@ -70,12 +79,18 @@ class Comparison(Finding):
     """A against B. The estimate is A less B, and `sd` its SD over folds and seeds.
 
     `first` is A's score on the folds and seeds that both have, and `margin` the least gap that matters.
+
+    The estimate has its usual 95% interval, which is the one to show. The verdict goes by `joint`, which is
+    widened to hold together with those of the other comparisons. `seeds` is their number, where they limit
+    the interval, and else 0.
     """
 
     metric: Metric
     margin: float
     first: float
     sd: float
+    joint: Estimate
+    seeds: int = 0
 
     @property
     def second(self) -> float:
@@ -86,11 +101,19 @@ class Comparison(Finding):
 def compare(
     first: Score, second: Score, margin: float = 0, tests: int = 1, inflation: float = 1
 ) -> Comparison:
-    """Compare two scores on the same rows. `tests` and `inflation` widen the interval, as in `Score`."""
+    """Compare two scores on the same rows. `tests` and `inflation` make the verdict stricter."""
     difference, metric = first - second, first.metric
-    estimate = difference.estimate(tests, inflation)
-    verdict = judge_difference(estimate, metric.higher_is_better, margin).verdict
-    return Comparison(verdict, estimate, metric, margin, first.paired_with(second).value, difference.sd)
+    joint = difference.estimate(tests, inflation)
+    return Comparison(
+        verdict=judge_difference(joint, metric.higher_is_better, margin).verdict,
+        estimate=difference.estimate(),
+        metric=metric,
+        margin=margin,
+        first=first.paired_with(second).value,
+        sd=difference.sd,
+        joint=joint,
+        seeds=len(difference.by_seed) if difference.limited_by_seeds else 0,
+    )
 
 
 def compare_groups(

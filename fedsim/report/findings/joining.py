@@ -33,7 +33,7 @@ def sweeps(board: Scoreboard) -> list[tuple[str, list[Group]]]:
 
 
 class Gains:
-    """Each client's gain from joining. The intervals hold together over the clients and the settings."""
+    """Each client's gain from joining. The verdicts allow for the number of clients and settings."""
 
     def __init__(self, scored: Scored) -> None:
         self.scored, self.metric = scored, scored.main_metric
@@ -46,7 +46,8 @@ class Gains:
         federated, alone = scores[FEDERATED][self.metric], scores[LOCAL_ONLY][self.metric]
         gain = compare(federated, alone, self.scored.margin(self.metric), self.tests)
         if site.obstacle:  # So few events give no interval that could be trusted.
-            return replace(gain, verdict=Answer.UNDECIDED, estimate=Estimate(gain.estimate.mean))
+            bare = Estimate(gain.estimate.mean)
+            return replace(gain, verdict=Answer.UNDECIDED, estimate=bare, joint=bare)
         return gain
 
     def faults(self, site: Part) -> str:
@@ -98,5 +99,5 @@ def _sentence(setting: Gains, site: Part) -> str:
 
 def joining_from(series: Sequence[Gains], site: Part) -> tuple[float, float]:
     """Find the ε from which a client is ahead on average, and clearly. NaN stands for none."""
-    gains = [setting.of[site.name].estimate.times(setting.metric.sign) for setting in series]
+    gains = [setting.of[site.name].joint.times(setting.metric.sign) for setting in series]
     return break_even([setting.scored.group.epsilon for setting in series], gains)

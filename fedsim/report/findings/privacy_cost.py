@@ -26,7 +26,8 @@ _NOISE_ONLY = (
     "privacy.audit",
     "privacy.colluding",
 )
-_NOT_FEDERATED = ("explain", "central_", "alone", "hooks")
+NOT_FEDERATED = ("explain", "central_", "alone", "hooks")
+"""The starts of the keys that do not bear on the federated model."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def confounders(noisy: Sequence[Group], reference: Group) -> list[str]:
         key: dict.fromkeys(value_text(member.settings.get(key)) for member in noisy)
         for group in noisy
         for key in differences(group, reference)
-        if key not in _NOISE_ONLY and not key.startswith(_NOT_FEDERATED)
+        if key not in _NOISE_ONLY and not key.startswith(NOT_FEDERATED)
     }
     settings, plain = noisy[0].settings, reference.mechanism == "none"
     by_record, local = plain and settings["privacy.unit"] == "record", settings["privacy.trust"] == "local"

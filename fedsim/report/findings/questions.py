@@ -5,11 +5,13 @@ To add a question, write a function from the scoreboard to `Conclusion`s, and gi
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from fedsim.report.findings import axes
 from fedsim.report.findings.audit import audit
 from fedsim.report.findings.calibration import calibration
-from fedsim.report.findings.controls import explanations
+from fedsim.report.findings.controls import causes_in_short, explanations
 from fedsim.report.findings.finding import Answer, Conclusion
 from fedsim.report.findings.joining import joining
 from fedsim.report.findings.privacy_cost import privacy_cost
@@ -26,6 +28,9 @@ class ReportQuestion:
     """A question that reports ask, and the function that answers it.
 
     Any verdict but these becomes undecided. More than `spelt_out` answers are tallied by verdict.
+
+    `lead` answers it in a sentence or a few, ahead of the verdicts. A grid's page opens with only the
+    questions that are `of_a_grid`.
     """
 
     name: str
@@ -33,10 +38,21 @@ class ReportQuestion:
     verdicts: tuple[Answer, ...]
     answer: Callable[[Scoreboard], Iterable[Conclusion]]
     spelt_out: int = 2
+    lead: Callable[[Sequence[Conclusion]], list[str]] | None = None
+    of_a_grid: bool = False
 
 
 _RANKS = (Answer.BETTER, Answer.WORSE, Answer.SAME)
+_of_an_axis = partial(ReportQuestion, verdicts=_RANKS, lead=axes.scores_in_short, of_a_grid=True)
 QUESTIONS = (
+    _of_an_axis("partition", "How does the partition change the scores?", answer=axes.partition),
+    _of_an_axis("mechanism", "How do the mechanisms compare at the same ε?", answer=axes.mechanism),
+    _of_an_axis(
+        "privacy_by_partition",
+        "Does privacy cost more under another partition?",
+        answer=axes.privacy_by_partition,
+        lead=axes.costs_in_short,
+    ),
     ReportQuestion("useful", "Does the federated model beat guessing?", (Answer.YES, Answer.NO), useful),
     ReportQuestion("calibration", "Do its risks match what happened?", (Answer.OK, Answer.OFF), calibration),
     ReportQuestion(
@@ -49,9 +65,14 @@ QUESTIONS = (
         "What changes the model's explanations (SHAP values) beyond chance?",
         (Answer.BEYOND, Answer.WITHIN),
         explanations,
+        lead=causes_in_short,
     ),
     ReportQuestion(
-        "audit", "Does an audit bear out the stated ε?", (Answer.REFUTED, Answer.CONSISTENT), audit
+        "audit",
+        "Does an audit bear out the stated ε?",
+        (Answer.REFUTED, Answer.CONSISTENT),
+        audit,
+        of_a_grid=True,
     ),
 )
 
@@ -71,6 +92,13 @@ class Answered:
     conclusions: list[Conclusion]
 
     @property
+    def lead(self) -> list[str]:
+        """The answer in a sentence or a few; none where the verdicts say it as briefly."""
+        if self.question.lead is None or (self.question.of_a_grid and not self.tallied):
+            return []
+        return self.question.lead(self.conclusions)
+
+    @property
     def in_full(self) -> list[Line]:
         """Every conclusion with its whole text."""
         return [
@@ -88,6 +116,8 @@ class Answered:
         """The conclusions for the first screen: in full, or else their subjects by verdict."""
         if not self.tallied:
             return self.in_full
+        if self.lead and self.question.of_a_grid:  # It has counted the verdicts.
+            return []
         names: dict[Answer, list[str]] = {
             verdict: [] for verdict in (*self.question.verdicts, Answer.UNDECIDED)
         }
@@ -143,5 +173,9 @@ def as_lines(answered: Sequence[Answered]) -> list[str]:
     return [
         line
         for answer in answered
-        for line in (answer.question.title, *(f"  [{verdict}] {text}" for verdict, text in answer.in_short))
+        for line in (
+            answer.question.title,
+            *(f"  {sentence}" for sentence in answer.lead),
+            *(f"  [{verdict}] {text}" for verdict, text in answer.in_short),
+        )
     ]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from fedsim.report.findings.calibration import overall, risks
+from fedsim.report.findings.calibration import Calibration, overall, risks
 from fedsim.report.findings.finding import (
     Answer,
     Comparison,
@@ -12,8 +12,10 @@ from fedsim.report.findings.finding import (
     Finding,
     compare,
     compare_groups,
+    judge_difference,
     margin_text,
     remedy,
+    too_few_seeds,
 )
 from fedsim.report.runs.groups import Group, seed_of
 from fedsim.report.runs.scores import LOSS_MARGIN, Scoreboard, Scored, risk_metric
@@ -21,6 +23,7 @@ from fedsim.report.words import change, in_sentence, level, number, percent
 from fedsim.stats.intervals import Estimate
 from fedsim.tasks.metrics import ACCURACY, LOSS, MAE, RMSE, Metric
 from fedsim.types import CENTRAL, FEDERATED, ModelId
+from fedsim.wording import listed
 
 USELESS_SHARE = 0.1
 """A model that is not shown to beat guessing is useless if it surely gets less of the way to perfect."""
@@ -35,30 +38,48 @@ _CLAUSES = {
 def useful(board: Scoreboard) -> Iterator[Conclusion]:
     """Answer for each setting whether the federated model beats guessing."""
     for group, scored in board.items():
-        if not scored.has(FEDERATED):
-            continue
-        metric, scores = scored.main_metric, scored.scores()
-        guess = scored.guess(metric)
-        # Each fold tests on the others' training rows, so with nothing to learn their luck is shared.
-        inflation = min(group.folds, 2)
-        gap = compare(
-            scores[metric], scores[metric.guessing], tests=scored.settings, inflation=inflation
-        ).estimate
-        gain, little = gap.times(metric.sign), USELESS_SHARE * abs(bool(metric.higher_is_better) - guess)
-        estimate, ending = gap.shifted(guess).within(*metric.range), ""
-        if gain.low > 0:
-            verdict, clause = Answer.YES, "beats guessing"
-        elif gain.high < little:
-            verdict, clause = Answer.NO, "gains little or nothing over guessing"
-        else:
-            verdict, clause = Answer.UNDECIDED, "is not shown to be better than guessing"
-            ending = " " + remedy(group, gain, max(gain.mean, little - gain.mean))
-        text = (
-            f"The federated model {clause}: {in_sentence(metric, estimate)}, where guessing gets "
-            f"{level(metric, guess)}.{_in_plain_terms(scored)}{ending}"
+        if scored.has(FEDERATED):
+            metric = scored.main_metric
+            estimate = scored.estimate(metric)
+            verdict, text = _against_guessing(scored)
+            brief = f"{metric.label} {level(metric, estimate.mean)}"
+            yield Conclusion(verdict, estimate, group=group, metric=metric.name, text=text, brief=brief)
+
+
+def _against_guessing(scored: Scored) -> tuple[Answer, str]:
+    """Judge the federated model against guessing, and word the verdict."""
+    metric, group = scored.main_metric, scored.group
+    score, guess = scored.scores()[metric], scored.guess(metric)
+    # Each fold tests on the others' training rows, so with nothing to learn their luck is shared.
+    gap = compare(
+        score, scored.scores()[metric.guessing], tests=scored.settings, inflation=min(group.folds, 2)
+    )
+    gain, to_perfect = gap.joint.times(metric.sign), abs(bool(metric.higher_is_better) - guess)
+    little, guessing = USELESS_SHARE * to_perfect, f"where guessing gets {level(metric, guess)}"
+    evidence = f"{in_sentence(metric, score.estimate())}, {guessing}.{_in_plain_terms(scored)}"
+    if gain.low > 0:
+        return Answer.YES, f"The federated model beats guessing: {evidence}"
+    # A model that blows up does so by wildly different amounts, which no interval bounds.
+    if gain.mean < -to_perfect:
+        return Answer.NO, f"The federated model is far worse than guessing: {evidence}"
+    if gain.high < 0:
+        return Answer.NO, f"The federated model is worse than guessing: {evidence}"
+    if gain.high < little:
+        return Answer.NO, f"The federated model gains little or nothing over guessing: {evidence}"
+    if gap.seeds:
+        scores = listed([level(metric, value) for value in score.by_seed], 5)
+        return Answer.UNDECIDED, (
+            f"{gap.seeds} seeds are too few to tell whether the federated model beats guessing: their "
+            f"{metric.label} is {scores}, {guessing}. More seeds would settle it."
         )
-        brief = f"{metric.label} {level(metric, estimate.mean)}"
-        yield Conclusion(verdict, estimate, group=group, metric=metric.name, text=text, brief=brief)
+    strict = ""
+    if gap.estimate.times(metric.sign).low > 0:
+        strict = " The verdict is stricter than this interval: it allows for shared rows and other settings."
+    settle = remedy(group, gain, max(gain.mean, little - gain.mean))
+    return (
+        Answer.UNDECIDED,
+        f"The federated model is not shown to be better than guessing: {evidence}{strict} {settle}",
+    )
 
 
 def _in_plain_terms(scored: Scored) -> str:
@@ -93,7 +114,7 @@ class Judgement(Finding):
     clause: str
     notes: str
 
-    def conclusion(self, group: Group, opening: str, subject: float | None = None) -> Conclusion:
+    def conclusion(self, group: Group, opening: str, subject: str | float | None = None) -> Conclusion:
         """Make the entry of findings.json, whose text starts with `opening`."""
         return Conclusion(
             self.verdict,
@@ -123,20 +144,33 @@ def evidence_text(comparison: Comparison) -> str:
 
 def comparison_remedy(group: Group, comparison: Comparison) -> str:
     """Say what would settle an undecided comparison."""
+    if comparison.seeds:
+        return too_few_seeds(comparison.seeds)
     size = abs(comparison.estimate.mean)
-    return remedy(group, comparison.estimate, max(size, comparison.margin - size))
+    settle = remedy(group, comparison.joint, max(size, comparison.margin - size))
+    alone = judge_difference(comparison.estimate, comparison.metric.higher_is_better, comparison.margin)
+    if alone.verdict == Answer.UNDECIDED:
+        return settle
+    return f"Among so many comparisons, that interval may be chance. {settle}"
 
 
-def _compare_for_verdict(scored: Scored, other: Scored, metric: Metric, model: ModelId) -> Comparison:
-    """Compare two models, allowing for the number of settings and of metrics that verdicts go by."""
+def _compare_for_verdict(
+    scored: Scored, other: Scored, metric: Metric, model: ModelId, comparisons: int = 0
+) -> Comparison:
+    """Compare two models, allowing for the number of comparisons and of metrics that verdicts go by."""
     metrics = 2 if scored.group.by_risks else 1
-    return compare_groups(scored, other, metric, model, scored.settings * metrics)
+    return compare_groups(scored, other, metric, model, (comparisons or scored.settings) * metrics)
 
 
-def judge_models(scored: Scored, other: Scored, name: str, model: ModelId = FEDERATED) -> Judgement:
-    """Judge the federated model against a model of `other`, which the sentence calls `name`."""
+def judge_models(
+    scored: Scored, other: Scored, name: str, model: ModelId = FEDERATED, comparisons: int = 0
+) -> Judgement:
+    """Judge the federated model against a model of `other`, which the sentence calls `name`.
+
+    The verdict allows for so many `comparisons`; by default, one for each setting.
+    """
     metric, group = scored.main_metric, scored.group
-    comparison = _compare_for_verdict(scored, other, metric, model)
+    comparison = _compare_for_verdict(scored, other, metric, model, comparisons)
     if math.isnan(comparison.estimate.mean):
         clause = (
             f"cannot be compared with {name}: they share no seed and fold in which {metric.label} is defined"
@@ -147,28 +181,38 @@ def judge_models(scored: Scored, other: Scored, name: str, model: ModelId = FEDE
     clause = f"{verdict_clause(comparison, name)}: {evidence}"
     notes = f" {comparison_remedy(group, comparison)}" if comparison.verdict == Answer.UNDECIDED else ""
     ranking = Judgement(comparison.verdict, comparison.estimate, metric, clause, notes)
-    return _with_risks(ranking, evidence, scored, other, name, model) if group.by_risks else ranking
+    if not group.by_risks:
+        return ranking
+    brier = _compare_for_verdict(scored, other, risk_metric(group), model, comparisons)
+    return _with_risks(ranking, evidence, brier, scored, other, name, model)
 
 
 def worse_risks(scored: Scored, other: Scored, model: ModelId) -> bool:
     """Whether its Brier score is clearly worse: by more than the margin, or with only its own risks off."""
     brier = _compare_for_verdict(scored, other, risk_metric(scored.group), model)
-    gap = brier.estimate
-    ours, theirs = overall(scored), overall(other, model)
+    return _clearly_worse(brier, overall(scored), overall(other, model))
+
+
+def _clearly_worse(brier: Comparison, ours: Calibration, theirs: Calibration) -> bool:
+    gap = brier.joint
     return gap.low > 0 and (gap.mean > brier.margin or ours.verdict == Answer.OFF != theirs.verdict)
 
 
 def _with_risks(
-    ranking: Judgement, evidence: str, scored: Scored, other: Scored, name: str, model: ModelId
+    ranking: Judgement,
+    evidence: str,
+    comparison: Comparison,
+    scored: Scored,
+    other: Scored,
+    name: str,
+    model: ModelId,
 ) -> Judgement:
     """Let calibration worsen or unsettle the verdict on discrimination. It never improves it."""
-    metric = risk_metric(scored.group)
-    comparison = _compare_for_verdict(scored, other, metric, model)
-    gap = comparison.estimate
+    metric, gap = comparison.metric, comparison.estimate
     ours, theirs = overall(scored), overall(other, model)
     brier = f"the {metric.label} differs by {change(metric, gap)}, where less is better"
     our_faults = f" Its {risks(scored.group)} are {ours.faults}." if ours.verdict == Answer.OFF else ""
-    if ranking.verdict != Answer.WORSE and worse_risks(scored, other, model):
+    if ranking.verdict != Answer.WORSE and _clearly_worse(comparison, ours, theirs):
         if ranking.verdict == Answer.BETTER:
             clause = f"ranks rows better than {name} ({evidence}), but gives worse risks: {brier}"
             notes = f"{our_faults} metric={ranking.metric.name} or metric={metric.name} would settle it."
@@ -180,7 +224,7 @@ def _with_risks(
             f"gives worse risks than {name}: {brier}",
             f"{our_faults} It has {evidence}.",
         )
-    if ranking.verdict == Answer.SAME and not gap.high <= comparison.margin:
+    if ranking.verdict == Answer.SAME and not comparison.joint.high <= comparison.margin:
         clause = f"ranks rows as well as {name} ({evidence}), but may give worse risks: {brier}"
         notes = f"{our_faults} {comparison_remedy(scored.group, comparison)}"
         return Judgement(Answer.UNDECIDED, gap, metric, clause, notes)

@@ -69,6 +69,8 @@ class Section:
 
     The findings of an `upfront` section also stand on the page's first screen and in the closing summary,
     after the answers to the questions. `questions` names those of which it gives the detail.
+
+    The blocks of a section that `opens_page` stand above the findings, and its tables in the summary too.
     """
 
     title: str
@@ -76,6 +78,7 @@ class Section:
     blocks: list[Block] = field(default_factory=list)
     upfront: bool = False
     questions: tuple[str, ...] = ()
+    opens_page: bool = False
 
 
 class Shown(NamedTuple):

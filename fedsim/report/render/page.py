@@ -65,6 +65,8 @@ def write_page(
             advance(1)
     if any(view.get("lacks_glyphs") for view in views.values()):
         warnings = [*warnings, _LACKS_GLYPHS]
+    opening = [block for section in sections if section.opens_page for block in section.blocks]
+    first = [answer for answer in answered if answer.question.of_a_grid or not opening]
     template = Environment(
         loader=PackageLoader("fedsim.report.render"),
         autoescape=True,
@@ -75,15 +77,18 @@ def write_page(
     page = template.render(
         title=title,
         lead=lead,
-        answered=answered,
-        sections=sections,
+        opening=opening,
+        first=first,
+        later=[answer for answer in answered if answer not in first],
+        sections=[section for section in sections if not section.opens_page],
         views=views,
         warnings=warnings,
         failed=failed,
     )
     write_json(out / "findings.json", as_json(answered))
     upfront = [finding for section in sections if section.upfront for finding in section.findings]
-    write_bytes(out / SUMMARY, "\n".join([*as_lines(answered), *upfront, ""]).encode())
+    tables = [_as_text(block) for block in opening if isinstance(block, TableBlock)]
+    write_bytes(out / SUMMARY, "\n".join([*tables, *as_lines(first), *upfront, ""]).encode())
     write_bytes(out / PAGE, page.encode())
     _seal(out, files)
     return out / PAGE
@@ -147,6 +152,11 @@ def _table(table: TableBlock, csv: Path, tex: Path) -> dict[str, Any]:
         "wide": sum(len(text) for text in rows[0]) > _WIDE_CHARACTERS if rows else False,
         "collapsed": table.collapsed or len(rows) > _COLLAPSE_ABOVE_ROWS,
     }
+
+
+def _as_text(table: TableBlock) -> str:
+    """Lay a table out for the terminal, below its caption."""
+    return f"{table.caption}\n{table.frame.to_string(index=False)}\n"
 
 
 def _texts(table: TableBlock) -> tuple[list[str], list[list[str]]]:

@@ -198,7 +198,7 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) else settings_key(value)
 
 
-def _phrase(key: str, settings: Mapping[str, Any]) -> str:
+def phrase(key: str, settings: Mapping[str, Any]) -> str:
     """Word one setting for a label; empty if it needs no mention."""
     if key not in settings or (key in BUDGET and settings[key] is None):
         return ""
@@ -222,7 +222,7 @@ def labels(groups: Sequence[Group], without: Iterable[str] = ()) -> list[str]:
     keys = [key for key in varying([group.settings for group in groups]) if key not in set(without)]
     names: list[tuple[str, ...]] = [() for _ in groups]
     for key in sorted(keys, key=lambda key: (key not in chosen, key == "dataset.checksum")):
-        longer = [(*name, _phrase(key, group.settings)) for name, group in zip(names, groups, strict=True)]
+        longer = [(*name, phrase(key, group.settings)) for name, group in zip(names, groups, strict=True)]
         if len(set(longer)) > len(set(names)) or key in BUDGET:
             names = longer
     return [", ".join(filter(None, name)) or ("default" if len(groups) > 1 else "") for name in names]

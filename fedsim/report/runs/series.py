@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedsim.report.runs.groups import BUDGET, MECHANISMS, Group, labels, settings_key, varying
+from fedsim.report.runs.groups import BUDGET, MECHANISMS, Group, labels, phrase, settings_key, varying
 from fedsim.report.words import joined
 
 Named = list[tuple[str, Group]]
@@ -32,6 +32,59 @@ class Panel:
     @property
     def groups(self) -> list[Group]:
         return [*self.plain, *(group for series in self.series for group in series.groups)]
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A group and its baseline, which differ in one key's option.
+
+    `option` is the group's as it is typed, such as "nonuni", and the names are for a reader.
+    """
+
+    group: Group
+    baseline: Group
+    option: str
+    name: str
+    baseline_name: str
+
+
+def contrasts(groups: Sequence[Group], key: str) -> list[Contrast]:
+    """Set each option of a key against the first, among groups that are otherwise alike.
+
+    The first is Uni, or Gaussian. Of one partition at several values, it is the most even: the largest.
+    """
+    pairs, names = [], option_names(groups, key)
+    for _, matched in matched_sets(groups, [key]):
+        first = matched[0].settings[key]
+        baseline = [group for group in matched if group.settings[key] == first][-1]
+        for group in matched:
+            if names[group] != names[baseline]:
+                option = joined(group.settings[key], _arguments(group, groups, key))
+                pairs.append(Contrast(group, baseline, option, names[group], names[baseline]))
+    return pairs
+
+
+def option_names(groups: Sequence[Group], key: str) -> dict[Group, str]:
+    """Name each group's option of a key, with the arguments that tell it from others of that name."""
+    return {group: joined(phrase(key, group.settings), _arguments(group, groups, key)) for group in groups}
+
+
+def _arguments(group: Group, groups: Sequence[Group], key: str) -> str:
+    """Word the arguments of a group's option that vary among the groups with that option."""
+    same = [other.settings for other in groups if other.settings[key] == group.settings[key]]
+    return joined(*(phrase(name, group.settings) for name in varying(same) if _under(name, [key])))
+
+
+def grid_series(groups: Sequence[Group]) -> list[EpsilonSeries]:
+    """Find the rows of a grid: series over ε that differ by data set, partition or mechanism.
+
+    Any other report has none.
+    """
+    all_series = epsilon_series([group for group in groups if not group.at_sites])
+    firsts = [series.groups[0] for series in all_series]
+    crossed = len(apart_by(firsts, ["dataset", "partition", "privacy.mechanism"])) > 1
+    over_epsilon = any(series.reference or len(series.groups) > 1 for series in all_series)
+    return all_series if crossed and over_epsilon else []
 
 
 def epsilon_series(groups: Sequence[Group]) -> list[EpsilonSeries]:

@@ -31,9 +31,7 @@ _MOST_DETAILED = 2
 _MOST_NAMED = 40
 _MOST_PANELS = 8
 _METHOD = "Intervals are 95%, from resampling the client's test rows."
-_TOGETHER = (
-    "Intervals of the gain are widened so that they hold together at 95%, over all clients and settings."
-)
+_TOGETHER = "Intervals are 95%. A verdict needs more, since it allows for the number of clients and settings."
 _VERDICTS = {
     Answer.BETTER: (style.BLACK, ">"),
     Answer.WORSE: (style.VERMILION, "<"),
@@ -126,7 +124,7 @@ def _gains_table(settings: Sequence[Gains]) -> TableBlock:
             )
     caption = (
         "The gain from joining: federated less alone, on the same rows. For a loss, error or Brier score, "
-        f"less is better. The first gain decides. {_METHOD} The first is widened for the number of clients "
+        f"less is better. The first gain decides. {_METHOD} The verdict allows for the number of clients "
         "and settings."
     )
     return tabulate("joining_gain", caption, rows)
@@ -200,7 +198,7 @@ def _sweep_blocks(label: str, series: Sequence[Gains]) -> list[Block]:
     caption = (
         f"the smallest ε, of {tried}, at "
         f"which joining beats training alone in {series[-1].metric.label}. “On average”: it is ahead there "
-        "and at every larger ε. “Clearly”: its whole interval is too."
+        "and at every larger ε. “Clearly”: its whole interval is too, allowing for their number."
     )
     blocks: list[Block] = [tabulate(file_name("joining_epsilon", label), about(label, caption), rows)]
     if shown := [site for site in sites if not site.obstacle][:_MOST_PANELS]:

@@ -50,13 +50,15 @@ _NO_RANGE = {
 }
 
 
-def section(panels: Sequence[Panel], board: Scoreboard) -> Section:
-    """Build the section on choosing ε."""
+def section(panels: Sequence[Panel], board: Scoreboard, in_grid: bool = False) -> Section:
+    """Build the section on choosing ε. A grid has drawn its main score already, and draws no risks."""
     if not panels:
         return Section(_TITLE)
     groups = [group for panel in panels for group in panel.groups]
     deciding = {ACCURACY, BRIER, INTEGRATED_BRIER, *(board[group].main_metric for group in groups)}
     metrics = [metric for metric in compared_metrics(groups) if metric in deciding]
+    if in_grid:
+        metrics = [metric for metric in metrics if metric in (BRIER, INTEGRATED_BRIER)]
     blocks: list[Block] = [_epsilon_figure(panels, board, metric) for metric in metrics]
     blocks += [_ranges_table(panels, board), _cost_table(panels, board)]
     for panel in panels:
@@ -66,7 +68,7 @@ def section(panels: Sequence[Panel], board: Scoreboard) -> Section:
             rounds_table(file_name("privacy_scores", panel.label), title, named, board),
             _panel_curves(panel, board),
         ]
-        for series in panel.series:
+        for series in [] if in_grid else panel.series:
             blocks += risk_figures(
                 "privacy_risk_curves", joined(panel.label, series.label), _curves(panel, series), board
             )

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure as Canvas
 from rich.filesize import decimal
 
 from fedsim.report.findings.finding import Answer, compare_groups
+from fedsim.report.findings.protocol import trained_the_same, why_pooled
 from fedsim.report.findings.scores import judge_models
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, measured, signed, tabulate
@@ -29,6 +30,7 @@ _LEADS = {
     Answer.SAME: "The same",
     Answer.UNDECIDED: "Undecided",
     Answer.UNMEASURED: "Not paired",
+    Answer.UNDEFINED: "No verdict, since these settings cannot show an effect of",
 }
 _TARGET_SHARE = 0.95
 
@@ -70,6 +72,9 @@ def _finding(named: Named, board: Scoreboard) -> str:
     (baseline, first), *others = named
     items = []
     for name, group in others:
+        if trained_the_same(group, first):
+            items.append((Answer.UNDEFINED, name))
+            continue
         gap = judge_models(board[group], board[first], baseline)
         evidence = f" {change(gap.metric, gap.estimate)} in {gap.metric.label}"
         items.append(
@@ -79,7 +84,11 @@ def _finding(named: Named, board: Scoreboard) -> str:
             )
         )
     allowance = ", allowing for their number" if len(others) > 1 else ""
-    return f"strategies against {baseline}{allowance}. {by_verdict(_LEADS, items, 4, ':')}"
+    text = f"strategies against {baseline}{allowance}. {by_verdict(_LEADS, items, 4, ':')}"
+    if any(verdict == Answer.UNDEFINED for verdict, _ in items):
+        reason = why_pooled(first)
+        text += f" Each such strategy trained the same model as {baseline}{f': {reason}' if reason else ''}."
+    return text
 
 
 def _differences_table(label: str, caption: str, named: Named, board: Scoreboard) -> TableBlock:
