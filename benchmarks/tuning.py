@@ -3,7 +3,7 @@
     python benchmarks/tuning.py +experiment=ehms_dp_tuned optimizer.lr=0.02,0.04 rounds=100,200
 
 The test rows of the single split (the publisher's, or a fifth at seed 0) are removed, and a fifth of the
-rest is held out in their place. Commas make a grid.
+rest is held out in their place. Commas make a grid, and each line is the mean over the values of `seed`.
 """
 
 import itertools
@@ -13,6 +13,7 @@ import tempfile
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 import fedsim
 from fedsim.data.dataset import Dataset
@@ -32,21 +33,26 @@ class HeldOut:
         return replace(whole, rows=whole.take(kept), test=None, **parts)
 
 
+def held_out_scores(overrides: list[str]) -> pd.DataFrame:
+    experiment = fedsim.compose(
+        ["folds=1", "central_epochs=0", "explain=none", "alone=false", "report=false", *overrides]
+    )
+    with tempfile.TemporaryDirectory() as output:
+        run = fedsim.run(replace(experiment, dataset=HeldOut(experiment.dataset), output=output))
+        return run.scores.query("model == 'MF'")
+
+
 def main(arguments: list[str]) -> None:
-    choices = [
-        [f"{key}={value}" for value in re.split(r",(?![^\[]*\])", values)]
+    choices = {
+        key: [f"{key}={value}" for value in re.split(r",(?![^\[]*\])", values)]
         for key, _, values in (argument.partition("=") for argument in arguments)
-    ]
-    for overrides in itertools.product(*choices):
-        experiment = fedsim.compose(
-            ["folds=1", "central_epochs=0", "explain=none", "alone=false", "report=false", *overrides]
-        )
-        with tempfile.TemporaryDirectory() as output:
-            run = fedsim.run(replace(experiment, dataset=HeldOut(experiment.dataset), output=output))
-            scores = run.scores.query("model == 'MF'")
-        varied = " ".join(each for each, options in zip(overrides, choices, strict=True) if len(options) > 1)
+    }
+    seeds = choices.pop("seed", ["seed=0"])
+    for overrides in itertools.product(*choices.values()):
+        scores = pd.concat([held_out_scores([*overrides, seed]) for seed in seeds])
+        varied = [word for word, options in zip(overrides, choices.values(), strict=True) if len(options) > 1]
         means = scores.filter(["accuracy", "f1_macro", "loss", "auroc", "calibration_slope"]).mean()
-        print(varied, *(f"{name} {mean:.3f}" for name, mean in means.items()), sep="  ", flush=True)
+        print(" ".join(varied), *(f"{name} {mean:.3f}" for name, mean in means.items()), sep="  ", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,9 @@ defaults:
 
 stop_on: test
 
+model:
+  init: torch
+
 partition:
   separate_test_draw: true
 

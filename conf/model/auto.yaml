@@ -3,6 +3,7 @@ _target_: auto
 hidden: auto
 dropout: auto
 activation: auto
+init: auto
 channels: auto
 normalise: auto
 components: auto

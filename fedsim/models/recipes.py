@@ -12,7 +12,7 @@ from fedsim.privacy.settings import Privacy
 Recipe = dict[str, Any]
 """Values by dotted key."""
 IMAGE_SETS = ("mnist", "fashion_mnist", "femnist")
-_PUBLISHED = ("breast_cancer", "digits", "ehms", *IMAGE_SETS)
+PUBLISHED = ("breast_cancer", "digits", "ehms", *IMAGE_SETS)
 WITHOUT_LOCAL_STEPS: Recipe = {
     "optimizer.name": "sgd",
     "optimizer.lr": 1.0,
@@ -50,7 +50,7 @@ class Situation:
     @property
     def own_data(self) -> bool:
         """Whether the rows are the user's, and not those of a published data set."""
-        return self.dataset not in _PUBLISHED
+        return self.dataset not in PUBLISHED
 
     @property
     def records(self) -> int:

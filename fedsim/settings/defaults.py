@@ -19,6 +19,7 @@ from fedsim.models.recipes import (
 )
 
 _MODELS = {
+    "digits": "logistic",
     "ehms": "ehms_mlp",
     "mnist": "mnist_cnn",
     "fashion_mnist": "mnist_cnn",
@@ -30,12 +31,9 @@ _MOST_SITES_IN_TURN = 8
 _LARGE_ROW = 700
 
 
-def default_model(dataset: str, clips_examples: bool, general: str = "mlp") -> str:
-    """The model of a published study, or else the `general` one.
-
-    Under per-example clipping the EHMS study's deep, narrow network learns only the commonest class.
-    """
-    return "mlp" if dataset == "ehms" and clips_examples else _MODELS.get(dataset, general)
+def default_model(dataset: str, kind: str) -> str:
+    """Name the model of a built-in data set, or else the one for its kind of rows."""
+    return _MODELS.get(dataset, "near_linear" if kind == "table" else "mlp")
 
 
 def recipe_for(situation: Situation, family: type[Family]) -> Recipe:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from fedsim.errors import StoreError
 from fedsim.models.neural.family import NETWORKS
+from fedsim.models.recipes import PUBLISHED
 from fedsim.settings.defaults import default_model
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import family_class
@@ -32,29 +33,34 @@ def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str])
     if not is_auto(model.target):
         return Plugin(model.target, **arguments)
 
-    is_plain_table = dataset.kind == "table" and not arguments
-    usual = default_model(dataset.name, False, "near_linear" if is_plain_table else "mlp")
+    usual = _usual_model(experiment, dataset, bool(arguments))
     # The other families refuse some keys before the model is chosen, so the user has to name them.
     if stored and stored.target in NETWORKS:
         if stored.target != usual:
             notices.append(f"The start weights are those of model={stored.target}, so the study trains that.")
         return Plugin(stored.target, **{**stored.arguments, **arguments})
     # One start must fit all models, so with one the federated model cannot be another than the central.
-    if experiment.start or not privacy.enabled:
+    clips_examples = privacy.enabled and privacy.unit == "record"
+    if usual != "near_linear" or dataset.name in PUBLISHED or experiment.start or not clips_examples:
         return Plugin(usual, **arguments)
+    notices.append(
+        "Under privacy the federated model is centred_logistic, for which the private defaults are made, and "
+        "not near_linear. The central and local-only models stay near_linear. Give model=NAME to choose one "
+        "for all."
+    )
+    return Plugin("centred_logistic")
 
-    clips_examples = privacy.unit == "record"
-    if clips_examples and is_plain_table:
-        target = "centred_logistic"
-    else:
-        target = default_model(dataset.name, clips_examples)
-    if target != usual:
-        notices.append(
-            f"Under privacy the federated model is {target}, for which the private defaults are made, and "
-            f"not {usual}. The central and local-only models stay {usual}. Give model=NAME to choose one for "
-            "all."
-        )
-    return Plugin(target, **arguments)
+
+def _usual_model(experiment: Experiment, dataset: "Dataset", has_arguments: bool) -> str:
+    """Name the model that `model=auto` stands for without privacy."""
+    model = default_model(dataset.name, dataset.kind)
+    # The two simplest have no widths, dropout or activation to set.
+    if has_arguments and model in ("near_linear", "logistic"):
+        return "mlp"
+    # FedPer keeps the last layer at each client, and shares those below it.
+    if model == "logistic" and Plugin.of(experiment.personal or "none").target == "fedper":
+        return "mlp"
+    return model
 
 
 def start_model(experiment: Experiment) -> Plugin | None:

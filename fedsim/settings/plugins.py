@@ -52,7 +52,7 @@ BUILT_IN = {
         "mlp": "fedsim.models.neural.architectures.mlp.mlp",
         "ehms_mlp": "fedsim.models.neural.architectures.mlp.ehms_mlp",
         "logistic": "fedsim.models.neural.architectures.mlp.logistic",
-        "centred_logistic": "fedsim.models.neural.architectures.mlp.centred_logistic",
+        "centred_logistic": "fedsim.models.neural.architectures.mlp.logistic",
         "glm": "fedsim.models.glm.family.Glm",
         "trees": "fedsim.models.trees.family.Trees",
         "stumps": "fedsim.models.trees.family.Stumps",

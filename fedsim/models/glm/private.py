@@ -7,7 +7,7 @@ import numpy as np
 from fedsim.explain.attributions import Explainer
 from fedsim.models.family import ModelSpec
 from fedsim.models.glm.model import linear_explainer
-from fedsim.models.neural.architectures.mlp import centred_logistic
+from fedsim.models.neural.architectures.mlp import logistic
 from fedsim.models.neural.build import load_weights, weights_of
 from fedsim.models.neural.model import NeuralModel
 from fedsim.runtime.seeds import seeded_globals
@@ -25,6 +25,6 @@ class CentredLinear(NeuralModel):
 def centred_linear(spec: ModelSpec, generator: np.random.Generator) -> CentredLinear:
     """Make the linear model that trains under privacy, with the spec's fitted weights."""
     with seeded_globals(generator):
-        module = centred_logistic(spec.input_shape, spec.task.model_arguments["n_outputs"])
+        module = logistic(spec.input_shape, spec.task.model_arguments["n_outputs"])
     load_weights(module, weights_of(module) | spec.fitted)
     return CentredLinear(module, spec)

@@ -76,6 +76,12 @@ class NearLinear(Network):
         yield optimizer("sgd", rounded(rate), batch_size, momentum, rounded(penalty)) | {"rate of adam": 0.01}
 
 
+class EhmsMlp(Network):
+    """The deep, narrow network of the SHAP study."""
+
+    arguments: ClassVar = {"init": one_of("mirrored", "torch")}
+
+
 class Logistic(Network):
     """Logistic regression, trained by gradient steps."""
 
@@ -110,6 +116,7 @@ class CentredLogistic(Logistic):
         length = min(0.2 / noise if noise else math.inf, rows / 8)
         yield sgd(rounded(min(0.6, length * (1 - momentum) / steps)), None, momentum) | {
             "rounds": rounds,
+            "local_epochs": 1,
             "balance_classes": False,
             "privacy.clip": round(clip, 1),
             "privacy.half_weight": round(min(rows / clients, 400 * multiplier**2)),
@@ -245,7 +252,7 @@ class Whitened(Scattering):
 NETWORKS: dict[str, type[Network]] = {
     "near_linear": NearLinear,
     "mlp": Network,
-    "ehms_mlp": Network,
+    "ehms_mlp": EhmsMlp,
     "logistic": Logistic,
     "centred_logistic": CentredLogistic,
     "mnist_cnn": Cnn,

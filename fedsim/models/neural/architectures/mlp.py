@@ -42,25 +42,44 @@ def near_linear(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     return model
 
 
-def ehms_mlp(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """Build the network of Trindade et al."""
-    return _stack(input_shape, (40, 40, 20, 10, 10, 10, 10), (0.2, 0.2, 0, 0, 0, 0, 0), "relu", n_outputs)
+def ehms_mlp(input_shape: tuple[int, ...], n_outputs: int, init: str = "mirrored") -> nn.Module:
+    """Build the network of Trindade et al. With `init="torch"` it starts as theirs does."""
+    model = _stack(input_shape, (40, 40, 20, 10, 10, 10, 10), (0.2, 0.2, 0, 0, 0, 0, 0), "relu", n_outputs)
+    if init == "mirrored":
+        _start_linear(model)
+    return model
+
+
+def _start_linear(model: nn.Sequential) -> None:
+    """Set a ReLU network's weights so that it starts as a linear function (Balduzzi et al., 2017).
+
+    Half of a layer's units get an orthogonal matrix W and the others -W. The next layer takes their
+    difference, and relu(z) - relu(-z) = z. From torch's start a deep, narrow network dies under clipping.
+    """
+    layers = [layer for layer in model if isinstance(layer, nn.Linear)]
+    for layer in layers:
+        is_first, is_last = layer is layers[0], layer is layers[-1]
+        rows = layer.out_features if is_last else layer.out_features // 2
+        columns = layer.in_features if is_first else layer.in_features // 2
+        weight = nn.init.orthogonal_(torch.empty(rows, columns))
+        if not is_first:
+            weight = torch.cat([weight, -weight], dim=1)
+        if not is_last:
+            weight = torch.cat([weight, -weight], dim=0)
+        with torch.no_grad():
+            layer.weight.copy_(weight)
+            layer.bias.zero_()
 
 
 def logistic(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """Build logistic regression; with more than two classes, a linear softmax."""
-    return _stack(input_shape, (), (), "relu", n_outputs)
+    """Build logistic regression with zero weights; with more than two classes, a linear softmax.
 
-
-def centred_logistic(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
-    """Build `logistic` with zero weights.
-
-    A study centres its rows, and starts its intercept at the base rates.
+    The loss is convex, so random weights would only be noise that a few private steps cannot undo.
     """
-    layer = nn.Linear(prod(input_shape), n_outputs)
-    nn.init.zeros_(layer.weight)
-    nn.init.zeros_(layer.bias)
-    return nn.Sequential(layer)
+    model = _stack(input_shape, (), (), "relu", n_outputs)
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    return model
 
 
 def _stack(
