@@ -11,6 +11,7 @@ import pandas as pd
 from fedsim.analyses import privacy_spent  # noqa: F401 - its statement must be listed, and made, first
 from fedsim.analyses.analysis import Analysis, TrainedFold, listed_analysis
 from fedsim.analyses.replay import Replay, replay
+from fedsim.federation.flower.strategies import build_strategy, client_rule, nested_strategies
 from fedsim.federation.loop import Observation, run_rounds
 from fedsim.models.family import PROBE, AuditedModel
 from fedsim.privacy import noise_fit
@@ -18,6 +19,8 @@ from fedsim.privacy.audit import CONFIDENCE, best_bound, membership_roc, shown_e
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import WITHOUT_FAULTS
+from fedsim.settings.experiment import Experiment
+from fedsim.settings.plugins import Plugin
 from fedsim.store.records import storable
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold, Encodings
@@ -90,7 +93,7 @@ def audit(encodings: Encodings, trainings: Trainings, workspace: Workspace) -> A
     # Faults only cut a release short or process it, and would hide a leak from the canaries.
     faultless = encoded.with_settings(**WITHOUT_FAULTS)
     faultless = replace(faultless, fold=encoded.fold.with_one_row_a_record())  # A canary is a whole record.
-    guessed = jobs.once("audit-canaries", partial(_canary_scores, faultless, workspace))
+    guessed = jobs.once("audit-canaries", partial(_canary_scores, _with_stock_strategy(faultless), workspace))
     bound = best_bound(guessed.coins, guessed.scores, plan.settings.delta)
     attacked = {"private": reported, "non-private": None} if plan.multiplier else {"non-private": reported}
     attacks, curves = [], []
@@ -110,6 +113,20 @@ def audit(encodings: Encodings, trainings: Trainings, workspace: Workspace) -> A
     replaying = partial(replay, faultless, trainings[FEDERATED][0], workspace)
     replayed = jobs.once("audit-replay", replaying) if plan.multiplier else None
     return AuditResult(about.pop("epsilon"), about, replayed, pd.concat(curves, ignore_index=True))
+
+
+def _with_stock_strategy(encoded: EncodedFold) -> EncodedFold:
+    """Put FedAvg in place of a strategy with a user's code.
+
+    That code may name a layer, and the canaries' model has other names. ε does not rest on it.
+    """
+    experiment, start = encoded.design.experiment, encoded.start(encoded.model, 0, warm=False)
+    shared = encoded.model.layout(start).shared_of(start)
+    strategy = build_strategy(experiment.strategy, shared, experiment.clients)
+    parts = [*nested_strategies(strategy), client_rule(strategy)]
+    if all(type(part).__module__.startswith(("flwr.", "fedsim.")) for part in parts if part is not None):
+        return encoded
+    return encoded.with_settings(strategy=Plugin.of(Experiment.strategy))
 
 
 def _plant(encoded: EncodedFold, clients: list[Rows]) -> tuple[np.ndarray, np.ndarray]:

@@ -38,6 +38,7 @@ class ClientProgram:
     layout: WeightLayout
     sent: tuple[str, ...]
     local_epochs: int
+    batch_size: int | None = None
     keeps_optimizer: bool = True
     momentum: float = 0.0
     stragglers: Stragglers | None = None
@@ -93,7 +94,7 @@ class Client:
         """
         program, data = self.program, self.data
         server_round, rows, steps = int(config[ROUND]), data.size, program.privacy
-        work = asked_workload(config, server_round, program.local_epochs, steps)
+        work = asked_workload(config, server_round, program.local_epochs, program.batch_size, steps)
         if program.stragglers:
             work = program.stragglers.finished(work, data.client, server_round, rows)
         if steps.count:

@@ -44,6 +44,7 @@ class Round:
     validation: dict[str, float]
     traffic: Traffic | None
     train_loss: float | None = None
+    strategy_metrics: dict[str, float] = field(default_factory=dict)
 
 
 @storable
@@ -79,7 +80,8 @@ class Rounds:
 class Learner(Protocol):
     """A federation, or one set of rows. A snapshot is a record of all that it keeps between rounds.
 
-    One that may tell its last round's mean loss on the training rows has an attribute `train_loss`.
+    One that may tell its last round's mean loss on the training rows has an attribute `train_loss`, and
+    one with a strategy has `strategy_metrics`.
     """
 
     def begin(self, weights: ArrayDict) -> ArrayDict:
@@ -150,7 +152,8 @@ def run_rounds(
             validation, merit = stopping.judge(weights) if stopping else ({}, None)
             validation = validate(weights) if validate else validation
             scores, train_loss = measure(weights) if measure else {}, getattr(learner, "train_loss", None)
-            done.history.append(Round(server_round, scores, validation, traffic, train_loss))
+            from_strategy = getattr(learner, "strategy_metrics", {})
+            done.history.append(Round(server_round, scores, validation, traffic, train_loss, from_strategy))
             if done.kept_merit is None or merit > done.kept_merit:
                 done.weights, done.kept_round, done.kept_merit = weights, server_round, merit
             rounds_since_kept = server_round - done.kept_round

@@ -206,14 +206,21 @@ class BoundRule:
 
     def edit(self, method: str, model: nn.Module) -> tuple[ArrayDict, Any]:
         """Call `begin` or `finish`, and return the model's weights afterwards and the method's result."""
-        from fedsim.models.neural.build import trainable, weights_of  # It imports torch.
+        from fedsim.models.neural.build import trainable, weights_of  # They import torch.
+        from fedsim.models.neural.torch_compat import count_hooks
 
-        trained = list(trainable(model))
+        trained, hooks = list(trainable(model)), count_hooks(model)
         returned = getattr(self.rule, method)(model, self.turn)
         if method == "begin" and list(trainable(model)) != trained:
             raise SettingsError(
                 f"{type(self.rule).__name__}.begin changes which parameters train, and only their values "
                 "carry over to the training. To hold one still, set its .grad to None in `gradients`."
+            )
+        if method == "begin" and count_hooks(model) > hooks:
+            raise SettingsError(
+                f"{type(self.rule).__name__}.begin sets a hook, which would never run: only the weights' "
+                "values carry over to the training. Edit gradients in `gradients`, and the loss in `losses` "
+                "or `penalty`."
             )
         return weights_of(model), returned
 

@@ -65,16 +65,36 @@ def effective_steps(steps: int, earlier: int, momentum: float) -> float:
     return (steps - carried) / (1 - momentum)
 
 
-def asked_workload(
-    config: Mapping[str, Any], server_round: int, local_epochs: int, privacy: ClientSteps
-) -> Workload:
-    """Read a turn's workload from the strategy's config, and refuse what privacy does not allow.
+def _asked(config: Mapping[str, Any], *names: str) -> Any:
+    """Read a setting from the strategy's config under any of its names, or give None.
 
     Flower's examples spell the keys with hyphens too.
     """
-    epochs = config.get("local_epochs", config.get("local-epochs", local_epochs))
-    epochs = whole("local_epochs in the strategy's config", epochs)
-    lr = number("lr in the strategy's config", config["lr"], ends="[)") if "lr" in config else None
+    given = {key: value for key, value in config.items() if key.replace("-", "_") in names}
+    values = list(given.values())
+    if any(value != values[0] for value in values[1:]):
+        raise SettingsError(f"The strategy's config gives one setting twice, as {given}. Keep one of them.")
+    return values[0] if values else None
+
+
+def asked_workload(
+    config: Mapping[str, Any],
+    server_round: int,
+    local_epochs: int,
+    batch_size: int | None,
+    privacy: ClientSteps,
+) -> Workload:
+    """Read a turn's workload from the strategy's config, and refuse what the client cannot heed."""
+    epochs = _asked(config, "local_epochs", "epochs")
+    epochs = local_epochs if epochs is None else whole("local_epochs in the strategy's config", epochs)
+    if (lr := _asked(config, "lr", "learning_rate")) is not None:
+        lr = number("lr in the strategy's config", lr, ends="[)")
+    if (asked_size := _asked(config, "batch_size")) not in (None, batch_size):
+        raise SettingsError(
+            f"The strategy's config sets batch_size={asked_size}, but clients keep one batch size throughout, "
+            f"which is {batch_size or 'all their rows'}. Give it as optimizer.batch_size={asked_size}, or take "
+            "the key out of the config."
+        )
     if privacy.sends_sum and (lr is not None or epochs != local_epochs):
         raise SettingsError(
             f"The strategy's config sets {'local_epochs' if lr is None else 'lr'}, but these clients take no "
@@ -88,5 +108,5 @@ def asked_workload(
         )
     # Noise is drawn by the epoch's number, so private turns must never share one.
     stride = local_epochs if privacy.sgd else epochs
-    proximal_mu = float(config.get("proximal_mu", config.get("proximal-mu", 0)))
+    proximal_mu = float(_asked(config, "proximal_mu") or 0)
     return Workload((server_round - 1) * stride, epochs, lr, proximal_mu)

@@ -73,11 +73,12 @@ def refuse_idle_keys(experiment: Experiment) -> None:
     model, family, explain = Plugin.of(experiment.model), family_class(experiment.model), experiment.explain
     if experiment.start and family.why_no_start:
         raise SettingsError(f"start cannot apply to model={model.name}, {family.why_no_start}. Leave it out.")
-    if explain and explain.method != Explain.method and family.has_exact_shap:
-        raise SettingsError(
-            f"explain.method={explain.method} cannot apply to model={model.name}, whose SHAP values are "
-            "exact. Leave explain.method out."
-        )
+    for key in ("method", "samples"):
+        if explain and family.has_exact_shap and (value := getattr(explain, key)) != getattr(Explain(), key):
+            raise SettingsError(
+                f"explain.{key}={value} cannot apply to model={model.name}, whose SHAP values are exact. "
+                f"Leave explain.{key} out."
+            )
     if not learns_from_sums(experiment):
         return
     for key, (only, reason) in _IDLE.items():

@@ -24,6 +24,11 @@ def check_settings(experiment: Experiment) -> None:
         raise SettingsError(
             "explain.private_importance is paid from the privacy budget: give privacy.epsilon."
         )
+    if experiment.privacy.audit and not experiment.privacy.enabled:
+        raise SettingsError(
+            "privacy.audit tests a stated ε, and this study has none. Give privacy.epsilon; with "
+            "privacy.epsilon=inf the audit attacks a model without noise."
+        )
     partitioner_of(chosen_partition(experiment, False, []))
     model = Plugin.of(experiment.model)
     if is_auto(model.target) or model.is_built_in("model"):

@@ -348,7 +348,8 @@ def check_module(encoded: EncodedFold) -> list[str]:
         lazy = isinstance(dataset.rows, LazyRows)
         extremes = dataset.rows.extremes if lazy else (dataset.rows.min(), dataset.rows.max())
         module_checks.check_tokens(module, name, x[:2], extremes)
-    warnings = module_checks.check_ending(module, name, encoded.task, x)
+    module_checks.check_ending(module, name, x)
+    warnings = []
     if explain and explain.method in ("expected_gradients", "gradient"):
         blind = encoded.encoder.to_columns(module_checks.without_gradient(module, x)[None])[0]
         if names := [f"'{dataset.features[place]}'" for place in np.flatnonzero(blind)]:

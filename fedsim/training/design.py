@@ -13,6 +13,7 @@ from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.splitters import SPLITTERS, STOPPING_SHARE, split_folds
 from fedsim.federation.pace import Pace
 from fedsim.federation.sampling import Cohorts
+from fedsim.models.family import Centring
 from fedsim.partition.partitioner import partition_rows
 from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.groups import Records
@@ -139,6 +140,12 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
     if experiment.model.is_built_in("model"):  # Its arguments may come from a start's run.
         check_arguments(experiment.model)
     check_input(experiment.model, dataset.row_shape, experiment.privacy.enabled)
+    centring = family_class(experiment.model).centring(experiment.privacy.enabled)
+    if centring in (Centring.TABLE, Centring.STEPS) and dataset.kind != "table":
+        raise SettingsError(
+            f"The model {experiment.model.name} centres and scales a table's columns here, and these rows are "
+            "to stay as they are. Give them as Arrays without scale=False, or take model=logistic."
+        )
     if not family_class(experiment.model).cuts_outliers and isinstance(dataset.preparation, TablePreparation):
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))
     task = dataset.task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)

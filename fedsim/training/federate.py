@@ -76,6 +76,7 @@ class Federation:
             layout=layout,
             sent=tuple(server_step.sums_like(shared) if server_step else shared),
             local_epochs=experiment.local_epochs,
+            batch_size=optimizer.batch_size,
             keeps_optimizer=optimizer.keep_state,
             momentum=optimizer.momentum,
             stragglers=stragglers if stragglers.share else None,

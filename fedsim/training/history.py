@@ -29,7 +29,9 @@ def history_row(design: Design, fold: int, model: ModelId, done: Round) -> Histo
     if not design.plan.enabled:
         row["train_loss"] = done.train_loss
     row |= {name: getattr(done.traffic, name, None) for name in _TRAFFIC}
-    return row | ({"clip": done.traffic.clip} if done.traffic and done.traffic.clip else {})
+    if done.traffic and done.traffic.clip:
+        row["clip"] = done.traffic.clip
+    return row | done.strategy_metrics
 
 
 def history_table(design: Design, fold: int, model: ModelId, history: Sequence[Round]) -> pd.DataFrame:

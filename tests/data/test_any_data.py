@@ -149,18 +149,34 @@ def test_a_mistake_is_named_before_training(quick, settings, message):
         prepare(quick(**settings))
 
 
-def test_a_softmax_and_an_embedded_feature_get_their_warnings(quick):
+@pytest.mark.parametrize("ending", [nn.Softmax(1), nn.Sigmoid()])
+def test_a_model_that_ends_in_probabilities_is_refused(quick, ending):
+    with pytest.raises(FedsimError, match=f"Remove the {type(ending).__name__}"):
+        prepare(quick(model=lambda: nn.Sequential(nn.Linear(30, 2), ending)))
+
+
+@pytest.mark.parametrize(
+    ("model", "privacy"),
+    [("centred_logistic", Privacy()), ("glm", Privacy(epsilon=5)), ("trees", Privacy(epsilon=5))],
+)
+def test_a_model_that_centres_refuses_rows_that_stay_unscaled(quick, model, privacy):
+    data = Arrays(TOKENS[:, :3].astype(float), Y, scale=False)
+    with pytest.raises(FedsimError, match="without scale=False, or take model=logistic"):
+        prepare(quick(dataset=data, model=model, privacy=privacy))
+
+
+def test_an_embedded_feature_gets_its_warning(quick):
     class Mixed(nn.Module):
         def __init__(self):
             super().__init__()
             self.ward, self.last = nn.Embedding(20, 2), nn.Linear(1, 2)
 
         def forward(self, x):
-            return (self.ward(x[:, 0].long()) + self.last(x[:, 1:2])).softmax(1)
+            return self.ward(x[:, 0].long()) + self.last(x[:, 1:2])
 
     data = Arrays(TOKENS[:, :3].astype(float), Y, scale=False, features=["ward", "age", "unused"])
-    softmax, blind = prepare(quick(dataset=data, model=Mixed, explain=FEW)).warnings
-    assert "ends in a Softmax" in softmax and "uses 'ward' through an embedding" in blind
+    [blind] = prepare(quick(dataset=data, model=Mixed, explain=FEW)).warnings
+    assert "uses 'ward' through an embedding" in blind
 
 
 @pytest.mark.parametrize("privacy", [Privacy(), Privacy(epsilon=5), Privacy(epsilon=5, unit="client")])

@@ -83,13 +83,12 @@ class MessageBridge(Strategy):
         for failure in failures:
             asked = Message(RecordDict(), getattr(failure, "client", 0), MessageType.TRAIN)
             replies.append(Message(Error(DROPPED, str(failure)), reply_to=asked))
-        arrays, _ = self.strategy.aggregate_train(server_round, replies)
-        return None if arrays is None else self._parameters(arrays), {}
+        arrays, metrics = self.strategy.aggregate_train(server_round, replies)
+        return None if arrays is None else self._parameters(arrays), dict(metrics or {})
 
     def aggregate_evaluate(self, server_round: int, results: list, failures: list) -> tuple[None, dict]:
         replies = [self._reply(proxy, result, result.metrics, {}) for proxy, result in results]
-        self.strategy.aggregate_evaluate(server_round, replies)
-        return None, {}
+        return None, dict(self.strategy.aggregate_evaluate(server_round, replies) or {})
 
     def _record(self, parameters: Parameters) -> ArrayRecord:
         arrays = parameters_to_ndarrays(parameters)

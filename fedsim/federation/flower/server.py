@@ -1,9 +1,10 @@
 """The server's round: the strategy configures it, the clients reply, the strategy aggregates."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -102,6 +103,12 @@ def _mean_train_loss(results: list) -> float | None:
     return float(np.average(losses, weights=sizes)) if sum(sizes) else None
 
 
+def _numbers(prefix: str, metrics: Mapping[str, Any] | None, loss: float | None = None) -> dict[str, float]:
+    """Name the numbers among what a strategy returned, as columns of the history."""
+    returned = {"loss": loss, **(metrics or {})}
+    return {f"{prefix}_{name}": float(value) for name, value in returned.items() if isinstance(value, Real)}
+
+
 class Server:
     """Runs a strategy's rounds over a Flower Grid, which is its only way to the clients."""
 
@@ -121,6 +128,8 @@ class Server:
         self._replies: list = []
         self._count = 0.0
         self.train_loss: float | None = None
+        self.strategy_metrics: dict[str, float] = {}
+        """The numbers that the strategy returned in the last round."""
         self.clip = self._privacy.follow.first if self._privacy.follow else None
         """The next round's, where it is adaptive."""
 
@@ -134,6 +143,7 @@ class Server:
 
     def advance(self, weights: ArrayDict, server_round: int) -> tuple[ArrayDict, Traffic]:
         """Run one round: configure it, collect the clients' replies, aggregate and evaluate."""
+        self.strategy_metrics = {}
         if isinstance(step := self._program.server_step, StagedStep):
             return self._advance_in_stages(step, weights, server_round)
         with seeded_globals(self._draws(server_round)):
@@ -211,7 +221,9 @@ class Server:
             rows = sum(program.sizes[proxy.node_id] for proxy, _ in results)
             draws = generator(program.secret, "server's count noise", program.cohorts.fold, server_round)
             self.clip = follow(clip, self._count, rows, draws)
-        return self.strategy.aggregate_fit(server_round, results, failures)[0]
+        aggregated, metrics = self.strategy.aggregate_fit(server_round, results, failures)
+        self.strategy_metrics |= _numbers("strategy_fit", metrics)
+        return aggregated
 
     def _without_counts(self, results: list) -> list:
         """Take the adaptive clip's count off the end of each reply, and keep their sum.
@@ -343,7 +355,8 @@ class Server:
     def _evaluate(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> None:
         """Run the strategy's evaluation at the server, and on the clients if it uses their scores."""
         parameters = self._parameters(weights)
-        self.strategy.evaluate(server_round, parameters)
+        loss, metrics = self.strategy.evaluate(server_round, parameters) or (None, None)
+        self.strategy_metrics |= _numbers("strategy_server", metrics, loss)
         if self._evaluates and (chosen := self.strategy.configure_evaluate(server_round, parameters, cohort)):
             instructions = self._with_round_config(chosen, weights, server_round)
             replies = self._ask_for_scores(instructions, server_round)
@@ -351,7 +364,8 @@ class Server:
                 (self._proxies[reply.metadata.src_node_id], compat.unpack_evaluate(reply.content))
                 for reply in replies
             ]
-            self.strategy.aggregate_evaluate(server_round, results, [])
+            loss, metrics = self.strategy.aggregate_evaluate(server_round, results, []) or (None, None)
+            self.strategy_metrics |= _numbers("strategy_evaluate", metrics, loss)
 
     def _training_loss(self, server_round: int, parameters: list, config: dict) -> tuple[float, dict]:
         """Average the loss over all clients' training rows, as an `evaluate_fn` for QFedAvg."""

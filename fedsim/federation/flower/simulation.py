@@ -62,6 +62,10 @@ class Simulation:
     def train_loss(self) -> float | None:
         return self.server.train_loss
 
+    @property
+    def strategy_metrics(self) -> dict[str, float]:
+        return self.server.strategy_metrics
+
     def client_states(self) -> list[ClientState]:
         """Return each client's state, which only a simulation can look at."""
         return [state_in(records) for records in self._grid.states]

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fedsim.errors import SettingsError
 from fedsim.models.neural.inference import evaluating
-from fedsim.tasks.task import Task
 
 _RESHAPING = ("Squeeze", "Unsqueeze", "View", "Reshape", "Select", "Slice", "Alias", "Clone", "UnsafeView")
 _MOST_TRIED = 50
@@ -22,16 +21,15 @@ def _last_operation(outputs: Tensor) -> str:
     return step.name().partition("Backward")[0] if step else ""
 
 
-def check_ending(module: nn.Module, name: str, task: Task, x: np.ndarray) -> list[str]:
-    """Warn of a model that ends in a Sigmoid or Softmax, and refuse it if its output is one logit."""
+def check_ending(module: nn.Module, name: str, x: np.ndarray) -> None:
+    """Refuse a model that ends in a Sigmoid or Softmax."""
     with evaluating(module):
         outputs = module(torch.tensor(x))
-    if (step := _last_operation(outputs)) not in ("Sigmoid", "Softmax"):
-        return []
-    cause = f"The model {name} ends in a {step}, but fedsim takes its outputs as they would be before one"
-    if task.name == "classification" and outputs[0].numel() == 1:
-        raise SettingsError(f"{cause}: as logits. Every row would be called positive. Remove the {step}.")
-    return [f"{cause}. So it learns slowly, and its predictions are far too cautious. Remove the {step}."]
+    if (step := _last_operation(outputs)) in ("Sigmoid", "Softmax"):
+        raise SettingsError(
+            f"The model {name} ends in a {step}, but fedsim takes its outputs as they would be before one, as "
+            f"logits. Its loss and every prediction would be wrong. Remove the {step}."
+        )
 
 
 def check_tokens(module: nn.Module, name: str, like: np.ndarray, extremes: Sequence[float]) -> None:

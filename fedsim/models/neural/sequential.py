@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fedsim.models.neural.torch_compat import has_hooks
+from fedsim.models.neural.torch_compat import count_hooks
 from fedsim.models.neural.tracing import Chain, NoFastPath, traced_chain
 
 
@@ -33,7 +33,7 @@ def read_blocks(model: nn.Module, input_shape: tuple[int, ...]) -> Blocks:
 
     Nested `nn.Sequential`s are read as they stand, and a class of the user's own is traced.
     """
-    if any(has_hooks(module) or "forward" in vars(module) for module in model.modules()):
+    if count_hooks(model) or any("forward" in vars(module) for module in model.modules()):
         raise NoFastPath("it has hooks")
     traced = not all(type(module).__module__.startswith("torch.nn.") for module in model.modules())
     chain: Chain = (

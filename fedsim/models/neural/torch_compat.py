@@ -1,11 +1,19 @@
 """Every private name of torch that fedsim uses."""
 
+from typing import Any
+
 from torch import nn
 
 
-def has_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+def count_hooks(model: nn.Module) -> int:
+    """Count the hooks on a model's layers and parameters."""
+    held: list[Any] = []
+    for layer in model.modules():
+        held += [layer._forward_hooks, layer._forward_pre_hooks]
+        held += [layer._backward_hooks, layer._backward_pre_hooks]
+    for weight in model.parameters():
+        held += [weight._backward_hooks, weight._post_accumulate_grad_hooks]
+    return sum(len(hooks) for hooks in held if hooks)
 
 
 def is_batch_norm(module: nn.Module) -> bool:
