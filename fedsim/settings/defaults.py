@@ -5,6 +5,7 @@ Rules apply in order, and later ones win: the general ones, a published data set
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from fedsim.models.family import Family
 from fedsim.models.recipes import (
@@ -25,6 +26,49 @@ _MODELS = {
     "fashion_mnist": "mnist_cnn",
     "femnist": "femnist_cnn",
 }
+
+
+@dataclass(frozen=True)
+class _PrivateSteps:
+    """How a built-in data set trains under record-level privacy, at every ε.
+
+    Both mechanisms share the schedule, so that a grid over them varies one thing. Laplace noise clips in L1,
+    where a gradient is many times as long as in L2, so it has a clip and a rate of its own.
+    """
+
+    optimizer: Recipe
+    rounds: int
+    local_epochs: int
+    clip: float
+    laplace_clip: float
+    laplace_lr: float
+
+    def recipe(self, mechanism: str) -> Recipe:
+        recipe = self.optimizer | {"rounds": self.rounds, "local_epochs": self.local_epochs}
+        if mechanism == "laplace":
+            return recipe | {"privacy.clip": self.laplace_clip, "optimizer.lr": self.laplace_lr}
+        return recipe | {"privacy.clip": self.clip}
+
+
+# With one step a round a federation is pooled gradient descent, and neither partition nor strategy matters.
+_LOCAL_STEPS = {
+    "breast_cancer": _PrivateSteps(sgd(0.2, None, 0.5), 5, 2, clip=2.0, laplace_clip=12.0, laplace_lr=0.2),
+    "digits": _PrivateSteps(sgd(1.0, None, 0.8), 2, 2, clip=5.0, laplace_clip=25.0, laplace_lr=1.0),
+    # A small clip would undo the rare class's weight.
+    "ehms": _PrivateSteps(sgd(0.02, 512), 30, 2, clip=10.0, laplace_clip=200.0, laplace_lr=0.02),
+    "mnist": _PrivateSteps(sgd(0.5, 2048, 0.5), 10, 2, clip=1.0, laplace_clip=50.0, laplace_lr=0.5),
+    "femnist": _PrivateSteps(sgd(0.5, None, 0.5), 20, 2, clip=1.0, laplace_clip=200.0, laplace_lr=0.5),
+}
+_POOLED_STEPS = {
+    "breast_cancer": _PrivateSteps(adam(0.02, None), 20, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
+    "digits": _PrivateSteps(adam(0.05, None), 30, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.05),
+    "ehms": _PrivateSteps(adam(0.01, None), 100, 1, clip=3.0, laplace_clip=200.0, laplace_lr=0.01),
+    "mnist": _PrivateSteps(adam(0.02, None), 60, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
+    "femnist": _PrivateSteps(adam(0.02, None), 60, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
+}
+for steps in (_LOCAL_STEPS, _POOLED_STEPS):
+    steps["fashion_mnist"] = steps["mnist"]
+
 _CURVATURES = {"regression": 4, "survival": 2}
 """How much more sharply a task's loss bends than the logistic one. Plain steps must be as much shorter."""
 _MOST_SITES_IN_TURN = 8
@@ -91,7 +135,7 @@ def _plain(at: Situation, family: type[Family]) -> Iterator[Recipe]:
         yield {"explain.background": 10 if at.integers else 50, "optimizer.batch_size": min(batch_size, 64)}
         yield {"folds": 1} if at.rows > 10_000 else {}
     if at.dataset == "digits":
-        yield adam(3e-3, 32, 1e-4) | {"explain.rows": 100, "explain.background": 100}
+        yield adam(0.01 if family.is_linear else 3e-3, 32, 1e-4) | {"explain.rows": 100, "explain.background": 100}
     elif at.dataset == "ehms":
         yield adam(1e-3, 256, 1e-4) | schedule(100, 10, 150)
         yield {"metric": "f1_macro", "patience": 10, "balance_classes": True, "explain.rows": None}
@@ -118,11 +162,9 @@ def _private(at: Situation, family: type[Family]) -> Iterator[Recipe]:
         yield sgd(0.25, None, 0.5) | {"rounds": 40}
     else:
         yield sgd(0.25, 2048, 0.5) | {"rounds": 40 if at.records < 50_000 else 10}
-
-    if at.dataset == "ehms":
-        # A small clip would undo the rare class's weight.
-        local = sgd(0.3, 1024) | {"privacy.clip": 5.0}
-        yield adam(0.01, None) | {"rounds": 100, "privacy.clip": 3.0} if at.pooled else local
-        if at.model == "logistic":
-            yield adam(0.04, None) | {"rounds": 200, "privacy.clip": 1.0, "balance_classes": False}
+    if not at.own_data:
+        yield (_POOLED_STEPS if at.pooled else _LOCAL_STEPS)[at.dataset].recipe(at.privacy.mechanism)
+    if at.dataset == "ehms" and at.model == "logistic":
+        rounds = 200 if at.pooled else 100
+        yield adam(0.04, None) | {"rounds": rounds, "privacy.clip": 1.0, "balance_classes": False}
     yield from family.private_defaults(at)

@@ -158,7 +158,7 @@ class TanhCnn(Cnn):
 
     @classmethod
     def private_defaults(cls, at: Situation) -> Iterator[Recipe]:
-        yield sgd(2.0 if at.pooled else 1.0, None) | {"rounds": 100, "participation": 0.2}
+        yield sgd(2.0 if at.pooled else 1.0, None) | {"rounds": 100, "local_epochs": 1, "participation": 0.2}
 
 
 class Scattering(Cnn):
@@ -190,6 +190,7 @@ class Scattering(Cnn):
             yield {"model.channels": 17, "model.normalise": "l1"}
         yield sgd(step / clip if at.privacy.noisy else step, None, momentum) | {
             "rounds": rounds,
+            "local_epochs": 1,
             "privacy.clip": clip,
         }
 
@@ -244,6 +245,7 @@ class Whitened(Scattering):
         rate = step / clip if at.privacy.noisy else step
         yield sgd(rate, None, momentum) | {
             "rounds": rounds,
+            "local_epochs": 1,
             "privacy.clip": clip,
             "model.components": components,
         }
