@@ -86,6 +86,9 @@ def change(metric: Metric, difference: Estimate) -> str:
     """Format a difference in a metric for a sentence: +0.012 (-0.003 to +0.027), or in points."""
     if metric.percent:
         return points(difference)
+    if abs(difference.mean) >= 1000:
+        mean, low, high = (number(value, signed=True) for value in difference)
+        return f"{mean} ({low} to {high})" if difference.has_interval else mean
     digits = 4 if metric in (BRIER, INTEGRATED_BRIER) else 3  # A rare outcome's differ by very little.
     texts = [
         DASH if math.isnan(value) else f"{round(value, digits) + 0.0:+.{digits}f}" for value in difference

@@ -50,24 +50,24 @@ class _PrivateSteps:
         return recipe | {"privacy.clip": self.clip}
 
 
+_IMAGE_STEPS = _PrivateSteps(sgd(1.0, 2048, 0.5), 10, 2, clip=1.0, laplace_clip=50.0, laplace_lr=1.0)
+_DIGITS_NETWORK = _PrivateSteps(sgd(0.5, None, 0.5), 20, 2, clip=2.0, laplace_clip=40.0, laplace_lr=0.5)
 # With one step a round a federation is pooled gradient descent, and neither partition nor strategy matters.
 _LOCAL_STEPS = {
     "breast_cancer": _PrivateSteps(sgd(0.2, None, 0.5), 5, 2, clip=2.0, laplace_clip=12.0, laplace_lr=0.2),
     "digits": _PrivateSteps(sgd(1.0, None, 0.8), 2, 2, clip=5.0, laplace_clip=25.0, laplace_lr=1.0),
     # A small clip would undo the rare class's weight.
     "ehms": _PrivateSteps(sgd(0.02, 512), 30, 2, clip=10.0, laplace_clip=200.0, laplace_lr=0.02),
-    "mnist": _PrivateSteps(sgd(0.5, 2048, 0.5), 10, 2, clip=1.0, laplace_clip=50.0, laplace_lr=0.5),
+    "mnist": _IMAGE_STEPS,
+    "fashion_mnist": _IMAGE_STEPS,
     "femnist": _PrivateSteps(sgd(0.5, None, 0.5), 20, 2, clip=1.0, laplace_clip=200.0, laplace_lr=0.5),
 }
 _POOLED_STEPS = {
     "breast_cancer": _PrivateSteps(adam(0.02, None), 20, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
     "digits": _PrivateSteps(adam(0.05, None), 30, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.05),
     "ehms": _PrivateSteps(adam(0.01, None), 100, 1, clip=3.0, laplace_clip=200.0, laplace_lr=0.01),
-    "mnist": _PrivateSteps(adam(0.02, None), 60, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
-    "femnist": _PrivateSteps(adam(0.02, None), 60, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
 }
-for steps in (_LOCAL_STEPS, _POOLED_STEPS):
-    steps["fashion_mnist"] = steps["mnist"]
+"""Those that the general recipe does not suit. Adam takes gradients of any size, and so of either clip."""
 
 _CURVATURES = {"regression": 4, "survival": 2}
 """How much more sharply a task's loss bends than the logistic one. Plain steps must be as much shorter."""
@@ -162,8 +162,10 @@ def _private(at: Situation, family: type[Family]) -> Iterator[Recipe]:
         yield sgd(0.25, None, 0.5) | {"rounds": 40}
     else:
         yield sgd(0.25, 2048, 0.5) | {"rounds": 40 if at.records < 50_000 else 10}
-    if not at.own_data:
-        yield (_POOLED_STEPS if at.pooled else _LOCAL_STEPS)[at.dataset].recipe(at.privacy.mechanism)
+    if steps := (_POOLED_STEPS if at.pooled else _LOCAL_STEPS).get(at.dataset):
+        yield steps.recipe(at.privacy.mechanism)
+    if at.dataset == "digits" and not at.pooled and not family.is_linear:
+        yield _DIGITS_NETWORK.recipe(at.privacy.mechanism)
     if at.dataset == "ehms" and at.model == "logistic":
         rounds = 200 if at.pooled else 100
         yield adam(0.04, None) | {"rounds": rounds, "privacy.clip": 1.0, "balance_classes": False}

@@ -118,7 +118,7 @@ def test_findings_see_no_signal_a_stunted_model_and_a_site_that_differs(study, t
 
 @pytest.mark.parametrize("task", TASKS)
 def test_privacy_pays_for_the_target_and_its_cost_is_found(study, task):
-    settings = {"dataset": table(task), "alone": False, "folds": 2, "rounds": "auto"}
+    settings = {"dataset": table(task), "alone": False, "folds": 5, "rounds": "auto"}
     harsh, mild, free = (study(privacy=Privacy(epsilon=each), **settings) for each in (0.05, 30, np.inf))
     assert mild.privacy["side_releases"]["target"]["count"] == 2 and mild.privacy["epsilon_spent"] <= 30
     found = verdicts(harsh, mild, free)

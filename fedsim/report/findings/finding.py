@@ -56,7 +56,11 @@ def remedy(group: Group, estimate: Estimate, room: float) -> str:
     times = ((estimate.high - estimate.low) / 2 / room) ** 2 if room > 0 else math.nan
     amount = f"About {max(2, math.ceil(times))} times as many" if times <= 100 else "Many more"
     hint = " (folds=5 tests every row)" if group.folds == 1 else ""
-    seeds = ", or more seeds if they disagree," if len(group.runs) > 1 else ""
+    seeds = ""
+    if len(group.runs) > 1:
+        seeds = ", or more seeds if they disagree,"
+    elif group.noisy:
+        seeds = ", or more seeds if the noise sets the trainings apart,"
     return f"{amount} test rows{hint}{seeds} would settle it."
 
 
@@ -78,7 +82,8 @@ def margin_text(metric: Metric, margin: float) -> str:
 class Comparison(Finding):
     """A against B. The estimate is A less B, and `sd` its SD over folds and seeds.
 
-    `first` is A's score on the folds and seeds that both have, and `margin` the least gap that matters.
+    `first` and `second` are their scores on the folds and seeds that both have, and `margin` is the least gap
+    that matters.
 
     The estimate has its usual 95% interval, which is the one to show. The verdict goes by `joint`, which is
     widened to hold together with those of the other comparisons. `seeds` is their number, where they limit
@@ -88,14 +93,10 @@ class Comparison(Finding):
     metric: Metric
     margin: float
     first: float
+    second: float
     sd: float
     joint: Estimate
     seeds: int = 0
-
-    @property
-    def second(self) -> float:
-        """B's score on the same folds and seeds."""
-        return self.first - self.estimate.mean
 
 
 def compare(
@@ -104,16 +105,34 @@ def compare(
     """Compare two scores on the same rows. `tests` and `inflation` make the verdict stricter."""
     difference, metric = first - second, first.metric
     joint = difference.estimate(tests, inflation)
+    ours, theirs = first.paired_with(second).value, second.paired_with(first).value
+    verdict = judge_difference(joint, metric.higher_is_better, margin).verdict
+    if verdict == Answer.UNDECIDED and _has_blown_up(metric, ours, theirs, tests):
+        verdict = Answer.WORSE
     return Comparison(
-        verdict=judge_difference(joint, metric.higher_is_better, margin).verdict,
+        verdict=verdict,
         estimate=difference.estimate(),
         metric=metric,
         margin=margin,
-        first=first.paired_with(second).value,
+        first=ours,
+        second=theirs,
         sd=difference.sd,
         joint=joint,
         seeds=len(difference.by_seed) if difference.limited_by_seeds else 0,
     )
+
+
+def _has_blown_up(metric: Metric, ours: float, theirs: float, tests: int) -> bool:
+    """Say whether our error, in a metric that has no worst value, is too many times theirs to be chance.
+
+    Models that blow up do so by wildly different amounts, so their interval spans 0. But by Markov's
+    inequality an error is 40 times its expectation in at most one case of 40.
+    """
+    low, high = metric.range
+    best, worst = (high, low) if metric.higher_is_better else (low, high)
+    if metric.higher_is_better is None or math.isfinite(worst) or not math.isfinite(best):
+        return False
+    return abs(ours - best) > 40 * tests * abs(theirs - best) > 0
 
 
 def compare_groups(
