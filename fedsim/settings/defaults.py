@@ -50,11 +50,11 @@ class _PrivateSteps:
         return recipe | {"privacy.clip": self.clip}
 
 
-_IMAGE_STEPS = _PrivateSteps(sgd(1.0, 2048, 0.5), 10, 2, clip=1.0, laplace_clip=50.0, laplace_lr=1.0)
+_IMAGE_STEPS = _PrivateSteps(sgd(1.0, 2048, 0.5), 10, 2, clip=1.0, laplace_clip=50.0, laplace_lr=0.5)
 _DIGITS_NETWORK = _PrivateSteps(sgd(0.5, None, 0.5), 20, 2, clip=2.0, laplace_clip=40.0, laplace_lr=0.5)
 # With one step a round a federation is pooled gradient descent, and neither partition nor strategy matters.
 _LOCAL_STEPS = {
-    "breast_cancer": _PrivateSteps(sgd(0.2, None, 0.5), 5, 2, clip=2.0, laplace_clip=12.0, laplace_lr=0.2),
+    "breast_cancer": _PrivateSteps(sgd(0.2, None, 0.5), 3, 4, clip=2.0, laplace_clip=12.0, laplace_lr=0.2),
     "digits": _PrivateSteps(sgd(1.0, None, 0.8), 2, 2, clip=5.0, laplace_clip=25.0, laplace_lr=1.0),
     # A small clip would undo the rare class's weight.
     "ehms": _PrivateSteps(sgd(0.02, 512), 30, 2, clip=10.0, laplace_clip=200.0, laplace_lr=0.02),
@@ -135,7 +135,10 @@ def _plain(at: Situation, family: type[Family]) -> Iterator[Recipe]:
         yield {"explain.background": 10 if at.integers else 50, "optimizer.batch_size": min(batch_size, 64)}
         yield {"folds": 1} if at.rows > 10_000 else {}
     if at.dataset == "digits":
-        yield adam(0.01 if family.is_linear else 3e-3, 32, 1e-4) | {"explain.rows": 100, "explain.background": 100}
+        yield adam(0.01 if family.is_linear else 3e-3, 32, 1e-4) | {
+            "explain.rows": 100,
+            "explain.background": 100,
+        }
     elif at.dataset == "ehms":
         yield adam(1e-3, 256, 1e-4) | schedule(100, 10, 150)
         yield {"metric": "f1_macro", "patience": 10, "balance_classes": True, "explain.rows": None}

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from fedsim.privacy.statement import epsilon_text
-from fedsim.report.findings.finding import Answer, Comparison, Conclusion, compare, margin_text
+from fedsim.report.findings.finding import (
+    Answer,
+    Comparison,
+    Conclusion,
+    compare,
+    compare_groups,
+    margin_text,
+)
 from fedsim.report.findings.privacy_cost import NOT_FEDERATED
 from fedsim.report.findings.protocol import why_pooled
 from fedsim.report.findings.scores import Judgement, comparison_remedy, judge_models
@@ -26,6 +33,7 @@ _COSTS = {
     Answer.SAME: "costs as much under {name} as under {other}, to within {margin}",
     Answer.UNDECIDED: "is not shown to cost more, less or as much under {name} as under {other}",
 }
+_LESS_TO_LOSE = " There it has less to take, since that model is already worse without noise."
 _ONE_TRAINING = (
     " One training on each side speaks of these two models; for the method, add seed=0,1,2 or folds=5."
 )
@@ -75,6 +83,10 @@ def privacy_by_partition(board: Scoreboard) -> Iterator[Conclusion]:
         )
         gap = compare(cost, baseline_cost, board[pair.group].margin(metric), len(referenced))
         judgement = _cost_judgement(pair, gap)
+        if gap.verdict == Answer.BETTER and (
+            compare_groups(board[ours], board[theirs], metric).verdict == Answer.WORSE
+        ):
+            judgement = replace(judgement, notes=_LESS_TO_LOSE)
         if reason := _pooled_on_both_sides(pair):
             yield _without_verdict(pair, judgement, reason)
         else:
@@ -158,10 +170,11 @@ def _in_short(conclusions: Sequence[Conclusion], words: dict[Answer, str]) -> li
     by_option: dict[tuple[str, str], list[Conclusion]] = {}
     for conclusion in conclusions:
         by_option.setdefault((conclusion.group.data_name, conclusion.name), []).append(conclusion)
-    return [
-        f"{_tally(same, words)} ({name}, on {data}{_range(same)})."
-        for (data, name), same in by_option.items()
-    ]
+    sentences = []
+    for (data, name), same in by_option.items():
+        caveat = _LESS_TO_LOSE if any(_LESS_TO_LOSE in conclusion.text for conclusion in same) else ""
+        sentences.append(f"{_tally(same, words)} ({name}, on {data}{_range(same)}).{caveat}")
+    return sentences
 
 
 def _tally(conclusions: Sequence[Conclusion], words: dict[Answer, str]) -> str:

@@ -151,7 +151,7 @@ def comparison_remedy(group: Group, comparison: Comparison) -> str:
     alone = judge_difference(comparison.estimate, comparison.metric.higher_is_better, comparison.margin)
     if alone.verdict == Answer.UNDECIDED:
         return settle
-    return f"Among so many comparisons, that interval may be chance. {settle}"
+    return f"That interval alone would decide it, but the verdict allows for the other comparisons. {settle}"
 
 
 def _compare_for_verdict(
