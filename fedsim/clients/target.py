@@ -157,8 +157,12 @@ def _equal_events(counts: np.ndarray) -> np.ndarray:
     return edges if len(edges) > 1 else edges * (0.5, 1)
 
 
-def fit_task_privately(task: Task, summing: Summing, rows: int) -> Task:
-    """Fit the task from noised histograms only. `rows` is their public number."""
+def fit_task_privately(task: Task, summing: Summing, rows: int, noise: float = 0.0) -> Task:
+    """Fit the task from noised histograms only.
+
+    `rows` is their public number. `noise` is the SD that the plan will add to a count, which sets the number
+    of bins where public bounds spare the first histogram.
+    """
     if not isinstance(task, Regression | Survival):
         return task
     ends = task.bounds

@@ -1,6 +1,7 @@
 """How much a client trains in a turn: as the settings say or its strategy asks, unless it straggles."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -89,11 +90,12 @@ def asked_workload(
     epochs = local_epochs if epochs is None else whole("local_epochs in the strategy's config", epochs)
     if (lr := _asked(config, "lr", "learning_rate")) is not None:
         lr = number("lr in the strategy's config", lr, ends="[)")
+        lr = max(lr, sys.float_info.min)  # A schedule may reach 0, which an Optimizer does not take.
     if (asked_size := _asked(config, "batch_size")) not in (None, batch_size):
         raise SettingsError(
-            f"The strategy's config sets batch_size={asked_size}, but clients keep one batch size throughout, "
-            f"which is {batch_size or 'all their rows'}. Give it as optimizer.batch_size={asked_size}, or take "
-            "the key out of the config."
+            f"The strategy's config sets batch_size={asked_size}, but clients keep one batch size, which is "
+            f"{batch_size or 'all their rows'}. Give it as optimizer.batch_size={asked_size}, or take the "
+            "key out of the config."
         )
     if privacy.sends_sum and (lr is not None or epochs != local_epochs):
         raise SettingsError(

@@ -11,6 +11,9 @@ from scipy.optimize import brentq
 
 # The privacy loss is discretised, pessimistically, in steps of this share of ε.
 _RESOLUTION = 2e-4
+_LEAST_LAPLACE_MULTIPLIER = (
+    0.002  # With less noise the accountant overflows, so the releases' ε are added up.
+)
 
 DeltaAt = Callable[[float], Any]
 """The δ that goes with an ε."""
@@ -43,6 +46,8 @@ def epsilon_spent(mechanism: str, releases: tuple[Releases, ...], delta: float, 
             release.count * _sampled_pure_epsilon(1 / release.multiplier, release.rate)
             for release in releases
         )
+        if any(release.multiplier < _LEAST_LAPLACE_MULTIPLIER for release in releases):
+            return bound
     while bound > 0:
         step = min(bound * _RESOLUTION, 1)
         delta_at = _composed(mechanism, releases, replace_one, step)

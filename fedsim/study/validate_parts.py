@@ -28,7 +28,7 @@ from fedsim.settings.parts import callable_part
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import offered_clients, round_steps
-from fedsim.training.prepare import scale_exactly
+from fedsim.training.prepare import scale_exactly, target_noise
 from fedsim.training.simulated import SimulatedClients
 from fedsim.types import TRAIN, ArrayDict, Sender
 from fedsim.validation import whole
@@ -172,9 +172,10 @@ def _hides_target(design: Design) -> bool:
     """Say whether the noise would drown the histogram that finds the target's magnitude."""
     if design.plan.side_counts.get("target", 0) < 2:
         return False
-    sizes = design.folds[0].sizes[design.folds[0].cohorts.members]
-    release = design.plan.side_release("target", *TargetHistogram().sensitivity(), sizes.mean())
-    return not stands_out(_IN_FEW_OCTAVES * sizes.sum(), release.noise_sd(len(sizes)))
+    fold = design.folds[0]
+    return not stands_out(
+        _IN_FEW_OCTAVES * fold.sizes[fold.cohorts.members].sum(), target_noise(design, fold)
+    )
 
 
 def blank_histograms(query: SumQuery) -> Released:

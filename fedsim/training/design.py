@@ -11,6 +11,7 @@ from fedsim.clients.query import Scope, side_budgets
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.splitters import SPLITTERS, STOPPING_SHARE, split_folds
+from fedsim.errors import SettingsError
 from fedsim.federation.pace import Pace
 from fedsim.federation.sampling import Cohorts
 from fedsim.models.family import Centring
@@ -143,8 +144,8 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
     centring = family_class(experiment.model).centring(experiment.privacy.enabled)
     if centring in (Centring.TABLE, Centring.STEPS) and dataset.kind != "table":
         raise SettingsError(
-            f"The model {experiment.model.name} centres and scales a table's columns here, and these rows are "
-            "to stay as they are. Give them as Arrays without scale=False, or take model=logistic."
+            f"The model {experiment.model.name} centres and scales a table's columns here, and these rows "
+            "are to stay as they are. Give them as Arrays without scale=False, or take model=logistic."
         )
     if not family_class(experiment.model).cuts_outliers and isinstance(dataset.preparation, TablePreparation):
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))

@@ -13,7 +13,7 @@ from fedsim.clients.group_sizes import GroupSizes
 from fedsim.clients.private_scaling import LIMIT, private_encoder
 from fedsim.clients.protocol import Clients
 from fedsim.clients.scaling import ColumnRanges, ColumnSummaries, pooled_spellings, scaling_warnings
-from fedsim.clients.target import ClassCounts, fit_task, fit_task_privately
+from fedsim.clients.target import ClassCounts, TargetHistogram, fit_task, fit_task_privately
 from fedsim.data.cache import data_folder
 from fedsim.data.dataset import Dataset, Encoder
 from fedsim.data.encoding.table_encoder import Scaled, Stepped, TableEncoder
@@ -95,8 +95,17 @@ def prepare_privately(design: Design, fold: Fold, clients: Clients) -> EncodedFo
     """Fit the encoder, the task and the centring from DP statistics only."""
     dataset, rows = design.dataset, int(fold.sizes.sum())
     encoder = private_encoder(dataset, clients.sum, rows)
-    task = fit_task_privately(dataset.task, clients.sum, rows)
+    task = fit_task_privately(dataset.task, clients.sum, rows, target_noise(design, fold))
     return _centred(EncodedFold(design, fold, encoder, task), clients, rows)
+
+
+def target_noise(design: Design, fold: Fold) -> float:
+    """Compute the SD of the noise in a count of the target's histogram; 0 if none is released."""
+    if not design.plan.side_counts.get("target"):
+        return 0.0
+    sizes = fold.sizes[fold.cohorts.members]
+    release = design.plan.side_release("target", *TargetHistogram().sensitivity(), sizes.mean())
+    return release.noise_sd(len(sizes))
 
 
 def _with_cap(encoded: EncodedFold, clients: Clients) -> EncodedFold:

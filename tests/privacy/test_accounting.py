@@ -180,3 +180,9 @@ def test_cohorts_keep_their_size_and_their_budgets(seed):
 
 def test_a_fifth_in_turn_gives_each_client_twenty_turns():
     assert set(Cohorts(clients=100, participation=0.2).budgets(100)) == {20}
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.1])
+def test_laplace_noise_too_faint_for_the_accountant_gets_the_sum_of_the_releases(rate):
+    spent = epsilon_spent("laplace", (Releases(0.001, 60, rate),), 1e-5, True)
+    assert spent == pytest.approx(60 * (1000 + math.log(rate)))

@@ -73,27 +73,27 @@ def test_laplace_is_worse_where_noise_matters_and_not_where_it_does_not(grid, tr
     entries = found(grid, "mechanism")
     assert [(entry["subject"], entry["verdict"]) for entry in entries] == [("laplace", "worse")] * 2
     faint = [
-        train(1e5, mechanism, dataset="breast_cancer", trust="central")
+        train(1000, mechanism, dataset="breast_cancer", trust="central")
         for mechanism in ("gaussian", "laplace")
     ]
     [entry] = found(faint, "mechanism")
     assert entry["verdict"] in ("same", "undecided") and abs(entry["estimate"]) < 0.01
 
 
-def test_privacy_costs_more_where_a_partition_leaves_rows_out(train):
-    def few_rows(labels, splits, sites, clients, generator):
-        """Each client keeps its test rows, and 30 to train on."""
-        trained, tested = np.flatnonzero(splits == 0), np.flatnonzero(splits != 0)
-        trained = generator.permutation(trained)[: 30 * clients]
-        return [
-            np.concatenate([trained[client::clients], tested[client::clients]]) for client in range(clients)
-        ]
+def test_the_cost_of_privacy_is_set_against_its_cost_under_the_first_partition(grid):
+    _, laplace = found(grid, "privacy_by_partition")
+    _, uni_laplace, uni_plain, _, shards_laplace, shards_plain = (
+        run.scores["accuracy"].mean() for run in grid
+    )
+    assert laplace["estimate"] == pytest.approx((shards_laplace - shards_plain) - (uni_laplace - uni_plain))
+    assert laplace["verdict"] == "worse" and "costs more under" in laplace["text"]
 
-    runs = [
-        train(epsilon, partition=partition) for partition in ("uni", few_rows) for epsilon in (10, math.inf)
-    ]
-    [entry] = found(runs, "privacy_by_partition")
-    assert entry["verdict"] == "worse" and "costs more under" in entry["text"]
+
+def test_noise_that_leaves_only_guessing_costs_less_where_there_is_less_to_lose(train):
+    drowned = [train(0.1, "laplace", partition=partition) for partition in ("uni", TWO_DIGITS)]
+    plain = [train(math.inf, partition=partition) for partition in ("uni", TWO_DIGITS)]
+    [entry] = found(drowned + plain, "privacy_by_partition")
+    assert entry["verdict"] == "better" and "already worse without noise" in entry["text"]
 
 
 @pytest.mark.parametrize("protocol", [{"local_epochs": 1}, {"trust": "central", "rounds": 3}])
@@ -127,11 +127,14 @@ def test_the_page_opens_with_the_runs_own_scores(grid, tmp_path):
 
 
 def test_two_seeds_that_differ_are_called_too_few(train):
-    runs = [train(10, "laplace", folds=1, seed=seed, rounds=2, clients=20) for seed in (0, 1)]
-    low, high = sorted(run.scores["accuracy"].iloc[0] for run in runs)
+    rates = iter([1.0, 0.0])  # Under the second seed nothing is learnt.
+    strategy = Plugin(
+        "flwr.server.strategy.FedAvg", on_fit_config_fn=lambda server_round: {"lr": next(rates)}
+    )
+    runs = [train(math.inf, folds=1, rounds=1, seed=seed, strategy=strategy) for seed in (0, 1)]
     [entry] = found(runs, "useful")
-    print(low, high, entry)
-    assert "2 seeds are too few" in entry["text"] and f"{low:.1%}" in entry["text"]
+    assert entry["verdict"] == "undecided" and "2 seeds are too few" in entry["text"]
+    assert all(f"{run.scores['accuracy'].iloc[0]:.1%}" in entry["text"] for run in runs)
 
 
 def test_a_model_that_blew_up_is_far_worse_than_guessing(train):

@@ -145,6 +145,13 @@ def test_one_wild_target_moves_a_private_model_no_more_than_any_row(study, task)
     np.testing.assert_allclose(trained(1e12), usual, atol=0.05 * usual.std())
 
 
+@pytest.mark.parametrize("epsilon", [3, np.inf])
+def test_a_private_regression_learns_within_public_bounds(study, epsilon):
+    dataset = table("regression", bounds={"y": [3000, 7000]})
+    run = study(dataset=dataset, privacy=Privacy(epsilon=epsilon), alone=False, rounds="auto")
+    assert run.scores["r2"].iloc[0] == pytest.approx(0.89 / (0.89 + 0.7**2), abs=0.08)
+
+
 def test_public_bounds_spare_a_release_and_keys_for_classes_are_refused(quick):
     private = quick(dataset=table("regression", bounds={"y": [3000, 7000]}), privacy=Privacy(epsilon=1))
     assert prepare(private).design.plan.side_counts["target"] == 1

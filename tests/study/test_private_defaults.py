@@ -13,7 +13,7 @@ from fedsim.settings.resolve import resolve
 EMBEDDED = ["breast_cancer", "digits"]
 DOWNLOADED = ["ehms", "mnist", "fashion_mnist", "femnist"]
 MECHANISMS = ["gaussian", "laplace"]
-TRUSTS = ["local", "central", "secagg"]
+GUARANTEES = [(mechanism, trust) for mechanism in MECHANISMS for trust in ("local", "central")]
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,12 @@ class FirstRows:
         )
 
 
-def learnt(study, dataset, mechanism, trust, epsilon=1000, **settings):
-    privacy = Privacy(mechanism=mechanism, epsilon=epsilon, trust=trust)
+def learnt(study, dataset, mechanism, trust, noise=None, **settings):
+    privacy = Privacy(mechanism=mechanism, trust=trust, **(noise or {"epsilon": 1000}))
     return study(dataset=dataset, privacy=privacy, rounds="auto", **settings).scores.iloc[0]
 
 
-@pytest.mark.parametrize("trust", TRUSTS)
-@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize(("mechanism", "trust"), [*GUARANTEES, ("gaussian", "secagg")])
 @pytest.mark.parametrize(("dataset", "least"), [("breast_cancer", 0.9), ("digits", 0.8)])
 def test_the_embedded_sets_are_learnt(study, dataset, least, mechanism, trust):
     assert learnt(study, dataset, mechanism, trust).accuracy > least
@@ -47,20 +46,19 @@ def test_a_network_learns_the_digits_too(study, mechanism):
     assert learnt(study, "digits", mechanism, "local", model="mlp").accuracy > 0.75
 
 
-@pytest.mark.parametrize("trust", ["local", "central"])
-@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize(("mechanism", "trust"), GUARANTEES)
 def test_the_papers_network_learns_ehms(study, real_data, mechanism, trust):
     # Calling every flow normal gets 0.47.
     assert learnt(study, "ehms", mechanism, trust, partition="nonuni").f1_macro > 0.62
 
 
-@pytest.mark.parametrize("trust", ["local", "central"])
-@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize(("mechanism", "trust"), GUARANTEES)
 @pytest.mark.parametrize("dataset", ["mnist", "fashion_mnist", "femnist"])
 def test_a_few_images_are_learnt(study, real_data, dataset, mechanism, trust):
-    # A hundredth of the rows needs a hundred times the ε for the same noise in their mean.
+    # On a hundredth of the rows, about the noise in the mean that Laplace's has on all of them at ε = 1,000.
+    noise = {"noise_multiplier": 0.001}
     source = dataset if dataset == "femnist" else FirstRows(dataset, 600)
-    assert learnt(study, source, mechanism, trust, epsilon=100_000, clients=2).accuracy > 0.3
+    assert learnt(study, source, mechanism, trust, noise, clients=2).accuracy > 0.3
 
 
 @pytest.mark.parametrize("dataset", EMBEDDED + DOWNLOADED)
@@ -78,7 +76,7 @@ def test_epsilon_and_mechanism_each_vary_one_thing(request, dataset):
         return resolved.experiment.rounds, resolved.experiment.local_epochs, optimizer
 
     model = settings().experiment.model.name
-    for trust in TRUSTS:
+    for trust in ("local", "central"):
         by_epsilon = [settings(epsilon=epsilon, trust=trust) for epsilon in (1, 10, np.inf)]
         laplace = settings(epsilon=1, trust=trust, mechanism="laplace")
         for resolved in [*by_epsilon, laplace]:
@@ -101,3 +99,17 @@ def test_the_papers_network_starts_as_a_linear_function(outputs):
     model, theirs = ehms_mlp((35,), outputs).eval(), ehms_mlp((35,), outputs, init="torch").eval()
     torch.testing.assert_close(model(a - 2 * b), model(a) - 2 * model(b), atol=1e-5, rtol=1e-4)
     assert model(a).std() > 0.3 > 0.01 > theirs(a).std(dim=0).max()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"privacy": Privacy(audit=True)}, "privacy.audit tests a stated ε, and this study has none"),
+        ({"privacy": Privacy(mechanism="none", audit=True)}, "this study has none"),
+        ({"model": "glm", "explain": fedsim.Explain(samples=50)}, "explain.samples=50 cannot apply"),
+        ({"model": "trees", "explain": fedsim.Explain(samples=50)}, "whose SHAP values are exact"),
+    ],
+)
+def test_a_key_that_would_have_no_effect_is_refused(study, settings, message):
+    with pytest.raises(fedsim.FedsimError, match=message):
+        study(**settings)

@@ -27,8 +27,8 @@ def check_ending(module: nn.Module, name: str, x: np.ndarray) -> None:
         outputs = module(torch.tensor(x))
     if (step := _last_operation(outputs)) in ("Sigmoid", "Softmax"):
         raise SettingsError(
-            f"The model {name} ends in a {step}, but fedsim takes its outputs as they would be before one, as "
-            f"logits. Its loss and every prediction would be wrong. Remove the {step}."
+            f"The model {name} ends in a {step}, but fedsim takes its outputs as they would be before one, "
+            f"as logits. Its loss and every prediction would be wrong. Remove the {step}."
         )
 
 
