@@ -26,7 +26,8 @@ ANSWERS = {
 # shap's own explainer takes a row at a time: all of this preset's rows take a quarter of an hour.
 SHORTENED = {"ehms_paper": " explain.rows=100", "niid_bench": " rounds=2"}
 ATTACK_SWEEP = (
-    "-m dataset=digits clients=8 attack=none,label_flip,sign_flip,noise strategy=fedavg,median,krum "
+    "-m dataset=digits model=mlp clients=8 "
+    "attack=none,label_flip,sign_flip,noise strategy=fedavg,median,krum "
     "explain.floors=false report=false"
 )
 

@@ -33,7 +33,6 @@ STUDIES = {
     "stroke-central": ["dataset=table", *STROKE, "privacy.epsilon=1", "privacy.trust=central"],
     "stroke-local": ["dataset=table", *STROKE, "privacy.epsilon=3"],
     "heart-local": ["dataset=table", *HEART, "privacy.epsilon=1"],
-    "ehms-nonuni-local": ["+experiment=ehms_nonuni", "privacy.epsilon=1"],
     "ehms-central": ["+experiment=ehms_dp_tuned"],
     "mnist-central": ["+experiment=mnist_dp_tuned"],
     "mnist-secagg": ["+experiment=mnist_dp_tuned", "privacy.trust=secagg"],

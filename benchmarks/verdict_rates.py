@@ -33,8 +33,20 @@ SMALL = {
 }
 CASES = {
     "breast_cancer, clients drawn alike": {"dataset": "breast_cancer", "partition": "uni", "clients": 4},
-    "digits, clients drawn alike": {"dataset": "digits", "partition": "uni", "clients": 5, "rounds": 3},
-    "digits, two digits a client": {"dataset": "digits", "partition": "shards", "clients": 5, "rounds": 3},
+    "digits, clients drawn alike": {
+        "dataset": "digits",
+        "model": "mlp",
+        "partition": "uni",
+        "clients": 5,
+        "rounds": 3,
+    },
+    "digits, two digits a client": {
+        "dataset": "digits",
+        "model": "mlp",
+        "partition": "shards",
+        "clients": 5,
+        "rounds": 3,
+    },
 }
 
 

@@ -131,7 +131,7 @@ def _explanations_table(rows: Sequence[Row]) -> TableBlock:
     lines = [
         row.heading
         | {_column(epsilon): cell(row.distances.get(epsilon)) for epsilon in epsilons}
-        | {f"no noise, from {name}": cell(row.from_first_partition.get(name)) for name in others}
+        | {f"from {name}, without noise": cell(row.from_first_partition.get(name)) for name in others}
         for row in rows
     ]
     caption = (
