@@ -93,7 +93,7 @@ def test_a_callers_own_hydra_is_left_alone(tmp_path):
 def test_groups_on_the_command_line_beat_every_preset(preset):
     chosen = ["partition=shards", "model=mlp", "optimizer=adam", "privacy=none", "explain=default"]
     experiment = one(f"+experiment={preset}", *chosen)
-    assert (Plugin.of(experiment.partition).target, experiment.model) == ("shards", "mlp")
+    assert [Plugin.of(part).target for part in (experiment.partition, experiment.model)] == ["shards", "mlp"]
     assert experiment.optimizer == fedsim.Optimizer(name="adam")
     assert not experiment.privacy.enabled and experiment.explain is not None
 

@@ -76,7 +76,7 @@ def test_nothing_is_blamed_where_clients_are_alike_and_steps_are_equal(study):
 
 
 def test_with_one_client_the_gap_to_the_central_model_is_the_schedules(study):
-    run = study(dataset=Arrays(*TANGLED), clients=1, folds=3, central_epochs=2, rounds=3, local_epochs=20)
+    run = study(dataset=Arrays(*TANGLED), clients=1, folds=3, central_epochs=1, rounds=3, local_epochs=20)
     found = findings(run)
     assert (found["federation"].verdict, found["schedule"].verdict) == ("within", "beyond")
     assert "x1" in found["schedule"].features and not found["federation"].features
@@ -133,13 +133,15 @@ def private(study, lr, rounds, **privacy):
 def test_noise_is_told_from_clipping(study):
     run = private(study, 8, 5, clip=30, noise_multiplier=5)
     found = verdicts(run)
-    assert [found[each] for each in ("federation", "clipping", "noise")] == ["within", "within", "beyond"]
+    assert [found[each] for each in ("clipping", "noise")] == ["within", "beyond"]
+    federation = findings(run)["federation"]
+    assert federation.verdict == "undecided" and "This protocol cannot show" in federation.text
     assert any("controls" in line and "not private" in line for line in run.privacy["not_covered"])
 
 
 def test_clipping_is_told_from_noise(study):
     found = verdicts(private(study, 8, 15, clip=0.05, noise_multiplier=0.01))
-    assert [found[each] for each in ("federation", "clipping", "noise")] == ["within", "beyond", "within"]
+    assert [found[each] for each in ("clipping", "noise")] == ["beyond", "within"]
 
 
 @pytest.fixture

@@ -173,7 +173,7 @@ def test_what_cannot_apply_is_refused(quick, settings, message):
 
 def test_a_sweep_over_families_gives_one_comparison(quick, tmp_path):
     settings = {"dataset": table(FRAME), "rounds": "auto", "alone": False, "report": False, "folds": 2}
-    explain = Explain(floors=False, rows=50, samples=50)
+    explain = Explain(floors=False, rows=50)
     runs = fedsim.run_all(
         [quick(model=name, explain=explain, **settings) for name in ("glm", "trees", "mlp")]
     )

@@ -33,7 +33,7 @@ def real_run(tmp_path_factory):
             model="logistic",
             optimizer=fedsim.Optimizer(name="sgd", lr=0.1, batch_size=None, momentum=0, weight_decay=0),
             privacy=fedsim.Privacy(epsilon=1, clip=1, audit=audit) if private else fedsim.Privacy(),
-            local_epochs=1,
+            local_epochs=2,
             folds=folds,
             patience=None,
             balance_classes=False,

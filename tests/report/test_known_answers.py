@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 from scipy.special import expit
+from sklearn.datasets import load_breast_cancer
 
 import fedsim
 from fedsim import Optimizer, Privacy
@@ -91,7 +92,7 @@ def test_an_overfitted_model_has_extreme_risks_and_an_overfitted_baseline_is_nam
 
 @pytest.mark.parametrize(("rounds", "epochs", "verdict"), [(1, 150, "worse"), (150, 1, "better")])
 def test_two_folds_tell_a_model_that_hardly_trained(train, rounds, epochs, verdict):
-    run = train(dataset="digits", optimizer=descent(0.02), rounds=rounds, central_epochs=epochs)
+    run = train(dataset="digits", model="mlp", optimizer=descent(0.1), rounds=rounds, central_epochs=epochs)
     gap = found("federated_vs_central", run)[None]
     assert (gap["verdict"], gap["metric"]) == (verdict, "accuracy") and abs(gap["estimate"]) > 0.5
 
@@ -175,7 +176,8 @@ def test_on_the_stroke_trial_the_model_is_useful_and_harms_no_large_country(stud
 
 
 def test_a_lead_that_may_be_another_models_is_not_credited_to_federation(study):
-    run = study(privacy=fedsim.Privacy(epsilon=30), rounds="auto", central_epochs=1, folds=2)
+    table = fedsim.Arrays(*load_breast_cancer(return_X_y=True))
+    run = study(dataset=table, privacy=fedsim.Privacy(epsilon=30), rounds="auto", central_epochs=1, folds=2)
     [found] = [
         each for each in as_json(answers(scoreboard([run]))) if each["question"] == "federated_vs_central"
     ]

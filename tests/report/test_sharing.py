@@ -24,7 +24,7 @@ from fedsim.store.files import read_json, read_table, write_json, write_table
 from fedsim.store.folder import write_summary
 
 FORMAT1 = Path(__file__).parents[1] / "format1"
-EXPLAIN = {"rows": 30, "background": 10, "samples": 10, "floors": False}
+EXPLAIN = {"rows": 30, "background": 10, "floors": False}
 MARKERS = ["Zlighthouse", "Znote", "1312.7", "Ztiny", "Zfile", "987654"]
 
 
