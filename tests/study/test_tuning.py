@@ -74,7 +74,7 @@ def test_on_round_gets_each_line_once_whether_computed_resumed_or_reused(study, 
 
 
 def test_rounds_are_counted_up_to_the_target_score(study):
-    run = study(dataset="digits", rounds=4, target_score=0.85)
+    run = study(dataset="digits", model="mlp", rounds=4, target_score=0.85)
     [table] = strategies.target_section(board := scoreboard([run])).blocks
     reached = run.history.query("accuracy >= 0.85")["round"].min()
     assert reached > 1 and table.numbers["rounds to target"].tolist() == [reached]
