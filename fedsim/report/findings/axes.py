@@ -157,13 +157,13 @@ def _without_verdict(pair: Contrast, judgement: Judgement, reason: str) -> Concl
 def scores_in_short(conclusions: Sequence[Conclusion]) -> list[str]:
     """Sum up comparisons of scores in a sentence for each data set and option."""
     words = {Answer.WORSE: "worse", Answer.BETTER: "better", Answer.SAME: "as good"}
-    return _in_short(conclusions, words)
+    return _in_short(conclusions, words | {Answer.UNDECIDED: "undecided"})
 
 
 def costs_in_short(conclusions: Sequence[Conclusion]) -> list[str]:
     """Sum up comparisons of privacy's cost in a sentence for each data set and partition."""
     words = {Answer.WORSE: "it costs more", Answer.BETTER: "it costs less", Answer.SAME: "it costs as much"}
-    return _in_short(conclusions, words)
+    return _in_short(conclusions, words | {Answer.UNDECIDED: "it is undecided"})
 
 
 def _in_short(conclusions: Sequence[Conclusion], words: dict[Answer, str]) -> list[str]:
@@ -182,11 +182,7 @@ def _tally(conclusions: Sequence[Conclusion], words: dict[Answer, str]) -> str:
     if all(conclusion.obstacle for conclusion in conclusions):
         return f"This protocol cannot show it: {conclusions[0].obstacle}"
     counts = Counter(conclusion.verdict for conclusion in conclusions)
-    (first, count), *others = [
-        (word, counts[verdict])
-        for verdict, word in (words | {Answer.UNDECIDED: "undecided"}).items()
-        if counts[verdict]
-    ]
+    (first, count), *others = [(word, counts[verdict]) for verdict, word in words.items() if counts[verdict]]
     if not others:
         return capitalised(first) + (f" in all {count} settings" if count > 1 else "")
     parts = [f"{first} in {count} of {counted(len(conclusions), 'setting')}"]
