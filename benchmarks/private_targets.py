@@ -25,6 +25,7 @@ STROKE = [
 HEART = [
     f"dataset.path='{data_folder()}/heart/heart_disease_uci.csv'",
     "dataset.target=num",
+    "dataset.confirm=chol",
     "dataset.positive=[1,2,3,4]",
     "dataset.client_column=dataset",
     "privacy.noise_source=seed",

@@ -150,6 +150,7 @@ def heart():
             given = [
                 *Path(name).glob("*.csv"),
                 "dataset.target=num",
+                "dataset.missing={chol:[0]}",
                 "dataset.positive=[1,2,3,4]",
                 *words.split(),
             ]

@@ -37,7 +37,9 @@ def interaction() -> fedsim.Arrays:
 
 
 TABLES = {
-    "heart": fedsim.Table(DATA / "heart/heart_disease_uci.csv", "num", [1, 2, 3, 4], client_column="dataset"),
+    "heart": fedsim.Table(
+        DATA / "heart/heart_disease_uci.csv", "num", [1, 2, 3, 4], client_column="dataset", confirm="chol"
+    ),
     "stroke": fedsim.Table(DATA / "stroke/death14.csv", "ID14", client_column="COUNTRY"),
     "diabetes": fedsim.Table(
         DATA / "diabetes/diabetic_data.csv", "readmitted", "<30", group_column="patient_nbr", categories=CODES

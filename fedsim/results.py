@@ -249,7 +249,8 @@ class Run:
         -------
         ndarray of shape (rows, classes) or (rows,)
             Of classes, the probabilities, in the order of `summary["classes"]`. Of a number, its value. Of
-            survival, the risk of the event by `summary["horizon"]`.
+            survival, the risk of the event by `summary["horizon"]`. A row that lacks a value which every
+            training row had gets NaN, with a warning.
 
         Examples
         --------
@@ -263,7 +264,10 @@ class Run:
 
         rows = model_inputs(table, self._about(fold, name)["encoder"], self.summary)
         model, weights = self._stored_model(fold, name, factory)
-        return self._task(fold, name).predict(model.outputs(weights, rows))
+        unknown = np.isnan(rows).any(axis=tuple(range(1, rows.ndim)))
+        predictions = self._task(fold, name).predict(model.outputs(weights, np.nan_to_num(rows)))
+        predictions[unknown] = np.nan
+        return predictions
 
     def _stored_model(self, fold: int, name: str, factory: Any) -> tuple[Model, ArrayDict]:
         """Rebuild a stored model, and read its weights."""

@@ -7,6 +7,12 @@ event: null
 horizon: null
 positive: null
 drop: null
+features: null
+confirm: null
+rename: null
+recode: null
+convert: null
+units: null
 client_column: null
 group_column: null
 time_column: null

@@ -14,7 +14,9 @@ from fedsim.errors import SettingsError
 from fedsim.validation import check_sweep_size
 
 _PATHS = {"dataset.path", "output", "start"}
-_LISTS = {"dataset.drop", "dataset.positive", "dataset.categories", "dataset.subgroups"}
+_LISTS = {
+    f"dataset.{name}" for name in ("drop", "positive", "categories", "subgroups", "features", "confirm")
+}
 _NAMES = {
     "target",
     "event",

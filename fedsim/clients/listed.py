@@ -1,5 +1,23 @@
 """The modules whose queries a study can ask. To import one adds its queries to the closed list."""
 
-from fedsim.clients import centring, explanations, glm_sums, group_sizes, private_scaling, scaling, target
+from fedsim.clients import (
+    centring,
+    explanations,
+    glm_sums,
+    group_sizes,
+    magnitudes,
+    private_scaling,
+    scaling,
+    target,
+)
 
-__all__ = ["centring", "explanations", "glm_sums", "group_sizes", "private_scaling", "scaling", "target"]
+__all__ = [
+    "centring",
+    "explanations",
+    "glm_sums",
+    "group_sizes",
+    "magnitudes",
+    "private_scaling",
+    "scaling",
+    "target",
+]

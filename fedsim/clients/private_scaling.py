@@ -120,6 +120,12 @@ def _octave(x: np.ndarray) -> np.ndarray:
     return np.where(x == 0, _ZERO, octave + _OCTAVES * (x < 0))
 
 
+def octave_ends() -> np.ndarray:
+    """Give the two ends of each octave's bin. The last bin, which holds the zeros, has none."""
+    ends = 2.0 ** (_LOWEST + np.arange(_OCTAVES)[:, None] + [0, 1])
+    return np.concatenate([ends, -ends])
+
+
 def _equal_bin(ends: np.ndarray, bins: int, x: np.ndarray) -> np.ndarray:
     """Find each value's bin, among equal bins between the `ends`."""
     return np.clip((x - ends[0]) / (ends[1] - ends[0]) * bins, 0, bins - 1).astype(np.int64)

@@ -21,8 +21,8 @@ from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.tasks.task import Task
 
-_ROUND_TIMES = np.array([float(f"{digits}e{power}") for power in range(-7, 14) for digits in range(10, 100)])
-"""The numbers with two significant digits, of which the intervals' edges are some."""
+_ROUND_TIMES = np.array([float(f"{digits}e{power}") for power in range(-7, 18) for digits in range(10, 100)])
+"""The numbers with two significant digits, up to a century in nanoseconds. The intervals end at some."""
 _MOST_INTERVALS, _EVENTS_AN_INTERVAL = 10, 20
 _PRIVATE_EDGES = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 1])
 

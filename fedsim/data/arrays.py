@@ -10,15 +10,17 @@ from numpy.typing import ArrayLike
 
 from fedsim.data import limits
 from fedsim.data.dataset import Dataset
-from fedsim.data.encoding.bounds import bounds_warnings, check_bounds, declared_part
+from fedsim.data.doubts import as_warnings
+from fedsim.data.encoding.bounds import bounds_questions, check_bounds, declared_part
 from fedsim.data.encoding.images import ImageEncoder, image_dataset
 from fedsim.data.encoding.table_fitting import SCHEMA_NOTE, TablePreparation
 from fedsim.data.encoding.unscaled import input_type, unscaled_dataset
 from fedsim.data.lazy_rows import FromArray, LazyRows
 from fedsim.data.outcome import Outcome, check_task
-from fedsim.data.tables import guards, roles
+from fedsim.data.tables import roles
 from fedsim.data.tables.cells import Column, finite
-from fedsim.data.tables.outcome_guards import outcome_warnings
+from fedsim.data.tables.checks import never_recorded
+from fedsim.data.tables.outcome_guards import outcome_questions
 from fedsim.data.tables.outliers import outlier_warnings
 from fedsim.errors import DataError, suggestion
 from fedsim.validation import flag
@@ -28,7 +30,7 @@ from fedsim.validation import flag
 class Arrays:
     """Numbers and their targets that are already in memory, for `Experiment(dataset=...)`.
 
-    Unlike a `Table`, it keeps every column.
+    Unlike a `Table`, it keeps every column and asks no question: it takes your arrays as prepared, and warns.
 
     Parameters
     ----------
@@ -124,12 +126,12 @@ class Arrays:
         declared = self.scale and self._values().ndim == 3 and self.task == "auto" and event is None
         ends = (self.bounds or {}).get("y")
         outcome = Outcome(frame, "y", self.task, event, self.horizon, (), declared, ends)
-        task, targets, warnings = outcome.read()
+        task, targets, doubts = outcome.read()
         groups = None if self.groups is None else roles.read_groups(pd.Series(np.asarray(self.groups)))
         sites: np.ndarray | None = None
         site_names: tuple[str, ...] = ()
         if self.sites is not None:
-            sites, site_names = roles.read_sites(_complete("sites", self.sites), groups, warnings)
+            sites, site_names = roles.read_sites(_complete("sites", self.sites), groups, doubts)
         test = None if self.test is None else np.array(self.test, bool)
         if test is not None and groups is not None and np.intersect1d(groups[test], groups[~test]).size:
             raise DataError(
@@ -142,11 +144,13 @@ class Arrays:
             names = self._features(x.shape[1]) if x.ndim == 2 else None
             if names is None and self.features is not None:
                 raise DataError("Arrays takes features only where x has the shape (rows, features).")
-            return unscaled_dataset(self.name, lazy, targets, task, names, warnings=tuple(warnings), **shared)
+            return unscaled_dataset(
+                self.name, lazy, targets, task, names, warnings=as_warnings(doubts), **shared
+            )
         if x.ndim == 3:
             pixels, encoder = _images(x)
             return image_dataset(
-                self.name, pixels, targets, task, encoder, warnings=tuple(warnings), **shared
+                self.name, pixels, targets, task, encoder, warnings=as_warnings(doubts), **shared
             )
         limits.check_shape("x", *x.shape)
         columns = {name: Column(name, "number") for name in self._features(x.shape[1])}
@@ -159,10 +163,10 @@ class Arrays:
             name: declared_part(columns[name], ends) for name, ends in bounds.items() if name in columns
         }
         rows = pd.DataFrame(finite(x.astype(np.float64)), columns=list(columns))
-        warnings += bounds_warnings(public, rows) + outcome_warnings("y", task, rows, targets)
-        warnings += outlier_warnings({name: rows[name].to_numpy() for name in rows})
+        doubts += [*bounds_questions(public, rows), *outcome_questions("y", task, rows, targets)]
         if sites is not None:
-            warnings += guards.site_warnings(rows, sites, site_names)
+            doubts += never_recorded(rows, sites, site_names)
+        far = outlier_warnings({name: rows[name].to_numpy() for name in rows})
         return Dataset(
             name=self.name,
             rows=rows,
@@ -171,7 +175,7 @@ class Arrays:
             features=tuple(columns),
             ids=np.arange(len(x), dtype=np.int64),
             preparation=TablePreparation(tuple(columns.values()), public, SCHEMA_NOTE, cuts_outliers=True),
-            warnings=tuple(warnings),
+            warnings=(*as_warnings(doubts), *far),
             **shared,
         )
 

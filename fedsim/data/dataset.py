@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 import pandas as pd
 
+from fedsim.data.doubts import Question
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.tasks.task import Task
-from fedsim.types import TEST, UNUSED, Rows
+from fedsim.types import Rows
 
 
 class Encoder(Protocol):
@@ -84,6 +85,10 @@ class Dataset:
     """By column, each category's key and how the table mostly spells it."""
     for_new_rows: Mapping[str, Any] = field(default_factory=dict)
     """What a stored run needs to read another file as this one was read."""
+    questions: tuple[Question, ...] = ()
+    """Those that `dataset.confirm` leaves open. A study does not start with any."""
+    given: Mapping[str, Any] | None = None
+    """A table's keys to which answers add. None where the data have no keys to answer with."""
 
     at_sites: ClassVar[bool] = False
     """Whether the rows lie at real sites."""
@@ -155,20 +160,3 @@ class Dataset:
     def fit_encoder(self, positions: np.ndarray) -> Encoder:
         """An encoder that has seen the rows at `positions` and no others."""
         return self.preparation.fit(self.take(positions))
-
-    def fold_warnings(self, splits: Sequence[np.ndarray]) -> tuple[str, ...]:
-        """Warn if test rows have exact duplicates among the training rows."""
-        if self.kind != "table":
-            return ()
-        labels = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(self.targets), index=False))[0]
-        contents = pd.factorize(self._row_hashes)[0] * (labels.max() + 1) + labels
-        duplicated = np.zeros(len(self), bool)
-        for split in splits:
-            duplicated |= (split == TEST) & np.isin(contents, contents[(split != TEST) & (split != UNUSED)])
-        if not duplicated.any():
-            return ()
-        return (
-            f"Duplicate rows lie across folds: {duplicated.sum():,} test rows of {len(self):,} rows have a "
-            "twin, with the same features and label, among the training rows. If they are copies of one "
-            "record, scores are too high: remove them, or keep them together with dataset.group_column.",
-        )

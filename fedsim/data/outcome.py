@@ -1,16 +1,22 @@
 """Reading what is to be predicted: classes, a number, or a time with its event."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedsim import validation
+from fedsim.data.doubts import Doubt, Note, Question
+from fedsim.data.encoding.bounds import range_questions
 from fedsim.data.tables import roles
-from fedsim.data.tables.cells import Column
+from fedsim.data.tables.cells import Column, Values, as_text, key_of, tidy
+from fedsim.data.tables.class_checks import class_doubts, count_questions, unknown_questions
 from fedsim.data.tables.columns import Notation, target_numbers
+from fedsim.data.tables.names import words_of
+from fedsim.data.tables.notation import looks_like_date
 from fedsim.errors import DataError, SettingsError
 from fedsim.tasks.classification import MOST_CLASSES, Classification, looks_continuous, read_classes
 from fedsim.tasks.registry import TASKS
@@ -19,7 +25,9 @@ from fedsim.tasks.survival import Survival
 from fedsim.tasks.task import TargetColumn, Task
 
 _FEW_EVENTS = 20
-_COUNT_VALUES = 6
+_LONGEST_PRIVATE = 2.0**44
+"""The largest magnitude that the noised histograms tell apart."""
+_NOT_THE_EVENT = re.compile(r"\b(?:cnsr|cens|censor(?:ed|ing)?|alive|living|survived|event free)\b")
 _LONG_TAIL = 5
 _NO_NOTATION = Notation(None, None, None)
 
@@ -62,25 +70,40 @@ class Outcome:
     notation: Notation = _NO_NOTATION
     one_site: bool = False
     """Whether these are only one site's rows, which may have no event, or one value throughout."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """By code, the labels that the file gives to the classes or the events. The cells hold the labels."""
 
     @property
     def cells(self) -> pd.Series:
         return self.frame[self.name]
 
-    def read(self) -> tuple[Task, np.ndarray, list[str]]:
-        """Return the task, each row's target, and warnings."""
-        warnings: list[str] = []
+    def read(self) -> tuple[Task, np.ndarray, list[Doubt]]:
+        """Return the task, each row's target, and doubts."""
+        doubts: list[Doubt] = []
         if self.event is not None:
-            return *self._times(self.event, warnings), warnings
+            return *self._times(self.event, doubts), doubts
         if self.task != Regression.name:
-            declared = self.declared or self.task == Classification.name
-            column = roles.target_column(self.name, self.cells, self.positive, declared)
+            declared = self.declared or self.task == Classification.name or bool(self.labels)
+            column = self._column(self.name, declared)
             if declared or self.positive or not self.is_continuous(column):
-                task, labels, warnings = read_classes(column)
-                if not (declared or self.positive) and _looks_like_count(column):
-                    warnings.append(_COUNT.format(self.name, len(column.names)))
-                return task, labels, warnings
-        return *self._values(warnings), warnings
+                if self.labels and (happened := roles.event_words(column.names)) is not None:
+                    column = replace(column, answers=happened.astype(float))
+                task, labels = read_classes(column)
+                doubts += class_doubts(column, task, labels, self.one_site)
+                if not (declared or self.positive):
+                    doubts += count_questions(self.name, column.numbers, np.bincount(column.codes))
+                return task, labels, doubts
+        return *self._values(doubts), doubts
+
+    def _column(self, name: str, declared: bool) -> TargetColumn:
+        """Parse the classes or the events. Labels keep their codes' order, and `positive` may name a code."""
+        order = [key_of(self.labels[code]) for code in roles.levels_of(pd.Series(list(self.labels))).keys]
+        keys = [key_of(as_text(value)) for value in self.positive]
+        positive = [
+            value if key in order else self.labels.get(key, value)
+            for key, value in zip(keys, self.positive, strict=True)
+        ]
+        return roles.target_column(name, self.frame[name], positive, declared, order)
 
     def is_continuous(self, column: TargetColumn) -> bool:
         """Whether the target holds a measured number, and not classes.
@@ -91,7 +114,7 @@ class Outcome:
             return looks_continuous(column)
         return bool(np.isnan(target_numbers(self.frame, self.name, self.notation)).mean() < 0.5)
 
-    def _values(self, warnings: list[str]) -> tuple[Task, np.ndarray]:
+    def _values(self, doubts: list[Doubt]) -> tuple[Task, np.ndarray]:
         """Read the target for regression."""
         values = self._numbers("a number to predict")
         if values.min() == values.max() and not self.one_site:
@@ -99,13 +122,14 @@ class Outcome:
         if (values - values.mean()).max() > _LONG_TAIL * values.std() and values.min() >= 0:
             squares = np.sort((values - values.mean()) ** 2)
             if (share := squares[-max(1, len(values) // 100) :].sum() / squares.sum()) > 0.5:
-                warnings.append(
-                    f"The target '{self.name}' has a long tail: 1% of the rows hold {share:.0%} of its "
-                    "variance, so they decide the fit and the scores. Check them, or predict its logarithm."
+                note = (
+                    f"The target has a long tail: 1% of the rows hold {share:.0%} of its variance, so they "
+                    "decide the fit and the scores. Its logarithm may serve better."
                 )
-        return Regression(self.name, self._bounds(values, warnings)), values
+                doubts.append(Note(self.name, note))
+        return Regression(self.name, self._bounds(values, doubts)), values
 
-    def _times(self, event: str, warnings: list[str]) -> tuple[Task, np.ndarray]:
+    def _times(self, event: str, doubts: list[Doubt]) -> tuple[Task, np.ndarray]:
         """Read the target and the event for survival."""
         times = self._numbers("a time")
         if (negative := times < 0).any():
@@ -121,63 +145,104 @@ class Outcome:
                 f"The time '{self.name}' is only ever 0 or 1. dataset.target must name the time, and "
                 "dataset.event the column that says whether the event happened."
             )
-        events = self._events(event, warnings)
+        events = self._events(event, doubts)
         if events.sum() < _FEW_EVENTS:
-            warnings.append(f"Only {events.sum():.0f} rows have the event: too few to learn from.")
+            doubts.append(Note(event, f"Only {events.sum():.0f} rows have the event: too few to learn from."))
         if self.horizon and not times[events == 1].min() <= self.horizon <= times.max():
             raise DataError(
                 f"dataset.horizon={self.horizon:g} lies outside what can be scored: the first event is at "
                 f"{times[events == 1].min():g}, and the longest '{self.name}' is {times.max():g}."
             )
         horizon = float(self.horizon or _horizon(times, events))
-        task = Survival(self.name, event, horizon, self._bounds(times, warnings))
+        task = Survival(self.name, event, horizon, self._bounds(times, doubts))
         return task, np.stack([times, events], axis=1)
 
     def _numbers(self, role: str) -> np.ndarray:
         """Parse the target as numbers, and refuse any cell that is not one."""
         if self.declared:
             raise SettingsError(f"'{self.name}' is {role}, so it cannot also be in dataset.categories.")
+        if self.event is not None and _holds_dates(self.cells):
+            others = [name for name in self.frame if name != self.name and _holds_dates(self.frame[name])]
+            start = f", perhaps '{others[0]}'," if others else ""
+            raise DataError(
+                f"The time '{self.name}' holds dates, and survival needs each row's length of follow-up. "
+                f"Subtract the start date{start} in a new column, and name that in dataset.target."
+            )
         numbers = target_numbers(self.frame, self.name, self.notation)
         if (unread := np.isnan(numbers)).any():
             for_classes = " For classes, give dataset.task=classification." if self.event is None else ""
             raise DataError(
                 f"The target '{self.name}' is {role}, but {unread.sum():,} of {len(numbers):,} values are "
-                f"not numbers, such as '{self.cells[unread].iloc[0]}'. Fix them, or empty them to leave "
-                f"those rows out.{for_classes}"
+                f"not numbers, such as '{tidy(as_text(self.cells[unread].iloc[0]))}'. Fix them, or empty "
+                f"them to leave those rows out.{for_classes}"
             )
         return numbers
 
-    def _events(self, name: str, warnings: list[str]) -> np.ndarray:
+    def _events(self, name: str, doubts: list[Doubt]) -> np.ndarray:
         """Read the event column: 1 where the event happened, and 0 where the time is censored."""
-        column = roles.target_column(name, self.frame[name], self.positive, False)
+        column = self._column(name, False)
         names, happened = np.array(column.names, object), column.positive
         shown = ", ".join(f"'{value}'" for value in names[:6])
         if len(names) > 6:
             shown += ", ..."
         if happened is None and len(names) == 1 and self.positive:
-            happened = np.array([roles.levels_of(pd.Series(self.positive)).names == column.names])
+            positive = roles.levels_of(pd.Series(self.positive))
+            answers = roles.target_column(name, pd.Series(self.positive), (), False).answers
+            happened = np.array([key_of(names[0]) in positive.keys or column.answers[0] in answers])
         elif happened is None:
-            if np.isnan(column.answers).any():
-                raise DataError(
-                    f"The event column '{name}' has the values {shown}, and fedsim cannot tell which is the "
-                    "event. Name it with dataset.positive; every other value then counts as censored."
-                )
-            happened = column.answers == 1
+            happened = self._unnamed_events(column, shown, doubts)
+        elif unknown := list(unknown_questions(column, ~happened, "censored")):
+            doubts += unknown
         elif (~happened).sum() > 1:
-            warnings.append(
-                f"The event column '{name}' has the values {shown}, and all but dataset.positive count as "
-                "censored. If one is a competing event, such as death from another cause, the risks are "
-                "those of a world without it, and too high for this one."
+            seen = (
+                f"'{name}' has the values {shown}, and all but dataset.positive count as censored. If one "
+                "is a competing event, such as death from another cause, the risks are too high."
+            )
+            doubts.append(
+                Question(name, seen, "To predict the first of several events, add them to dataset.positive")
             )
         if not (happened.any() or self.one_site):
             raise DataError(f"The event column '{name}' is {shown} in every row: there is no event to learn.")
         return happened[column.codes].astype(np.float64)
 
-    def _bounds(self, values: np.ndarray, warnings: list[str]) -> tuple[float, float] | None:
-        """Give the target's public range, and warn if many values lie outside it."""
-        ends = self.public_range()
-        if ends and (outside := np.mean((values < ends[0]) | (values > ends[1]))) > 0.05:
-            warnings.append(f"In '{self.name}', {outside:.0%} of the values lie outside dataset.bounds.")
+    def _unnamed_events(self, column: TargetColumn, shown: str, doubts: list[Doubt]) -> np.ndarray:
+        """Mark the values that mean the event, where `dataset.positive` does not say."""
+        name, names = column.name, np.array(column.names, object)
+        if (happened := roles.event_words(column.names)) is not None:
+            return happened
+        by_code = {key_of(label): code for code, label in self.labels.items()}
+        codes = [by_code.get(key_of(value)) for value in names]
+        if not np.isnan(column.answers).any():
+            happened = column.answers == 1
+            sign = (
+                "is named like a flag for censoring"
+                if _NOT_THE_EVENT.search(" ".join(words_of(name)))
+                else ""
+            )
+        elif set(codes) <= {"0", "1"}:
+            happened, sign = np.array(codes) == "1", "has labels that do not say which is the event"
+        else:
+            raise DataError(
+                f"The event column '{name}' has the values {shown}, and fedsim cannot tell which is the "
+                "event. Name it with dataset.positive; every other value then counts as censored."
+            )
+        if sign:
+            event, other = next(iter(names[happened]), "1"), next(iter(names[~happened]), "0")
+            seen = (
+                f"'{name}' {sign}. fedsim takes '{event}' for the event; the wrong one reverses all effects."
+            )
+            doubts.append(Question(name, seen, f"If '{other}' is the event", {"positive": other}))
+        return happened
+
+    def _bounds(self, values: np.ndarray, doubts: list[Doubt]) -> tuple[float, float] | None:
+        """Give the target's public range, and ask if it misses the values."""
+        name, ends = self.name, self.public_range()
+        if ends:
+            doubts += range_questions(name, values, ends)
+        elif np.median(np.abs(values)) > _LONGEST_PRIVATE:
+            seen = f"'{name}' is around {np.median(values):.2g}, too large to be scaled under privacy."
+            remedy = "Give its range in dataset.bounds, or a larger unit with dataset.convert"
+            doubts.append(Question(name, seen, remedy, private=True))
         return ends
 
     def public_range(self) -> tuple[float, float] | None:
@@ -192,20 +257,9 @@ class Outcome:
         return float(ends[0]), float(ends[1])
 
 
-_COUNT = (
-    "The target '{}' looks like a count, and is read as {} classes with no order. To predict it as a number, "
-    "give dataset.task=regression; dataset.task=classification keeps the classes without this warning."
-)
-
-
-def _looks_like_count(column: TargetColumn) -> bool:
-    """Whether a target that is read as classes looks like a count.
-
-    Counts are whole numbers from 0 up. Codes for classes, such as digits, are few and about equally common.
-    """
-    numbers, rows = column.numbers, np.bincount(column.codes)
-    whole = len(numbers) >= _COUNT_VALUES and ((numbers >= 0) & (numbers % 1 == 0)).all()
-    return bool(whole and (len(numbers) > 10 or rows.max() > 2 * rows.min()))
+def _holds_dates(cells: pd.Series) -> bool:
+    values = Values(cells.iloc[:1000])
+    return bool(values.present.any() and looks_like_date(values.texts[values.present]).mean() > 0.8)
 
 
 def _horizon(times: np.ndarray, events: np.ndarray) -> float:

@@ -12,30 +12,27 @@ import pandas as pd
 from fedsim import validation
 from fedsim.data.cache import cached, sha256
 from fedsim.data.dataset import Dataset
-from fedsim.data.encoding.bounds import bounds_warnings, check_bounds, declared_part
+from fedsim.data.doubts import Doubt, Note, Question
+from fedsim.data.encoding.bounds import bounds_questions, check_bounds, declared_part
 from fedsim.data.encoding.table_fitting import SCHEMA_NOTE, TablePreparation
 from fedsim.data.outcome import Outcome, check_task
 from fedsim.data.subgroups import subgroups_of
-from fedsim.data.tables import guards, roles
-from fedsim.data.tables.cells import Column, Values, as_list, as_text, key_of
+from fedsim.data.tables import roles
+from fedsim.data.tables.cells import as_list, as_text, canonical
+from fedsim.data.tables.checks import Checks, unit_questions
+from fedsim.data.tables.cleaning import CleanTable, cleaned
 from fedsim.data.tables.columns import Notation, read_by_itself, read_columns, times_of
 from fedsim.data.tables.declared import from_frame
 from fedsim.data.tables.files import check_file, read_file
-from fedsim.data.tables.missing_codes import (
-    check_missing,
-    code_warnings,
-    codes_by_column,
-    unused_code_warnings,
-    without_codes,
-)
-from fedsim.data.tables.names import find_columns, labelled, whole_labels, with_names
-from fedsim.data.tables.outcome_guards import outcome_warnings
-from fedsim.data.tables.outliers import outlier_warnings
-from fedsim.data.tables.raw_table import FileOptions, RawTable
+from fedsim.data.tables.missing_codes import check_missing
+from fedsim.data.tables.names import find_columns
+from fedsim.data.tables.raw_table import ROWS, FileOptions, RawTable
 from fedsim.data.tables.readings import Reading
+from fedsim.data.tables.repairs import check_repairs, renamed
+from fedsim.data.tables.survival_guards import gap_questions
+from fedsim.data.tables.twins import groups_of_copies, twins_question
 from fedsim.errors import DataError, SettingsError
 from fedsim.keys import AGREED, Decides, Only, Place, key
-from fedsim.tasks.classification import Classification
 from fedsim.tasks.task import Task
 
 _ALL, _NOT_YET = Decides.ALL_MODELS, Only(None, "only simulations have it")
@@ -48,7 +45,9 @@ class Table:
     """Your own table, for `Experiment(dataset=...)`.
 
     A run reads each column as a number, yes/no, a date or a category, and leaves out empty and constant
-    columns and identifiers. Letter case and spaces do not matter in names. docs/tables.md has the rules.
+    columns and identifiers. Letter case and spaces do not matter in names. Where a doubt could change the
+    result, the run stops before training with a question, and names the arguments that answer it.
+    docs/tables.md has the rules.
 
     Parameters
     ----------
@@ -94,6 +93,21 @@ class Table:
         Columns by whose values the scores are also given. A number is cut into bands.
     missing : list or mapping, default=None
         Codes that mean "missing", such as `[999, -9]` for all columns, or `{"age": [999]}` by column.
+    confirm : column name or list of them, default=None
+        Columns that are right as they stand. It answers every question about them.
+    features : column name or list of them, default=None
+        The only columns to use as inputs. None takes all that have no other role.
+    rename : mapping, default=None
+        New names by old name, such as `{"SBP": "sysbp"}`. All other arguments use the new ones.
+    recode : mapping, default=None
+        New values by column and old value, such as `{"sex": {1: "M", 2: "F"}}`. For one site's rows,
+        `{"sex": {"north": {1: "M", 2: "F"}}}`.
+    convert : mapping, default=None
+        A factor and an offset by column, such as `{"weight": [0.4536, 0]}`. For one site's rows,
+        `{"weight": {"north": [0.4536, 0]}}`.
+    units : mapping, default=None
+        By column, the unit that its numbers should have, such as `{"weight": "kg"}`. Cells that state
+        another raise a question.
 
     Examples
     --------
@@ -127,6 +141,14 @@ class Table:
     missing: Hashable | Collection[Hashable] | Mapping[str, Collection[Hashable]] | None = key(
         None, _ALL, AGREED
     )
+    confirm: Hashable | Collection[Hashable] | None = key(None, _ALL, AGREED)
+    features: Hashable | Collection[Hashable] | None = key(None, _ALL, Place.DRAFT)
+    rename: Mapping[Any, str] | None = key(None, _ALL, Place.SITE)
+    recode: Mapping[str, Mapping[Any, Any]] | None = key(None, _ALL, Place.SITE)
+    convert: Mapping[str, Sequence[float] | Mapping[Any, Sequence[float]]] | None = key(
+        None, _ALL, Place.SITE
+    )
+    units: Mapping[str, str] | None = key(None, Decides.NOTHING, AGREED)
     name: ClassVar[str] = "table"
 
     def __post_init__(self) -> None:
@@ -158,6 +180,13 @@ class Table:
             validation.choice("dataset.date_order", self.date_order, ["dmy", "mdy"])
         check_bounds(self.bounds)
         check_missing(self.missing)
+        check_repairs(vars(self))
+        if self.units is not None and not (
+            isinstance(self.units, Mapping) and all(isinstance(unit, str) for unit in self.units.values())
+        ):
+            raise SettingsError(
+                f"dataset.units must give units by column, as in {{weight:kg}}; not {self.units!r}."
+            )
         check_task(self.task, self.event is not None, self.horizon, self.positive is not None)
 
     @property
@@ -168,73 +197,83 @@ class Table:
 
     def load(self, seed: int, clients: int | None) -> Dataset:
         if isinstance(self.path, pd.DataFrame):
-            return self._build(from_frame(self.path, "The DataFrame"), None)
+            return self._build(self._clean(from_frame(self.path, "The DataFrame")), None)
         assert self.path is not None
-        file, wanted = check_file(self.path), [as_text(name) for name in as_list(self.target)]
-        digest = sha256(file)
-        return cached(lambda: self._build(read_file(file, self._file_options, wanted), digest), self, digest)
+        file, target = check_file(self.path), as_text(as_list(self.target)[0])
+        old_names = [
+            old for old, new in (self.rename or {}).items() if canonical(as_text(new)) == canonical(target)
+        ]
+        digest, wanted = sha256(file), [target, *map(as_text, old_names)]
+        return cached(
+            lambda: self._build(self._clean(read_file(file, self._file_options, wanted)), digest),
+            self,
+            digest,
+        )
 
-    def _build(self, raw: RawTable, digest: str | None) -> Dataset:
-        frame, unnamed, warnings = with_names(raw.frame)
-        named = roles.NamedColumns.find(frame, vars(self))
-        target, client, group, event, time = named.target, named.client, named.group, named.event, named.time
-        positive, declared = as_list(self.positive), target in named.categories
-        codes = codes_by_column(self.missing, frame, group)
-        frame, used_codes = without_codes(frame, codes)
-        warnings += unused_code_warnings(self.missing, codes, used_codes)
-        # The outcome keeps its codes, whose order says which class is positive.
-        labels = whole_labels(frame, raw.labels)
-        outcome_labels = {name: labels.pop(name) for name in (target, event) if name and name in labels}
-        frame = labelled(frame, labels)
-        by_label = {key_of(label): code for code, label in outcome_labels.get(event or target, {}).items()}
-        positive = [by_label.get(key_of(as_text(value)), value) for value in positive]
-        for name in {client, group} & {*named.categories, *(column for column in codes if not codes[column])}:
-            frame[name] = roles.literally(frame[name])
+    def _clean(self, raw: RawTable) -> CleanTable:
         notation = Notation(_MARKS.get(self.decimal or ""), self.date_order, raw.delimiter)
-        frame = named.usable_rows(frame, notation, warnings)
-        bounds = {
-            find_columns(frame, "bounds", [name])[0]: bound for name, bound in (self.bounds or {}).items()
-        }
-        keys = (self.task, event, self.horizon, positive, declared, bounds.get(target), notation)
-        task, targets, doubts = self._read_outcome(
-            Outcome(frame, target, *keys), outcome_labels.get(target, {})
-        )
-        groups = named.groups(frame, warnings)
-        sites, site_names = (
-            (None, ()) if client is None else roles.read_sites(frame[client], groups, warnings)
-        )
-        others = named.described(task, targets, groups, site_names)
+        return cleaned(raw, *self._named(renamed(raw.frame, self.rename or {})), notation)
 
-        nominal = [name for name in raw.categories if name in frame and frame[name].nunique() > 2]
-        categories = {*named.categories, *nominal}
-        readings = self._read_columns(frame.drop(columns=list(others)), notation, categories, bounds)
+    def _named(self, frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Give the cells under their final names, and the keys that hold for them. A real site's differ."""
+        return frame, vars(self)
+
+    def _build(self, table: CleanTable, digest: str | None) -> Dataset:
+        """Read the outcome, the sites, the groups and the features, and check them."""
+        named, notation, doubts = table.named, table.notation, list(table.doubts)
+        target, client, event, time = named.target, named.client, named.event, named.time
+        if event is not None:
+            doubts += gap_questions(table.frame, target, event)
+        frame = named.usable_rows(table.frame, notation, doubts)
+        bounds = _by_column(frame, "bounds", self.bounds)
+        declared = target in (*named.categories, *table.categories)
+        keys = (
+            self.task,
+            event,
+            self.horizon,
+            as_list(self.positive),
+            declared,
+            bounds.get(target),
+            notation,
+        )
+        outcome = Outcome(frame, target, *keys, labels=table.labels.get(event or target, {}))
+        task, targets, of_outcome = self._read_outcome(outcome)
+        groups = named.groups(frame, doubts)
+        sites, site_names = (None, ()) if client is None else roles.read_sites(frame[client], groups, doubts)
+        others = named.described(list(frame.columns), task, targets, groups, site_names)
+
+        # Two declared codes that mean yes and no give the same model either way.
+        nominal = [name for name in table.categories if name in frame and not roles.is_yes_no(frame[name])]
+        features = frame.drop(columns=list(others))
+        readings = self._read_columns(features, notation, {*named.categories, *nominal}, bounds)
         columns = tuple(reading.column for reading in readings.values() if reading.column)
         if not columns:
             reasons = "".join(f" '{name}': {r.detail}." for name, r in list(readings.items())[:10])
             raise DataError(f"The table has no column left to learn '{target}' from.{reasons} Add features.")
         rows = pd.DataFrame({column.name: readings[column.name].cells for column in columns})
+        public = {c.name: declared_part(c, bounds[c.name]) for c in columns if c.name in bounds}
 
-        warnings += doubts + [warning for reading in readings.values() for warning in reading.warnings]
-        warnings += outcome_warnings(target, task, rows, targets)
-        numbers = {column.name: readings[column.name].cells for column in columns if column.kind == "number"}
-        unnamed_codes = {name: _as_numbers(frame[name]) for name in (target, event) if name} | numbers
-        cleared = {name for name in codes if not codes[name]}
-        warnings += code_warnings(
-            {name: cells for name, cells in unnamed_codes.items() if name not in cleared}
-        )
-        warnings += outlier_warnings(numbers)
-        if sites is not None:
-            warnings += guards.site_warnings(rows, sites, site_names)
+        doubts += of_outcome + [doubt for reading in readings.values() for doubt in reading.doubts]
+        if (
+            target not in named.confirm
+            and (joined := groups_of_copies(rows, targets, sites, groups)) is not None
+        ):
+            doubts.append(
+                twins_question(target, len(rows) if groups is None else groups.max() + 1, joined.max() + 1)
+            )
+            groups = self._with_copies(groups, joined, doubts)
+        times = None if time is None else read_by_itself(frame, time, notation)
+        doubts += Checks(
+            table, frame, readings, rows, task, targets, sites, site_names, bounds, times
+        ).doubts(groups)
+        units = {column.name: column.unit for column in columns} | {target: table.target_unit}
+        doubts += [
+            *bounds_questions(public, rows),
+            *unit_questions(units, _by_column(frame, "units", self.units)),
+        ]
         described = others | {
             n: (r.column.kind if r.column else "left out", r.detail) for n, r in readings.items()
         }
-        lines = [("(file)", choice, detail) for choice, detail in raw.choices.items()]
-        lines += [
-            (f"(column {place})", "left out", "it has no name, like a saved index") for place in unnamed
-        ]
-        lines += [(name, *described[name]) for name in frame.columns]
-        public = {c.name: declared_part(c, bounds[c.name]) for c in columns if c.name in bounds}
-        warnings += bounds_warnings(public, rows)
         return Dataset(
             name=self.name,
             rows=rows,
@@ -253,27 +292,14 @@ class Table:
             },
             file_sha256=digest,
             spellings={c.name: roles.spellings(frame[c.name]) for c in columns if c.kind == "category"},
-            for_new_rows={
-                "file": asdict(self._file_options),
-                "header": sorted(raw.header_digests),
-                "missing": {name: codes[name] for name in rows if codes.get(name)},
-                "labels": {name: labels[name] for name in rows if name in labels},
-            },
-            warnings=(*raw.warnings, *warnings),
-            reading=tuple(dict(zip(("column", "read_as", "detail"), line, strict=True)) for line in lines),
+            for_new_rows=self._for_new_rows(table, rows),
+            reading=_reading(table, described, doubts),
+            questions=_open_questions(doubts, named),
+            given=self._given(table),
         )
 
-    def _read_outcome(
-        self, outcome: Outcome, labels: Mapping[str, str]
-    ) -> tuple[Task, np.ndarray, list[str]]:
-        """`labels` are those that the file gives to the target's codes."""
-        task, targets, warnings = outcome.read()
-        if isinstance(task, Classification) and labels:
-            classes = (
-                ", ".join(labels.get(code, code) for code in name.split(", ")) for name in task.classes
-            )
-            task = replace(task, classes=tuple(classes))
-        return task, targets, warnings
+    def _read_outcome(self, outcome: Outcome) -> tuple[Task, np.ndarray, list[Doubt]]:
+        return outcome.read()
 
     def _read_columns(
         self, frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Any]
@@ -281,7 +307,69 @@ class Table:
         """A real site reads its columns, and its outcome, as its study says."""
         return read_columns(frame, notes, categories, bounds)
 
+    def _with_copies(
+        self, groups: np.ndarray | None, joined: np.ndarray, doubts: list[Doubt]
+    ) -> np.ndarray | None:
+        """Choose the groups of a table that has copies of rows: those that `joined` them."""
+        doubts.append(Note(ROWS, f"Copies of a row stay in one fold: there are {joined.max() + 1:,} groups."))
+        return joined
 
-def _as_numbers(cells: pd.Series) -> np.ndarray:
-    values = Values(cells)
-    return Column("", "number").parse(values, limits=False)[values.codes]
+    def _for_new_rows(self, table: CleanTable, rows: pd.DataFrame) -> dict[str, Any]:
+        """Collect what a stored run needs to read other rows as these were read."""
+        by_column = {key: getattr(table, key) for key in ("missing", "labels", "recode", "convert")}
+        return {
+            "file": asdict(self._file_options),
+            "header": sorted(table.raw.header_digests),
+            "rename": {as_text(old): as_text(new) for old, new in (self.rename or {}).items()},
+            "site": table.named.client,
+            "gaps": [name for name in rows if rows[name].hasnans],
+            **{key: {name: own[name] for name in rows if own.get(name)} for key, own in by_column.items()},
+        }
+
+    def _given(self, table: CleanTable) -> dict[str, Any]:
+        """Give the keys to which answers add, by the file's own names."""
+        named = table.named
+        return {
+            **{key: list(getattr(named, key)) for key in ("drop", "categories", "confirm")},
+            "missing": table.missing,
+            "recode": table.recode,
+            "convert": {name: conversion["rule"] for name, conversion in table.convert.items()},
+        }
+
+
+def _by_column(frame: pd.DataFrame, key: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Spell the columns of a key that is given by column as the file does."""
+    return {find_columns(frame, key, [name])[0]: value for name, value in (given or {}).items()}
+
+
+def _open_questions(doubts: Sequence[Doubt], named: roles.NamedColumns) -> tuple[Question, ...]:
+    """Select the questions that `dataset.confirm` does not answer. The target stands for whole rows."""
+    questions = (
+        replace(doubt, column=named.target) if doubt.column == ROWS else doubt
+        for doubt in doubts
+        if isinstance(doubt, Question)
+    )
+    # Two doubts with one answer are one question.
+    distinct = {(question.column, str(question.answer or question.text)): question for question in questions}
+    return tuple(question for question in distinct.values() if question.column not in named.confirm)
+
+
+def _reading(
+    table: CleanTable, described: Mapping[str, tuple[str, str]], doubts: Sequence[Doubt]
+) -> tuple[dict[str, str], ...]:
+    """Make the table of how the file and each column were read, with the notes and what is confirmed."""
+    notes: dict[str, list[str]] = {}
+    for doubt in doubts:
+        if isinstance(doubt, Note):
+            notes.setdefault(doubt.column, []).append(doubt.text)
+        elif (table.named.target if doubt.column == ROWS else doubt.column) in table.named.confirm:
+            notes.setdefault(doubt.column, []).append(f"Confirmed: {doubt.text}")
+    lines = [(ROWS, choice, detail) for choice, detail in table.raw.choices.items()]
+    lines += [(ROWS, "rows", " ".join(notes[ROWS]))] if ROWS in notes else []
+    lines += [
+        (f"(column {place})", "left out", "it has no name, like a saved index") for place in table.unnamed
+    ]
+    for name in table.frame.columns:
+        kind, detail = described[name]
+        lines.append((name, kind, f"{detail}. {' '.join(notes[name])}" if name in notes else detail))
+    return tuple(dict(zip(("column", "read_as", "detail"), line, strict=True)) for line in lines)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.dataset import Dataset
+from fedsim.data.doubts import as_warnings
 from fedsim.data.encoding.unscaled import input_type, unscaled_dataset
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.data.outcome import Outcome
@@ -91,7 +92,8 @@ class TorchData:
             items, np.arange(sum(sizes)), first.shape, input_type(first.dtype), any(varies)
         ).checked()
         y = pd.DataFrame({"y": [items.targets[place] for place in range(len(rows))]})
-        task, targets, warnings = Outcome(y, "y", declared=y["y"].dtype.kind != "f").read()
+        task, targets, doubts = Outcome(y, "y", declared=y["y"].dtype.kind != "f").read()
+        warnings = list(as_warnings(doubts))
         names = getattr(self.parts[0], "classes", ())
         if isinstance(task, Classification) and task.classes == tuple(map(str, range(len(names)))):
             task = replace(task, classes=tuple(map(str, names)))

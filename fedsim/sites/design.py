@@ -17,6 +17,7 @@ from fedsim.data.encoding.bounds import declared_part
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.tables.cells import Column
+from fedsim.data.tables.missing_codes import codes_by_column
 from fedsim.federation.sampling import Cohorts
 from fedsim.privacy.groups import Records, RowCap
 from fedsim.settings.experiment import ResolvedExperiment
@@ -72,7 +73,8 @@ def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
     public = {
         column.name: declared_part(column, bounds[column.name]) for column in columns if column.name in bounds
     }
-    none = np.zeros(0, np.int64)
+    used = pd.DataFrame(columns=study_file.used_columns)
+    none, missing = np.zeros(0, np.int64), codes_by_column(study_file.table.get("missing"), used, None)
     return DeclaredTable(
         name="table",
         rows=pd.DataFrame({column.name: np.zeros(0) for column in columns}),
@@ -88,6 +90,8 @@ def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
             {"column": name, "read_as": kind, "detail": "as the study file says"}
             for name, kind in study_file.columns.items()
         ),
+        for_new_rows={"missing": {name: missing[name] for name in study_file.columns if missing.get(name)}},
+        given={"confirm": study_file.table.get("confirm")},
         study_file=study_file,
         files=files,
     )

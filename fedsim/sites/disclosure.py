@@ -37,8 +37,9 @@ def what_leaves(design: Design) -> list[str]:
     records = "rows" if design.dataset.groups is None else "groups"
     before = (
         f"Before the study, in the description that the owner sends: the names and kinds of the file's "
-        f"columns, its rounded number of {records}, the classes that enough {records} have and, for "
-        "survival, a rounded time of follow-up."
+        f"columns, its rounded number of {records}, the classes that enough {records} have, the "
+        "common values of columns that hold a few codes, the units that cells state and, for survival, a "
+        "rounded time of follow-up."
     )
     noised = design.plan.adds_noise
     return [
@@ -110,7 +111,8 @@ def _uncovered(design: Design) -> Iterator[str]:
     """Yield a sentence for each thing that ε does not cover at real sites."""
     yield (
         "What each owner declares before the study is public: that the site takes part, its columns and "
-        "their kinds, its size and its classes. So is each file's notation, such as its decimal mark."
+        "their kinds, its size, its classes, and its common codes and units. So is each file's notation, "
+        "such as its decimal mark."
     )
     if design.dataset.task.name == "survival":
         yield "Unless dataset.horizon gives it, the horizon is a rounded time that the owners declared."

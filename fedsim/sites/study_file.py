@@ -6,7 +6,7 @@ It holds plain values only. Models and strategies go by names that both sides ha
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from fedsim.data.table import Table
+from fedsim.data.tables.cells import JOINERS
 from fedsim.errors import FedsimError, SettingsError, suggestion
 from fedsim.explain.settings import Explain
 from fedsim.keys import Place, agreed_keys, keys_placed, refusals_at_sites
@@ -33,8 +34,10 @@ _GROUPS = ("model", "strategy", "optimizer", "privacy", "explain")
 _KEYS = [name for name in agreed_keys(Experiment) if name not in _GROUPS]
 TABLE_KEYS = agreed_keys(Table)
 """The `dataset` keys that hold at every site."""
-READING_KEYS = [*(name for name in keys_placed(Table, Place.SITE) if name != "path"), "missing"]
-"""Those that say how one site's file is saved. A site can have missing codes beside the study's."""
+FILE_KEYS = [name for name in keys_placed(Table, Place.SITE) if name != "path"]
+"""Those that say how one site's file is saved, or fix it."""
+OWNER_KEYS = [*FILE_KEYS, "missing", "confirm"]
+"""Those that an owner can give. Its missing codes and confirmed columns add to the study's."""
 _FLOWERS = ("FedAvg", "FedAvgM", "FedAdam", "FedYogi", "FedProx", "FedMedian", "FedTrimmedAvg", "Krum")
 STRATEGIES = {name: f"flwr.server.strategy.{name}" for name in _FLOWERS}
 STRATEGIES |= {name: f"fedsim.{name}" for name in ("Scaffold", "FedNova")}
@@ -47,6 +50,9 @@ class StudyFile:
     `rows` are about as many rows, or groups, as all sites have. `target_values` are those that they name.
 
     `settings` are as the coordinator gave them, and `resolved` is what their "auto" came to there.
+
+    `columns` has each feature's kind, and `values` the common values of those that hold codes. Ranges and
+    units are among the `table` keys.
     """
 
     format: int
@@ -58,10 +64,14 @@ class StudyFile:
     columns: dict[str, str]
     settings: dict[str, Any]
     resolved: dict[str, Any]
+    values: dict[str, list[str]] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:
-        return json.dumps(strict(asdict(self)), indent=2, ensure_ascii=False) + "\n"
+        content = asdict(self)
+        if not self.values:  # A study file of an earlier release keeps its digest.
+            del content["values"]
+        return json.dumps(strict(content), indent=2, ensure_ascii=False) + "\n"
 
     @cached_property
     def digest(self) -> str:
@@ -151,7 +161,7 @@ def _texts(value: Any) -> Iterator[str]:
 def require_printable(content: Any) -> None:
     """Refuse text with a control character, which could hide from an owner a line of what they approve."""
     for text in _texts(content):
-        if not text.isprintable():
+        if not all(char.isprintable() or char in JOINERS for char in text):
             raise ValueError(f"{text!r} holds a control character")
 
 

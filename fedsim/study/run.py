@@ -67,8 +67,11 @@ def prepare(experiment: Experiment) -> "Study":
     check_settings(experiment)
     source, dataset, notices = load_dataset(experiment)
 
+    from fedsim.study.questions import require_no_questions
     from fedsim.training import design
 
+    if not experiment.privacy.enabled:  # Privacy may add a question, which has to wait for the plan.
+        require_no_questions(dataset)
     resolved = resolve(experiment, dataset)
     dataset = design.as_studied(dataset, resolved.experiment)
     folds = design.split_and_partition(resolved.experiment, dataset)
@@ -76,6 +79,7 @@ def prepare(experiment: Experiment) -> "Study":
     from fedsim.analyses import listed  # noqa: F401 - it lists the analyses, and the queries that ε pays for
 
     plan = design.plan_privacy(resolved.experiment, dataset, folds)
+    require_no_questions(dataset, plan, folds[0])
     designed = design.settle(resolved, dataset, folds, plan)
 
     from fedsim.study import device, lifecycle, validate_parts

@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from fedsim.data.doubts import OpenQuestions
 from fedsim.errors import FedsimError, SettingsError, TrainingError, cause_of
 from fedsim.results import Run
 from fedsim.runtime.lifetime import collected_seldom, remove_if_orphaned, tidy_when_terminated
@@ -147,14 +148,18 @@ def run_sweep(studies: Sequence[tuple[str, Experiment]], launcher: Launcher | No
 def _check(studies: Sequence[tuple[str, Experiment]]) -> list[_Checked]:
     """Check every study before any trains, and return an entry for each.
 
-    Studies that are one run share their entry. Each reading of data is shown once.
+    Studies that are one run share their entry. Each reading of data is shown once, and each question asked
+    once.
     """
     by_folder: dict[Path, _Checked] = {}
-    given, readings = [], set()
+    given, readings, asked = [], set(), list[OpenQuestions]()
     with bar("Checking runs", len(studies)) as advance:
         for label, experiment in studies:
             try:
                 study = prepare(experiment)
+            except OpenQuestions as error:
+                asked.append(error.with_traceback(None))
+                continue
             except FedsimError as error:
                 raise type(error)(f"In the run {label}: {error}" if label else str(error)) from None
             finished = study.finished and experiment.on_round is None  # else it gets the stored rounds
@@ -166,6 +171,9 @@ def _check(studies: Sequence[tuple[str, Experiment]]) -> list[_Checked]:
                 study.show_reading()
             del study
             advance(1)
+    if asked:
+        questions = {question.text: question for error in asked for question in error.questions}
+        raise OpenQuestions(list(questions.values()), asked[0].given)
     return given
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedsim.clients.local_data import LocalData
-from fedsim.clients.private_scaling import OCTAVE_BINS, NumberHistograms, private_encoder, stands_out
+from fedsim.clients.private_scaling import OCTAVE_BINS, NumberHistograms, private_encoder
 from fedsim.clients.query import Released, SumQuery
 from fedsim.clients.target import TargetHistogram
 from fedsim.data.lazy_rows import LazyRows
@@ -25,10 +25,11 @@ from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import NONE, built_option
 from fedsim.settings.model_choice import start_model
 from fedsim.settings.parts import callable_part
+from fedsim.study.questions import hides_target
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import offered_clients, round_steps
-from fedsim.training.prepare import scale_exactly, target_noise
+from fedsim.training.prepare import scale_exactly
 from fedsim.training.simulated import SimulatedClients
 from fedsim.types import TRAIN, ArrayDict, Sender
 from fedsim.validation import whole
@@ -36,8 +37,6 @@ from fedsim.validation import whole
 _HOOK_INTERFACE = "(model, rows, request, generator)"
 
 _USELESS_COUNT = 0.5
-_IN_FEW_OCTAVES = 0.6
-"""The share of a widely spread target's values that its fullest octaves hold."""
 
 
 def check_parts(design: Design) -> tuple[list[str], list[str]]:
@@ -46,8 +45,7 @@ def check_parts(design: Design) -> tuple[list[str], list[str]]:
     with borrowed_process(experiment.seed, experiment.device), open_engine("local", 1):
         encoded, warnings = _build_parts(design)
         notices = _slow_path(encoded)
-    of_folds = dataset.fold_warnings([fold.splits for fold in design.folds])
-    return notices, [*warnings, *design_warnings(design), *dataset.warnings, *of_folds]
+    return notices, [*warnings, *design_warnings(design), *dataset.warnings]
 
 
 def _slow_path(encoded: EncodedFold) -> list[str]:
@@ -140,7 +138,7 @@ def design_warnings(design: Design) -> list[str]:
             f"δ = {plan.settings.delta:g} is not below one over the number of training rows, so the "
             "guarantee would allow some rows to be published whole. Lower privacy.delta."
         )
-    if _hides_target(design):
+    if hides_target(design.plan, design.folds[0]):
         warnings.append(
             "At this ε, noise hides even the magnitude of the target, so the federated model may be off by "
             "any factor. Give the target's public range in dataset.bounds."
@@ -166,16 +164,6 @@ def design_warnings(design: Design) -> list[str]:
             "Use stop_on=validation."
         )
     return warnings
-
-
-def _hides_target(design: Design) -> bool:
-    """Say whether the noise would drown the histogram that finds the target's magnitude."""
-    if design.plan.side_counts.get("target", 0) < 2:
-        return False
-    fold = design.folds[0]
-    return not stands_out(
-        _IN_FEW_OCTAVES * fold.sizes[fold.cohorts.members].sum(), target_noise(design, fold)
-    )
 
 
 def blank_histograms(query: SumQuery) -> Released:

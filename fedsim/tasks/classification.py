@@ -1,6 +1,6 @@
 """Predicting one of two or more classes. Targets are class numbers, and outputs are logits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 MOST_CLASSES = 100
 _MAX_GRADES = 20
-_RARE_CLASS_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -160,8 +159,8 @@ def _log_probabilities(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return logs, finite
 
 
-def read_classes(column: TargetColumn) -> tuple[Classification, np.ndarray, list[str]]:
-    """Read a target column as classes. Return the task, each row's label, and warnings."""
+def read_classes(column: TargetColumn) -> tuple[Classification, np.ndarray]:
+    """Read a target column as classes. Return the task, and each row's label."""
     name, names, is_positive = column.name, np.array(column.names, object), column.positive
     if len(names) < 2:
         raise DataError(
@@ -175,19 +174,10 @@ def read_classes(column: TargetColumn) -> tuple[Classification, np.ndarray, list
                 "Merge them, choose another dataset.target, or make two classes with dataset.positive."
             )
         if set(column.answers) != {0, 1}:
-            warnings = _class_warnings(name, column.codes, column.names)
-            return Classification(column.names), column.codes, warnings
+            return Classification(column.names), column.codes
         is_positive = column.answers == 1
     classes = (_joined(names[~is_positive], "other"), _joined(names[is_positive], "positive"))
-    labels = is_positive[column.codes].astype(np.int64)
-    warnings = _class_warnings(name, labels, classes)
-    words = np.isnan(column.numbers)
-    if column.positive is not None and not words[is_positive].any() and words.any():
-        warnings.append(
-            f"The target '{name}' has words among its numbers, such as '{names[words][0]}', and they count "
-            "as negative. Empty those cells if the outcome is unknown."
-        )
-    return Classification(classes), labels, warnings
+    return Classification(classes), is_positive[column.codes].astype(np.int64)
 
 
 def _joined(names: np.ndarray, otherwise: str) -> str:
@@ -201,19 +191,3 @@ def looks_continuous(column: TargetColumn) -> bool:
     fractional = (numbers != np.round(numbers)).any()
     seldom_repeats = len(numbers) > max(len(column.codes) / 2, 2)
     return len(numbers) > (_MAX_GRADES // 2 if fractional else _MAX_GRADES) or seldom_repeats
-
-
-def _class_warnings(name: str, labels: np.ndarray, classes: Sequence[str]) -> list[str]:
-    """Warn of classes that have very few rows."""
-    counts = np.bincount(labels)
-    rare = [
-        f"'{label}' ({count})"
-        for label, count in zip(classes, counts, strict=True)
-        if count < _RARE_CLASS_ROWS
-    ]
-    if not rare:
-        return []
-    return [
-        f"The target '{name}' has classes with fewer than {_RARE_CLASS_ROWS} rows, too few to learn or to "
-        f"score: {', '.join(rare[:10])}. If they are slips, fix them."
-    ]

@@ -62,7 +62,7 @@ def test_a_stored_card_is_read_in_any_unicode_encoding_and_a_damaged_one_is_refu
     file = tmp_path / "card.json"
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         file.write_text(json.dumps(content), encoding)
-        assert vars(read_card(file, kind, "site init")) == content
+        assert vars(read_card(file, kind, "site init")).items() >= content.items()
     for damaged in (content | change, content | {"other": 1}, {}, []):
         file.write_text(json.dumps(damaged))
         with pytest.raises(SettingsError, match="or is damaged"):

@@ -11,6 +11,7 @@ import pytest
 
 import fedsim
 from fedsim import FedsimError, Table
+from fedsim.data.doubts import OpenQuestions
 from fedsim.data.tables.missing_codes import likely_codes
 
 INPUTS = Path(__file__).with_name("inputs")
@@ -21,8 +22,14 @@ def load(source, target="ill", **keys):
     return Table(INPUTS / source if isinstance(source, str) else source, target, **keys).load(0, None)
 
 
-def warned(data, *words):
-    return any(all(word in warning for word in words) for warning in data.warnings)
+def asked(data, *words):
+    return bool(data.questions) and all(
+        word in str(OpenQuestions(data.questions, data.given)) for word in words
+    )
+
+
+def noted(data, *words):
+    return any(all(word in line["detail"] for word in words) for line in data.reading)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +37,7 @@ def warned(data, *words):
 )
 def test_another_format_gives_the_plain_table(name):
     data = load(name)
-    assert data.checksum == load("plain.csv").checksum and not data.warnings
+    assert data.checksum == load("plain.csv").checksum and not data.questions
 
 
 def test_a_merged_cell_holds_for_its_whole_range():
@@ -39,32 +46,32 @@ def test_a_merged_cell_holds_for_its_whole_range():
     assert (len(data.site_names), len(data)) == (3, 120)
 
 
-def test_rows_with_no_group_get_a_warning():
+def test_rows_with_no_group_get_a_question():
     frame = PLAIN.assign(patient=[row if row % 4 == 0 else None for row in range(120)])
-    assert warned(load(frame, group_column="patient"), "no 'patient'", "90 of 120")
+    assert asked(load(frame, group_column="patient"), "no 'patient'", "90 of 120")
 
 
 @pytest.mark.parametrize("missing", [[999, -9], {"AGE": ["999"], "bmi": -9.0}])
 @pytest.mark.parametrize("read", [str, lambda name: pd.read_csv(INPUTS / name)])
 def test_missing_codes_are_found_and_then_equal_empty_cells(missing, read):
-    assert warned(load(read("sentinel.csv")), "dataset.missing={age:[999],bmi:[-9]}")
+    assert asked(load(read("sentinel.csv")), "dataset.missing={age:[999],bmi:[-9]}")
     data, emptied = load(read("sentinel.csv"), missing=missing), pd.read_csv(INPUTS / "sentinel.csv")
-    assert data.checksum == load(emptied.mask(emptied.isin([999, -9]))).checksum and not data.warnings
+    assert data.checksum == load(emptied.mask(emptied.isin([999, -9]))).checksum and not data.questions
 
 
 def test_a_coded_outcome_is_found_and_then_left_out():
-    assert warned(load("sentinel_target.csv", positive=1), "-9 in 12 rows", "dataset.missing")
+    assert asked(load("sentinel_target.csv", positive=1), "-9 in 12 rows", "dataset.missing")
     assert len(load("sentinel_target.csv", positive=1, missing=[-9])) == 108
 
 
-def test_the_warnings_own_key_works_on_the_command_line():
+def test_the_questions_own_key_works_on_the_command_line():
     words = ["dataset=table", f"dataset.path={INPUTS}/sentinel.csv", "dataset.target=ill"]
     for key in ("dataset.missing={age:[999],bmi:[-9]}", "dataset.missing=[999,-9]"):
-        assert not fedsim.compose([*words, key]).dataset.call("dataset").load(0, None).warnings
+        assert not fedsim.compose([*words, key]).dataset.call("dataset").load(0, None).questions
 
 
 def test_a_code_that_no_cell_has_is_not_ignored_and_a_group_keeps_its_number():
-    assert warned(load("plain.csv", missing=[777]), "No cell has", "777")
+    assert noted(load("plain.csv", missing=[777]), "No cell has", "777")
     groups = load(PLAIN.assign(patient=np.arange(120) // 4), group_column="patient", missing=[9]).groups
     assert groups.max() == 29
     with pytest.raises(FedsimError, match="no column 'aeg'"):
@@ -88,23 +95,32 @@ def test_a_code_that_no_cell_has_is_not_ignored_and_a_group_keeps_its_number():
     ],
 )
 def test_likely_codes(values, codes):
-    assert list(likely_codes(np.repeat(np.array(values, float), 3))) == codes
+    values = np.array(values, float)
+    assert list(values[likely_codes(values, np.full(len(values), 3))]) == codes
 
 
 def test_one_outlier_decides_no_scale_and_no_importance(study):
     def importance(name):
         explain = fedsim.Explain(floors=False, samples=50)
-        run = study(dataset=Table(INPUTS / name, "ill"), folds=3, rounds="auto", explain=explain, alone=False)
+        run = study(
+            dataset=Table(INPUTS / name, "ill", confirm="age"),
+            folds=3,
+            rounds="auto",
+            explain=explain,
+            alone=False,
+        )
         return run.table("importance").query("source == 'MF_DT'").groupby("feature").importance.mean()
 
-    assert warned(load("outlier.csv"), "'age' has 99999")
+    assert asked(load("outlier.csv"), "'age' has 99999")
     np.testing.assert_allclose(importance("outlier.csv"), importance("plain.csv"), atol=0.35)
 
 
 def test_a_glm_keeps_an_outlier_as_statsmodels_does(study):
     import statsmodels.formula.api as smf
 
-    run = study(dataset=Table(INPUTS / "outlier.csv", "ill"), model="glm", rounds="auto", alone=False)
+    run = study(
+        dataset=Table(INPUTS / "outlier.csv", "ill", confirm="age"), model="glm", rounds="auto", alone=False
+    )
     expected = smf.logit("ill ~ age + bmi", pd.read_csv(INPUTS / "outlier.csv")).fit(disp=0).params
     np.testing.assert_allclose(run.table("coefficients").query("model == 'MF'").estimate, expected, atol=1e-6)
 
@@ -112,7 +128,7 @@ def test_a_glm_keeps_an_outlier_as_statsmodels_does(study):
 def test_the_missing_codes_of_stata_and_sas():
     data = load("stata_missing.csv")
     assert data.task.classes == ("0", "1") and set(data.rows.dtypes) == {np.dtype(float)}
-    assert not warned(data, "count as missing")
+    assert not noted(data, "count as missing") and not data.questions
 
 
 @pytest.mark.parametrize("text", ["−5", "€", "Zürich", "São Paulo", "Łódź", "北京"])
@@ -146,7 +162,7 @@ def test_percent_is_one_value_as_text_and_as_a_format():
 
 def test_a_detection_limit_is_its_value_but_a_band_stays_a_category():
     data = load("limits.csv")
-    assert (data.rows["troponin"][2], data.rows["egfr"][0]) == (0.01, 90) and warned(data, "'>90'", "limit")
+    assert (data.rows["troponin"][2], data.rows["egfr"][0]) == (0.01, 90) and noted(data, "'>90'", "limit")
     assert load(PLAIN.assign(back=["<30", ">30", "NO"] * 40)).rows["back"].dtype == "category"
 
 
@@ -167,7 +183,7 @@ def test_a_checked_box_is_positive():
 
 @pytest.mark.parametrize("keys", [{"categories": "region"}, {"missing": {"region": []}}])
 def test_a_site_named_na_can_be_kept(keys):
-    assert warned(load("region_na.csv", client_column="region"), "'NA'", "dataset.categories=region")
+    assert asked(load("region_na.csv", client_column="region"), "'NA'", "dataset.categories=[region]")
     data = load("region_na.csv", client_column="region", **keys)
     assert (data.site_names, len(data)) == (("EU", "NA", "SA"), 120)
 

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import fedsim
+from fedsim.data.doubts import OpenQuestions
 
 draws = np.random.default_rng(0)
 DIED = (draws.random(200) < 0.3).astype(int)
@@ -24,8 +25,8 @@ def load(frame=FRAME, **keys):
     return fedsim.Table(frame, **keys).load(0, None)
 
 
-def warned(words, frame=FRAME, **keys):
-    return any(words in warning for warning in load(frame, **keys).warnings)
+def asked(words, frame=FRAME, **keys):
+    return words in str(OpenQuestions(load(frame, **keys).questions, {}))
 
 
 @pytest.mark.parametrize(
@@ -86,20 +87,24 @@ def test_a_target_that_cannot_be_read_names_its_fault(changes, keys, words):
         load(FRAME.assign(**changes), **keys)
 
 
-def test_a_count_and_a_follow_up_time_get_a_warning():
-    assert warned("looks like a count", target="stay")
-    assert not warned("looks like a count", target="stay", task="classification")
-    assert not warned("looks like a count", FRAME.assign(digit=np.arange(200) % 10), target="digit")
-    assert warned("dataset.target=TD dataset.event=died", target="died")
-    assert warned("give dataset.event=died", target="TD")
-    assert not warned("follow-up", target="died", drop="TD")
-    assert not warned("follow-up", target="pressure")
+def test_a_count_and_a_follow_up_time_get_a_question():
+    assert asked("looks like a count", target="stay")
+    assert not asked("looks like a count", target="stay", task="classification")
+    assert not asked("looks like a count", FRAME.assign(digit=np.arange(200) % 10), target="digit")
+    assert asked("dataset.target=TD dataset.event=died", target="died")
+    assert asked("dataset.event=died", target="TD")
+    assert not asked("follow-up", target="died", drop="TD")
+    assert not asked("follow-up", target="pressure")
     for name, expected in {
         "OS_MONTHS": True,
         "followUpDays": True,
         "time": True,
         "time_in_hospital": False,
     }.items():
-        assert warned("follow-up", FRAME.assign(**{name: FRAME.age}), target="died", drop="TD") == expected
-    assert warned("'months' gives the target away", FRAME.assign(months=FRAME.TD / 30.4), **TIMES)
-    assert warned("competing event", FRAME.assign(died=DIED + (FRAME.age > 70)), positive=1, **TIMES)
+        assert (
+            asked("follow-up", FRAME.assign(**{name: FRAME.age - 20 * DIED}), target="died", drop="TD")
+            == expected
+        )
+    assert not asked("follow-up", FRAME.assign(days=FRAME.age), target="died", drop="TD")
+    assert asked("'months' gives 'TD' away", FRAME.assign(months=FRAME.TD / 30.4), **TIMES)
+    assert asked("competing event", FRAME.assign(died=DIED + (FRAME.age > 70)), positive=1, **TIMES)

@@ -34,9 +34,37 @@ def lines():
     return PLAIN.to_csv(index=False).splitlines()
 
 
-def test_a_row_of_empty_cells_gets_its_prediction(run, tmp_path):
+def test_a_row_of_empty_cells_keeps_its_place(run, tmp_path):
     (file := tmp_path / "new.csv").write_text("\n".join([*lines()[:4], ",,", *lines()[4:], "", ""]))
     np.testing.assert_allclose(np.delete(run.predict(file), 3, axis=0), run.predict(PLAIN), rtol=1e-6)
+
+
+def test_a_gap_gets_a_prediction_only_if_training_had_such_gaps(run, tmp_path, capsys):
+    gappy = PLAIN.assign(age=PLAIN.age.mask(PLAIN.index < 10))
+    assert np.isnan(run.predict(gappy)).all(axis=1).tolist() == [True] * 10 + [False] * 110
+    assert "column 'age' is empty in 10 rows" in capsys.readouterr().err
+    assert np.isfinite(train(gappy, tmp_path).predict(gappy)).all()
+
+
+def test_new_rows_are_renamed_recoded_and_converted_as_the_training_rows_were(tmp_path):
+    clean = PLAIN.assign(sex=["F", "M", "M"] * 40, site=["a"] * 60 + ["b"] * 60)
+    own = clean.assign(sex=[2, 1, 1] * 40, bmi=clean.bmi * np.repeat([1, 10], 60)).rename(
+        columns={"age": "AGE_Y"}
+    )
+    keys = {
+        "rename": {"age_y": "age"},
+        "recode": {"sex": {1: "M", 2: "F"}},
+        "convert": {"bmi": {"b": [0.1, 0]}},
+    }
+    ours, theirs = (
+        train(own, tmp_path, client_column="site", **keys),
+        train(clean, tmp_path, client_column="site"),
+    )
+    own.to_csv(tmp_path / "own.csv", index=False)
+    for rows in (own, tmp_path / "own.csv"):
+        np.testing.assert_allclose(ours.predict(rows), theirs.predict(clean), atol=1e-5)
+    with pytest.raises(FedsimError, match="given by site"):
+        ours.predict(own.drop(columns="site"))
 
 
 @pytest.mark.parametrize(("place", "line"), [(1, "unknown,refused,"), (5, ""), (5, "age,bmi,ill")])
@@ -58,7 +86,7 @@ def test_one_row_is_enough(run, tmp_path):
 def test_a_file_is_read_by_the_training_files_keys_or_as_a_plain_one(tmp_path, written, keys):
     for name, rows, options in (("own", TOWNS, written), ("like", TOWNS[:50], written), ("plain", TOWNS, {})):
         rows.to_csv(tmp_path / f"{name}.csv", index=False, **options)
-    run = train(tmp_path / "own.csv", tmp_path, **keys)
+    run = train(tmp_path / "own.csv", tmp_path, confirm="town", **keys)
     for name, count in (("own", 120), ("like", 50), ("plain", 120)):
         np.testing.assert_array_equal(run.predict(tmp_path / f"{name}.csv"), run.predict(TOWNS[:count]))
 
@@ -75,7 +103,7 @@ def test_repeated_names_a_row_of_units_and_missing_codes(tmp_path):
 
 
 def test_another_unit_or_spelling_gets_a_warning(tmp_path, capsys):
-    run = train(TOWNS, tmp_path)
+    run = train(TOWNS, tmp_path, confirm="town")
     run.predict(TOWNS)
     assert "Warning: in column" not in capsys.readouterr().err
     run.predict(TOWNS.assign(age=TOWNS.age * 12, town="Plzen"))

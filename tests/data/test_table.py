@@ -8,7 +8,6 @@ import pytest
 from fedsim.data import limits
 from fedsim.data.encoding.new_rows import model_inputs
 from fedsim.data.encoding.stored import encoder_from_json
-from fedsim.data.splitters import split_folds
 from fedsim.data.table import Table
 from fedsim.errors import FedsimError
 
@@ -168,7 +167,7 @@ def test_positive_makes_two_classes(values, positive):
 def test_a_placeholder_is_a_class_only_among_words(values, keys, classes, rows):
     data = load(sample().assign(outcome=values * 20), **keys)
     assert (data.task.classes, len(data)) == (classes, rows)
-    assert any("left out: 20 of 60" in warning for warning in data.warnings) == (rows == 40)
+    assert any("left out: 20 of 60" in line["detail"] for line in data.reading) == (rows == 40)
 
 
 def test_a_placeholder_names_no_site_and_no_group():
@@ -178,12 +177,12 @@ def test_a_placeholder_names_no_site_and_no_group():
 
 
 @pytest.mark.parametrize("form", ["%d/%m/%y", "%d-%b-%y", "%b %d, %y"])
-def test_two_digit_years_keep_their_order_or_warn(form):
-    for first, warnings in ((1940, 0), (1920, 1)):
-        born = pd.to_datetime([f"{first + year}-03-15" for year in range(60)])
+def test_two_digit_years_get_their_century_or_a_question(form):
+    for first, step, clear in ((1940, 1, True), (1920, 1, True), (1975, 0.9, True), (1921, 1.7, False)):
+        born = pd.to_datetime([f"{first + int(step * year)}-03-15" for year in range(60)])
         data = load(sample().assign(seen=born.strftime(form)))
-        assert sum("two-digit years" in warning for warning in data.warnings) == warnings
-        assert (data.rows["seen"] == born)[10:].all()
+        assert (data.rows["seen"] == born).all() if clear else "century" in data.questions[0].text
+        assert bool(data.questions) != clear
 
 
 @pytest.mark.parametrize("header", ["before,2019,flu", ",before,flu"])
@@ -193,14 +192,12 @@ def test_a_value_that_spells_the_target_is_not_the_header(header, tmp_path):
     assert (len(data), data.task.classes) == (20, ("flu", "well")) and "before" in data.features
 
 
-def test_bounds_that_miss_their_column_warn():
+def test_bounds_that_miss_their_column_get_a_question():
     fitting = {"pain": ["none", "mild", "at rest, too"], "dose (mg)": [-900, 3000], "smoker": ["yes", "no"]}
-    assert load(sample(), bounds=fitting | {"seen": ["2023-01-01", "2025-01-01"]}).warnings == ()
-    warnings = load(sample(), bounds={"dose (mg)": [0, 3], "site": ["SP", "AL"]}).warnings
-    assert [warning.split(" of ")[0] for warning in warnings] == [
-        "In column 'site', 100%",
-        "In column 'dose (mg)', 100%",
-    ]
+    assert load(sample(), bounds=fitting | {"seen": ["2023-01-01", "2025-01-01"]}).questions == ()
+    questions = load(sample(), bounds={"dose (mg)": [0, 3], "site": ["SP", "AL"]}).questions
+    assert [each.text.split(" of ")[0] for each in questions] == ["In 'site', 100%", "In 'dose (mg)', 100%"]
+    assert all(each.private for each in questions)
 
 
 def test_listed_categories_keep_a_column_that_looks_like_an_identifier():
@@ -230,45 +227,62 @@ def test_other_rows_leave_no_trace_in_the_encoder():
     assert first == second
 
 
-def test_guards_warn_and_a_clean_table_is_quiet():
+def test_what_cannot_change_the_result_is_only_noted():
     frame = sample(200)
-    assert load(frame, client_column="site").warnings == ()
     frame = frame.assign(
         record=np.arange(200)[::-1],
-        bill=(frame["outcome"] == "ill") + np.linspace(0, 0.9, 200),
         lab=frame["dose (mg)"].where(frame["site"] == "Maceió"),
         weight=["pending", *map(str, np.arange(199) % 40 + 50)],
     )
     data = load(frame, client_column="site")
-    for expected in (
-        "'record' looks like an id",
-        "'bill' gives the label",
-        "never recorded at São",
-        "'pending'",
-    ):
-        assert sum(expected in warning for warning in data.warnings) == 1
-    assert len(data.warnings) == 4 and "record" not in data.features and data.rows["weight"].dtype == float
+    details = {line["column"]: line["detail"] for line in data.reading}
+    assert "an identifier" in details["record"] and "never recorded at São" in details["lab"]
+    assert "'pending'" in details["weight"] and data.rows["weight"].dtype == float
+    assert "record" not in data.features and not data.questions and not data.warnings
 
 
-def test_duplicates_across_folds_are_found_unless_grouped():
-    twice = pd.concat([sample().assign(patient=range(60))] * 2)
-    for keys, warnings in (({"drop": "patient"}, 1), ({"group_column": "patient"}, 0)):
-        data = load(twice, **keys)
-        assert len(data.fold_warnings(split_folds(data, 5, 0.1, 0))) == warnings
+@pytest.mark.parametrize(
+    ("file", "target", "keys", "asked"),
+    [
+        (
+            "heart/heart_disease_uci.csv",
+            "num",
+            {"positive": [1, 2, 3, 4], "client_column": "dataset"},
+            ["chol"],
+        ),
+        ("stroke/death14.csv", "ID14", {"client_column": "COUNTRY"}, []),
+        ("stroke/survival.csv", "TD", {"event": "DIED", "client_column": "COUNTRY"}, []),
+        ("brca/brca.csv", "T", {"event": "E", "client_column": "region"}, []),
+        ("trials/indo_rct.csv", "outcome", {"client_column": "site"}, []),
+        ("trials/ncctg_lung.csv", "time", {"event": "status", "positive": 2, "client_column": "inst"}, []),
+        (
+            "diabetes/diabetic_data.csv",
+            "readmitted",
+            {"positive": "<30"},
+            ["diag_1", "diag_2", "diag_3", "patient_nbr"],
+        ),
+        (
+            "ehms/wustl-ehms-2020_with_attacks_categories.csv",
+            "Label",
+            {},
+            ["Attack Category", "DIA", "DstLoad", "Heart_rate", "Rate", "SYS", "SrcJitter", "SrcMac"],
+        ),
+    ],
+)
+def test_what_is_asked_of_the_real_tables(real_data, file, target, keys, asked):
+    assert sorted(each.column for each in load(real_data / file, target, **keys).questions) == asked
 
 
-def test_the_real_tables(real_data):
+def test_the_heart_table(real_data):
     heart = load(
         real_data / "heart/heart_disease_uci.csv", "num", positive=[1, 2, 3, 4], client_column="dataset"
     )
     assert (len(heart), len(heart.features), len(heart.site_names), heart.targets.sum()) == (920, 13, 4, 509)
-    file = next((real_data / "ehms").glob("*.csv"))
-    leaks = [warning.split("'")[1] for warning in load(file, "Label").warnings if "label away" in warning]
-    assert leaks == ["SrcMac", "Attack Category"]
-    assert len(load(file, "Attack Category", drop=["Label"]).task.classes) == 3
 
 
-@pytest.mark.parametrize(("codes", "merged"), [(["250.1", "250.10"], True), (["250.1", "250.20"], False)])
-def test_codes_that_spell_one_number_do_not_merge_in_silence(codes, merged):
-    warnings = load(sample().assign(code=[*codes, "401.9"] * 20), categories="code").warnings
-    assert any("'250.1' and '250.10' are the same number" in each for each in warnings) == merged
+@pytest.mark.parametrize(
+    ("codes", "count"), [(["250.1", "250.10"], 3), (["7", "7.0"], 2), (["042", "42"], None)]
+)
+def test_codes_that_spell_one_number_do_not_merge_in_silence(codes, count):
+    data = load(sample().assign(code=[*codes, "401.9"] * 20), categories="code")
+    assert (None if data.questions else data.rows["code"].nunique()) == count

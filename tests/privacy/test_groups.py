@@ -56,7 +56,7 @@ def test_with_many_patients_the_risks_are_those_of_the_rows(study, privacy):
     table = table.join(pd.DataFrame(draws.normal(size=(len(table), 9))).add_prefix("x"))
     by_patient, by_row = (
         study(dataset=each, privacy=Privacy(epsilon=5, **privacy), rounds="auto", alone=False)
-        for each in (grouped(table), fedsim.Table(table, target="ill", drop="patient"))
+        for each in (grouped(table), fedsim.Table(table, target="ill", drop="patient", confirm="patient"))
     )
     assert by_patient.scores.mean_predicted.item() == pytest.approx(
         by_row.scores.mean_predicted.item(), abs=0.01

@@ -312,7 +312,8 @@ def test_a_table_pays_for_its_statistics_and_states_its_largest_group(study):
     draws = np.random.default_rng(0)
     table = pd.DataFrame({"age": draws.normal(60, 9, 600), "patient": np.arange(600) // 3})
     table["ill"] = table.age > 60
-    run = study(dataset=fedsim.Table(table, target="ill", group_column="patient"), privacy=Privacy(epsilon=2))
+    dataset = fedsim.Table(table, target="ill", group_column="patient", confirm="age")
+    run = study(dataset=dataset, privacy=Privacy(epsilon=2))
     assert run.privacy["side_releases"]["statistics"]["count"] >= 1
     assert 0.98 * 2 <= run.privacy["epsilon_spent"] <= 2
     assert run.privacy["group"]["rows"] == 3

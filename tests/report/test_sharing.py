@@ -65,6 +65,7 @@ def run_on(tmp_path_factory):
         folder = tmp_path_factory.mktemp("study")
         frame.to_csv(folder / "Zfile.csv", index=False)
         keys = {"target": "ill", "client_column": "hospital", "missing": [987654], **dict(table)}
+        keys["confirm"] = list(frame)  # The odd cells are there to be quoted in the original.
         # With a penalty, even a category of one row has a finite estimate.
         small = {"model": fedsim.Plugin("glm", l2=1.0), "folds": 2, "rounds": 5, "explain": None}
         dataset = fedsim.Table(folder / "Zfile.csv", **keys)
@@ -364,7 +365,7 @@ def test_twins_with_one_private_model_have_one_copy(private_run_on, share, table
     if "group_column" in table:
         second.loc[10, "patient"] = 100
     run, twin = (private_run_on(frame, table, alone=False, central_epochs=0) for frame in (first, second))
-    assert run.summary["warnings"] != twin.summary["warnings"]
+    assert run.summary["data"]["reading"] != twin.summary["data"]["reading"]
     assert bytes_of(share(run).folder) != bytes_of(share(twin).folder)
 
     # Give the twin the same releases. Whatever still differs has come from the rows without noise.

@@ -54,7 +54,7 @@ def test_planted_cells_are_in_no_message_and_no_file_of_the_hub(consortium, hosp
     run = sites.run(
         *keys("ill"), "folds=1", "rounds=2", "explain.rows=30", *words.split(), report=words == "model=glm"
     )
-    assert {"zqmalformed", "zqclass"} <= set(" ".join(sites.reviews[0].design.dataset.warnings).split("'"))
+    assert {"zqmalformed", "zqclass"} <= set(str(sites.reviews[0].design.dataset.reading).split("'"))
     seen = [each for _, *pair in sites.heard for each in pair]
     seen += [file.read_bytes() for file in run.folder.rglob("*") if file.suffix in (".json", ".csv", ".txt")]
     planted = (
@@ -348,14 +348,9 @@ def test_files_that_are_only_saved_otherwise_give_the_same_model(consortium, hos
     pd.testing.assert_frame_equal(first, second)
 
 
-def test_a_site_with_one_class_or_a_blank_column_takes_part_and_odd_columns_are_named(
-    consortium, hospitals, keys
-):
+def test_a_site_with_one_class_or_a_blank_column_takes_part_and_the_gap_is_named(consortium, hospitals, keys):
     frames = hospitals()
-    frames["west"] = frames["west"].assign(ill=0, pressure=np.nan, pain=frames["west"].pain.str[0])
-    frames["south"]["age"] *= 12
+    frames["west"] = frames["west"].assign(ill=0, pressure=np.nan)
     run = consortium(frames).run(*keys("ill"), *QUICK)
-    warnings = " ".join(run.summary["warnings"])
-    for words in ("'pressure' is never recorded at west", "'pain' at west occur at no other", "in one unit"):
-        assert words in warnings
+    assert "'pressure' is never recorded at west" in " ".join(run.summary["warnings"])
     assert run.summary["sites"][2]["withheld"] == "small count"

@@ -87,7 +87,6 @@ def test_a_rehearsal_gives_the_bits_of_one_process_and_tells_no_cell(consortium,
     }
     texts = [file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()]
     assert not any(b"zqrare" in text or b"zqmalformed" in text for text in texts)
-    assert "south has 1 warning on its file, about 'age'" in (tmp_path / "hub.txt").read_text()
 
 
 def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(

@@ -44,7 +44,7 @@ def test_a_site_column_and_a_file_for_each_site_give_one_model(consortium, hospi
     frames = {name: rows.assign(marker=np.exp(rows.age / 5).round(1)) for name, rows in frames.items()}
     sites = consortium(frames)
     sites.folders = dict(sorted(sites.folders.items()))
-    settings = [*keys(target), *QUICK, *words.split()]
+    settings = [*keys(target), *QUICK, *words.split(), "dataset.confirm=[pressure,marker]"]
     real, simulated = sites.run(*settings), simulate(sites, *settings)
     files = sorted(file.name for file in (real.folder / "models").glob("*.safetensors"))
     assert len(files) == real.summary["settings"]["folds"]
@@ -62,6 +62,7 @@ def test_the_heart_hospitals_as_four_files_give_the_simulations_model(consortium
         {name: rows.drop(columns=["id", "dataset"]) for name, rows in table.groupby("dataset")}
     )
     settings = ["dataset.target=num", "dataset.positive=[1,2,3,4]", f"model={model}", "folds=1", "rounds=4"]
+    settings.append("dataset.missing={chol:[0]}")
     real, simulated = sites.run(*settings, *QUICK), simulate(sites, *settings, *QUICK)
     np.testing.assert_allclose(real.predict(table), simulated.predict(table), atol=1e-5)
 
@@ -69,7 +70,7 @@ def test_the_heart_hospitals_as_four_files_give_the_simulations_model(consortium
 def test_the_outliers_of_a_small_site_do_not_set_the_scale(consortium, hospitals, keys):
     frames = hospitals((240, 160, 25))
     frames["west"].loc[:4, "age"] = 9999
-    run = consortium(frames).run(*keys("ill"), *QUICK, "folds=1", "rounds=1")
+    run = consortium(frames).run(*keys("ill"), *QUICK, "folds=1", "rounds=1", "dataset.confirm=age")
     age = read_json(run.folder / "models" / "fold0-MF.json")["encoder"]["parts"][0]
     assert (age["centre"], age["scale"]) == pytest.approx((57, 10), abs=1.5) and age["limit"] < 15
 

@@ -62,8 +62,11 @@ def test_the_glm_equals_statsmodels_on_the_pooled_rows(consortium, keys, hospita
 def test_the_heart_hospitals_as_four_files_give_the_pooled_fit(consortium, real_data, study):
     path = real_data / "heart" / "heart_disease_uci.csv"
     frames = dict(list(pd.read_csv(path, dtype=str, keep_default_na=False).groupby("dataset")))
-    ours = consortium(frames).run("dataset.target=num", "dataset.positive=[1,2,3,4]", "model=glm", *QUICK)
-    table = fedsim.Table(path, target="num", positive=[1, 2, 3, 4], client_column="dataset")
+    keys = ("dataset.target=num", "dataset.positive=[1,2,3,4]", "dataset.missing={chol:[0],trestbps:[0]}")
+    ours = consortium(frames).run(*keys, "model=glm", *QUICK)
+    table = fedsim.Table(
+        path, "num", [1, 2, 3, 4], client_column="dataset", missing={"chol": 0, "trestbps": 0}
+    )
     pooled = study(dataset=table, model="glm", rounds=20, alone=False).table("coefficients")
     columns = ["term", "estimate", "standard_error", "reference"]
     pd.testing.assert_frame_equal(ours.table("coefficients")[columns], pooled[columns], rtol=1e-6)

@@ -45,6 +45,8 @@ VARIATIONS = (
     "dataset.group_column=patient optimizer.batch_size=8 privacy.clip=adaptive",
     "dataset.bounds={age:[20,100],pain:[mild,severe]}",
 )
+CONFIRMED = {"confirm": ["patient", "age", "pain", "pressure", "stay", "months"]}
+"""The owner's answers, before approval, to the questions that a twin's odd values raise."""
 CHANGES = ("extreme", "empty cells", "no outcome", "many rows")
 
 
@@ -95,7 +97,9 @@ def play(sites, study_file, earlier=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("secrets.token_bytes", lambda size: bytes(range(size)))
-        review, _ = (approve(sites.folders[name], study_file, sites.file(name), {}) for name in sites.frames)
+        review, _ = (
+            approve(sites.folders[name], study_file, sites.file(name), CONFIRMED) for name in sites.frames
+        )
         patch.setattr(Steps, "take", taking)
         patch.setattr(discrete, "noised_on_grid", noising)
         patch.setattr(secagg, "secaggplus_mod", masking)
@@ -158,7 +162,7 @@ def twins(consortium, hospitals, keys):
         sites = consortium(frames)
         study_file = sites.draft(*keys(target), *words)
         first = play(sites, study_file)
-        [review] = [approve(sites.folders["north"], study_file, sites.file("north"), {})]
+        [review] = [approve(sites.folders["north"], study_file, sites.file("north"), CONFIRMED)]
         row = np.random.default_rng(seed).choice(review.design.folds[0].positions(2 if tested else 0))
         other = consortium(frames | {"north": twin_of(frames["north"], row, change, target, grouped)})
         return first, play(other, study_file, first)

@@ -124,9 +124,9 @@ def test_only_what_decides_results_changes_a_runs_id(tmp_path):
 
 def test_a_rerun_says_why(tmp_path, capsys):
     rows = pd.DataFrame({"x": [0.5, 1.5, 2.5, 4] * 10, "y": [0, 1] * 20})
-    first = experiment(tmp_path, dataset=fedsim.Table(rows, "y"), explain=None, alone=False)
+    first = experiment(tmp_path, dataset=fedsim.Table(rows, "y", confirm="x"), explain=None, alone=False)
     fedsim.run(first)
-    fedsim.run(replace(first, dataset=fedsim.Table(rows[1:], "y")))
+    fedsim.run(replace(first, dataset=fedsim.Table(rows[1:], "y", confirm="x")))
     assert "the data" in capsys.readouterr().err.rpartition("Starting")[0].splitlines()[-1]
 
 

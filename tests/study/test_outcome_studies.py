@@ -118,7 +118,7 @@ def test_findings_see_no_signal_a_stunted_model_and_a_site_that_differs(study, t
 
 @pytest.mark.parametrize("task", TASKS)
 def test_privacy_pays_for_the_target_and_its_cost_is_found(study, task):
-    settings = {"dataset": table(task), "alone": False, "folds": 5, "rounds": "auto"}
+    settings = {"dataset": table(task, confirm="y"), "alone": False, "folds": 5, "rounds": "auto"}
     harsh, mild, free = (study(privacy=Privacy(epsilon=each), **settings) for each in (0.05, 30, np.inf))
     assert mild.privacy["side_releases"]["target"]["count"] == 2 and mild.privacy["epsilon_spent"] <= 30
     found = verdicts(harsh, mild, free)
@@ -131,6 +131,7 @@ def test_privacy_pays_for_the_target_and_its_cost_is_found(study, task):
 def test_one_wild_target_moves_a_private_model_no_more_than_any_row(study, task):
     frame, keys = NUMBERS if task == "regression" else TIMES, {"horizon": 100} if task == "survival" else {}
     settings = {"privacy": Privacy(epsilon=3, trust="central"), "alone": False, "rounds": 10}
+    keys["confirm"] = "y"
 
     def trained(value):
         run = study(

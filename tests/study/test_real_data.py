@@ -42,6 +42,7 @@ def test_ehms_shows_a_trade_off_by_default(run_with):
 
 def test_four_hospitals_learn_together(run_with, real_data):
     table = [f"dataset.path={real_data}/heart/heart_disease_uci.csv", "dataset.client_column=dataset"]
+    table.append("dataset.missing={chol:[0]}")
     run = run_with(
         "dataset=table", *table, "dataset.target=num", "dataset.positive=[1,2,3,4]", "explain=none"
     )

@@ -70,7 +70,9 @@ def test_on_a_noisy_linear_table_all_three_kinds_of_model_keep_up_with_logistic_
 
 def test_on_the_heart_table_the_defaults_keep_up_with_logistic_regression(defaults, real_data):
     frame = pd.read_csv(real_data / "heart/heart_disease_uci.csv")
-    run = defaults(fedsim.Table(frame, "num", [1, 2, 3, 4], client_column="dataset"), alone=False)
+    run = defaults(
+        fedsim.Table(frame, "num", [1, 2, 3, 4], client_column="dataset", confirm="chol"), alone=False
+    )
     x = pd.get_dummies(frame.drop(columns=["id", "dataset", "num"]), dummy_na=True)
     x = np.hstack([x.fillna(x.mean()), x.isna()]).astype(float)
     y, linear = (frame["num"] > 0).to_numpy(), np.empty(len(x))

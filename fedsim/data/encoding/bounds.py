@@ -1,18 +1,20 @@
 """What a user declares about columns, which privacy may then use for free."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fedsim.data.doubts import Question
 from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled
 from fedsim.data.tables.cells import Column, as_text, key_of
 from fedsim.errors import SettingsError
 
 _FORM = "[low, high] for a number or a date, or the list of a column's categories"
 _STRAY_SHARE = 0.05
+_LEAST_USED = 0.1
 
 
 def check_bounds(bounds: Any) -> None:
@@ -44,24 +46,31 @@ def declared_part(column: Column, declared: Sequence[Any]) -> Part:
     return Scaled(column, float(ends.mean()), float(ends[1] - ends[0]) / 4, limit=2.0, flag=True)
 
 
-def bounds_warnings(parts: Mapping[str, Part], rows: pd.DataFrame) -> list[str]:
-    """Warn of columns with many values outside their declared bounds.
-
-    Bounds in another unit or spelling than the column's would blank it out under privacy.
-    """
-    warnings = []
+def bounds_questions(parts: Mapping[str, Part], rows: pd.DataFrame) -> Iterator[Question]:
+    """Ask about columns that do not fit their bounds, as with another unit or spelling."""
     for name, part in parts.items():
         known = rows[name].dropna()
-        if isinstance(part, OneHot):
-            outside = ~known.isin(part.levels).to_numpy()
-            fate = "set no input"
-        else:
-            assert isinstance(part, Scaled)
-            outside = np.abs(part.column.numbers(known) - part.centre) > part.limit * part.scale * (1 + 1e-9)
-            fate = "are cut off"
-        if outside.sum() > _STRAY_SHARE * len(known):
-            warnings.append(
-                f"In column '{name}', {outside.mean():.0%} of the values lie outside dataset.bounds, such as "
-                f"'{as_text(known[outside].iloc[0])}'. Under privacy they {fate}. Check the bounds."
+        if isinstance(part, Scaled):
+            reach = part.limit * part.scale * (1 + 1e-9)
+            ends = part.centre - reach, part.centre + reach
+            yield from range_questions(name, part.column.numbers(known), ends)
+        elif isinstance(part, OneHot) and (outside := ~known.isin(part.levels)).sum() > _STRAY_SHARE * len(
+            known
+        ):
+            seen = (
+                f"In '{name}', {outside.mean():.0%} of the values are not listed in dataset.bounds, such "
+                f"as '{as_text(known[outside].iloc[0])}'. Under privacy they set no input."
             )
-    return warnings
+            yield Question(name, seen, "Fix the list, or the spelling with dataset.recode", private=True)
+
+
+def range_questions(name: str, numbers: np.ndarray, ends: tuple[float, float]) -> Iterator[Question]:
+    """Ask if many of a column's known `numbers` lie outside its bounds, or all in a corner of them."""
+    outside = (numbers < ends[0]) | (numbers > ends[1])
+    remedy = "Fix the bounds, or the unit with dataset.convert"
+    if outside.sum() > _STRAY_SHARE * len(numbers):
+        seen = f"In '{name}', {outside.mean():.0%} of the values lie outside dataset.bounds."
+        yield Question(name, f"{seen} Under privacy they are cut off.", remedy, private=True)
+    elif len(pd.unique(numbers[:1000])) > 10 and numbers.max() - ends[0] < _LEAST_USED * (ends[1] - ends[0]):
+        seen = f"All values of '{name}' lie in the lowest tenth of dataset.bounds."
+        yield Question(name, f"{seen} Under privacy noise then drowns them.", remedy, private=True)

@@ -12,35 +12,82 @@ import pandas as pd
 from fedsim.data.cache import sha256
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled, TableEncoder
-from fedsim.data.tables.cells import as_text, canonical, holds_numbers
+from fedsim.data.tables import repairs
+from fedsim.data.tables.cells import Column, as_text, canonical, holds_numbers
 from fedsim.data.tables.files import check_file, read_file
 from fedsim.data.tables.missing_codes import without_codes
 from fedsim.data.tables.names import REPEATED, labelled
-from fedsim.data.tables.raw_table import SUMS, WORDS, FileOptions
+from fedsim.data.tables.raw_table import FOOTNOTES, SUMS, WORDS, FileOptions
 from fedsim.errors import DataError
 from fedsim.runtime.progress import notice
+from fedsim.wording import counted
 
 _FAR = 10
 """In the training rows' SDs."""
 
 
 def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping[str, Any]) -> np.ndarray:
-    """Encode new rows for a stored model, and warn of columns that look unlike those in training."""
+    """Encode new rows for a stored model, and warn of columns that look unlike those in training.
+
+    A row that lacks a value which no training row lacked gets NaN.
+    """
     encoder, data = encoder_from_json(stored_encoder), summary["data"]
     if not isinstance(encoder, TableEncoder):
         return encoder.encode(table)
     if isinstance(table, str | os.PathLike):
         table = _read(check_file(table), encoder, data)
     elif isinstance(table, pd.DataFrame):
-        table = _with_repeats_named(table, data)
+        table = _with_training_names(table, data)
     stored = data["for_new_rows"]
     columns = zip(encoder.parts, encoder.columns(table), strict=True)
     rows = pd.DataFrame({part.column.name: cells.reset_index(drop=True) for part, cells in columns})
     rows = labelled(without_codes(rows, stored.get("missing", {}))[0], stored.get("labels", {}))
+    rows = _repaired(rows, table, stored)
+    inputs = encoder.encode(rows)
     for part in encoder.parts:
-        if doubt := _doubt(part, rows[part.column.name]):
-            notice(f"Warning: in column '{part.column.name}', {doubt}")
-    return encoder.encode(rows)
+        name = part.column.name
+        if doubt := _doubt(part, rows[name]):
+            notice(f"Warning: in column '{name}', {doubt}")
+        if not _learnt_gaps(part, stored) and (gaps := _gaps(part, rows[name])).any():
+            notice(
+                f"Warning: column '{name}' is empty in {counted(int(gaps.sum()), 'row')}, and never was in "
+                "training, so the prediction there is NaN. To assume a value, fill it in."
+            )
+            inputs[gaps] = np.nan
+    return inputs
+
+
+def _repaired(rows: pd.DataFrame, table: Any, stored: Mapping[str, Any]) -> pd.DataFrame:
+    """Recode and convert new rows as the training rows were. A rule by site needs the site's column."""
+    site = canonical(stored.get("site") or "")
+    found = [name for name in getattr(table, "columns", ()) if site and canonical(as_text(name)) == site]
+    sites = table[found[0]] if found else None
+    for name, rule in stored.get("recode", {}).items():
+        for own, chosen in repairs.rules_by_rows("recode", rule, sites, strict=False):
+            rows[name] = repairs.recoded(rows[name], own, chosen, stored["labels"].get(name, {}))[0]
+    for name, conversion in stored.get("convert", {}).items():
+        rules = list(repairs.rules_by_rows("convert", conversion["rule"], sites, strict=False))
+        column = Column(name, "number", conversion["decimal"], conversion["unit"])
+        rows[name] = repairs.converted(rows[name], column, rules)
+    return rows
+
+
+def _learnt_gaps(part: Part, stored: Mapping[str, Any]) -> bool:
+    """Tell whether the training rows had gaps in a column. A run that does not say shows it by its inputs."""
+    if "gaps" in stored:
+        return part.column.name in stored["gaps"]
+    if isinstance(part, OneHot):
+        return "" in part.levels
+    return not isinstance(part, Scaled) or part.flag or part.column.kind == "yes/no"
+
+
+def _gaps(part: Part, cells: pd.Series) -> np.ndarray:
+    """Mark the rows that have no value."""
+    if isinstance(part, Scaled):
+        return np.isnan(part.column.numbers(cells, quiet=True))
+    codes, keys = part.column.categories(cells)
+    # pandas reads the category "None" as missing.
+    return np.asarray((keys == "")[codes] & ("none" not in getattr(part, "levels", ("none",))))
 
 
 def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.DataFrame:
@@ -54,8 +101,10 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
     for keys in (given, {"encoding": given.get("encoding")}):
         try:
             options = FileOptions(**{**keys, "known_header": known})
-            raw = read_file(file, options, [part.column.name for part in encoder.parts])
-            encoder.columns(frame := _with_repeats_named(raw.frame, data))
+            raw = read_file(
+                file, options, [*(part.column.name for part in encoder.parts), *stored.get("rename", ())]
+            )
+            encoder.columns(frame := _with_training_names(raw.frame, data))
             break
         except DataError as error:
             failures.append(error)
@@ -63,8 +112,8 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
         raise failures[0]
     for why, row_numbers in raw.left_out.items():
         what = f"has {why}" if why == WORDS else f"is one of the rows that {why}"
-        # Totals come last, and so move no other row. The training file's rows keep their `row_id`.
-        if why != SUMS and sha256(file) != data.get("file_sha256"):
+        # Totals and footnotes come last, and move no row. The training file's rows keep their `row_id`.
+        if why not in (SUMS, FOOTNOTES) and sha256(file) != data.get("file_sha256"):
             raise DataError(
                 f"Row {row_numbers[0]} of {file.name} {what}. If it were left out, later predictions "
                 "would belong to other rows. Delete or fix it."
@@ -73,11 +122,12 @@ def _read(file: Path, encoder: TableEncoder, data: Mapping[str, Any]) -> pd.Data
     return frame
 
 
-def _with_repeats_named(frame: pd.DataFrame, data: Mapping[str, Any]) -> pd.DataFrame:
-    """Give repeated columns the names that they got in the training file.
+def _with_training_names(frame: pd.DataFrame, data: Mapping[str, Any]) -> pd.DataFrame:
+    """Give renamed and repeated columns the names that they got in training.
 
     The second column of a name is the training file's second, wherever it stands.
     """
+    frame = repairs.renamed(frame, data["for_new_rows"].get("rename", {}), strict=False)
     later = defaultdict(list)
     for entry in data.get("reading", ()):
         if repeated := REPEATED.fullmatch(entry["column"]):

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits
-from fedsim.data.tables.cells import Column, canonical
+from fedsim.data.tables.cells import Column, canonical, loose_key, tidy
 from fedsim.errors import DataError, suggestion
 
 HASH_BUCKETS = 16
@@ -79,7 +79,13 @@ class OneHot:
         codes, keys = self.column.categories(cells)
         if "" not in self.levels:  # pandas reads the category "None" as missing
             keys = np.where(keys == "", "none", keys)
-        slots = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(keys, dtype=object))[codes]
+        slots = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(keys, dtype=object))
+        if not isinstance(
+            cells.dtype, pd.CategoricalDtype
+        ):  # New rows, in which 250.10 may have become 250.1.
+            loose = {loose_key(level): slot for slot, level in enumerate(self.levels)}
+            slots[slots < 0] = [loose.get(loose_key(key), -1) for key in keys[slots < 0]]
+        slots = slots[codes]
         known = np.flatnonzero(slots >= 0)
         out[known, slots[known]] = 1
 
@@ -168,7 +174,7 @@ class TableEncoder:
         places |= {name: place for place, name in enumerate(given_names) if name in names}
         absent = [name for name in names if name not in places and canonical(name) not in places]
         if absent:
-            others = [name for name in given_names if name not in names]
+            others = [tidy(name) for name in given_names if name not in names]
             raise DataError(
                 f"The rows lack columns that the model needs: {', '.join(map(repr, absent[:10]))}. "
                 + (suggestion(absent[0], others) if others else "Add them, empty if unknown.")

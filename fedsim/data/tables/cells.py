@@ -3,7 +3,7 @@
 import datetime
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
@@ -32,7 +32,10 @@ DATE_ORIGIN = np.datetime64("2020-01-01")
 _NUMBER_TYPES = (float, Real, Decimal, np.bool_)  # A float is Real, but much quicker to check.
 _LARGEST = 1e150  # its square is still finite
 _PLAIN_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,](\d{1,2}|\d{4,}))?")
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x00"))
+_ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[@-~]")
+JOINERS = "\u200c\u200d\u2060"
+"""The invisible characters that text keeps. Persian and Indic scripts spell with them."""
+_DURATIONS = (datetime.timedelta, np.timedelta64, datetime.time)
 
 
 def as_list(value: Any) -> list[Any]:
@@ -41,8 +44,11 @@ def as_list(value: Any) -> list[Any]:
 
 
 def tidy(text: str) -> str:
-    """Remove stray spaces and invisible marks from text."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    """Remove stray spaces, invisible marks and a terminal's escape codes from text."""
+    if not text.isprintable():
+        text = _ESCAPE_CODE.sub("", text)
+        text = "".join(char for char in text if char.isprintable() or char.isspace() or char in JOINERS)
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def canonical(text: str) -> str:
@@ -66,20 +72,28 @@ def as_text(value: Any) -> str:
 def key_of(text: str) -> str:
     """Return the key that identifies a category, or "" if the value is missing.
 
-    1, 01 and 1.0 have one key, since programs rewrite them.
+    1, 01 and 1.0 have one key, since programs rewrite them. 250.1 and 250.10 are two codes.
     """
     spelling = canonical(text)
     if plain := _PLAIN_NUMBER.fullmatch(spelling):
-        return f"{plain[1]}{plain[2]}.{(plain[3] or '').rstrip('0')}".rstrip(".")
+        return f"{plain[1]}{plain[2]}" + (f".{plain[3]}" if (plain[3] or "").strip("0") else "")
     return "" if spelling in MISSING else spelling.removesuffix(".") or spelling
+
+
+def loose_key(text: str) -> str:
+    """Return a key that 250.1 and 250.10 share, for values that a program may have rewritten as numbers."""
+    key = key_of(text)
+    return key.rstrip("0") if re.fullmatch(r"-?\d+\.\d*[1-9]0+", key) else key
 
 
 class Values:
     """A column as its distinct values, so that each is parsed once: row i holds value `codes[i]`."""
 
     def __init__(self, cells: pd.Series) -> None:
-        if cells.dtype == object:  # it may hold lists, which cannot be hashed
-            cells = cells.map(lambda cell: cell if _is_number(cell) or np.isscalar(cell) else as_text(cell))
+        if cells.dtype.kind == "m":
+            cells = cells.astype("timedelta64[us]") / pd.Timedelta(days=1)
+        elif cells.dtype == object:
+            cells = cells.map(_plain_cell)
         self.codes, self._distinct = pd.factorize(cells, use_na_sentinel=False)
         self.counts = np.bincount(self.codes, minlength=len(self._distinct))
         self._all_text = isinstance(cells.dtype, pd.StringDtype)
@@ -126,6 +140,20 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, _NUMBER_TYPES)
 
 
+def _plain_cell(cell: Any) -> Any:
+    """Turn a duration or a time of day into days, and what cannot be hashed, such as a list, into text."""
+    if isinstance(cell, _DURATIONS):
+        span = cell.strftime("%H:%M:%S.%f") if isinstance(cell, datetime.time) else cell
+        return pd.Timedelta(span) / pd.Timedelta(days=1)
+    return cell if _is_number(cell) or np.isscalar(cell) else as_text(cell)
+
+
+def holds_durations(cells: pd.Series) -> bool:
+    """Tell whether a column's cells are typed as durations, which are read as days."""
+    typed = cells.dtype == object and any(isinstance(cell, _DURATIONS) for cell in cells.iloc[:100])
+    return typed or cells.dtype.kind == "m"
+
+
 @dataclass(frozen=True)
 class Column:
     """A column's name and kind, and how its file writes it. `kind` is number, date, yes/no or category."""
@@ -135,6 +163,7 @@ class Column:
     decimal: str = "."
     unit: str = ""
     date_order: str = "dmy"
+    first_year: int = notation.FIRST_YEAR
 
     def parse(self, values: Values, limits: bool = True) -> np.ndarray:
         """Parse each distinct value into a number, or NaN. A date counts days from DATE_ORIGIN.
@@ -142,9 +171,12 @@ class Column:
         With `limits`, a detection limit such as "<0.01" is read as its number.
         """
         if self.kind == "date":
-            return days(notation.to_dates(values.texts, self.date_order))
+            return days(notation.to_dates(values.texts, self.date_order, self.first_year))
         texts = values.measured if limits and self.kind == "number" else values.texts
-        numbers = notation.to_numbers(texts, self.decimal, self.unit)
+        if self.unit == notation.CLOCK:
+            numbers = notation.to_days(texts)
+        else:
+            numbers = notation.to_numbers(texts, self.decimal, self.unit)
         if not self.unit and (percent := texts.str.endswith("%").to_numpy(bool)).any():
             # Among shares 70% is 0.7, as a spreadsheet has it. Among larger numbers it is 70.
             divisor = 1 if (np.abs(numbers) > 1).any() else 100
@@ -154,7 +186,7 @@ class Column:
             numbers = np.where(np.isnan(numbers), words, numbers)
         return finite(np.where(np.isnan(values.typed), numbers, values.typed))
 
-    def numbers(self, cells: pd.Series) -> np.ndarray:
+    def numbers(self, cells: pd.Series, quiet: bool = False) -> np.ndarray:
         """Parse each row into a number.
 
         New rows may come from another program, so the notation that they show beats the stored one.
@@ -166,8 +198,8 @@ class Column:
         values = Values(cells)
         decimal = notation.decimal_mark_of(values.measured, self.unit) or self.decimal
         order = notation.date_order_of(values.texts) or self.date_order
-        parsed = Column(self.name, self.kind, decimal, self.unit, order).parse(values)
-        if unread := values.counts[values.present & np.isnan(parsed)].sum():
+        parsed = replace(self, decimal=decimal, date_order=order).parse(values)
+        if not quiet and (unread := values.counts[values.present & np.isnan(parsed)].sum()):
             notice(f"In column '{self.name}', {unread:,} values are not a {self.kind}, and count as missing.")
         return parsed[values.codes]
 

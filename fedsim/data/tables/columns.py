@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedsim.data.doubts import Question
 from fedsim.data.tables import notation
 from fedsim.data.tables.cells import (
     MISSING,
@@ -101,7 +102,8 @@ class _Evidence:
 
     def read(self, setting: str | None, declared: bool) -> Reading:
         """Parse the column with the given decimal mark or date order."""
-        column = replace(self.column, **{self.key: setting}) if setting else self.column
+        changes: dict[str, Any] = {self.key: setting} if setting else {}
+        column = replace(self.column, **changes)
         if self.plain is not None and column.decimal == ".":
             return read_numbers(column, self.plain, declared, self.cells)
         return read_values(column, self.values or Values(self.cells), declared, self.cells)
@@ -141,16 +143,14 @@ def _read_undecided(evidence: _Evidence, shown: set[str], hints: Notation, decla
     example, shown = max(evidence.lists, key=len), {hints.decimal} if hints.decimal else shown
     if example.count(",") > 1 or "." in shown or (not shown and hints.delimiter != ";"):
         reading = read_categories(Column(name, "category"), Values(evidence.cells), True)
-        interpretation = (
-            "a list of answers, which is a category. If it has decimals, give dataset.decimal=comma"
-        )
+        seen = f"In '{name}', '{example}' is read as a list of answers, which is a category."
+        question = Question(name, seen, "If it has decimals", {"decimal": "comma"})
     else:
         reading = evidence.read(",", declared)
-        interpretation = (
-            "a number with decimals. If it is a list of answers, name the column in dataset.categories"
-        )
-    if shown != {","} or example.count(",") > 1:
-        reading.warnings.append(f"In column '{name}', '{example}' is read as {interpretation}.")
+        seen = f"In '{name}', '{example}' is read as a number with decimals."
+        question = Question(name, seen, "If it is a list of answers", {"categories": [name]})
+    if len(shown) != 1 and example.count(",") == 1:  # Or else the file has settled it.
+        reading.doubts.append(question)
     return reading
 
 
@@ -158,7 +158,14 @@ def target_numbers(frame: pd.DataFrame, name: str, hints: Notation) -> np.ndarra
     """Parse the target into numbers, by the same rules of notation as the features. A word gives NaN."""
     if holds_numbers(frame[name]):
         return Column(name, "number").numbers(frame[name])
+    values = Values(frame[name])
+    return number_notation(frame, name, hints).parse(values, limits=False)[values.codes]
 
+
+def number_notation(frame: pd.DataFrame, name: str, hints: Notation) -> Column:
+    """Find the decimal mark and the unit of a column that is taken to hold numbers."""
+    if holds_numbers(frame[name]):
+        return Column(name, "number")
     evidence = _inspect(name, frame[name], True)
     mark = hints.decimal or (evidence.inferred if evidence.key == "decimal" else None)
     if evidence.key == "decimal" and evidence.example and not mark:
@@ -167,8 +174,7 @@ def target_numbers(frame: pd.DataFrame, name: str, hints: Notation) -> np.ndarra
             other.inferred for other in others if other.inferred and other.is_certain and not other.lists
         }
         mark = _notation_from_others(evidence.column, "decimal", evidence.example, shown & {".", ","}, hints)
-    values = Values(frame[name])
-    return Column(name, "number", mark or ".", evidence.column.unit).parse(values, limits=False)[values.codes]
+    return Column(name, "number", mark or ".", evidence.column.unit)
 
 
 def read_by_itself(frame: pd.DataFrame, name: str, hints: Notation) -> Reading:
@@ -194,6 +200,12 @@ def _guess_kind(name: str, values: Values, declared_number: bool) -> Column:
     """Decide whether a text column holds dates, yes and no, numbers or categories."""
     if share_of_cells(values, notation.looks_like_date(values.texts)) >= _MOSTLY:
         return Column(name, "date")
+    # A few values such as 1:20 and 1:40 are titres.
+    if (
+        values.present.sum() > 10
+        and share_of_cells(values, notation.looks_like_clock(values.texts)) >= _MOSTLY
+    ):
+        return Column(name, "number", unit=notation.CLOCK)
     number = Column(name, "number", unit=notation.unit_of(values.measured))
     is_number = ~np.isnan(number.parse(values, limits=False))
     # Among few numbers, "<30" and ">30" are the names of categories.

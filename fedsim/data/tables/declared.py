@@ -1,17 +1,20 @@
 """Reading the files that declare their columns: Parquet, Feather, ARFF, and those of Stata, SPSS and SAS."""
 
+import base64
 import csv
 import re
 import shutil
 import tempfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from fedsim.data import limits
-from fedsim.data.tables.cells import tidy
+from fedsim.data.tables.cells import Column, Values, as_text, tidy
+from fedsim.data.tables.package_times import as_times
 from fedsim.data.tables.raw_table import SAVE_AS, RawTable
 from fedsim.errors import DataError
 
@@ -33,54 +36,90 @@ def from_frame(frame: pd.DataFrame, source: str) -> RawTable:
     frame = (frame.reset_index(named) if named else frame).reset_index(drop=True)
     if frame.empty:
         raise DataError(f"{source} is empty. It needs named columns, and rows of data.")
-    return RawTable(frame)
+    columns = (frame.iloc[:, place] for place, dtype in enumerate(frame.dtypes) if _is_categorical(dtype))
+    return RawTable(frame, categories=[tidy(as_text(cells.name)) for cells in columns if _has_codes(cells)])
+
+
+def _is_categorical(dtype: Any) -> bool:
+    in_arrow = isinstance(dtype, pd.ArrowDtype) and pa.types.is_dictionary(dtype.pyarrow_dtype)
+    return in_arrow or isinstance(dtype, pd.CategoricalDtype)
+
+
+def _has_codes(cells: pd.Series) -> bool:
+    """Tell whether a column holds numbers. Words are categories anyway, unless they are identifiers."""
+    return bool(np.isfinite(Column("", "number").parse(Values(cells))).any())
 
 
 def read_arrow(stream: IO[bytes], name: str, parquet: bool) -> RawTable:
     """Read a Parquet or Feather file."""
+    import pyarrow.feather as feather
     import pyarrow.parquet as pq
 
     try:
         if not parquet:
-            return from_frame(pd.read_feather(stream), name)
+            return from_frame(_to_frame(feather.read_table(stream)), name)
         with pq.ParquetFile(stream) as file:
             limits.check_shape(name, file.metadata.num_rows, file.metadata.num_columns)
-            return from_frame(file.read().to_pandas(), name)
+            frame, stored = _to_frame(file.read()), (file.metadata.metadata or {}).get(b"ARROW:schema")
+        # Parquet gives back a dictionary of numbers as plain numbers. The schema that was written knows.
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))) if stored else []
+        declared = [column.name for column in schema if pa.types.is_dictionary(column.type)]
+        return from_frame(frame.astype({column: "category" for column in declared if column in frame}), name)
     except (pa.ArrowException, OSError) as error:
         kind = "Parquet" if parquet else "Feather"
         raise DataError(f"{name} is empty, damaged or not a {kind} file ({error}). {SAVE_AS}") from error
 
 
-def read_package(stream: IO[bytes], name: str, suffix: str, encoding: str | None, catalog: Path) -> RawTable:
+def _to_frame(table: pa.Table) -> pd.DataFrame:
+    """Convert an Arrow table. Whole numbers with gaps stay whole: a float would round a long id."""
+    return table.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}.get)
+
+
+def _catalog_of(file: Path) -> Path | None:
+    """Find SAS's catalogue of labels beside a table: the one of its name, or else `formats.sas7bcat`."""
+    beside = {other.name.lower(): other for other in file.parent.iterdir()}
+    return beside.get(
+        f"{file.name.partition('.sas7bdat')[0]}.sas7bcat".lower(), beside.get("formats.sas7bcat")
+    )
+
+
+def read_package(stream: IO[bytes], file: Path, suffix: str, encoding: str | None) -> RawTable:
     """Read a Stata, SPSS or SAS file, with its value labels.
 
-    Declared missing codes become missing values. SAS keeps its labels in a separate file, `catalog`.
+    Declared missing codes become missing values. SAS keeps its labels in a separate file.
     """
     import pyreadstat
 
-    file_format = {".zsav": "sav", ".xpt": "xport"}.get(suffix, suffix[1:])
+    name, file_format = file.name, {".zsav": "sav", ".xpt": "xport"}.get(suffix, suffix[1:])
+    catalog = _catalog_of(file) if suffix == ".sas7bdat" else None
+    # pyreadstat 1.2.0 lacks the second.
+    errors = pyreadstat.ReadstatError, getattr(pyreadstat, "PyreadstatError", ValueError)
     read = getattr(pyreadstat, f"read_{file_format}")
     options = {"encoding": encoding} if encoding and suffix != ".por" else {}
     try:
         with tempfile.TemporaryDirectory() as folder:  # ReadStat wants a path, and on Windows a plain one
-            with (file := Path(folder, "table")).open("wb") as copy:
+            with (plain := Path(folder, "table")).open("wb") as copy:
                 shutil.copyfileobj(stream, copy)
-            metadata = read(str(file), metadataonly=True, **options)[1]
+            metadata = read(str(plain), metadataonly=True, **options)[1]
             limits.check_shape(name, metadata.number_rows or 0, metadata.number_columns)
-            frame, metadata = read(str(file), **options)
+            frame, metadata = read(str(plain), disable_datetime_conversion=True, **options)
         formats = metadata.value_labels
-        if suffix == ".sas7bdat" and catalog.is_file():
+        if catalog:
             formats = pyreadstat.read_sas7bcat(str(catalog), encoding)[1].value_labels
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, OverflowError) as error:
+    except (*errors, ValueError, OverflowError) as error:
         raise DataError(
             f"{name} is damaged, or is not a file of {PACKAGES[suffix]} ({error}). If its text is the "
             "cause, set dataset.encoding. Otherwise, save it as CSV, .xlsx or Parquet."
         ) from error
+    for column, display_format in metadata.original_variable_types.items():
+        frame[column] = as_times(frame[column], PACKAGES[suffix], display_format)
     table = from_frame(frame, name)
     table.labels = {
         tidy(column): formats[key] for column, key in metadata.variable_to_label.items() if key in formats
     }
     table.choices["format"] = f"{PACKAGES[suffix]}, with its missing codes and value labels"
+    if catalog:
+        table.choices["labels"] = f"from {catalog.name}"
     return table
 
 

@@ -86,7 +86,7 @@ def _read_format(
     if start.startswith((b"PAR1", b"ARROW1")) or suffix == ".parquet":
         return read_arrow(stream, name, parquet=not start.startswith(b"ARROW1"))
     if suffix in PACKAGES:
-        return read_package(stream, name, suffix, options.encoding, file.with_suffix(".sas7bcat"))
+        return read_package(stream, file, suffix, options.encoding)
     is_markup = suffix == ".xls" and start.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<")
     if suffix in _UNSUPPORTED or is_markup:
         kind = "a web page or XML named .xls" if is_markup else f"a {suffix} file"

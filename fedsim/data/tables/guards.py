@@ -1,14 +1,12 @@
-"""Recognising columns that would mislead a study: identifiers, and columns that a site never recorded."""
+"""Recognising identifiers and codes, by a column's name and its number of different values."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from fedsim.data.limits import MAX_LEVELS
+from fedsim.data.tables.names import words_of
 
-_CONSTANT_SITE_ROWS = 20
 FEW_CODES = 20
 _ID = re.compile(r"(?:^|[^a-z])(?:id|mrn|uuid|guid|ssn|cpf)(?:$|[^a-z])")
 _OF_A_PERSON = re.compile(
@@ -16,40 +14,22 @@ _OF_A_PERSON = re.compile(
     r"(?:^|[^a-z])(?:pat|pt|p|mrn|uuid|guid|ssn|cpf)(?:$|[^a-z])"
 )
 _NUMBERING = re.compile(r"(?:^|[^a-z])(?:number|num|no|nr|code|key|index|record)(?:$|[^a-z])")
-
-
-def site_warnings(rows: pd.DataFrame, sites: np.ndarray, site_names: Sequence[str]) -> list[str]:
-    """Warn of columns that a site never recorded, or filled with one value."""
-    names = np.array(site_names, object)
-    warnings = []
-    for name in rows.columns:
-        by_site = rows[name].groupby(sites)
-        recorded = by_site.count().to_numpy()
-        if (never := recorded == 0).any():
-            warnings.append(
-                f"Column '{name}' is never recorded at {_listed(names[never])}. A model can tell the site "
-                "from the gap, and explanations of this column will differ between sites."
-            )
-        if rows[name].dtype.kind == "f":
-            n_distinct = by_site.nunique().to_numpy()
-            if (
-                n_distinct.max() > 10
-                and (constant := (n_distinct == 1) & (recorded >= _CONSTANT_SITE_ROWS)).any()
-            ):
-                warnings.append(
-                    f"Column '{name}' has one value in every row at {_listed(names[constant])}, and varies "
-                    "elsewhere. If that value stands for 'never recorded', empty those cells."
-                )
-    return warnings
-
-
-def _listed(names: np.ndarray) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more sites" if len(names) > 5 else "")
+_PERSON_ID = re.compile(
+    r"(?:u|unique|anon|pseudo|hashed|bcr)?"
+    r"(?:(?:patient|paciente|pat|pt|subject|subj|person|participant|respondent|member|individual)"
+    r"(?:id|uid|identifier|number|nummer|num|no|nr|nbr|code|key|barcode)?"
+    r"|(?:p|case|study|record)(?:id|number|num|no|nr)|id(?:patient|paciente|subject|person)?"
+    r"|mrn|ssn|cpf|nhs(?:number|no)|medicalrecord(?:number|no))"
+)
 
 
 def _words_of(name: str) -> str:
-    """Lower a name's case, with a space between the words of camelCase."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return " ".join(words_of(name))
+
+
+def names_a_person(name: str) -> bool:
+    """Tell whether a column's whole name is that of a person's id, such as "patient_nbr" or "USUBJID"."""
+    return name.isascii() and bool(_PERSON_ID.fullmatch("".join(words_of(name))))
 
 
 def is_named_id(name: str) -> bool:
@@ -64,7 +44,7 @@ def is_text_identifier(name: str, distinct: int, rows: int) -> bool:
     """
     max_codes = FEW_CODES if _OF_A_PERSON.search(_words_of(name)) else MAX_LEVELS
     seldom_repeats = distinct > max(FEW_CODES, rows / 2) or distinct == rows >= 10
-    return seldom_repeats or (is_named_id(name) and distinct > max_codes)
+    return seldom_repeats or ((is_named_id(name) or names_a_person(name)) and distinct > max_codes)
 
 
 def is_number_identifier(name: str, distinct: np.ndarray, rows: int) -> bool:
@@ -76,6 +56,8 @@ def is_number_identifier(name: str, distinct: np.ndarray, rows: int) -> bool:
         return False
     unique = len(distinct) >= 0.95 * rows
     if is_named_id(name) and (unique or is_text_identifier(name, len(distinct), rows)):
+        return True
+    if names_a_person(name) and len(distinct) > FEW_CODES:
         return True
     span = distinct.max() - distinct.min() + 1
     dense = span <= (3 * rows if rows >= 100 else rows)

@@ -1,4 +1,4 @@
-"""Codes that stand for "missing", such as 999: those that the user names, and a warning on likely others."""
+"""Codes that stand for "missing", such as 999: those that the user names, and likely others."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsim.data.tables.cells import Values, as_list, as_text, holds_numbers, key_of
+from fedsim.data.doubts import Note
+from fedsim.data.tables.cells import DATE_ORIGIN, Values, as_list, as_text, holds_numbers, key_of
 from fedsim.data.tables.names import find_columns
 from fedsim.data.tables.notation import to_numbers
+from fedsim.data.tables.raw_table import ROWS
 from fedsim.errors import SettingsError
 
 _CODE = re.compile(r"-[1-9]|-?(?:9*[7-9]|9+[5-9]|([1678])\1+|9+\.9+)")
 _MAX_CODES = 4
 _GAP, _ZERO_GAP = 3, 10
 """How many times further a code lies from the other values than they lie from each other."""
+_ZERO_SDS, _MEASURED_VALUES = 3, 21
+_EPOCHS = ("1582-10-14", "1753-01-01", "1800-01-01", "1899-12-30", "1899-12-31", "1900-01-01", "1904-01-01")
+_DATE_CODES = np.array([*_EPOCHS, "1960-01-01", "1970-01-01", "2099-12-31", "2100-01-01"], "datetime64[D]")
+"""What programs and people write for no date."""
+_YEAR = 365
 
 
 def check_missing(missing: Any) -> None:
@@ -47,17 +54,15 @@ def codes_by_column(missing: Any, frame: pd.DataFrame, group: str | None) -> dic
     return {name: keys for name in frame.columns if keys and name != group}
 
 
-def unused_code_warnings(
+def unused_code_notes(
     missing: Any, codes: Mapping[str, Sequence[str]], used: set[tuple[str, str]]
-) -> list[str]:
-    """Warn of codes in dataset.missing that no cell has."""
+) -> list[Note]:
+    """Tell of codes in dataset.missing that no cell has."""
     if isinstance(missing, Mapping):
-        unused = [f"{key} in '{name}'" for name in codes for key in codes[name] if (name, key) not in used]
+        unused = [(name, key) for name in codes for key in codes[name] if (name, key) not in used]
     else:
-        unused = sorted(set(code_keys(missing)) - {key for _, key in used})
-    if not unused:
-        return []
-    return [f"No cell has these codes of dataset.missing: {', '.join(unused[:10])}."]
+        unused = [(ROWS, key) for key in sorted(set(code_keys(missing)) - {key for _, key in used})]
+    return [Note(name, f"No cell has the code {key} of dataset.missing.") for name, key in unused[:10]]
 
 
 def without_codes(
@@ -86,56 +91,63 @@ def without_codes(
     return frame, used
 
 
-def likely_codes(numbers: np.ndarray) -> dict[float, int]:
-    """Find values such as 999 or -9 that lie apart at either end of a column, and count their rows."""
-    values, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-    max_codes = min(_MAX_CODES, max(len(values) - 2, 0))
+def likely_codes(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Mark the distinct, sorted `values` that look like 999 or -9, and lie apart at a column's end."""
+    max_codes, coded = min(_MAX_CODES, max(len(values) - 2, 0)), np.zeros(len(values), bool)
 
     def count_codes(ordered: np.ndarray) -> int:
         return len(list(takewhile(_looks_like_code, ordered[:max_codes])))
 
     n_low, n_high = count_codes(values), count_codes(values[::-1])
-    suspects: list[int] = []
+    if n_low and values[n_low - 1] == 0 and len(values) <= _MEASURED_VALUES:
+        n_low -= 1  # Among codes or counts, 0 is one more.
     if n_low + n_high == 0 or len(values) - n_low - n_high < 2:
-        return {}
-    gaps = np.diff(values)
-    usual_gap = np.quantile(gaps[n_low : len(gaps) - n_high], 0.9)
+        return coded
+    gaps, inner = np.diff(values), slice(n_low, len(values) - n_high)
+    usual_gap, width = np.quantile(gaps[n_low : len(gaps) - n_high], 0.9), np.ptp(values[inner])
     for at in range(n_low):
-        factor = _ZERO_GAP if values[at] == 0 else _GAP
-        if (
-            gaps[at] >= factor * usual_gap
-            and values[at] <= 0 <= values[at + 1]
-            and (values[at] or len(gaps) > 20)
-        ):
-            suspects = list(range(at + 1))
-    apart = [at for at in range(len(values) - n_high, len(values)) if gaps[at - 1] >= _GAP * usual_gap]
-    if apart and values[apart[0]] > 0:
-        suspects += range(apart[0], len(values))
-    # One such value alone is as likely a measurement, unless it has three digits or its sign sets it apart.
-    return {
-        float(values[at]): int(counts[at]) for at in suspects if counts[at] > 1 or not 0 <= values[at] < 100
-    }
+        if values[at] == 0:
+            apart = gaps[at] >= _ZERO_GAP * usual_gap and _keeps_off_zero(values[inner], counts[inner])
+        else:  # Among values of both signs, only a gap as wide as they are sets a code apart.
+            apart = values[at] < 0 and gaps[at] >= (_GAP * usual_gap if values[at + 1] >= 0 else width)
+        if apart and gaps[at] >= width * _widths_needed(values[at], counts[: at + 1].max()):
+            coded[: at + 1] = True
+    for at in range(len(values) - n_high, len(values)):
+        needed = max(_GAP * usual_gap, width * _widths_needed(values[at], counts[at:].max()))
+        if values[at] > 0 and gaps[at - 1] >= needed:
+            coded[at:] = True
+    return coded
 
 
 def _looks_like_code(value: float) -> bool:
     return value == 0 or bool(_CODE.fullmatch(f"{value:.7g}"))
 
 
-def code_warnings(columns: Mapping[str, np.ndarray]) -> list[str]:
-    """Warn of likely missing codes, with the setting that would declare them."""
-    likely = {name: codes for name, numbers in columns.items() if (codes := likely_codes(numbers))}
-    if not likely:
-        return []
-    shown = dict(list(likely.items())[:10])
-    named = "; ".join(
-        f"'{name}' has "
-        + ", ".join(f"{code:.7g} in {rows:,} {'rows' if rows > 1 else 'row'}" for code, rows in codes.items())
-        for name, codes in shown.items()
+def _keeps_off_zero(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Tell whether a measurement lies far from 0, as cholesterol does, and a cost or a dose does not."""
+    mean = np.average(values, weights=counts)
+    return bool(mean > _ZERO_SDS * np.average((values - mean) ** 2, weights=counts) ** 0.5)
+
+
+def _widths_needed(value: float, rows: int) -> float:
+    """Say how far beyond the other values a code in so few rows must lie: a tail has some by chance."""
+    if rows >= (8 if 0 < value < 100 else 3):
+        return 0
+    if value in (7, 8):  # Any small count reaches these.
+        return 3
+    return max(3 / rows, 0.75) if 0 <= value < 100 else 0.9
+
+
+def likely_date_codes(days: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Mark the distinct, sorted dates that stand for none, as 9999-12-31 and 1900-01-01 do."""
+    dates = DATE_ORIGIN + np.floor(days).astype("timedelta64[D]")
+    beyond = (dates < np.datetime64("1500")) | (dates > np.datetime64("2500"))
+    suspect = np.isin(dates, _DATE_CODES) | beyond
+    if suspect.all() or not suspect.any():
+        return np.zeros(len(days), bool)
+    others = days[~suspect]
+    margin = max(_YEAR, _GAP * np.diff(others).max(initial=0))
+    piled_up = counts > 5 * counts[~suspect].max()
+    return np.asarray(
+        suspect & (beyond | piled_up | (days < others[0] - margin) | (days > others[-1] + margin))
     )
-    if len(likely) > len(shown):
-        named += f"; and so have {len(likely) - len(shown)} more columns"
-    key = ",".join(f"{name}:[{','.join(f'{code:.7g}' for code in codes)}]" for name, codes in shown.items())
-    return [
-        f"Some values look like codes for 'missing', and are read as data: {named}. If they are such "
-        f'codes, give "dataset.missing={{{key}}}". An empty list says that a column has none.'
-    ]

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -33,7 +34,11 @@ _SHORT_YEAR = (
 )
 _MIN_ARROW_TEXTS = 500
 FIRST_YEAR = 1930
-"""The earliest year that two digits can mean. Left to pandas, it would move with today's date."""
+"""The earliest year that two digits usually mean. Left to pandas, it would move with today's date."""
+CLOCK = "h:mm"
+"""The unit of durations such as 2:18 or "5 days 02:00:00", which are read as days."""
+_CLOCK = r"(?:(\d+) days?,? )?(\d{1,4}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"
+_ACROSS_YEARS = 2
 
 
 def _matches(texts: pd.Series, pattern: str) -> np.ndarray:
@@ -47,10 +52,17 @@ def has_digits(texts: pd.Series) -> bool:
     return any(re.search(r"\d", text) for text in texts[texts != ""])
 
 
+def singular(unit: str) -> str:
+    """Turn "days" into "day", and leave "ms" as it is."""
+    return unit.removesuffix("s") if len(unit) > 2 else unit
+
+
 def _strip_unit(texts: pd.Series, unit: str) -> pd.Series:
     """Remove the unit, and write −5, (5) and 5- with a plain minus sign."""
     if unit:
-        texts = texts.str.replace(unit, "", regex=False).str.strip().str.replace("- ", "-", regex=False)
+        for spelling in dict.fromkeys((unit, singular(unit))):
+            texts = texts.str.replace(spelling, "", regex=False)
+        texts = texts.str.strip().str.replace("- ", "-", regex=False)
     if texts.str.contains(r"^[−–(]|-$").any():
         for negative in (r"^[−–](.+)$", rf"^\(({_DIGITS})\)$", rf"^({_DIGITS})-$"):
             texts = texts.str.replace(negative, r"-\1", regex=True)
@@ -131,17 +143,36 @@ def ambiguous_number(texts: pd.Series, unit: str = "") -> str | None:
     return next(iter(texts[_matches(_strip_unit(texts, unit), _AMBIGUOUS)]), None)
 
 
-def unit_of(texts: pd.Series) -> str:
-    """Find the one unit or currency that most values carry, as in "72 kg" or "$5"; "" if there is none."""
+def units_of(texts: pd.Series) -> list[str]:
+    """List the units or currencies, as in "72 kg" or "$5", commonest first. Empty unless most have one."""
     if not has_digits(texts):
-        return ""
+        return []
     sample = _strip_unit(texts[texts != ""].iloc[:1000], "")
     sample = sample[~_matches(sample, f"{_NUMBER['.']}|{_NUMBER[',']}")]
     affixes = sample.str.extract(_MEASURE).dropna()
     units = (affixes[0] + affixes[1]).str.strip()
     units = units[units != ""]
-    common = len(units) > min(1000, (texts != "").sum()) / 2
-    return str(units.iloc[0]) if common and units.nunique() == 1 else ""
+    if len(units) <= min(1000, (texts != "").sum()) / 2:
+        return []
+    spelt = [str(unit) for unit in units.value_counts().index]
+    return [unit for unit in spelt if singular(f"{unit}s") != unit or f"{unit}s" not in spelt]
+
+
+def unit_of(texts: pd.Series) -> str:
+    """Find the one unit or currency that most values carry; "" if there is none."""
+    units = units_of(texts)
+    return units[0] if len(units) == 1 else ""
+
+
+def looks_like_clock(texts: pd.Series) -> np.ndarray:
+    """Mark the texts that have the form of a duration, such as 2:18."""
+    return _matches(texts, _CLOCK)
+
+
+def to_days(texts: pd.Series) -> np.ndarray:
+    """Parse durations such as 2:18 or "5 days 02:00:00" into days, or NaN."""
+    parts = texts.astype(object).str.extract(f"^{_CLOCK}$").astype(float).to_numpy()
+    return np.where(np.isnan(parts[:, 1]), np.nan, np.nan_to_num(parts) @ [86_400, 3600, 60, 1] / 86_400)
 
 
 def _space_sas_dates(texts: pd.Series) -> pd.Series:
@@ -173,15 +204,34 @@ def has_short_year(texts: pd.Series) -> np.ndarray:
     return _matches(_space_sas_dates(texts), _SHORT_YEAR)
 
 
-def _with_century(date: re.Match[str]) -> str:
-    return f"{date[1]}{FIRST_YEAR + (int(date[2]) - FIRST_YEAR) % 100}{date[3]}"
+def first_year_of(texts: pd.Series) -> int | None:
+    """Find the earliest year that a column's two-digit years can mean, or None if they leave that open.
+
+    The century turns in the longest run of years that no date has. It moves from its usual place only where
+    the dates run straight across that place, as births from 1920 to 1984 do.
+    """
+    short = _space_sas_dates(texts[has_short_year(texts)])
+    if short.empty:
+        return FIRST_YEAR
+    years = np.unique((short.str.extract(_SHORT_YEAR)[1].astype(int) - FIRST_YEAR) % 100)
+    *inner, usual = np.diff(years, append=years[0] + 100).tolist()
+    if usual > _ACROSS_YEARS and usual >= max(inner, default=0):
+        return FIRST_YEAR
+    widest, second = sorted([*inner, usual])[:-3:-1]
+    if usual > _ACROSS_YEARS or widest < 3 * second:
+        return None
+    return int(FIRST_YEAR - 100 + years[inner.index(widest)] + widest // 2)
 
 
-def to_dates(texts: pd.Series, order: str) -> pd.Series:
+def _with_century(first_year: int, date: re.Match[str]) -> str:
+    return f"{date[1]}{first_year + (int(date[2]) - first_year) % 100}{date[3]}"
+
+
+def to_dates(texts: pd.Series, order: str, first_year: int = FIRST_YEAR) -> pd.Series:
     """Parse texts into times in UTC, or NaT."""
     texts = _space_sas_dates(texts)
     if has_short_year(texts).any():
-        texts = texts.str.replace(_SHORT_YEAR, _with_century, regex=True)
+        texts = texts.str.replace(_SHORT_YEAR, partial(_with_century, first_year), regex=True)
     dates = pd.Series(pd.NaT, index=texts.index, dtype="datetime64[us, UTC]")
     for pattern, notation, day_first in (
         (_YEAR_FIRST, "ISO8601", False),

@@ -1,4 +1,4 @@
-"""Finding the few extreme values that would decide a column's scale."""
+"""Finding the few extreme values that would decide a column's scale, in arrays and built-in data sets."""
 
 from collections.abc import Mapping
 
@@ -39,7 +39,7 @@ def outlier_warnings(columns: Mapping[str, np.ndarray], cut_off: bool = True) ->
         return []
     treatment = (
         "They are left out of the scaling and cut off, except by model=glm without privacy, whose fit they "
-        "can decide. If they are errors, fix them, or name them in dataset.missing."
+        "can decide. If they are errors, fix them."
         if cut_off
         else "They are left as they are, as in the published study, so they set those columns' scale."
     )

@@ -1,5 +1,6 @@
 """Turning the rows of a sheet or a text file into a table: finding the header, and the rows of data."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedsim.data import limits
+from fedsim.data.doubts import Doubt, Note, Question
 from fedsim.data.tables.cells import MISSING, PLACEHOLDERS, as_text, canonical, tidy
 from fedsim.data.tables.notation import looks_like_date, looks_like_number
 from fedsim.errors import DataError
@@ -26,9 +28,14 @@ _HEAD_ROWS = 100
 SAVE_AS = "Save it as CSV, .xlsx or Parquet."
 # Why rows are left out. Stored runs hold these words.
 BLANK, REPEATS, SUMS = "hold nothing", "repeat the header", "sum up the others"
+FOOTNOTES = "are notes under the table"
+ROWS = "(file)"
+"""Stands for the column of a doubt about whole rows."""
 WORDS = "words where numbers follow"
 _CHUNK_CELLS = 500_000
 _SUMMARY_WORDS = {"total", "totals", "grand total", "sum", "subtotal", "mean", "average"}
+
+_FOOTNOTE = re.compile(r"\s*(?:[*†‡§#(].*[^\W\d]|.*[^\W\d]\s*[:=]|(?=.*[^\W\d])(?:\S+\s+){2}\S)", re.DOTALL)
 
 _WITHIN = ": "
 """Joins a name that spans several columns to the name of one of them."""
@@ -62,7 +69,7 @@ class RawTable:
 
     frame: pd.DataFrame
     choices: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
     delimiter: str | None = None
     sheet: str | None = None
     left_out: dict[str, list[int]] = field(default_factory=dict)
@@ -120,18 +127,15 @@ def to_table(
     if delimiter and _has_unnamed_row_numbers(top, head[header.place + 1 :]):
         names, top = ["", *names], ["", *top]
     table = RawTable(pd.DataFrame(), {"header": f"row {line} (dataset.header_row)"}, [], delimiter)
-    if header.looks_like_data:
-        table.warnings.append(
-            f"Row {line} is taken for the header, but looks like data. Is the header missing?"
-        )
+    if header.looks_like_data and options.header_row is None:
+        seen = f"Row {line} is taken for the header, but looks like data."
+        table.doubts.append(Question(ROWS, seen, "If the header is missing, put a row of names above it"))
     for number, cells in header.lower:
         table.header_digests |= _digests(cells) | _digests(top)
         if not _is_known_header(cells, options.known_header or ()):
             table.left_out.setdefault(WORDS, []).append(number)
-            table.warnings.append(
-                f"Row {number} has {WORDS}, or other values than any row of data. It is taken for part of "
-                "the header, like a row of units or of questions."
-            )
+            note = f"Row {number} is part of the header, like a row of units: it has {WORDS}, or odd values."
+            table.doubts.append(Note(ROWS, note))
     body = _fill_merged_cells((record for record in chain(passed, rows) if record[0] > last), merged)
     data = _data_rows(source, body, top, len(names), table, options.known_header is not None)
     table.frame = _to_frame(source, data, len(names), bool(delimiter)).set_axis(names, axis=1)
@@ -214,16 +218,23 @@ def _names_a_summary(cells: Sequence[Any]) -> bool:
     return any(str(cell).strip(" :").lower() in _SUMMARY_WORDS for cell in cells)
 
 
+def _is_footnote(cells: Sequence[Any], first: int) -> bool:
+    """Tell whether a row holds nothing but a remark, in or before its `first` named column."""
+    filled = [(place, cell) for place, cell in enumerate(cells) if _has_content(cell)]
+    return len(filled) == 1 and filled[0][0] <= first and bool(_FOOTNOTE.match(str(filled[0][1])))
+
+
 def _data_rows(
     source: str, records: Iterable[Line], header: Sequence[Any], width: int, table: RawTable, keep_empty: bool
 ) -> Iterator[Sequence[Any]]:
-    """Yield the rows of data. Record blank rows, repeated headers and closing totals in `table`."""
+    """Yield the rows of data. Record blank rows, repeated headers, totals and footnotes in `table`."""
     names = spellings(header)
     named_width = max(place for place, name in enumerate(names) if name or not place) + 1
     leading = next((place for place, name in enumerate(names) if name), 0) + 1
     short_rows: list[int] = []
     blanks: list[int] = []
     summaries: list[Line] = []
+    footnotes: set[int] = set()
     words_are_data = False
     for line, cells in records:
         if not any(map(_has_content, cells)):
@@ -239,6 +250,9 @@ def _data_rows(
             )
         if cells[-1] == header[-1] and cells[0] == header[0] and spellings(cells) == names:
             table.left_out.setdefault(REPEATS, []).append(line)
+        elif (len(cells) < named_width or cells[-1] == "") and width > 1 and _is_footnote(cells, leading - 1):
+            summaries.append((line, cells))
+            footnotes.add(line)
         elif not words_are_data and _names_a_summary(cells[:leading]):
             summaries.append((line, cells))  # a summary only if no data follow
         else:
@@ -249,17 +263,23 @@ def _data_rows(
                 blanks = []
             if summaries:
                 yield from (held for _, held in summaries)
-                summaries, words_are_data = [], True
+                words_are_data |= len(summaries) > len(footnotes)
+                summaries, footnotes = [], set()
             yield cells
-    if summaries:
-        table.left_out[SUMS] = [line for line, _ in summaries]
-    for fault, lines in (
-        ("are shorter than the header, and their last values count as missing", short_rows),
-        (f"{REPEATS}, and are left out", table.left_out.get(REPEATS)),
-        (f"{SUMS}, and are left out", table.left_out.get(SUMS)),
-    ):
-        if lines:
-            table.warnings.append(f"Some rows ({len(lines):,}; the first is row {lines[0]}) {fault}.")
+    for line, _ in summaries:
+        table.left_out.setdefault(FOOTNOTES if line in footnotes else SUMS, []).append(line)
+    for why in (REPEATS, SUMS, FOOTNOTES):
+        if lines := table.left_out.get(why):
+            table.doubts.append(Note(ROWS, f"{_some_rows(lines)} {why}, and are left out."))
+    if short_rows:
+        seen = f"{_some_rows(short_rows)} are shorter than the header: their last values count as missing."
+        table.doubts.append(
+            Question(ROWS, seen, "If a cell is lost or the file is cut short, fix those rows")
+        )
+
+
+def _some_rows(lines: Sequence[int]) -> str:
+    return f"Some rows ({len(lines):,}; the first is row {lines[0]})"
 
 
 def spellings(cells: Sequence[Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Parsing a column whose kind and notation are known, with the warnings that this gives."""
+"""Parsing a column whose kind and notation are known, with the doubts that this raises."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -8,11 +8,15 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits
+from fedsim.data.doubts import Doubt, Note, Question
 from fedsim.data.tables import guards, notation
-from fedsim.data.tables.cells import DATE_ORIGIN, Column, Values, finite, tidy
+from fedsim.data.tables.cells import DATE_ORIGIN, Column, Values, finite, holds_durations, tidy
 from fedsim.errors import DataError
 
-_SUSPECT_SPAN_DAYS = 80 * 365
+IDENTIFIER = "an identifier, or free text"
+_STRAY_SHARE = 0.02
+"""So few words among numbers are gaps like any others."""
+_MOST_LISTED = 10
 
 
 @dataclass
@@ -22,7 +26,7 @@ class Reading:
     column: Column | None
     detail: str
     cells: Any = None
-    warnings: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
 
 
 def share_of_cells(values: Values, chosen: np.ndarray) -> float:
@@ -35,61 +39,72 @@ def read_typed_numbers(name: str, cells: pd.Series, declared: bool) -> Reading:
     raw = cells.to_numpy(np.float64, na_value=np.nan)
     reading = read_numbers(Column(name, "number"), finite(raw), declared, cells)
     if reading.column and (n_infinite := int(np.isnan(reading.cells).sum() - np.isnan(raw).sum())):
-        reading.warnings.append(
-            f"Column '{name}' has infinite values ({n_infinite:,}), which count as missing."
-        )
+        reading.doubts.append(Note(name, f"Infinite values ({n_infinite:,}) count as missing."))
     return reading
 
 
 def read_values(column: Column, values: Values, declared: bool, cells: pd.Series) -> Reading:
-    """Parse a column of text as its kind, and warn of values that do not fit."""
+    """Parse a column of text as its kind, and ask about values that do not fit."""
     if column.kind == "category":
         return read_categories(column, values, declared)
+    doubts: list[Doubt] = []
+    if column.kind == "date":
+        if (first_year := notation.first_year_of(values.texts)) is None:
+            doubts.append(_century_question(column.name))
+        column = replace(column, first_year=first_year or notation.FIRST_YEAR)
     parsed = column.parse(values)
     reading = read_numbers(column, parsed[values.codes], declared, cells)
-    if column.kind == "number" and reading.column:
-        reading.warnings += _detection_limit_warnings(column.name, values, parsed) + _percent_warnings(
-            column, values, parsed
-        )
-    stray = np.flatnonzero(values.present & np.isnan(parsed))
-    if stray.size and (reading.column or np.isnan(parsed).all()):
-        examples = ", ".join(repr(tidy(values.spellings[place])[:20]) for place in stray[:3])
-        reading.warnings.append(
-            f"Column '{column.name}' is read as {column.kind}. Other values in it "
-            f"({values.counts[stray].sum():,}, such as {examples}) count as missing. If it holds categories, "
-            "name it in dataset.categories."
-        )
-    if column.kind == "date":
-        short = parsed[notation.has_short_year(values.texts) & ~np.isnan(parsed)]
-        if short.size and np.ptp(short) > _SUSPECT_SPAN_DAYS:
-            reading.warnings.append(
-                f"Column '{column.name}' has two-digit years, which are read as {notation.FIRST_YEAR} to "
-                f"{notation.FIRST_YEAR + 99} and reach both ends of that span. Some may lie a century off: "
-                "save them with four digits."
-            )
+    if column.kind == "number":
+        doubts += _detection_limits(column.name, values, parsed) + _mixed_percent(column, values, parsed)
+    if reading.column or np.isnan(parsed).all():
+        reading.doubts += doubts + _stray_words(column, values, values.present & np.isnan(parsed))
     return reading
 
 
-def _detection_limit_warnings(name: str, values: Values, parsed: np.ndarray) -> list[str]:
+def _century_question(name: str) -> Question:
+    return Question(
+        name,
+        f"'{name}' has two-digit years that do not show their century. They are read as "
+        f"{notation.FIRST_YEAR} to {notation.FIRST_YEAR + 99}.",
+        "If some lie outside those years, save the dates with four digits",
+    )
+
+
+def _stray_words(column: Column, values: Values, stray: np.ndarray) -> list[Doubt]:
+    """Tell of the values that are not of their column's kind, and ask if they are more than a few."""
+    name, count = column.name, values.counts[stray].sum()
+    words = list(dict.fromkeys(tidy(values.spellings[place]) for place in np.flatnonzero(stray)[:100]))
+    examples = ", ".join(repr(word[:20]) for word in words[:3])
+    if count <= 1 or share_of_cells(values, stray) <= _STRAY_SHARE:
+        return (
+            [Note(name, f"Other values ({count:,}, such as {examples}) count as missing.")] if count else []
+        )
+    seen = (
+        f"'{name}' is read as {column.kind}, and {count:,} other values count as missing, such as {examples}."
+    )
+    remedy = "If they stand for values, give those with dataset.recode. If "
+    if len(words) > _MOST_LISTED:
+        return [Question(name, seen, f"{remedy}the column holds codes", {"categories": [name]})]
+    return [Question(name, seen, f"{remedy}they mean that there is none", {"missing": {name: words}})]
+
+
+def _detection_limits(name: str, values: Values, parsed: np.ndarray) -> list[Doubt]:
     places = np.flatnonzero((values.measured != values.texts).to_numpy(bool) & ~np.isnan(parsed))
     if not places.size:
         return []
     examples = ", ".join(repr(tidy(values.spellings[place])) for place in places[:3])
-    return [
-        f"In column '{name}', {values.counts[places].sum():,} values are limits of detection, such as "
-        f"{examples}. Each is read as the limit itself."
-    ]
+    count = values.counts[places].sum()
+    return [Note(name, f"Limits of detection ({count:,}, such as {examples}) are read as the limit itself.")]
 
 
-def _percent_warnings(column: Column, values: Values, parsed: np.ndarray) -> list[str]:
-    """Warn where a column in percent also has bare numbers that look like shares."""
+def _mixed_percent(column: Column, values: Values, parsed: np.ndarray) -> list[Doubt]:
+    """Ask where a column in percent also has bare numbers that look like shares."""
     bare = parsed[~values.texts.str.endswith("%").to_numpy(bool) & ~np.isnan(parsed)]
     if column.unit != "%" or not bare.any() or np.abs(bare).max() > 1:
         return []
-    return [
-        f"Column '{column.name}' is in percent, and also has bare numbers such as {bare.max():g}, which are "
-        f"read as {bare.max():g}%. If they are shares, format them as percent."
-    ]
+    name, largest = column.name, bare.max()
+    seen = f"'{name}' is in percent, and also has bare numbers such as {largest:g}, read as {largest:g}%."
+    return [Question(name, seen, f"If that means {100 * largest:g}%", {"convert": {name: [100, 0]}})]
 
 
 def read_numbers(column: Column, numbers: np.ndarray, declared: bool, raw: pd.Series) -> Reading:
@@ -104,7 +119,7 @@ def read_numbers(column: Column, numbers: np.ndarray, declared: bool, raw: pd.Se
     if len(distinct) == 1 and len(known) == len(numbers) and not declared:
         return Reading(None, "the same in every row")
     details = []
-    if column.kind == "number" and not declared:
+    if column.kind == "number" and not (declared or holds_durations(raw)):
         if len(distinct) == 2 and set(distinct) == {0, 1}:
             column = replace(column, kind="yes/no")
         elif guards.is_number_identifier(column.name, distinct, len(known)):
@@ -114,10 +129,14 @@ def read_numbers(column: Column, numbers: np.ndarray, declared: bool, raw: pd.Se
     if column.decimal == ",":
         details.append("decimal comma (dataset.decimal)")
     if column.unit:
-        details.append(f"in {column.unit}")
+        details.append(f"in {column.unit}" + ", as days" * (column.unit == notation.CLOCK))
+    elif holds_durations(raw):
+        details.append("a duration, as days")
     cells: Any = numbers + 0.0  # -0.0 would hash apart from 0.0
     if column.kind == "date":
         details.append(f"as days; {column.date_order} where the year comes last (dataset.date_order)")
+        if column.first_year != notation.FIRST_YEAR:
+            details.append(f"two-digit years from {column.first_year} on")
         cells = DATE_ORIGIN + np.round(numbers * 86_400).astype("timedelta64[s]")
     return Reading(column, "; ".join([*details, _missing_count(len(numbers) - len(known))]), cells)
 
@@ -127,12 +146,8 @@ def _missing_count(count: int) -> str:
 
 
 def _left_out_as_identifier(name: str, distinct: int, rows: int, key: str) -> Reading:
-    grouping = f" If it names a patient, set dataset.group_column={name}." if distinct < 0.95 * rows else ""
-    warning = (
-        f"Column '{name}' looks like an identifier ({distinct:,} different values in {rows:,} rows), and is "
-        f"left out.{grouping} To keep it as a feature, name it in {key}."
-    )
-    return Reading(None, "an identifier, or free text", warnings=[warning])
+    note = f"It has {distinct:,} different values in {rows:,} rows. To keep it, name it in {key}."
+    return Reading(None, IDENTIFIER, doubts=[Note(name, note)])
 
 
 def read_categories(column: Column, values: Values, declared: bool) -> Reading:
@@ -144,10 +159,10 @@ def read_categories(column: Column, values: Values, declared: bool) -> Reading:
         return Reading(None, "empty")
     if len(levels) == 1 and rows == len(values.codes) and not declared:
         return Reading(None, "the same in every row")
-    warnings = [] if declared else _mixed_warnings(name, values)
+    doubts = [] if declared else _mixed_with_words(name, values) or _mixed_units(name, values)
     if not declared and guards.is_text_identifier(name, len(levels), rows):
-        if warnings:
-            return Reading(None, "numbers mixed with words", warnings=warnings)
+        if doubts:
+            return Reading(None, "numbers mixed with words", doubts=doubts)
         return _left_out_as_identifier(name, len(levels), rows, "dataset.categories")
     if len(levels) > limits.CATEGORIES:
         raise DataError(
@@ -158,40 +173,40 @@ def read_categories(column: Column, values: Values, declared: bool) -> Reading:
     detail = f"{len(levels):,} categories"
     if len(levels) > limits.MAX_LEVELS:
         detail += f", of which the {limits.MAX_LEVELS} commonest get a model input"
-    if not declared and guards.is_named_id(name) and len(levels) > guards.FEW_CODES:
-        warnings.append(
-            f"Column '{name}' is named like an identifier, but has only {len(levels)} values, and is read as "
-            f"categories. If it names a patient, set dataset.group_column={name}."
-        )
     cells = pd.Categorical.from_codes(codes[values.codes], pd.Index(levels, dtype=object))
-    return Reading(
-        column,
-        f"{detail}; {_missing_count(len(cells) - rows)}",
-        cells,
-        warnings + _merged_warnings(name, values),
-    )
+    detail += f"; {_missing_count(len(cells) - rows)}"
+    return Reading(column, detail, cells, doubts + merged_codes(name, values))
 
 
-def _merged_warnings(name: str, values: Values) -> list[str]:
-    """Warn where codes such as 250.1 and 250.10, which can mean two things, are read as one."""
+def merged_codes(name: str, values: Values) -> list[Doubt]:
+    """Ask where codes such as 042 and 42, which can mean two things, are read as one."""
     first: dict[str, str] = {}
     for key, spelling in zip(values.keys, map(tidy, values.spellings), strict=True):
-        if re.fullmatch(r"[-\d.,]*\d", spelling) and first.setdefault(key, spelling) != spelling:
-            return [
-                f"In column '{name}', '{first[key]}' and '{spelling}' are the same number, and are read as "
-                "one category. If they are different codes, put a letter before each."
-            ]
+        code = re.sub(r"[.,]0$", "", spelling)  # Programs write 1 as 1.0.
+        if re.fullmatch(r"[-\d.,]*\d", code) and first.setdefault(key, code) != code:
+            seen = f"In '{name}', '{first[key]}' and '{code}' are the same number, and are read as one code."
+            return [Question(name, seen, "If they are different codes, put a letter before each in the file")]
     return []
 
 
-def _mixed_warnings(name: str, values: Values) -> list[str]:
-    """Warn where a column of categories holds many numbers among its words."""
+def _mixed_with_words(name: str, values: Values) -> list[Doubt]:
+    """Ask where a column of categories holds many different numbers among its words."""
     is_number = ~np.isnan(Column(name, "number").parse(values, limits=False))
-    if not 0.2 <= (share := share_of_cells(values, is_number)) < 1:
+    if is_number.sum() <= _MOST_LISTED or not 0.2 <= (share := share_of_cells(values, is_number)) < 1:
         return []
-    example = tidy(values.spellings[(values.present & ~is_number).argmax()])[:20]
-    return [
-        f"Column '{name}' mixes numbers ({share:.0%}) with words such as {example!r}, and is not read as "
-        "numbers. To read it so, with the words as missing, give its range in dataset.bounds. If the "
-        "word looks garbled, set dataset.encoding."
-    ]
+    words = [tidy(values.spellings[place]) for place in np.flatnonzero(values.present & ~is_number)[:100]]
+    seen = f"'{name}' mixes numbers ({share:.0%}) with words such as {words[0][:20]!r}, so it is no number."
+    if len(words) > _MOST_LISTED:
+        remedy = "To read it as numbers, give its range in dataset.bounds. If it holds codes"
+        return [Question(name, seen, remedy, {"categories": [name]})]
+    return [Question(name, seen, "If the words mean that there is no value", {"missing": {name: words}})]
+
+
+def _mixed_units(name: str, values: Values) -> list[Doubt]:
+    """Ask where a column is no number only because its cells state several units."""
+    if values.present.sum() <= _MOST_LISTED or not 1 < len(units := notation.units_of(values.measured)) <= 3:
+        return []
+    if min(map(len, units)) < 2:  # Codes such as 12a and 12b.
+        return []
+    seen = f"'{name}' has numbers in several units ({', '.join(units)}), so it is not read as a number."
+    return [Question(name, seen, "If it is a measurement, bring its cells to one unit in the file")]

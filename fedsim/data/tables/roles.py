@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits
+from fedsim.data.doubts import Doubt, Note, Question
 from fedsim.data.tables.cells import PLACEHOLDERS, TRUTH, Values, as_text, key_of, tidy
 from fedsim.data.tables.columns import Notation, times_of
 from fedsim.data.tables.names import find_columns, list_hint
@@ -16,6 +17,7 @@ from fedsim.data.tables.notation import to_numbers
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.tasks.task import TargetColumn, Task
 
+DROPPED, NOT_CHOSEN = "named in dataset.drop", "not in dataset.features"
 _ANSWERS = TRUTH | {
     "+": 1.0,
     "-": 0.0,
@@ -24,6 +26,14 @@ _ANSWERS = TRUTH | {
     "selected": 1.0,
     "not selected": 0.0,
 }
+_EVENTS = frozenset(
+    {"dead", "died", "death", "deceased", "expired", "event", "failure", "failed"}
+    | {"relapse", "relapsed", "recurrence", "recurred", "progression", "progressed"}
+)
+_NO_EVENTS = frozenset(
+    {"alive", "living", "survived", "censored", "censor", "no event", "event-free", "none"}
+)
+_FEW_ROWS = 0.05
 _LITERAL = "\u2060"  # It shows as nothing, and keeps a name such as NA from being read as missing.
 
 
@@ -67,8 +77,16 @@ def missing_labels(cells: pd.Series, declared: bool) -> np.ndarray:
     return gaps[values.codes]
 
 
-def levels_of(cells: pd.Series) -> Levels:
-    """Sort a column's distinct values: numbers first, by size, then words in their commonest spelling."""
+def is_yes_no(cells: pd.Series) -> bool:
+    """Tell whether a column holds nothing but 0 and 1, or words for yes and no."""
+    return set(Values(cells).keys) - {""} <= TRUTH.keys()
+
+
+def levels_of(cells: pd.Series, order: Sequence[str] = ()) -> Levels:
+    """Sort a column's distinct values: numbers first, by size, then words in their commonest spelling.
+
+    The keys in `order`, which is that of a file's codes, come before all others.
+    """
     values = Values(cells)
     table = pd.DataFrame(
         {"key": values.keys, "name": list(map(tidy, values.spellings)), "rows": values.counts}
@@ -76,7 +94,8 @@ def levels_of(cells: pd.Series) -> Levels:
     table = table[table["key"] != ""].groupby(["key", "name"], as_index=False).sum()
     table = table.sort_values("rows", ascending=False, kind="stable").drop_duplicates("key")
     table["number"] = to_numbers(table["key"].astype("string[pyarrow]"), ".")
-    table = table.sort_values(["number", "key"])
+    table["place"] = table["key"].map({key: place for place, key in enumerate(order)})
+    table = table.sort_values(["place", "number", "key"])
     names = table["name"].where(table["number"].isna(), table["key"]).map(lambda name: name.rstrip(_LITERAL))
     codes = pd.Index(table["key"], dtype=object).get_indexer(pd.Index(values.keys, dtype=object))
     return Levels(
@@ -94,9 +113,20 @@ def spellings(cells: pd.Series) -> dict[str, str]:
     return {key: name if np.isnan(number) else key for (key, name), number in reversed(ranked) if key}
 
 
-def target_column(name: str, cells: pd.Series, positive: Sequence[Any], declared: bool) -> TargetColumn:
+def event_words(names: Sequence[str]) -> np.ndarray | None:
+    """Mark the values that mean the event, if words such as "Dead" and "Censored" leave no doubt."""
+    keys = [key_of(name) for name in names]
+    happened, spared = (np.array([key in words for key in keys]) for words in (_EVENTS, _NO_EVENTS))
+    if (happened | spared).all() and happened.sum() <= 1:
+        return happened
+    return ~spared if len(keys) == 2 and "censored" in keys and spared.sum() == 1 else None
+
+
+def target_column(
+    name: str, cells: pd.Series, positive: Sequence[Any], declared: bool, order: Sequence[str] = ()
+) -> TargetColumn:
     """Parse a target that has no missing cells into the form that a task reads."""
-    levels = levels_of(cells)
+    levels = levels_of(cells, order)
     letters = {key for key in levels.keys if len(key) == 1 and key.isalpha()}
     known = _ANSWERS if letters <= {"y", "n"} or letters <= {"t", "f"} else {}
     answers = np.array([known.get(key, np.nan) for key in levels.keys])
@@ -137,7 +167,7 @@ def read_groups(cells: pd.Series) -> np.ndarray:
 
 
 def read_sites(
-    cells: pd.Series, groups: np.ndarray | None, warnings: list[str]
+    cells: pd.Series, groups: np.ndarray | None, doubts: list[Doubt]
 ) -> tuple[np.ndarray, tuple[str, ...]]:
     """Return each row's site number, and the sites' names. A group counts for the site of its first row."""
     levels = levels_of(cells)
@@ -152,10 +182,8 @@ def read_sites(
             "own patients, add a column that joins site and number, and make that dataset.group_column."
         )
     if spanning:
-        warnings.append(
-            f"Some groups ({spanning:,}) have rows at more than one site. A group stays on one client, so "
-            "each counts for the site of its first row."
-        )
+        note = f"Groups with rows at several sites ({spanning:,}) count for the site of their first row."
+        doubts.append(Note(str(cells.name), note))
     kept, sites = np.unique(joined, return_inverse=True)
     return sites.astype(np.int64), tuple(levels.names[place] for place in kept)
 
@@ -172,6 +200,8 @@ class NamedColumns:
     drop: Sequence[str]
     categories: Sequence[str]
     subgroups: Sequence[str]
+    features: Sequence[str] | None
+    confirm: Sequence[str]
 
     @classmethod
     def find(cls, frame: pd.DataFrame, keys: Mapping[str, Any]) -> Self:
@@ -198,42 +228,54 @@ class NamedColumns:
         subgroups = find_columns(frame, "subgroups", keys["subgroups"])
         if outcome := {target, event} & set(subgroups):
             raise SettingsError(f"'{outcome.pop()}' is the outcome, so it cannot be in dataset.subgroups.")
-        return cls(target, client, group, event, time, drop, categories, subgroups)
+        features, confirm = (find_columns(frame, key, keys[key]) for key in ("features", "confirm"))
+        if taken := [name for name in features if name in (target, event, client, group, time, *drop)]:
+            raise SettingsError(
+                f"'{taken[0]}' is in dataset.features, so it cannot also be dropped, or be the outcome, the "
+                "site, the group or the time."
+            )
+        chosen = None if keys["features"] is None else features
+        return cls(target, client, group, event, time, drop, categories, subgroups, chosen, confirm)
 
-    def usable_rows(self, frame: pd.DataFrame, notation: Notation, warnings: list[str]) -> pd.DataFrame:
+    def usable_rows(self, frame: pd.DataFrame, notation: Notation, doubts: list[Doubt]) -> pd.DataFrame:
         """Drop the rows that lack a target, event, time or site, and the sites that are too small."""
         target, event, time, client = self.target, self.event, self.time, self.client
         gaps = missing_labels(frame[target], target in self.categories)
-        frame = _drop_rows(frame, gaps, "target", target, warnings)
+        frame = _drop_rows(frame, gaps, "target", target, doubts)
         if event is not None:
-            frame = _drop_rows(frame, missing(frame[event]), "event", event, warnings)
+            frame = _drop_rows(frame, missing_labels(frame[event], False), "event", event, doubts)
         if time is not None:
-            frame = _drop_rows(
-                frame, np.isnan(times_of(frame, time, notation)), "time_column", time, warnings
-            )
+            frame = _drop_rows(frame, np.isnan(times_of(frame, time, notation)), "time_column", time, doubts)
         if client is not None:
-            frame = _drop_rows(frame, missing(frame[client]), "client_column", client, warnings)
-            frame = _drop_tiny_sites(frame, client, self.group, warnings)
+            frame = _drop_rows(frame, missing(frame[client]), "client_column", client, doubts)
+            frame = _drop_tiny_sites(frame, client, self.group, doubts)
         return frame
 
-    def groups(self, frame: pd.DataFrame, warnings: list[str]) -> np.ndarray | None:
-        """Number each row's group, and warn of rows that name none. None if there is no group column."""
+    def groups(self, frame: pd.DataFrame, doubts: list[Doubt]) -> np.ndarray | None:
+        """Number each row's group, and ask about rows that name none. None if there is no group column."""
         if (group := self.group) is None:
             return None
         groups = read_groups(frame[group])
         if ungrouped := missing(frame[group]).sum():
-            warnings.append(
-                f"Rows with no '{group}' each count as a separate group: {ungrouped:,} of {len(frame):,}. "
-                "If they belong to the row above, fill the cells in, or one patient will lie in both the "
-                "training and the test rows."
-            )
+            seen = f"Rows with no '{group}' each count as a separate group: {ungrouped:,} of {len(frame):,}."
+            remedy = "If they belong to the row above, fill the cells in, or the scores will be too high"
+            many = ungrouped > max(1, _FEW_ROWS * len(frame))
+            doubts.append(Question(group, seen, remedy) if many else Note(group, seen))
         return groups
 
     def described(
-        self, task: Task, targets: np.ndarray, groups: np.ndarray | None, site_names: Sequence[str]
+        self,
+        columns: Sequence[str],
+        task: Task,
+        targets: np.ndarray,
+        groups: np.ndarray | None,
+        site_names: Sequence[str],
     ) -> dict[str, tuple[str, str]]:
         """Describe the columns that are not features, for the table of how columns were read."""
-        lines = dict.fromkeys(self.drop, ("left out", "named in dataset.drop"))
+        unchosen = [] if self.features is None else [name for name in columns if name not in self.features]
+        lines = dict.fromkeys(unchosen, ("left out", NOT_CHOSEN)) | dict.fromkeys(
+            self.drop, ("left out", DROPPED)
+        )
         if self.group is not None and groups is not None:
             lines[self.group] = ("group", f"{groups.max() + 1:,} groups")
         if self.client is not None:
@@ -246,24 +288,28 @@ class NamedColumns:
 
 
 def _drop_rows(
-    frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, warnings: list[str]
+    frame: pd.DataFrame, gaps: np.ndarray, key: str, name: str, doubts: list[Doubt]
 ) -> pd.DataFrame:
-    """Drop the rows that `gaps` marks as missing in column `name`, with a warning."""
+    """Drop the rows that `gaps` marks as missing in column `name`, and say so."""
     if gaps.all():
         raise DataError(f"Column '{name}' is empty. Choose another dataset.{key}.")
     if not gaps.any():
         return frame
-    warning = f"Rows with no '{name}' are left out: {gaps.sum():,} of {len(frame):,}."
-    if key == "target" and (marks := levels_of(frame[name][gaps]).names):
-        warning += f" If '{marks[0]}' is a class, name the column in dataset.categories."
-    elif key == "client_column" and (marks := levels_of(literally(frame[name][gaps])).names):
-        warning += f" If '{marks[0]}' is a site, give dataset.categories={name}."
-    warnings.append(warning)
+    seen = f"Rows with no '{name}' are left out: {gaps.sum():,} of {len(frame):,}."
+    # NA can be a region, and None a grade. Other marks, such as "-" or "?", are no one's name.
+    marks = levels_of(literally(frame[name][gaps]))
+    wanted = {"client_column": "na", "target": "none"}.get(key)
+    words = [word for word in marks.names if word.lower() == wanted]
+    if words and gaps.sum() > _FEW_ROWS * len(frame):
+        remedy = f"If '{words[0]}' is a {'class' if key == 'target' else 'site'}"
+        doubts.append(Question(name, seen, remedy, {"categories": [name]}))
+    else:
+        doubts.append(Note(name, seen))
     return frame[~gaps]
 
 
 def _drop_tiny_sites(
-    frame: pd.DataFrame, client: str, group: str | None, warnings: list[str]
+    frame: pd.DataFrame, client: str, group: str | None, doubts: list[Doubt]
 ) -> pd.DataFrame:
     """Drop the sites that have one row or group. Refuse a column with too many values to name sites."""
     levels = levels_of(frame[client])
@@ -277,5 +323,6 @@ def _drop_tiny_sites(
         )
     if tiny.any():
         names = ", ".join(f"'{levels.names[place]}'" for place in np.flatnonzero(tiny)[:10])
-        warnings.append(f"A site with one row, or one group, cannot both train and test. Left out: {names}.")
+        note = f"A site with one row, or one group, cannot both train and test. Left out: {names}."
+        doubts.append(Note(client, note))
     return frame[~tiny[levels.codes]] if tiny.any() else frame

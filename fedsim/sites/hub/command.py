@@ -101,14 +101,16 @@ def remove(name: str, folder: Path) -> str:
 
 def study(words: list[str], folder: Path, out: Path) -> str:
     """Write the study file, from the sites' descriptions and the usual keys."""
-    from fedsim.sites.study_file import READING_KEYS
+    from fedsim.sites.study_file import FILE_KEYS
 
     files, words = files_and_keys(words)
     for word in (word for word in words if word.partition("=")[0] in _hub_keys()):
         raise SettingsError(f"{word} is not part of a study file. Give it to `run`.")
     experiment, keys = _checked_settings(words)
-    for key in keys.keys() & set(READING_KEYS) - {"missing"}:
-        raise SettingsError(f"dataset.{key} says how one file is saved. Its owner gives it to `approve`.")
+    for key in keys.keys() & set(FILE_KEYS):
+        raise SettingsError(
+            f"dataset.{key} says how one file is read. Its owner gives it to `describe` and `approve`."
+        )
 
     from fedsim.data.table import Table
     from fedsim.sites.cards import read_card
@@ -123,10 +125,14 @@ def study(words: list[str], folder: Path, out: Path) -> str:
     if out.exists() and out.read_bytes() != study_file.text.encode():
         raise SettingsError(f"{out} holds another study, which a resumed run needs. Choose another --out.")
 
+    from fedsim.sites.hub.advice import bounds_advice, default_refusals
     from fedsim.sites.hub.study import checked_study
+    from fedsim.study.questions import require_no_questions
 
     checked = checked_study(study_file)
-    for note in (*notices, *checked.notices):
+    design = checked.design
+    require_no_questions(design.dataset, design.plan, design.folds[0])
+    for note in (*notices, *checked.notices, *bounds_advice(design), *default_refusals(design, described)):
         notice(f"Note: {note}")
     for warning in checked.warnings:
         notice(f"Warning: {warning}")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.data.doubts import OpenQuestions
 from fedsim.data.outcome import Outcome
 from fedsim.data.tables.cells import TRUTH, as_list, as_text, canonical, key_of
 from fedsim.data.tables.columns import is_range
@@ -16,15 +17,18 @@ from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
 from fedsim.sites.design import resolve_study_file
+from fedsim.sites.hub.declaring import class_questions, declare
 from fedsim.sites.study_file import FORMAT, KINDS, TABLE_KEYS, StudyFile, parse_study_file, plain_settings
 from fedsim.store.files import strict
+from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.validation import is_auto
 from fedsim.wording import listed
 
 _NEARLY_BLANK = f"at each site it is {BLANK}, but for a few rows at most. dataset.bounds would keep it"
-_BY_COLUMN = ("bounds", "missing")
+_BY_COLUMN = ("bounds", "missing", "units")
+_LISTS = ("drop", "categories", "features", "confirm")
 _ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
 
 
@@ -55,9 +59,21 @@ def draft(
             }
         elif key == "categories" and given is not None:
             table[key] = [spelt[name] for name in _canonical_names(given) if name in spelt]
+    if "confirm" in table:
+        table["confirm"] = [spelt.get(name, name) for name in _canonical_names(table["confirm"])]
+    _require_one_target(keys, table, sites)
     task, values = _task(keys, table, sites, notices)
+    declared = declare(sites, columns, table)
+    table |= {"units": declared.units} if declared.units else {}
+    notices += [
+        f"{question.text} That site's `check` is likely to ask about it."
+        for question in declared.differences
+        if question.column not in table.get("confirm", ())
+    ]
     rows, settings = sum(site.rows for site in sites), plain_settings(experiment)
-    study_file = StudyFile(FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {})
+    study_file = StudyFile(
+        FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {}, declared.values
+    )
     resolved = resolve_study_file(study_file)
     if experiment.privacy.trust == "secagg" != resolved.experiment.privacy.trust:
         raise SettingsError(
@@ -66,6 +82,21 @@ def draft(
         )
     study_file = replace(study_file, resolved=plain_settings(resolved.experiment))
     return parse_study_file(study_file.text, "that these keys make"), notices
+
+
+def _require_one_target(
+    keys: Mapping[str, Any], table: Mapping[str, Any], sites: Sequence[Description]
+) -> None:
+    """Raise the questions on the sites' classes."""
+    target = table["target"]
+    if target in table.get("confirm", ()) or keys.get("task") == Regression.name:
+        return
+    declared = bool({"positive", "task"} & keys.keys()) or target in table.get("categories", ())
+    if questions := list(class_questions(sites, target, declared)):
+        opening = (
+            "The sites' classes raise {}. An owner gives dataset.recode to `describe`, and then to `approve`."
+        )
+        raise OpenQuestions(questions, keys, opening)
 
 
 def study_order(names: Sequence[str]) -> list[int]:
@@ -117,15 +148,13 @@ def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: lis
     for name in (name for site in sites for name in site.columns):
         spelt.setdefault(canonical(name), name)
     dropped = {*_canonical_names(keys.get("drop")), *_canonical_names(keys.get("client_column"))}
-    bounds, missing = (
+    chosen = _canonical_names(keys.get("features"))
+    dropped |= spelt.keys() - {*chosen} if "features" in keys else set()
+    bounds, missing, units = (
         _by_canonical_name(given) if isinstance(given := keys.get(key), Mapping) else {} for key in _BY_COLUMN
     )
-    for name in {
-        *_canonical_names(keys.get("drop")),
-        *_canonical_names(keys.get("categories")),
-        *bounds,
-        *missing,
-    } - spelt.keys():
+    in_lists = (name for key in _LISTS for name in _canonical_names(keys.get(key)))
+    for name in {*in_lists, *bounds, *missing, *units} - spelt.keys():
         raise DataError(f"No site's file has a column '{name}'. {suggestion(name, spelt.values())}")
     rows, columns, faults = {description.site: description.rows for description in sites}, {}, []
     for key, name in spelt.items():
@@ -153,7 +182,8 @@ def _columns(keys: Mapping[str, Any], sites: Sequence[Description], notices: lis
             "The files' columns differ:\n"
             + "".join(f"- {fault}\n" for fault in faults)
             + "Give them the same "
-            "names and notation, leave them out with dataset.drop, or name categories in dataset.categories."
+            "names and notation with dataset.rename and dataset.recode, leave them out with dataset.drop, or "
+            "name categories in dataset.categories."
         )
     if not columns:
         raise DataError(f"The files have no column left to learn from. {' '.join(notices)}")
@@ -205,11 +235,10 @@ def _task(
         )
     frame, positive = pd.DataFrame({target: values}, dtype=object), as_list(keys.get("positive"))
     task = Outcome(frame, target, "classification", positive=positive).read()[0]
-    classes_by_site = [set(map(key_of, site.target_values)) for site in sites]
-    if len(task.to_json()["classes"]) > 2 and not set.intersection(*classes_by_site):
-        notices.append(
-            f"No class of '{target}' is named by all sites. Check that they spell the classes alike."
-        )
+    orders = {tuple(site.target_values) for site in sites}
+    if not positive and len(orders) == 1 and isinstance(task, Classification):
+        [order] = orders  # Labelled classes come in the order of their codes, if all sites agree on that.
+        task = replace(task, classes=order) if order != levels_of(pd.Series(order)).names else task
     return task.to_json(), values
 
 

@@ -7,22 +7,29 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from fedsim.data.doubts import OpenQuestions, Question
+from fedsim.data.tables.cells import key_of
 from fedsim.data.tables.files import check_file
-from fedsim.errors import DataError, LinkError, SettingsError
+from fedsim.data.tables.repairs import sites_named
+from fedsim.errors import DataError, LinkError, SettingsError, suggestion
 from fedsim.keys import Place, keys_placed
 from fedsim.runtime.children import Child, child_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.cards import check_name
 from fedsim.sites.description import Description
+from fedsim.sites.hub.declaring import declare
 from fedsim.sites.hub.drafting import draft, study_order
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.messages import MEANINGS
 from fedsim.store.files import make_private_folder
 from fedsim.store.folder import JOBS
-from fedsim.wording import counted, file_name, listed
+from fedsim.wording import file_name, listed
+
+if TYPE_CHECKING:
+    from fedsim.training.design import Design
 
 _LOOPBACK = "127.0.0.1"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -86,6 +93,9 @@ def rehearse(
     if kept and kept.exists() and not (kept.is_dir() and next(kept.iterdir(), None) is None):
         raise SettingsError(f"--sites needs a new or empty folder, and {kept} is not one.")
     names, shown = site_names(files), [word for word in words if word.lstrip("+").startswith("dataset.")]
+    for key, name in sites_named(keys):
+        if key_of(name) not in map(key_of, names):
+            raise SettingsError(f"There is no site '{name}' (dataset.{key}). {suggestion(name, names)}")
     order = study_order(names)
     names, files = [names[place] for place in order], [files[place] for place in order]
     with ExitStack() as stack:
@@ -103,13 +113,14 @@ def rehearse(
                 )
             )
         described = [site.receive() for site in sites]
-        study_file, notices = draft(
-            experiment, keys, [Description(**reply["description"]) for reply in described]
-        )
+        descriptions = [Description(**reply["description"]) for reply in described]
+        study_file, notices = draft(experiment, keys, descriptions)
+        differences = declare(descriptions, study_file.columns, study_file.table).differences
         hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for site in sites:
             site.child.tell({"text": study_file.text, "invitation": asdict(hub.invitation)})
 
+        from fedsim.sites.hub.advice import bounds_advice
         from fedsim.sites.hub.sites import Sites, Waiting
         from fedsim.sites.hub.study import checked_study, run_at_sites
 
@@ -117,11 +128,8 @@ def rehearse(
         study = checked_study(study_file, " ".join(reply["digest"] for reply in described), **hub_settings)
         approved = [site.receive() for site in sites]
         study.notices.extend(notices)
-        if experiment.privacy.noisy:  # No ε would cover them in the hub's folder.
-            for warning in _file_warnings(sites, approved):
-                notice(f"Warning: {warning}")
-        else:
-            study.warnings.extend(_file_warnings(sites, approved))
+        _require_no_questions(study.design, sites, approved, differences, keys)
+        study.notices.extend(bounds_advice(study.design))
         if kept and study.computed:
             raise SettingsError(
                 f"This rehearsal is already stored in {study.folder}, and its sites' folders are gone. For "
@@ -163,15 +171,37 @@ def _keep_site_folders(names: Sequence[str], root: Path, kept: Path) -> None:
             notice(f"The report for the owner of {name}: {page}")
 
 
-def _file_warnings(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    for site, reply in zip(sites, approved, strict=True):
-        if reply["warnings"]:
-            columns = [repr(name) for name in reply["columns"]]
-            about = f", about {listed(columns)}" if columns else ""
-            yield (
-                f"{site.name} has {counted(reply['warnings'], 'warning')} on its file{about}. A warning can "
-                "quote a cell, so it stays at the site: `python -m fedsim.site describe` shows it there."
-            )
+def _require_no_questions(
+    design: "Design",
+    sites: Sequence[_Site],
+    replies: Sequence[Mapping[str, Any]],
+    differences: Sequence[Question],
+    keys: Mapping[str, Any],
+) -> None:
+    """Raise the sites' questions and the hub's. A site tells only which columns it asks about.
+
+    The `differences` between the descriptions are public, so the hub can word those questions itself.
+    """
+    from fedsim.study.questions import target_range_questions
+
+    asked = [
+        (site, column)
+        for site, reply in zip(sites, replies, strict=True)
+        for column in reply.get("questions", ())
+    ]
+    questions = [question for question in differences if question.column in {column for _, column in asked}]
+    worded = {question.column for question in questions}
+    questions += [
+        Question(
+            column,
+            f"{site.name} has a question about '{column}'. It may quote a cell, so it stays at the site.",
+            f"To see it, with the keys that answer it, run `{site.command}`",
+        )
+        for site, column in asked
+        if column not in worded
+    ]
+    if questions := [*questions, *target_range_questions(design.dataset, design.plan, design.folds[0])]:
+        raise OpenQuestions(questions, keys, "The files raise {}, so nothing was trained.")
 
 
 def _print_objections(sites: Sequence[_Site], approved: Sequence[Mapping[str, Any]]) -> None:

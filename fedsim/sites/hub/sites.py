@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from fedsim.clients.private_scaling import NumberHistograms
 from fedsim.clients.protocol import Clients, Terms
 from fedsim.clients.query import Query, SumQuery
+from fedsim.clients.target import TargetHistogram
 from fedsim.errors import LinkError
 from fedsim.federation.flower.query_app import masked_total
 from fedsim.runtime.progress import notice
 from fedsim.sites.design import preparation_of
+from fedsim.sites.hub.comparing import compare_histograms
 from fedsim.sites.link.relay import RelayEngine
 from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
 from fedsim.sites.study_file import StudyFile
@@ -33,26 +36,26 @@ class Sites:
     """
 
     def __init__(self, study_file: StudyFile, carry: Carrier, wait: float) -> None:
-        self._study_file, self._carry, self._wait = study_file, carry, wait
+        self.study_file, self._carry, self._wait = study_file, carry, wait
         self._last_silent: list[int] = []
 
     def ask(self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None) -> list[Any]:
         """Collect all sites' answers to a query."""
-        request = SiteRequest(self._study_file.digest, fold, [number], query, encoding)
-        return list(self._send(dict.fromkeys(range(len(self._study_file.sites)), request)).values())
+        request = SiteRequest(self.study_file.digest, fold, [number], query, encoding)
+        return list(self._send(dict.fromkeys(range(len(self.study_file.sites)), request)).values())
 
     def engine(self, fold: int, query: Query | None = None, encoding: Any = None) -> RelayEngine:
         """Make an engine that carries Flower's messages: of a fold's training, or of a masked `query`."""
 
         def exchange(place: list[int], messages: Mapping[int, FlowerMessage]) -> dict[int, bytes]:
-            request = SiteRequest(self._study_file.digest, fold, place, query, encoding)
+            request = SiteRequest(self.study_file.digest, fold, place, query, encoding)
             return self._send({site: replace(request, message=message) for site, message in messages.items()})
 
-        return RelayEngine(len(self._study_file.sites), exchange)
+        return RelayEngine(len(self.study_file.sites), exchange)
 
     def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
         """Send each site its request and return the answers. Raises `LinkError` if any site refuses."""
-        names, self._last_silent = self._study_file.sites, []
+        names, self._last_silent = self.study_file.sites, []
         requests = {site: to_bytes(request) for site, request in asked.items()}
         sent = self._carry(requests, self._waiting)
         replies: dict[int, SiteReply] = {site: from_bytes(sent[site]) for site in asked}
@@ -67,7 +70,7 @@ class Sites:
 
     def _waiting(self, silent: list[int], seconds: float) -> None:
         """Say which sites are silent, and give up once the time limit has passed."""
-        names = listed([self._study_file.sites[site] for site in silent], 20)
+        names = listed([self.study_file.sites[site] for site in silent], 20)
         if seconds > self._wait:
             raise LinkError(
                 f"No answer came from {names} within {self._wait:g} s (--wait). Each site must be running "
@@ -84,9 +87,14 @@ class SiteClients(Clients):
     def __init__(self, sites: Sites, design: Design, fold: Fold) -> None:
         super().__init__(Terms(design.plan, float(fold.sizes.mean())), fold.index, secret=0)
         self._sites, self._all = sites, range(design.experiment.clients)
+        self._sizes = fold.sizes.tolist()
 
     def _answers(self, query: Query, encoding: EncodedFold | None, number: int, purpose: str) -> list[Any]:
-        return self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding))
+        answers = self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding))
+        if isinstance(query, NumberHistograms | TargetHistogram) and self._fold == 0:
+            noise = self.terms.release(query, number).client_noise.noise_sd
+            compare_histograms(self._sites.study_file, query, answers, noise, self._sizes)
+        return answers
 
     def _masked_total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> np.ndarray:
         grid = self._sites.engine(self._fold, query, encoding and preparation_of(encoding)).connect(())

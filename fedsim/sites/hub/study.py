@@ -5,7 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
+from fedsim.clients.magnitudes import Magnitudes
 from fedsim.clients.protocol import Clients
+from fedsim.clients.query import Scope
 from fedsim.clients.target import fit_task_privately
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
@@ -25,6 +27,7 @@ from fedsim.sites.design import (
     resolve_study_file,
 )
 from fedsim.sites.hub import scores  # noqa: F401 - to import it lists its analysis
+from fedsim.sites.hub.comparing import compare_magnitudes
 from fedsim.sites.hub.sites import SiteClients, Sites
 from fedsim.sites.link.relay import strong_masks
 from fedsim.sites.queries import Join, KeepEncoding
@@ -81,6 +84,8 @@ class RealSites(Consortium):
     def convened(self, design: Design) -> Iterator[Design]:
         with strong_masks(), self._connect() as self._sites:
             self._joined = self._sites.ask(Join())
+            if Magnitudes.allowance(Scope(design.experiment, design.dataset)):
+                compare_magnitudes(self._sites.study_file, self._sites.ask(Magnitudes()))
             sizes = zip(*(site["sizes"] for site in self._joined), strict=True)
             yield _with_their_noise(_design_for(design.resolved, design.dataset, sizes), self._joined)
 

@@ -1,6 +1,7 @@
 """A site's answer to a request: the one door through which anything leaves it."""
 
 import hashlib
+import json
 import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -33,7 +34,7 @@ _BEGAN_EARLIER = (
 
 
 def approve(folder: SiteFolder, study_file: StudyFile, file: Path, reading: dict[str, Any]) -> Review:
-    """Review a study and record its approval in the ledger. Raises the policy's first objection, if any."""
+    """Review a study and record its approval in the ledger. Raises any objection, or open questions."""
     digest = sha256(file)
     review = Review.of(study_file, folder.card.name, file, reading, folder.policy)
     with closing(folder.ledger()) as ledger:
@@ -41,7 +42,9 @@ def approve(folder: SiteFolder, study_file: StudyFile, file: Path, reading: dict
             raise Refusal(Code.VERSION, _BEGAN_EARLIER)
         for objection in review.objections(ledger):
             raise objection
-        ledger.approve(study_file.digest, study_file.text, file.absolute(), digest, reading)
+        review.require_no_questions()
+        plain = json.loads(json.dumps(reading))  # A recoding's keys may mix numbers and words.
+        ledger.approve(study_file.digest, study_file.text, file.absolute(), digest, plain)
         [approval] = ledger.approvals(study_file.digest)
     return review.with_secret(approval.secret)
 

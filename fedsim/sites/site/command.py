@@ -28,10 +28,10 @@ def _open_folder(folder: Path) -> "SiteFolder":
 
 
 def _reading(words: Sequence[str]) -> dict[str, Any]:
-    from fedsim.sites.study_file import READING_KEYS
+    from fedsim.sites.study_file import OWNER_KEYS
 
-    keys = [f"dataset.{key}" for key in READING_KEYS]
-    require_only(words, keys, f"The study fixes all but how your file is saved: {', '.join(keys)}.")
+    keys = [f"dataset.{key}" for key in OWNER_KEYS]
+    require_only(words, keys, f"The study fixes all but how your file is read: {', '.join(keys)}.")
     return compose_for_table(words)[1]
 
 
@@ -52,6 +52,7 @@ def init(name: str, invitation_file: Path, folder: Path) -> str:
 
 def describe(file: str, words: list[str], folder: Path) -> str:
     """Show how a file is read and, in a site's folder, write the description that the coordinator needs."""
+    from fedsim.data.doubts import OpenQuestions
     from fedsim.sites import description
     from fedsim.sites.cards import write_card
     from fedsim.sites.site.policy import DEFAULT
@@ -63,10 +64,13 @@ def describe(file: str, words: list[str], folder: Path) -> str:
     name, policy = (site.card.name, site.policy) if site else ("", DEFAULT)
     described, dataset = description.describe(name, keys, policy.min_named)
     reading = reading_text(dataset)
+    if dataset.questions:
+        opening = "The file raises {}, which `check` and `approve` will ask again."
+        reading += f"\n{OpenQuestions(dataset.questions, dataset.given or {}, opening)}"
     if not site:
         return f"{reading}\nNo description is written, since there is no site in {folder}."
     write_card(written := site.path / "description.json", described)
-    return f"{reading}\nRead {written}, and send it to the coordinator. It holds no feature's value."
+    return f"{reading}\nRead {written}, and send it to the coordinator. It holds no rare value."
 
 
 def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
@@ -75,6 +79,7 @@ def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
 
     site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
 
+    from fedsim.data.doubts import OpenQuestions
     from fedsim.runtime.progress import print_result
     from fedsim.sites.site.review import Review
     from fedsim.sites.site.review_text import review_text
@@ -82,8 +87,15 @@ def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
     review = Review.of(study_file, site.card.name, file.expanduser(), reading, site.policy)
     with closing(site.ledger()) as site_ledger:
         print_result(review_text(review, site_ledger))
-        if objections := [f"\n- {objection}" for objection in review.objections(site_ledger)]:
-            raise SettingsError(f"This site would refuse the study.{''.join(objections)}")
+        objections = [f"\n- {objection}" for objection in review.objections(site_ledger)]
+    try:
+        review.require_no_questions()
+    except OpenQuestions as questions:
+        if not objections:
+            raise
+        objections.append(f"\n{questions}")
+    if objections:
+        raise SettingsError(f"This site would refuse the study.{''.join(objections)}")
     return "The policy allows it. To take part, run the same command with `approve` in place of `check`."
 
 

@@ -9,26 +9,28 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.dataset import Dataset
+from fedsim.data.doubts import Doubt, Note, Question
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.outcome import Outcome
-from fedsim.data.table import Table
-from fedsim.data.tables.cells import Column, Values, as_list, as_text, canonical, key_of
+from fedsim.data.tables.cells import Column, Values, as_list, as_text, canonical, key_of, tidy
+from fedsim.data.tables.cleaning import CleanTable
 from fedsim.data.tables.columns import Notation, read_columns
-from fedsim.data.tables.raw_table import RawTable
 from fedsim.data.tables.readings import Reading
 from fedsim.errors import DataError
-from fedsim.sites.description import SiteRows, cells_read, with_records
+from fedsim.sites.codes import value_questions
+from fedsim.sites.description import SiteRows, SiteTable, at_one_site, cells_read, site_rows
 from fedsim.sites.design import declared_table
 from fedsim.sites.study_file import StudyFile
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.registry import stored_task
 from fedsim.tasks.task import Task
 
-_MOSTLY = 0.8
+_MOSTLY, _NEARLY_ALL = 0.8, 0.95
+_FEW_ROWS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class _AsAgreed(Table):
+class _AsAgreed(SiteTable):
     """A site's table, read with the study's columns and classes.
 
     A column that is empty or constant here stays, since it is not at other sites.
@@ -36,45 +38,70 @@ class _AsAgreed(Table):
 
     study_file: StudyFile = field(kw_only=True)
 
-    def _build(self, raw: RawTable, digest: str | None) -> Dataset:
-        """Build the data set under the study's column names, without the rows of other classes."""
+    def _named(self, frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
+        """Spell the columns' names as the study does."""
         agreed = {canonical(name): name for name in self.study_file.used_columns}
-        names = [agreed.get(canonical(as_text(name)), name) for name in raw.frame.columns]
+        names = [agreed.get(canonical(as_text(name)), name) for name in frame.columns]
         if lacking := [name for name in agreed.values() if name not in names]:
-            raise DataError(f"The file lacks columns of the study: {', '.join(map(repr, lacking))}.")
-        raw = replace(raw, frame=raw.frame.set_axis(names, axis=1))
-        frame, warnings, other = raw.frame, list(raw.warnings), np.zeros(len(raw.frame), bool)
-        if self.study_file.target_values:
-            values = Values(frame.iloc[:, names.index(self.target)])
-            known = np.isin(values.keys, ["", *map(key_of, self.study_file.target_values)])
-            if self.positive is not None:  # Any other value is negative, but for a placeholder such as "-".
-                known |= values.present
-            if (other := ~known[values.codes]).any():
-                warnings.append(
-                    f"Rows with none of the study's classes are left out: {other.sum():,} rows, such as one "
-                    f"whose '{self.target}' is "
-                    f"{values.spellings[values.codes[other.argmax()]]!r}."
-                )
-                frame = frame[~other]
-        if frame.empty:
-            raise DataError(f"No row has one of the study's classes of '{self.target}'.")
-        dataset = super()._build(replace(raw, frame=frame, warnings=warnings), digest)
-        return with_records(dataset, raw, self.group_column, np.flatnonzero(other).tolist())
+            raise DataError(
+                f"The file lacks columns of the study: {', '.join(map(repr, lacking))}. If it has them under "
+                f'other names, give "dataset.rename={{OLD:{lacking[0]}}}".'
+            )
+        return super()._named(frame.set_axis(names, axis=1))
 
-    def _read_outcome(
-        self, outcome: Outcome, labels: Mapping[str, str]
-    ) -> tuple[Task, np.ndarray, list[str]]:
+    def _build(self, table: CleanTable, digest: str | None) -> Dataset:
+        """Build the data set without the rows of other classes, and hold it against the study's values."""
+        usable, other = table, np.zeros(len(table.frame), bool)
+        if self.study_file.target_values:
+            usable, other = self._with_study_classes(table)
+        rows = site_rows(super()._build(usable, digest), table, np.flatnonzero(other).tolist())
+        declared = {
+            name: own for name, own in self.study_file.values.items() if name not in table.named.confirm
+        }
+        questions = (*value_questions(rows.coded, declared, self.study_file.columns), *rows.questions)
+        # Which columns have gaps at other sites is not known here, but the model's inputs show it.
+        for_new_rows = {key: value for key, value in rows.for_new_rows.items() if key != "gaps"}
+        return replace(rows, questions=questions, for_new_rows=for_new_rows)
+
+    def _with_study_classes(self, table: CleanTable) -> tuple[CleanTable, np.ndarray]:
+        """Leave out the rows whose class is not among the study's, and mark them."""
+        target, doubts = table.named.target, list(table.doubts)
+        values = Values(table.frame[target])
+        known = np.isin(values.keys, ["", *map(key_of, self.study_file.target_values)])
+        if self.positive is not None:  # Any other value is negative, but for a placeholder such as "-".
+            known |= values.present
+        if (other := ~known[values.codes]).all():
+            raise DataError(f"No row has one of the study's classes of '{target}'. Describe the file again.")
+        if other.any():
+            example = tidy(values.spellings[values.codes[other.argmax()]])
+            seen = f"{other.sum():,} rows have none of the study's classes of '{target}', and are left out."
+            seen += f" One has {example!r}."
+            many = values.counts[~known & values.present].sum() > max(
+                _FEW_ROWS, (1 - _NEARLY_ALL) * len(other)
+            )
+            doubts.append(
+                Question(target, seen, "To keep them, use dataset.recode") if many else Note(target, seen)
+            )
+        # Or other rows' labels would decide whether "none" is a class.
+        named = replace(table.named, categories=[*table.named.categories, target])
+        return replace(table, frame=table.frame[~other], named=named, doubts=doubts), other
+
+    def _read_outcome(self, outcome: Outcome) -> tuple[Task, np.ndarray, list[Doubt]]:
         """Read the targets of the study's task, with the classes numbered as at every site."""
         agreed, values = stored_task(self.study_file.task), self.study_file.target_values
         with cells_read(outcome.frame):
             if not isinstance(agreed, Classification):
-                return agreed, *replace(outcome, one_site=True).read()[1:]
+                return agreed, *at_one_site(outcome).read()[1:]
             # With all sites' values in front, the classes get the same numbers everywhere.
             cells = pd.DataFrame({outcome.name: [*values, *outcome.cells]}, dtype=object)
-            task, targets, _ = replace(outcome, frame=cells).read()
-        if len(task.to_json()["classes"]) != len(agreed.classes):
+            whole = replace(outcome, frame=cells, labels={}, declared=False, one_site=True)
+            task, targets, doubts = whole.read()
+        if len(classes := task.to_json()["classes"]) != len(agreed.classes):
             raise DataError(f"The values of '{outcome.name}' do not make the study's classes.")
-        return agreed, targets[len(values) :], []
+        keys, agreed_keys = ([key_of(name) for name in names] for names in (classes, agreed.classes))
+        if sorted(keys) == sorted(agreed_keys):  # The study may have them in the order of a file's codes.
+            targets = np.array([agreed_keys.index(key) for key in keys])[targets]
+        return agreed, targets[len(values) :], doubts
 
     def _read_columns(
         self, frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Any]
@@ -119,15 +146,14 @@ def read_as_agreed(
 ) -> tuple[SiteRows, dict[str, Column]]:
     """Read a site's file as the study says, and return its rows and each column's notation.
 
-    `reading` has the site's keys for how the file is saved.
+    `reading` has the site's own keys.
     """
     keys = study_file.table | dict(reading)
     if "missing" in reading and "missing" in study_file.table:
         keys["missing"] = _merged_missing_codes(study_file, study_file.table["missing"], reading["missing"])
     keys["positive"] = as_list(keys.get("positive")) or None
     task = stored_task(study_file.task).name
-    if study_file.target_values:  # Or other rows' labels would decide whether "none" is a class.
-        keys["categories"] = [*as_list(keys.get("categories")), keys["target"]]
+    keys["confirm"] = [*as_list(study_file.table.get("confirm")), *as_list(reading.get("confirm"))]
     rows = _AsAgreed(path=file, task=task, **keys, study_file=study_file).load(0, None)
     declared = declared_table(study_file)
     assert isinstance(rows, SiteRows) and isinstance(rows.preparation, TablePreparation)

@@ -12,12 +12,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fedsim.data.doubts import OpenQuestions
 from fedsim.errors import FedsimError
 from fedsim.sites.cards import Invitation
-from fedsim.sites.description import CellError, describe, named_in
+from fedsim.sites.description import CellError, describe
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.site.policy import DEFAULT
-from fedsim.sites.study_file import READING_KEYS, parse_study_file
+from fedsim.sites.study_file import FILE_KEYS, parse_study_file
 
 _POLICY = """\
 trust = ["local", "secagg", "none"]
@@ -49,13 +50,11 @@ def _rehearse() -> None:
     invitation = Invitation(**study["invitation"])
     folder = SiteFolder.create(Path(given["folder"]), name, invitation)
     folder.policy_file.write_text(_POLICY, "utf-8")
-    reading = {key: value for key, value in keys.items() if key in READING_KEYS and key != "missing"}
+    reading = {key: value for key, value in keys.items() if key in FILE_KEYS}
     review = approve(folder, parse_study_file(study["text"], "of the rehearsal"), file, reading)
     with closing(folder.ledger()) as ledger:
         objections = [refusal.code for refusal in replace(review, policy=DEFAULT).objections(ledger)]
-    warnings = review.design.dataset.warnings
-    columns = named_in(" ".join(warnings), description.columns)
-    _send(key=folder.card.key, objections=objections, warnings=len(warnings), columns=columns)
+    _send(key=folder.card.key, objections=objections)
 
     invitation = replace(invitation, port=_receive()["port"])
     threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()
@@ -66,6 +65,8 @@ if __name__ == "__main__":
     try:
         with redirect_stdout(sys.stderr):
             _rehearse()
+    except OpenQuestions as error:
+        _send(questions=list(dict.fromkeys(question.column for question in error.questions)))
     except FedsimError as error:
         cause = error if isinstance(error, CellError) else error.__cause__
         if isinstance(cause, CellError):

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.dataset import Encoder
+from fedsim.data.doubts import OpenQuestions
 from fedsim.data.splitters import split_by_position, split_own_rows
 from fedsim.data.tables.cells import Column
+from fedsim.data.tables.repairs import for_site
 from fedsim.errors import FedsimError
 from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import PrivacyPlan
@@ -24,7 +26,7 @@ from fedsim.sites.site.ledger import Cost, Ledger
 from fedsim.sites.site.policy import Policy
 from fedsim.sites.site.reading import read_as_agreed
 from fedsim.sites.small_groups import group_size, is_small, small_inputs
-from fedsim.sites.study_file import StudyFile, plain_settings
+from fedsim.sites.study_file import OWNER_KEYS, StudyFile, plain_settings
 from fedsim.training.design import Design, Fold
 from fedsim.types import TEST, TRAIN
 from fedsim.wording import listed
@@ -65,7 +67,7 @@ class Review:
                 "was edited, or written by another release: install the coordinator's.",
             )
         try:
-            dataset, notation = read_as_agreed(study_file, file, reading)
+            dataset, notation = read_as_agreed(study_file, file, for_site(reading, name))
         except FedsimError as error:
             raise Refusal(Code.FILE, str(error)) from error
         experiment, client = resolved.experiment, study_file.sites.index(name)
@@ -80,6 +82,12 @@ class Review:
         folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
         tested = sum(size - int(fold.sizes[client]) for fold in folds)
         return cls(study_file, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
+
+    def require_no_questions(self) -> None:
+        """Raise the file's open questions. They may quote cells, so only the owner hears of them."""
+        if (dataset := self.design.dataset).questions:
+            opening = "The file raises {}, so the study cannot be approved yet."
+            raise OpenQuestions(dataset.questions, dataset.given or {}, opening, OWNER_KEYS)
 
     def with_secret(self, secret: bytes) -> "Review":
         """Return the review with the split that the site trains on.

@@ -19,8 +19,7 @@ def _points(texts: Iterable[str]) -> list[str]:
 
 def reading_text(dataset: Dataset) -> str:
     lines = [f"  {entry['column']}: {entry['read_as']} ({entry['detail']})" for entry in dataset.reading]
-    warnings = [f"Warning: {warning}" for warning in dataset.warnings]
-    return "\n".join([f"Your file has {counted(len(dataset), 'usable row')}:", *lines, *warnings])
+    return "\n".join([f"Your file has {counted(len(dataset), 'usable row')}:", *lines])
 
 
 def review_text(review: "Review", ledger: Ledger) -> str:

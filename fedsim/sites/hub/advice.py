@@ -1,0 +1,62 @@
+"""What the coordinator should know before a study file goes out: refusals to expect, and bounds to give."""
+
+from collections.abc import Iterator, Sequence
+
+from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.privacy.statement import epsilon_text
+from fedsim.settings.families import family_class
+from fedsim.sites.description import Description
+from fedsim.sites.site.policy import DEFAULT
+from fedsim.study.questions import hides_ranges
+from fedsim.training.design import Design
+from fedsim.wording import listed
+
+_ROUNDING = 1.001
+
+
+def default_refusals(design: Design, sites: Sequence[Description]) -> Iterator[str]:
+    """Say what a site with the default policy will refuse, as far as the study and the descriptions show."""
+    refuses, privacy = "A site with the default policy will refuse this study", design.experiment.privacy
+    if small := [site.site for site in sites if site.rows < DEFAULT.min_rows]:
+        yield f"{refuses} at {listed(small)}: its min_rows is {DEFAULT.min_rows}."
+    if not privacy.noisy:
+        yield f'{refuses}: it has no noise. Give privacy.epsilon, or have "none" added to its trust.'
+        always = design.dataset.task.name == "survival" or design.plan.enabled
+        certain = always or family_class(design.experiment.model).small_sums
+        yield (
+            f"Each owner {'must' if certain else 'will probably have to'} set allow_small_groups too, since "
+            f"sums over fewer than {DEFAULT.min_cell} rows {'will' if certain else 'may'} leave."
+        )
+        return
+    epsilon, delta = 0.0, len(design.folds) * privacy.delta
+    for fold in design.folds:
+        rows, turns = int(fold.sizes[0]), int(fold.cohorts.budgets(design.experiment.rounds).max())
+        epsilon += design.plan.for_client(rows, turns).epsilon(rows, turns, replaced=True)
+    if epsilon > DEFAULT.lifetime_epsilon * _ROUNDING or delta > DEFAULT.lifetime_delta * _ROUNDING:
+        yield (
+            f"{refuses}: all folds together cost ε = {epsilon_text(epsilon)} and δ = {delta:g}, and its "
+            f"lifetime limits are {DEFAULT.lifetime_epsilon:g} and {DEFAULT.lifetime_delta:g}."
+        )
+
+
+def bounds_advice(design: Design) -> Iterator[str]:
+    """Advise bounds for the columns of a private study that have none."""
+    table, task = design.dataset.preparation, design.dataset.task.to_json()
+    assert isinstance(table, TablePreparation)
+    if not design.experiment.privacy.noisy:
+        return
+    numbers = [column.name for column in table.unbounded]
+    if ranged := numbers + ([task["target"]] if "target" in task and not task["bounds"] else []):
+        hidden = bool(numbers) and hides_ranges(numbers, design.plan, design.folds[0])
+        yield (
+            f"Give ranges for {listed([repr(name) for name in ranged], 12)}, from knowledge and not from "
+            f'the rows, as in "dataset.bounds={{{ranged[0]}:[LOW,HIGH]}}". They cost no ε, and let each site '
+            "check its units before it approves."
+            + " Without them, noise will hide much of these columns."
+            * hidden
+        )
+    if hashed := [c.name for c in table.columns if c.kind == "category" and c.name not in table.public]:
+        yield (
+            f"List the categories of {listed([repr(name) for name in hashed], 12)} in dataset.bounds, so "
+            "that each gets an input of its own."
+        )

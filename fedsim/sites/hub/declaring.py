@@ -1,0 +1,83 @@
+"""The values and units that a study declares for its columns, from those that the sites describe."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from fedsim.data.doubts import Question
+from fedsim.data.tables.cells import canonical
+from fedsim.data.tables.class_checks import count_questions
+from fedsim.data.tables.columns import is_range
+from fedsim.data.tables.notation import singular
+from fedsim.data.tables.roles import levels_of
+from fedsim.data.tables.site_codes import could_be_recoded, outcome_codes, recode_question
+from fedsim.sites.description import Description
+from fedsim.wording import listed
+
+
+@dataclass
+class Declared:
+    """By column, its `values` and `units`. `differences` are what a site's `check` is likely to ask."""
+
+    values: dict[str, list[str]] = field(default_factory=dict)
+    units: dict[str, str] = field(default_factory=dict)
+    differences: list[Question] = field(default_factory=list)
+
+
+def declare(sites: Sequence[Description], columns: Mapping[str, str], table: Mapping[str, Any]) -> Declared:
+    """Take each column's values and unit from the largest site, unless the study's `table` keys give them."""
+    declared, bounds = Declared(units=dict(table.get("units", {}))), table.get("bounds", {})
+    sites = sorted(sites, key=lambda site: -site.rows)
+    # Without dataset.positive, each site's events have said for themselves which is which.
+    event = {table["event"]: "event"} if "event" in table and "positive" in table else {}
+    for name, kind in {**columns, **event}.items():
+        # Where the study has categories, a site's yes and no are words, and not 1 and 0.
+        alike = [site for site in sites if (kind, _of(site.columns, name)) != ("category", "yes/no")]
+        by_site = {site.site: own for site in alike if (own := _of(site.values, name))}
+        if by_site and (name not in bounds or is_range(bounds[name])):
+            declared.values[name], question = _agreed(name, by_site, kind in ("number", "yes/no"))
+            declared.differences += filter(None, [question])
+    for name in (*columns, table["target"]):
+        if stated := {site.site: unit for site in sites if (unit := _of(site.units, name))}:
+            unit = declared.units.setdefault(name, next(iter(stated.values())))
+            if odd := [
+                f"{own} at {site}"
+                for site, own in stated.items()
+                if singular(own) != singular(canonical(unit))
+            ]:
+                seen = f"The study takes '{name}' in {unit}, and it is in {listed(odd)}."
+                remedy = f"If they differ, convert it: dataset.convert={{{name}:{{SITE:[FACTOR,OFFSET]}}}}"
+                declared.differences.append(Question(name, seen, remedy))
+    return declared
+
+
+def class_questions(sites: Sequence[Description], target: str, declared: bool) -> Iterator[Question]:
+    """Ask about the classes that the sites name, since the study's own follow from them.
+
+    Where a key has `declared` that the target holds classes, they are not taken for a count.
+    """
+    named = {site.site: site.target_values for site in sorted(sites, key=lambda site: -site.rows)}
+    by_site = {
+        site: list(outcome_codes(pd.Series(values)).categories) for site, values in named.items() if values
+    }
+    if by_site and (question := _agreed(target, by_site, False)[1]):
+        yield question
+    elif by_site and not declared:
+        numbers = levels_of(pd.Series([value for values in named.values() for value in values])).numbers
+        yield from count_questions(target, numbers, None)
+
+
+def _of(by_column: Mapping[str, Any], name: str) -> Any:
+    return next((value for column, value in by_column.items() if canonical(column) == canonical(name)), None)
+
+
+def _agreed(
+    name: str, by_site: Mapping[str, list[str]], are_numbers: bool
+) -> tuple[list[str], Question | None]:
+    """Join the values of the sites that code a column as the first does, and ask about the others."""
+    first, usual = next(iter(by_site.items()))
+    odd = {site: own for site, own in by_site.items() if could_be_recoded(own, usual, are_numbers)}
+    values = sorted({value for site, own in by_site.items() if site not in odd for value in own})
+    return values, recode_question(name, odd, usual, f"at {first}") if odd else None
