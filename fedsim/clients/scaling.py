@@ -41,6 +41,7 @@ class ColumnSummaries(Query):
     name = "scaling"
 
     def run(self, local: LocalData, draws: np.random.Generator) -> ByColumn:
+        """Summarise each column, and add how this client spells each category."""
         assert local.table is not None
         summaries = local.table.summaries(local.frame, self.usual, local.groups, local.least)
         for name, summary in summaries.items():

@@ -10,6 +10,8 @@ from fedsim.errors import DataError
 from fedsim.wording import counted
 
 _WORD = re.compile(r"(?!(?i:null|true|false|inf|nan)$)[A-Za-z_][\w.-]*|\d{4}-\d\d-\d\d", re.ASCII)
+COPIES = "copies"
+"""In `dataset.confirm`, it says that equal rows are different patients. No column's confirmation does."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pandas as pd
 from fedsim import validation
 from fedsim.data.cache import cached, sha256
 from fedsim.data.dataset import Dataset
-from fedsim.data.doubts import Doubt, Note, Question
+from fedsim.data.doubts import COPIES, Doubt, Note, Question
 from fedsim.data.encoding.bounds import bounds_questions, check_bounds, declared_part
 from fedsim.data.encoding.table_fitting import SCHEMA_NOTE, TablePreparation
 from fedsim.data.outcome import Outcome, check_task
@@ -20,7 +20,7 @@ from fedsim.data.subgroups import subgroups_of
 from fedsim.data.tables import roles
 from fedsim.data.tables.cells import as_list, as_text, canonical
 from fedsim.data.tables.checks import Checks, unit_questions
-from fedsim.data.tables.cleaning import CleanTable, cleaned
+from fedsim.data.tables.cleaning import CleanTable, after_repairs, cleaned
 from fedsim.data.tables.columns import Notation, read_by_itself, read_columns, times_of
 from fedsim.data.tables.declared import from_frame
 from fedsim.data.tables.files import check_file, read_file
@@ -254,10 +254,9 @@ class Table:
         public = {c.name: declared_part(c, bounds[c.name]) for c in columns if c.name in bounds}
 
         doubts += of_outcome + [doubt for reading in readings.values() for doubt in reading.doubts]
-        if (
-            target not in named.confirm
-            and (joined := groups_of_copies(rows, targets, sites, groups)) is not None
-        ):
+        if COPIES in named.confirm:
+            doubts.append(Note(ROWS, "Confirmed: equal rows are different patients."))
+        elif (joined := groups_of_copies(rows, targets, sites, groups)) is not None:
             doubts.append(
                 twins_question(target, len(rows) if groups is None else groups.max() + 1, joined.max() + 1)
             )
@@ -294,7 +293,7 @@ class Table:
             spellings={c.name: roles.spellings(frame[c.name]) for c in columns if c.kind == "category"},
             for_new_rows=self._for_new_rows(table, rows),
             reading=_reading(table, described, doubts),
-            questions=_open_questions(doubts, named),
+            questions=tuple(after_repairs(question, table) for question in _open_questions(doubts, named)),
             given=self._given(table),
         )
 

@@ -34,7 +34,7 @@ def tidy_when_terminated() -> Iterator[None]:
 def end_with(parent: int) -> None:
     """Make this worker process end when its parent does, even if that is killed outright."""
 
-    def watch() -> None:
+    def clean_up_and_exit_when_orphaned() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         for folder in list(_temporary):
@@ -42,7 +42,7 @@ def end_with(parent: int) -> None:
         os._exit(1)
 
     if os.name == "posix":  # elsewhere a process keeps its parent's id
-        threading.Thread(target=watch, daemon=True).start()
+        threading.Thread(target=clean_up_and_exit_when_orphaned, daemon=True).start()
 
 
 def remove_if_orphaned(folder: Path) -> None:

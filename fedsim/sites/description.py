@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.dataset import Dataset, stated_size
-from fedsim.data.doubts import Doubt
+from fedsim.data.doubts import COPIES, Doubt
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.outcome import Outcome
 from fedsim.data.table import Table
@@ -147,10 +147,9 @@ class SiteTable(Table):
 
     def _named(self, frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, Any]]:
         there = {canonical(as_text(name)) for name in frame.columns}
-        return frame, vars(self) | {
-            key: [name for name in as_list(getattr(self, key)) if canonical(as_text(name)) in there]
-            for key in ("drop", "confirm")
-        }
+        drop = [name for name in as_list(self.drop) if canonical(as_text(name)) in there]
+        confirm = [name for name in as_list(self.confirm) if canonical(as_text(name)) in {*there, COPIES}]
+        return frame, vars(self) | {"drop": drop, "confirm": confirm}
 
     def _with_copies(
         self, groups: np.ndarray | None, joined: np.ndarray, doubts: list[Doubt]

@@ -167,7 +167,24 @@ def test_copies_stay_in_one_fold_and_under_privacy_get_a_question(quick):
     assert prepare(quick(dataset=Table(copies, "died"))).design.dataset.group_count == 200
     with pytest.raises(FedsimError, match="400 rows repeat another"):
         prepare(quick(dataset=Table(copies, "died"), privacy=Privacy(epsilon=3)))
-    assert load(copies, confirm="died").groups is None
+    assert load(copies, confirm="died").group_count == 200
+    assert load(copies, confirm="copies").groups is None
+
+
+def test_a_labelled_outcome_that_is_unknown_is_asked_about(tmp_path):
+    frame, labels = CLEAN.assign(died=CLEAN.died.mask(EVERY_20TH, 9)), {0: "No", 1: "Yes", 9: "Unknown"}
+    pyreadstat.write_sav(frame, tmp_path / "table.sav", variable_value_labels={"died": labels})
+    assert len(answered(tmp_path / "table.sav", ["died"], positive="Yes")) == ROWS - EVERY_20TH.sum()
+
+
+def test_answers_hold_for_the_file_as_it_is_before_its_repairs():
+    coded = CLEAN.assign(age=CLEAN.age.mask(EVERY_20TH, 9999))
+    fixed = answered(coded, ["age"], convert={"age": [0.4536, 0]})
+    assert fixed.rows["age"].isna().tolist() == EVERY_20TH.tolist()
+    site = np.where(CLEAN.index < 200, "a", "b")
+    months = CLEAN.assign(site=site, age=CLEAN.age.mask(site == "a", 12 * CLEAN.age))
+    [question] = load(months, client_column="site", convert={"age": [2, 0]}).questions
+    assert not question.answer and "change your dataset.convert" in question.remedy
 
 
 @pytest.mark.parametrize("features", [["sex"], ["sex", "age"], ["sex", "age", "ef"]])

@@ -65,7 +65,7 @@ def run_on(tmp_path_factory):
         folder = tmp_path_factory.mktemp("study")
         frame.to_csv(folder / "Zfile.csv", index=False)
         keys = {"target": "ill", "client_column": "hospital", "missing": [987654], **dict(table)}
-        keys["confirm"] = list(frame)  # The odd cells are there to be quoted in the original.
+        keys["confirm"] = [*frame, "copies"]  # The odd cells are there to be quoted in the original.
         # With a penalty, even a category of one row has a finite estimate.
         small = {"model": fedsim.Plugin("glm", l2=1.0), "folds": 2, "rounds": 5, "explain": None}
         dataset = fedsim.Table(folder / "Zfile.csv", **keys)

@@ -31,7 +31,7 @@ def class_doubts(
         seen = f"'{name}' has words among its numbers, such as '{names[words][0]}', which count as negative."
         return [_no_outcome(name, seen, list(names[words][:10]))]
     others, fate = (np.ones(len(names), bool), "a class") if positive is None else (~positive, "negative")
-    if not column.declared and (unknown := list(unknown_questions(column, others, fate))):
+    if unknown := list(unknown_questions(column, others, fate)):
         return [*unknown]
     counts = np.bincount(labels)
     if one_site or not (rare := counts < _RARE_ROWS).any():

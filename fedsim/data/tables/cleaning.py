@@ -1,13 +1,13 @@
 """Applying what a file and the user declare of its cells: names, missing codes, labels and repairs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedsim.data.doubts import Doubt, Note
+from fedsim.data.doubts import Doubt, Note, Question, as_words
 from fedsim.data.tables import repairs, roles
 from fedsim.data.tables.cells import Values, as_list, as_text, holds_numbers, key_of, loose_key, tidy
 from fedsim.data.tables.columns import Notation, number_notation
@@ -40,6 +40,7 @@ class CleanTable:
     recode: dict[str, Any] = field(default_factory=dict)
     convert: dict[str, Any] = field(default_factory=dict)
     target_unit: str = ""
+    before_repairs: dict[str, pd.Series] = field(default_factory=dict)
 
 
 def cleaned(raw: RawTable, frame: pd.DataFrame, keys: Mapping[str, Any], notation: Notation) -> CleanTable:
@@ -71,6 +72,7 @@ def _repair(table: CleanTable, keys: Mapping[str, Any]) -> None:
     sites = None if table.named.client is None else frame[table.named.client]
     for given, rule in (keys["recode"] or {}).items():
         [name], count = find_columns(frame, "recode", [given]), 0
+        table.before_repairs.setdefault(name, frame[name])
         for own, rows in repairs.rules_by_rows("recode", rule, sites):
             frame[name], changed = repairs.recoded(frame[name], own, rows, table.labels.get(name, {}))
             count += changed
@@ -78,6 +80,7 @@ def _repair(table: CleanTable, keys: Mapping[str, Any]) -> None:
         table.doubts.append(Note(name, f"dataset.recode changed {count:,} cells."))
     for given, rule in (keys["convert"] or {}).items():
         [name] = find_columns(frame, "convert", [given])
+        table.before_repairs.setdefault(name, frame[name])
         column, rules = (
             number_notation(frame, name, table.notation),
             repairs.rules_by_rows("convert", rule, sites),
@@ -85,6 +88,31 @@ def _repair(table: CleanTable, keys: Mapping[str, Any]) -> None:
         frame[name] = repairs.converted(frame[name], column, list(rules))
         table.convert[name] = {"rule": rule, "decimal": column.decimal, "unit": column.unit}
         table.doubts.append(Note(name, "dataset.convert has converted it."))
+
+
+def after_repairs(question: Question, table: CleanTable) -> Question:
+    """Restate the answer to a question about cells that were recoded or converted, for the file as it is."""
+    name, answer = question.column, question.answer
+    if name not in table.before_repairs:
+        return question
+    if codes := answer.get("missing", {}).get(name):  # Missing codes apply first.
+        cells, codes = table.frame[name], pd.Series(codes)
+        numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+        meant = cells.astype(str).isin(codes.astype(str)).to_numpy().copy()
+        for code in pd.to_numeric(codes, errors="coerce").dropna():
+            meant |= np.isclose(numbers, code, rtol=1e-6, atol=0)
+        in_file = [as_text(cell) for cell in table.before_repairs[name][meant].unique()]
+        return replace(question, answer={**answer, "missing": {name: in_file}})
+    for key, given in (
+        ("recode", table.recode.get(name)),
+        ("convert", table.convert.get(name, {}).get("rule")),
+    ):
+        if given and (rule := answer.get(key, {}).get(name)) and not repairs.can_join(key, given, rule):
+            remedy = (
+                f"{question.remedy}, change your dataset.{key}. After it, {as_words(answer)} is still needed"
+            )
+            return replace(question, remedy=remedy, answer={})
+    return question
 
 
 def _bare_target(table: CleanTable) -> None:

@@ -53,6 +53,13 @@ def is_by_site(key: str, rule: Any) -> bool:
     return key == "convert" or any(isinstance(own, Mapping) for own in rule.values())
 
 
+def can_join(key: str, given: Any, further: Any) -> bool:
+    """Tell whether a column's rule and a further one can stand side by side, as they touch other cells."""
+    if is_by_site(key, given) and is_by_site(key, further):
+        return not {key_of(as_text(site)) for site in given} & {key_of(as_text(site)) for site in further}
+    return key == "recode" and not is_by_site(key, given) and not is_by_site(key, further)
+
+
 def for_site(keys: Mapping[str, Any], site: str) -> dict[str, Any]:
     """Reduce the `dataset` keys that are given by site to what they say of one site's file."""
     own = dict(keys)

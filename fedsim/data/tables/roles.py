@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data import limits
-from fedsim.data.doubts import Doubt, Note, Question
-from fedsim.data.tables.cells import PLACEHOLDERS, TRUTH, Values, as_text, key_of, tidy
+from fedsim.data.doubts import COPIES, Doubt, Note, Question
+from fedsim.data.tables.cells import PLACEHOLDERS, TRUTH, Values, as_list, as_text, key_of, tidy
 from fedsim.data.tables.columns import Notation, times_of
 from fedsim.data.tables.names import find_columns, list_hint
 from fedsim.data.tables.notation import to_numbers
@@ -228,7 +228,11 @@ class NamedColumns:
         subgroups = find_columns(frame, "subgroups", keys["subgroups"])
         if outcome := {target, event} & set(subgroups):
             raise SettingsError(f"'{outcome.pop()}' is the outcome, so it cannot be in dataset.subgroups.")
-        features, confirm = (find_columns(frame, key, keys[key]) for key in ("features", "confirm"))
+        features = find_columns(frame, "features", keys["features"])
+        confirmed = as_list(keys["confirm"])
+        confirm = find_columns(frame, "confirm", [name for name in confirmed if name != COPIES])
+        if COPIES in confirmed:
+            confirm.append(COPIES)
         if taken := [name for name in features if name in (target, event, client, group, time, *drop)]:
             raise SettingsError(
                 f"'{taken[0]}' is in dataset.features, so it cannot also be dropped, or be the outcome, the "

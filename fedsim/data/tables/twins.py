@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import bdtrc
 
-from fedsim.data.doubts import Question
+from fedsim.data.doubts import COPIES, Question
 
 _MOST_COPIES = 20
 """More equal rows than this are a common kind of patient, such as one with no symptom."""
@@ -39,7 +39,7 @@ def groups_of_copies(
 def twins_question(target: str, units: int, with_copies_joined: int) -> Question:
     """Ask about copies, for a study that cannot keep them together by itself."""
     return Question(
-        target,
+        COPIES,
         f"{units - with_copies_joined:,} rows repeat another in every feature and in '{target}', more than "
         "chance gives. If they are copies, a patient counts several times, and an ε is false.",
         "If so, remove the copies from the file, or name each row's patient with dataset.group_column",

@@ -105,11 +105,12 @@ def _judge(pair: Contrast, board: Scoreboard, tests: int, axis: str) -> Judgemen
     if axis != "partition":
         other = f"the one with {pair.baseline_name} noise"
     judgement = judge_models(board[pair.group], board[pair.baseline], other, comparisons=tests)
+    expected = (axis, *NOT_FEDERATED, *(() if axis == "partition" else _SIZED_FOR_MECHANISM))
     changed = [
         f"{key} ({value_text(pair.group.settings.get(key))} against "
         f"{value_text(pair.baseline.settings.get(key))})"
         for key in differences(pair.group, pair.baseline)
-        if not key.startswith((axis, *NOT_FEDERATED)) and key not in _SIZED_FOR_MECHANISM
+        if not key.startswith(expected)
     ]
     if not changed:
         return judgement

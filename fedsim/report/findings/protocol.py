@@ -27,9 +27,10 @@ def why_pooled(group: Group) -> str:
             "rows, as it would if they were pooled (privacy.trust=local has local steps)"
         )
     if _takes_one_plain_step(group):
+        weights = ", but for privacy.half_weight" if settings.get("privacy.half_weight") else ""
         return (
-            "with one step a round on all their rows, the clients together step as the pooled rows would "
-            "(local_epochs=2 gives local steps)"
+            "with one step a round on all their rows, the clients together step as the pooled rows would"
+            f"{weights} (local_epochs=2 gives local steps)"
         )
     return ""
 
