@@ -50,9 +50,13 @@ def cleaned(raw: RawTable, frame: pd.DataFrame, keys: Mapping[str, Any], notatio
     frame, unnamed, doubts = with_names(frame)
     named = roles.NamedColumns.find(frame, keys)
     missing = codes_by_column(keys["missing"], frame, named.group)
+    value_labels = {new_name.get(name, name): own for name, own in raw.labels.items()}
+    for name in missing.keys() & value_labels.keys():  # A label stands for its code.
+        codes = {key_of(label): key_of(as_text(code)) for code, label in value_labels[name].items()}
+        missing[name] = [codes.get(key, key) for key in missing[name]]
     frame, used_codes = without_codes(frame, missing)
     doubts = [*raw.doubts, *doubts, *unused_code_notes(keys["missing"], missing, used_codes)]
-    labels = whole_labels(frame, {new_name.get(name, name): own for name, own in raw.labels.items()})
+    labels = whole_labels(frame, value_labels)
     if is_number := named.event is not None or keys["task"] == "regression":
         labels.pop(named.target, None)
     frame = labelled(frame, labels)
