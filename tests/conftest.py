@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="module", autouse=True)
 def seldom_collected():
-    """Spares the garbage collector the libraries' and earlier modules' objects: a tenth of the tests' time."""
+    """Spares the garbage collector the many objects of the libraries and of earlier modules."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000)
