@@ -83,10 +83,10 @@ class Outcome:
         if self.event is not None:
             return *self._times(self.event, doubts), doubts
         if self.task != Regression.name:
-            declared = self.declared or self.task == Classification.name or bool(self.labels)
-            column = self._column(self.name, declared)
+            column = self._column(self.name, self.declared or self.task == Classification.name)
+            declared = column.declared or bool(self.labels)
             if declared or self.positive or not self.is_continuous(column):
-                if self.labels and (happened := roles.event_words(column.names)) is not None:
+                if self.labels and (happened := roles.positive_label(column.names)) is not None:
                     column = replace(column, answers=happened.astype(float))
                 task, labels = read_classes(column)
                 doubts += class_doubts(column, task, labels, self.one_site)

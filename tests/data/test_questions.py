@@ -244,6 +244,28 @@ def test_labels_say_which_class_is_positive_and_which_value_is_the_event(slope):
     assert slope(labelled, "treated") == pytest.approx(-0.88, abs=0.08)
 
 
+@pytest.mark.parametrize(
+    "labels",
+    [("Positive", "Negative"), ("Case", "Control"), ("Diabetes", "No diabetes"), ("1. Yes", "2. No")],
+)
+def test_the_label_that_denies_is_the_negative_class(labels, tmp_path):
+    frame, by_code = CLEAN.assign(died=2 - CLEAN.died), dict(enumerate(labels, 1))
+    pyreadstat.write_sav(frame, file := tmp_path / "t.sav", variable_value_labels={"died": by_code})
+    data = load(file)
+    assert data.task.classes == labels[::-1] and data.targets.tolist() == CLEAN.died.tolist()
+
+
+@pytest.mark.parametrize("keys", [{}, {"positive": "Yes"}])
+def test_a_label_for_an_unknown_outcome_is_asked_about_and_can_be_named_as_missing(keys, tmp_path):
+    frame, by_code = (
+        CLEAN.assign(died=(2 - CLEAN.died).mask(EVERY_20TH, 9)),
+        {1: "Yes", 2: "No", 9: "Refused"},
+    )
+    pyreadstat.write_sav(frame, file := tmp_path / "t.sav", variable_value_labels={"died": by_code})
+    fixed = answered(file, ["died"], **keys)
+    assert fixed.targets.tolist() == CLEAN.died[~EVERY_20TH].tolist() and "No cell" not in str(fixed.reading)
+
+
 def test_an_event_whose_labels_leave_it_open_gets_a_question(tmp_path):
     frame = CLEAN.assign(days=np.arange(ROWS) % 97 + 1.0)
     pyreadstat.write_sav(

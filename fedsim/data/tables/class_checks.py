@@ -15,6 +15,7 @@ _COUNT_VALUES = 6
 _UNKNOWN = frozenset(
     {"unknown", "unk", "not known", "don't know", "dont know", "dk", "refused", "missing", "pending"}
     | {"not recorded", "not available", "not applicable", "not done", "no answer", "no data", "unsure"}
+    | {"don’t know", "do not know", "not ascertained", "not stated", "not reported", "declined to answer"}
 )
 
 

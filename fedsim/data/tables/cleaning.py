@@ -11,7 +11,12 @@ from fedsim.data.doubts import Doubt, Note, Question, as_words
 from fedsim.data.tables import repairs, roles
 from fedsim.data.tables.cells import Values, as_list, as_text, holds_numbers, key_of, loose_key, tidy
 from fedsim.data.tables.columns import Notation, number_notation
-from fedsim.data.tables.missing_codes import codes_by_column, unused_code_notes, without_codes
+from fedsim.data.tables.missing_codes import (
+    codes_by_column,
+    codes_of_labels,
+    unused_code_notes,
+    without_codes,
+)
 from fedsim.data.tables.names import find_columns, labelled, whole_labels, with_names
 from fedsim.data.tables.notation import CLOCK
 from fedsim.data.tables.raw_table import RawTable
@@ -50,13 +55,13 @@ def cleaned(raw: RawTable, frame: pd.DataFrame, keys: Mapping[str, Any], notatio
     frame, unnamed, doubts = with_names(frame)
     named = roles.NamedColumns.find(frame, keys)
     missing = codes_by_column(keys["missing"], frame, named.group)
-    value_labels = {new_name.get(name, name): own for name, own in raw.labels.items()}
-    for name in missing.keys() & value_labels.keys():  # A label stands for its code.
-        codes = {key_of(label): key_of(as_text(code)) for code, label in value_labels[name].items()}
-        missing[name] = [codes.get(key, key) for key in missing[name]]
+    all_labels = {new_name.get(name, name): own for name, own in raw.labels.items()}
+    by_label = codes_of_labels(missing, all_labels)
+    missing = {name: [*codes, *by_label.get(name, ())] for name, codes in missing.items()}
     frame, used_codes = without_codes(frame, missing)
+    used_codes |= {(name, label) for name, own in by_label.items() for label in own.values()}
     doubts = [*raw.doubts, *doubts, *unused_code_notes(keys["missing"], missing, used_codes)]
-    labels = whole_labels(frame, value_labels)
+    labels = whole_labels(frame, all_labels)
     if is_number := named.event is not None or keys["task"] == "regression":
         labels.pop(named.target, None)
     frame = labelled(frame, labels)

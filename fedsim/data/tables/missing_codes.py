@@ -54,6 +54,19 @@ def codes_by_column(missing: Any, frame: pd.DataFrame, group: str | None) -> dic
     return {name: keys for name in frame.columns if keys and name != group}
 
 
+def codes_of_labels(
+    missing: Mapping[str, Sequence[str]], labels: Mapping[str, Mapping[Any, str]]
+) -> dict[str, dict[str, str]]:
+    """Find the value labels that dataset.missing names in the place of a code, by column and code."""
+    found = {}
+    for name in filter(labels.__contains__, missing):
+        by_code = {key_of(as_text(code)): key_of(label) for code, label in labels[name].items()}
+        found[name] = {
+            code: label for code, label in by_code.items() if label in missing[name] and label not in by_code
+        }
+    return found
+
+
 def unused_code_notes(
     missing: Any, codes: Mapping[str, Sequence[str]], used: set[tuple[str, str]]
 ) -> list[Note]:

@@ -12,7 +12,7 @@ from fedsim.data import limits
 from fedsim.data.doubts import COPIES, Doubt, Note, Question
 from fedsim.data.tables.cells import PLACEHOLDERS, TRUTH, Values, as_list, as_text, key_of, tidy
 from fedsim.data.tables.columns import Notation, times_of
-from fedsim.data.tables.names import find_columns, list_hint
+from fedsim.data.tables.names import find_columns, list_hint, words_of
 from fedsim.data.tables.notation import to_numbers
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.tasks.task import TargetColumn, Task
@@ -32,6 +32,10 @@ _EVENTS = frozenset(
 )
 _NO_EVENTS = frozenset(
     {"alive", "living", "survived", "censored", "censor", "no event", "event-free", "none"}
+)
+_DENIALS = frozenset({"no", "not", "non", "never", "without", "nee", "nein", "nao"})
+_UNAFFECTED = frozenset(
+    {"negative", "absent", "control", "controls", "healthy", "benign", "alive", "survived", "survivor"}
 )
 _FEW_ROWS = 0.05
 _LITERAL = "\u2060"  # It shows as nothing, and keeps a name such as NA from being read as missing.
@@ -120,6 +124,17 @@ def event_words(names: Sequence[str]) -> np.ndarray | None:
     if (happened | spared).all() and happened.sum() <= 1:
         return happened
     return ~spared if len(keys) == 2 and "censored" in keys and spared.sum() == 1 else None
+
+
+def positive_label(names: Sequence[str]) -> np.ndarray | None:
+    """Mark the positive class, if labels such as "Present" and "Absent", or "Ill" and "Not ill", tell it."""
+    if (happened := event_words(names)) is not None:
+        return happened
+    words = [words_of(name.lower()) for name in names]
+    spared = np.array(
+        [bool(_DENIALS.intersection(own[:1]) or _UNAFFECTED.intersection(own)) for own in words]
+    )
+    return ~spared if len(names) == 2 and spared.sum() == 1 else None
 
 
 def target_column(
