@@ -27,7 +27,9 @@ from fedsim.tasks.task import TargetColumn, Task
 _FEW_EVENTS = 20
 _LONGEST_PRIVATE = 2.0**44
 """The largest magnitude that the noised histograms tell apart."""
-_NOT_THE_EVENT = re.compile(r"\b(?:cnsr|cens|censor(?:ed|ing)?|alive|living|survived|event free)\b")
+_NOT_THE_EVENT = re.compile(
+    r"cnsr|(?<!li)cens(?!us)|zensiert|alive|\b(?:living|survived|survivor|survival$|event free|no event)\b"
+)
 _LONG_TAIL = 5
 _NO_NOTATION = Notation(None, None, None)
 

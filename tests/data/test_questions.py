@@ -342,6 +342,20 @@ def test_a_flag_for_censoring_is_not_taken_for_the_event(slope):
     assert slope(table, "treated") == pytest.approx(-1.18, abs=0.08)
 
 
+@pytest.mark.parametrize(
+    "name", ["OSCNSR", "pfscens", "censorship", "survivor", "overall_survival", "no_event"]
+)
+def test_other_names_of_a_flag_for_censoring(name):
+    frame = CLEAN.assign(days=np.arange(ROWS) % 97 + 1, died=1 - CLEAN.died).rename(columns={"died": name})
+    assert answered(frame, [name], "days", event=name).targets[:, 1].tolist() == CLEAN.died.tolist()
+
+
+def test_a_time_of_0_for_all_survivors_gets_a_question():
+    frame = CLEAN.assign(days=(np.arange(ROWS) % 97 + 1) * CLEAN.died)
+    [question] = load(frame, "days", event="died").questions
+    assert "never at risk" in question.text
+
+
 def test_survival_tables_in_another_layout():
     [question] = load("time_only_for_deaths.csv", "days_to_death", event="died").questions
     assert "205 rows have no" in question.text and "'days_to_last_contact'" in question.remedy

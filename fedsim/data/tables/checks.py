@@ -55,6 +55,7 @@ class Checks:
         features = self.rows.drop(columns=[question.column for question in of_persons], errors="ignore")
         yield from outcome_questions(named.target, self.task, features, self.targets)
         if isinstance(self.task, Survival):
+            yield from survival_guards.zero_time_questions(named.target, self.targets)
             yield from survival_guards.interval_questions(named.target, self.rows, self.targets, groups)
         if named.client is not None:
             yield from merged_codes(named.client, Values(self.frame[named.client]))

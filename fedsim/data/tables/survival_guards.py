@@ -46,6 +46,18 @@ def _fills(cells: pd.Series, gaps: np.ndarray) -> bool:
     return bool(np.mean(roles.missing(cells) != gaps) > 0.9)
 
 
+def zero_time_questions(name: str, targets: np.ndarray) -> Iterator[Question]:
+    """Ask where 0 stands for the time of the rows with no event, so that they are never at risk."""
+    at_zero, censored = targets[:, 0] == 0, targets[:, 1] == 0
+    if (count := (at_zero & censored).sum()) >= max(_FEWEST_ROWS, censored.sum() / 2):
+        yield Question(
+            name,
+            f"'{name}' is 0 in {count:,} of the {censored.sum():,} rows with no event, so they are never at "
+            "risk. Without them the risk is wrong.",
+            "A row with no event needs its time of follow-up in the same column",
+        )
+
+
 def interval_questions(
     name: str, rows: pd.DataFrame, targets: np.ndarray, groups: np.ndarray | None
 ) -> Iterator[Question]:
