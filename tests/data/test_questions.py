@@ -207,6 +207,20 @@ def test_diagnoses_are_asked_about_and_then_stay_apart(name, tmp_path):
     assert load("site_names.csv", client_column="hospital").site_names == ("1.1", "1.10", "1.2", "2.1")
 
 
+@pytest.mark.parametrize("name", ["icd9_diagnosis", "ICD9_DGNS_CD_1", "admitting_diagnosis", "diag_main"])
+def test_diagnoses_by_other_names_keep_their_lettered_codes(name):
+    codes = np.resize(["250.01", "401.9", "428.22", "410.71", "584.9", "V45.81"], ROWS)
+    assert answered(CLEAN.assign(**{name: codes}), [name]).rows[name].nunique() == 6
+    assert load(CLEAN.assign(**{name: codes}).replace("V45.81", "486")).questions
+    assert not load(CLEAN.assign(num_codes=CLEAN.index % 7, age_at_diagnosis=CLEAN.age - 3)).questions
+
+
+@pytest.mark.parametrize("name", ["patient_name", "chart_no", "eid"])
+def test_an_id_is_known_by_its_name_where_few_columns_show_it(name):
+    frame, person = visits()
+    assert answered(frame[["lab0", "died"]].assign(**{name: person}), [name]).group_count == 100
+
+
 def test_a_count_and_a_target_with_a_unit_get_the_task_of_their_bare_numbers():
     days = np.random.default_rng(0).poisson(4, ROWS)
     spelt = [f"{count} day{'s' * (count != 1)}" for count in days.tolist()]

@@ -17,9 +17,9 @@ _NUMBERING = re.compile(r"(?:^|[^a-z])(?:number|num|no|nr|code|key|index|record)
 _PERSON_ID = re.compile(
     r"(?:u|unique|anon|pseudo|hashed|bcr)?"
     r"(?:(?:patient|paciente|pat|pt|subject|subj|person|participant|respondent|member|individual)"
-    r"(?:id|uid|identifier|number|nummer|num|no|nr|nbr|code|key|barcode)?"
-    r"|(?:p|case|study|record)(?:id|number|num|no|nr)|id(?:patient|paciente|subject|person)?"
-    r"|mrn|ssn|cpf|nhs(?:number|no)|medicalrecord(?:number|no))"
+    r"(?:id|uid|identifier|number|nummer|num|no|nr|nbr|code|key|barcode|name)?"
+    r"|(?:p|case|study|record|chart)(?:id|number|num|no|nr)|id(?:patient|paciente|subject|person)?"
+    r"|mrn|empi|eid|seqn|ssn|cpf|nhs(?:number|no)|medicalrecord(?:number|no))"
 )
 
 

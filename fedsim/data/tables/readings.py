@@ -17,6 +17,7 @@ IDENTIFIER = "an identifier, or free text"
 _STRAY_SHARE = 0.02
 """So few words among numbers are gaps like any others."""
 _MOST_LISTED = 10
+_LETTERED_CODE = re.compile(r"[A-Za-z]\d{2,}(?:\.\d+)?")
 
 
 @dataclass
@@ -83,7 +84,7 @@ def _stray_words(column: Column, values: Values, stray: np.ndarray) -> list[Doub
         f"'{name}' is read as {column.kind}, and {count:,} other values count as missing, such as {examples}."
     )
     remedy = "If they stand for values, give those with dataset.recode. If "
-    if len(words) > _MOST_LISTED:
+    if len(words) > _MOST_LISTED or all(map(_LETTERED_CODE.fullmatch, words)):
         return [Question(name, seen, f"{remedy}the column holds codes", {"categories": [name]})]
     return [Question(name, seen, f"{remedy}they mean that there is none", {"missing": {name: words}})]
 

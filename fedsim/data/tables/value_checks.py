@@ -16,9 +16,10 @@ from fedsim.wording import counted, listed
 _MOST_LISTED = 10
 _SAMPLE_ROWS = 2000
 _FEW_CODES = 30
+_WHICH = "(?:icd|cm|cd|primary|prim|main|principal|secondary|first|final|admission|admit|admitting|discharge)"
 _CODE_NAME = re.compile(
-    r"(?:.* )?(?:icd|icdcm|drg|cpt|snomed|zip|zipcode|postcode|code|codes)(?: cm)?"
-    r"|(?:(?:primary|main|principal|secondary|admission|discharge) )?(?:diagnosis|diag|dx)"
+    r"(?!(?:n|num|number|count) )(?:.* )?(?:icd|icdcm|drg|cpt|snomed|zip|zipcode|postcode|code|codes)(?: cm)?"
+    rf"|(?:{_WHICH} )*(?:icd|diagnosis|diagnose|diag|dgns|dx)(?: {_WHICH})*"
 )
 
 
