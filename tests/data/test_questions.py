@@ -88,6 +88,7 @@ def with_gaps(name, rows):
         ("creatinine", CLEAN.index < 2, 131),
         ("ef", CLEAN.index < 4, 520),
         ("died", EVERY_20TH, 9),
+        ("died", EVERY_20TH, -1),
         ("died", EVERY_20TH, "lost"),
     ],
 )
@@ -229,6 +230,18 @@ def test_a_count_and_a_target_with_a_unit_get_the_task_of_their_bare_numbers():
         assert fixed.task.name == "regression" and fixed.targets.tolist() == days.tolist()
     cost = load("cost_in_dollars.csv", "cost")
     assert (cost.task.name, cost.targets[0], cost.questions) == ("regression", 4320.98, ())
+
+
+def test_a_target_of_nearly_one_class_a_row_is_a_number_or_a_question():
+    few = CLEAN[:90]
+    assert load(few.assign(cost=[f"USD {row}.50" for row in few.index]), "cost").targets[1] == 1.5
+    assert load(few.assign(cost=[f"about {row}" for row in few.index]), "cost").questions
+
+
+def test_minus_1_below_a_scale_from_1():
+    grade = (CLEAN.index % 4 + 1).to_numpy()
+    assert answered(CLEAN.assign(grade=np.where(EVERY_20TH, -1, grade)), ["grade"]).rows.grade.min() == 1
+    assert not load(CLEAN.assign(grade=grade - 2)).questions
 
 
 def test_a_pooled_site_in_fahrenheit(slope):

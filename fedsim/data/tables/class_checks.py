@@ -11,7 +11,8 @@ from fedsim.tasks.task import TargetColumn
 from fedsim.wording import listed
 
 _RARE_ROWS = 5
-_COUNT_VALUES = 6
+_COUNT_VALUES, _MANY_CLASSES = 6, 20
+_CODED_SHARE = 0.15
 _UNKNOWN = frozenset(
     {"unknown", "unk", "not known", "don't know", "dont know", "dk", "refused", "missing", "pending"}
     | {"not recorded", "not available", "not applicable", "not done", "no answer", "no data", "unsure"}
@@ -34,6 +35,8 @@ def class_doubts(
     others, fate = (np.ones(len(names), bool), "a class") if positive is None else (~positive, "negative")
     if unknown := list(unknown_questions(column, others, fate)):
         return [*unknown]
+    if not column.declared and _has_minus_one(column):
+        return [_no_outcome(name, f"'{name}' has a few -1 beside 0 and 1, which count as {fate}.", ["-1"])]
     counts = np.bincount(labels)
     if one_site or not (rare := counts < _RARE_ROWS).any():
         return []
@@ -43,7 +46,17 @@ def class_doubts(
     # Slips beside two classes take away the AUROC, the odds ratios and all else that needs just two.
     if not column.declared and (~rare).sum() == 2 and counts[rare].sum() < 0.05 * counts.sum():
         return [_no_outcome(name, seen, list(classes[rare][:10]))]
+    if not column.declared and rare.sum() > _MANY_CLASSES and counts[rare].sum() > counts.sum() / 2:
+        return [Question(name, seen, "If it is a number, write it as one in the file; or else merge classes")]
     return [Note(name, seen)]
+
+
+def _has_minus_one(column: TargetColumn) -> bool:
+    """Tell whether -1 is a rare third value beside 0 and 1, and not named as positive."""
+    if column.numbers.tolist() != [-1, 0, 1] or (column.positive is not None and column.positive[0]):
+        return False
+    rows = np.bincount(column.codes, minlength=3)
+    return bool(rows[0] < _CODED_SHARE * rows.sum())
 
 
 def unknown_questions(column: TargetColumn, chosen: np.ndarray, fate: str) -> Iterator[Question]:

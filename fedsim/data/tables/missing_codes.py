@@ -16,7 +16,7 @@ from fedsim.data.tables.raw_table import ROWS
 from fedsim.errors import SettingsError
 
 _CODE = re.compile(r"-[1-9]|-?(?:9*[7-9]|9+[5-9]|([1678])\1+|9+\.9+)")
-_MAX_CODES = 4
+_MAX_CODES, _SHORT_SCALE = 4, 10
 _GAP, _ZERO_GAP = 3, 10
 """How many times further a code lies from the other values than they lie from each other."""
 _ZERO_SDS, _MEASURED_VALUES = 3, 21
@@ -123,6 +123,8 @@ def likely_codes(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
             apart = gaps[at] >= _ZERO_GAP * usual_gap and _keeps_off_zero(values[inner], counts[inner])
         else:  # Among values of both signs, only a gap as wide as they are sets a code apart.
             apart = values[at] < 0 and gaps[at] >= (_GAP * usual_gap if values[at + 1] >= 0 else width)
+            # A short scale that went below 0 would not skip it.
+            apart |= values[at] == -1 and values[at + 1] == usual_gap == 1 and width < _SHORT_SCALE
         if apart and gaps[at] >= width * _widths_needed(values[at], counts[: at + 1].max()):
             coded[: at + 1] = True
     for at in range(len(values) - n_high, len(values)):

@@ -21,7 +21,8 @@ _OTHER_MARK = {".": ",", ",": "."}
 _AMBIGUOUS = r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
 _PLAIN = r"-?\d+(?:\.\d+)?(?:[eE][+-]?\d{1,2})?"
 _DIGITS = r"[\d.,'’ ]*\d[.,]?"
-_MEASURE = rf"^[+-]?((?:r?\$|[€£¥])?) ?[+-]?{_DIGITS} ?((?:[a-zμ°%€£$][a-zμ°%/. ]{{0,11}}[23]?)?)$"
+_CURRENCY = r"(?:(?:r|us)?\$|[€£¥₹]|usd|eur|gbp|chf)"
+_MEASURE = rf"^[+-]?({_CURRENCY}?) ?[+-]?{_DIGITS} ?((?:[a-zμ°%€£$][a-zμ°%/. ]{{0,11}}[23]?)?)$"
 
 _TIME = r"(?:(?:,? |t)\d{1,2}:\d{2}.*)?"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
