@@ -262,6 +262,27 @@ def test_a_pooled_site_with_its_own_spelling(own):
     )
 
 
+@pytest.mark.parametrize("positive", [1, 2])
+def test_the_recoding_offered_for_an_outcome_keeps_its_meaning(positive):
+    frame = CLEAN.assign(site=np.repeat(["a", "b"], [400, 200]), died=CLEAN.died + (CLEAN.index < 400))
+    fixed = answered(frame, ["died"], client_column="site", positive=positive)
+    assert fixed.targets.tolist() == CLEAN.died.tolist()
+
+
+def test_no_pairs_are_offered_against_their_shares():
+    smoker = np.where(CLEAN.index < 400, 1 * EVERY_20TH, 2 - EVERY_20TH)
+    frame = CLEAN.assign(site=np.repeat(["a", "b"], [400, 200]), smoker=smoker)
+    [question] = load(frame, client_column="site").questions
+    assert not question.answer and "{OLD:NEW}" in question.remedy
+
+
+def test_days_and_weeks_are_offered_only_for_a_time():
+    frame = CLEAN.assign(site=np.repeat(["a", "b"], [400, 200]), ef=CLEAN.ef * np.repeat([1, 7], [400, 200]))
+    for name, offered in (("ef", False), ("stay", True)):
+        [question] = load(frame.rename(columns={"ef": name}), client_column="site").questions
+        assert bool(question.answer) == offered
+
+
 def test_labels_say_which_class_is_positive_and_which_value_is_the_event(slope):
     codes = pyreadstat.read_sav(INPUTS / "yes1_no2.sav")[0].died
     for positive in (None, "Yes", 1):

@@ -129,6 +129,15 @@ def test_classes_in_other_codes_are_asked_about_before_there_is_a_study(consorti
     assert raised.value.answers == {"recode": {"ill": {"west": {"1": "0", "2": "1"}}}}
 
 
+def test_an_outcome_goes_to_0_and_1_though_the_largest_site_has_1_and_2(consortium, hospitals, keys):
+    frames = hospitals()
+    frames["north"][["ill", "died"]] += 1
+    with pytest.raises(OpenQuestions) as raised:
+        consortium(frames).draft(*keys("ill"), "dataset.positive=1")
+    assert raised.value.answers == {"recode": {"ill": {"north": {"1": "0", "2": "1"}}}}
+    assert consortium(frames).draft(*keys("months"), "dataset.positive=1").values["died"] == ["0", "1"]
+
+
 def test_the_commands_ask_advise_and_take_an_owners_answers(consortium, hospitals, tmp_path, capsys):
     frames = {name: frame[["age", "pain", "stay", "ill"]] for name, frame in hospitals((300, 200)).items()}
     frames["south"] = frames["south"].assign(age=lambda rows: rows.age.mask(rows.index < 9, 999))

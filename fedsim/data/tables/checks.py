@@ -138,7 +138,11 @@ class Checks:
             questions: list[Question] = []
             if codes is not None and len(codes.categories):
                 are_numbers = numbers is not None and name != coded
-                questions += site_codes.code_questions(name, codes, are_numbers, sites, self.site_names)
+                labels = self.targets.reshape(len(sites), -1)[:, -1]
+                positive = list(codes[labels == 1].unique()) if name == coded else None
+                questions += site_codes.code_questions(
+                    name, codes, are_numbers, sites, self.site_names, positive
+                )
             if numbers and name != coded and not questions:
                 is_time = name == named.target and isinstance(self.task, Survival)
                 values = numbers.without_codes

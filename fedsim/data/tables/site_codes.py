@@ -1,6 +1,6 @@
 """Finding a site that codes or spells a column's values in its own way."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -42,21 +42,48 @@ def could_be_recoded(ours: Collection[str], theirs: Collection[str], are_numbers
     return bool({*ours} - {*theirs} and {*theirs} - {*ours} and len({*ours, *theirs}) > 2)
 
 
+def usual_site(by_size: Mapping[str, Collection[str]], positive: Collection[str] | None = None) -> str:
+    """Choose the site whose values the others should take: the first, which is the largest.
+
+    An outcome, which has `positive` values, goes from 1 and 2 to 0 and 1 and not the other way, where
+    `dataset.positive=1` would come to mean its absence.
+    """
+    first = next(iter(by_size))
+    if positive is None or "2" in positive or {*by_size[first]} != {"1", "2"}:
+        return first
+    return next((site for site, values in by_size.items() if {*values} == {"0", "1"}), first)
+
+
 def code_questions(
-    name: str, codes: pd.Categorical, are_numbers: bool, sites: np.ndarray, site_names: Sequence[str]
+    name: str,
+    codes: pd.Categorical,
+    are_numbers: bool,
+    sites: np.ndarray,
+    site_names: Sequence[str],
+    positive: Collection[str] | None = None,
 ) -> Iterator[Question]:
-    """Ask about the sites that lack a common value of the largest site, and have one that it lacks."""
+    """Ask about the sites that lack a common value of the usual site, and have one that it lacks."""
     known, levels = codes.codes >= 0, np.array(codes.categories, object)
     cells = sites[known] * len(levels) + codes.codes[known]
     counts = np.bincount(cells, minlength=len(site_names) * len(levels)).reshape(len(site_names), -1)
-    largest = int(counts.sum(axis=1).argmax())
-    usual, odd = list(levels[counts[largest] > 0]), {}
+    by_size = np.argsort(-counts.sum(axis=1), kind="stable")
+    values = {site_names[place]: list(levels[counts[place] > 0]) for place in by_size}
+    first = usual_site(values, positive)
+    usual, theirs, odd, swapped = values[first], counts[site_names.index(first)], {}, False
     for site, own in zip(site_names, counts, strict=True):
-        values = list(levels[own > 0])
-        if could_be_recoded(values, usual, are_numbers) and _look_recoded(own, counts[largest], are_numbers):
-            odd[site] = values
+        if could_be_recoded(values[site], usual, are_numbers) and _look_recoded(own, theirs, are_numbers):
+            odd[site] = values[site]
+            swapped |= _look_swapped(own[own > 0], theirs[theirs > 0])
     if odd:
-        yield recode_question(name, odd, usual, f"at {site_names[largest]}")
+        yield recode_question(name, odd, usual, f"at {first}", swapped)
+
+
+def _look_swapped(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Tell whether two values' counts match far better the other way round, as with 1 yes and 2 no."""
+    if not len(ours) == len(theirs) == 2:
+        return False
+    straight, crossed = np.abs(ours / ours.sum() - theirs[0] / theirs.sum())
+    return bool(straight - crossed > _SAME_SHARES)
 
 
 def _look_recoded(ours: np.ndarray, theirs: np.ndarray, are_numbers: bool) -> bool:
@@ -80,17 +107,19 @@ def _look_recoded(ours: np.ndarray, theirs: np.ndarray, are_numbers: bool) -> bo
     return bool(np.abs(paired[0][:size] - paired[1][:size]).max() < _SAME_SHARES)
 
 
-def recode_question(name: str, odd: dict[str, list[str]], usual: Sequence[str], where: str) -> Question:
+def recode_question(
+    name: str, odd: dict[str, list[str]], usual: Sequence[str], where: str, swapped: bool = False
+) -> Question:
     """Ask about sites whose values, `odd`, are not the `usual` ones, which are found `where`.
 
-    A site that asks about its own file is called "".
+    A site that asks about its own file is called "". No pairs are offered if some may be `swapped`.
     """
     site, values = next(iter(odd.items()))
     others = f" It also differs at {listed(list(odd)[1:])}." if len(odd) > 1 else ""
     here = f"at {site}" if site else "here"
     seen = f"'{name}' has {_quoted(values)} {here}, and {_quoted(usual)} {where}.{others}"
     pairs = {site: _likely_pairs(values, usual) for site, values in odd.items()}
-    if all(pairs.values()):
+    if all(pairs.values()) and not swapped:
         answer = {"recode": {name: pairs if site else pairs[site]}}
         return Question(name, seen, "If they mean the same, and pair up like this", answer)
     form = f"{{{site}:{{OLD:NEW}}}}" if site else "{OLD:NEW}"

@@ -5,12 +5,13 @@ share of zeros. Sites whose patients differ seldom lie as far apart.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedsim.data.doubts import Question
+from fedsim.data.tables.names import words_of
 from fedsim.wording import listed
 
 FEWEST_VALUES = 10
@@ -33,6 +34,7 @@ _FACTORS = {
     1000: "grams and kilograms",
 }
 _TIME_FACTORS = (7, 12, 30.4375, 365.25)
+_TIME_WORDS = frozenset({"age", "time", "duration", "stay", "los", "days", "weeks", "months", "years"})
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def unit_questions(name: str, by_site: Mapping[str, Magnitude], is_time: bool = 
         return
     sizes = [f"{math.exp(own.log_mean):.3g} at {site}" for site, own in (odd | {largest: usual}).items()]
     seen = f"A typical value of '{name}' is {listed(sizes)}."
-    guesses = {site: _conversion(own, usual, is_time) for site, own in odd.items()}
+    guesses = {site: _conversion(own, usual, _likely_factors(name, is_time)) for site, own in odd.items()}
     if all(guesses.values()):
         conversions = {site: guess[1] for site, guess in guesses.items() if guess}
         units = next(guess[0] for guess in guesses.values() if guess)
@@ -121,13 +123,20 @@ def _other_time_unit(own: Magnitude, usual: Magnitude) -> bool:
     return _least_shift(own, usual) > math.log(_RATE_FACTOR) and rates > math.log(_RATE_FACTOR)
 
 
-def _conversion(own: Magnitude, usual: Magnitude, is_time: bool) -> tuple[str, list[float]] | None:
+def _likely_factors(name: str, is_time: bool) -> Sequence[float]:
+    """List the factors that may be offered. Those of time would fit any other pair of units by chance."""
+    if is_time or _TIME_WORDS.intersection(words_of(name)):
+        return _TIME_FACTORS
+    return [factor for factor in _FACTORS if factor not in _TIME_FACTORS]
+
+
+def _conversion(own: Magnitude, usual: Magnitude, factors: Sequence[float]) -> tuple[str, list[float]] | None:
     """Name a common pair of units that would explain the shift, with its factor and offset."""
     ours, theirs = math.exp(own.log_mean), math.exp(usual.log_mean)
     if 34 < min(ours, theirs) < 41 and 93 < max(ours, theirs) < 106 and usual.log_sd < 0.06:
         return "°F and °C", [0.555556, -17.7778] if ours > theirs else [1.8, 32]
     shift = abs(own.log_mean - usual.log_mean)
-    factor = min(_TIME_FACTORS if is_time else _FACTORS, key=lambda factor: abs(math.log(factor) - shift))
+    factor = min(factors, key=lambda factor: abs(math.log(factor) - shift))
     if abs(math.log(factor) - shift) > min(0.05 + 2.5 * math.hypot(own.error, usual.error), 0.3):
         return None
     return _FACTORS[factor], [float(f"{factor if ours < theirs else 1 / factor:.6g}"), 0]

@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from fedsim.data.doubts import Question
-from fedsim.data.tables.cells import canonical
+from fedsim.data.tables.cells import as_list, as_text, canonical
 from fedsim.data.tables.class_checks import count_questions
 from fedsim.data.tables.columns import is_range
 from fedsim.data.tables.notation import singular
 from fedsim.data.tables.roles import levels_of
-from fedsim.data.tables.site_codes import could_be_recoded, outcome_codes, recode_question
+from fedsim.data.tables.site_codes import could_be_recoded, outcome_codes, recode_question, usual_site
 from fedsim.sites.description import Description
 from fedsim.wording import listed
 
@@ -37,7 +37,8 @@ def declare(sites: Sequence[Description], columns: Mapping[str, str], table: Map
         alike = [site for site in sites if (kind, _of(site.columns, name)) != ("category", "yes/no")]
         by_site = {site.site: own for site in alike if (own := _of(site.values, name))}
         if by_site and (name not in bounds or is_range(bounds[name])):
-            declared.values[name], question = _agreed(name, by_site, kind in ("number", "yes/no"))
+            positive = as_list(table["positive"]) if name in event else None
+            declared.values[name], question = _agreed(name, by_site, kind in ("number", "yes/no"), positive)
             declared.differences += filter(None, [question])
     for name in (*columns, table["target"]):
         if stated := {site.site: unit for site in sites if (unit := _of(site.units, name))}:
@@ -53,7 +54,9 @@ def declare(sites: Sequence[Description], columns: Mapping[str, str], table: Map
     return declared
 
 
-def class_questions(sites: Sequence[Description], target: str, declared: bool) -> Iterator[Question]:
+def class_questions(
+    sites: Sequence[Description], target: str, declared: bool, positive: Sequence[Any]
+) -> Iterator[Question]:
     """Ask about the classes that the sites name, since the study's own follow from them.
 
     Where a key has `declared` that the target holds classes, they are not taken for a count.
@@ -62,7 +65,7 @@ def class_questions(sites: Sequence[Description], target: str, declared: bool) -
     by_site = {
         site: list(outcome_codes(pd.Series(values)).categories) for site, values in named.items() if values
     }
-    if by_site and (question := _agreed(target, by_site, False)[1]):
+    if by_site and (question := _agreed(target, by_site, False, positive)[1]):
         yield question
     elif by_site and not declared:
         numbers = levels_of(pd.Series([value for values in named.values() for value in values])).numbers
@@ -74,10 +77,11 @@ def _of(by_column: Mapping[str, Any], name: str) -> Any:
 
 
 def _agreed(
-    name: str, by_site: Mapping[str, list[str]], are_numbers: bool
+    name: str, by_site: Mapping[str, list[str]], are_numbers: bool, positive: Sequence[Any] | None
 ) -> tuple[list[str], Question | None]:
-    """Join the values of the sites that code a column as the first does, and ask about the others."""
-    first, usual = next(iter(by_site.items()))
+    """Join the values of the sites that code a column as the usual one does, and ask about the others."""
+    first = usual_site(by_site, None if positive is None else list(map(as_text, positive)))
+    usual = by_site[first]
     odd = {site: own for site, own in by_site.items() if could_be_recoded(own, usual, are_numbers)}
     values = sorted({value for site, own in by_site.items() if site not in odd for value in own})
     return values, recode_question(name, odd, usual, f"at {first}") if odd else None

@@ -92,7 +92,7 @@ def _require_one_target(
     if target in table.get("confirm", ()) or keys.get("task") == Regression.name:
         return
     declared = bool({"positive", "task"} & keys.keys()) or target in table.get("categories", ())
-    if questions := list(class_questions(sites, target, declared)):
+    if questions := list(class_questions(sites, target, declared, as_list(keys.get("positive")))):
         opening = (
             "The sites' classes raise {}. An owner gives dataset.recode to `describe`, and then to `approve`."
         )
