@@ -9,8 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedsim.clients.private_scaling import histogram
 from fedsim.data.doubts import OpenQuestions
+from fedsim.data.tables.site_units import unit_questions
 from fedsim.sites.hub import command as hub_command
+from fedsim.sites.hub.comparing import bin_ends, noised_magnitude
 from fedsim.sites.site import command as site_command
 from fedsim.sites.site.answers import approve
 
@@ -115,6 +118,24 @@ def test_pounds_beside_kilograms_under_privacy(consortium, hospitals, seeded_noi
     assert sites.run("dataset.target=ill", *PRIVATE, "dataset.confirm=weight").summary["status"] == "complete"
     with pytest.raises(OpenQuestions, match="is in lb, and the study takes it in kg"):
         consortium(weighed(hospitals, 2.2046, "lb")).approved("dataset.target=ill", *PRIVATE)
+
+
+@pytest.mark.parametrize(
+    ("mean", "sd", "factor", "rows", "noise", "ends", "bins"),
+    [(170, 9, 1 / 2.54, 250, 16, (32, 256), 9), (76, 14, 2.2046, 2000, 12, (32, 256), 128)],
+    ids=["inches in wide bins", "pounds in narrow bins"],
+)
+def test_a_unit_shows_in_noised_bins_of_any_width(mean, sd, factor, rows, noise, ends, bins):
+    draws, ends = np.random.default_rng(0), np.array(ends)
+
+    def size(scale):
+        counts = histogram(draws.normal(mean, sd, rows) * scale, ends, bins) + draws.normal(0, noise, bins)
+        return noised_magnitude(counts, bin_ends(ends, bins), noise, 5, rows)
+
+    def asked(scale):
+        return sum(any(unit_questions("x", {"a": size(1), "b": size(scale)}, binned=True)) for _ in range(40))
+
+    assert asked(factor) >= 36 and not asked(1.2)
 
 
 def test_a_site_with_no_event_takes_part(sites_of):

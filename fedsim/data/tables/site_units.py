@@ -19,6 +19,7 @@ _CONSTANT_ROWS = 20
 _SAMPLE_ROWS = 20_000
 _LEAST_FACTOR, _CLEAR_FACTOR, _RATE_FACTOR = 1.7, 5, 4
 _LEAST_SPREADS, _SPREADS, _NO_OVERLAP = 1.2, 2.5, 8
+_BINNED_SPREADS, _BINNED_FACTOR = 3.5, 2.15
 _FACTORS = {
     2.2046: "pounds and kilograms",
     2.54: "centimetres and inches",
@@ -68,14 +69,19 @@ class Magnitude:
         return cls(len(known), *map(float, figures))
 
 
-def unit_questions(name: str, by_site: Mapping[str, Magnitude], is_time: bool = False) -> Iterator[Question]:
-    """Ask about the sites whose values seem to have another unit than those of the largest site."""
+def unit_questions(
+    name: str, by_site: Mapping[str, Magnitude], is_time: bool = False, binned: bool = False
+) -> Iterator[Question]:
+    """Ask about the sites whose values seem to have another unit than those of the largest site.
+
+    Figures that are `binned` come from noised histograms.
+    """
     measured = {site: own for site, own in by_site.items() if math.isfinite(own.error)}
     if len(measured) < 2:
         return
     largest = max(measured, key=lambda site: measured[site].rows)
     usual = measured[largest]
-    differs = _other_time_unit if is_time else _other_unit
+    differs = _other_time_unit if is_time else _other_unit_in_bins if binned else _other_unit
     if not (odd := {site: own for site, own in measured.items() if differs(own, usual)}):
         return
     sizes = [f"{math.exp(own.log_mean):.3g} at {site}" for site, own in (odd | {largest: usual}).items()]
@@ -112,6 +118,14 @@ def _other_unit(own: Magnitude, usual: Magnitude) -> bool:
     same_shape = wide < 2 * narrow and shift > _LEAST_SPREADS * wide
     return shift > _NO_OVERLAP * wide or (
         same_shape and shift > min(_SPREADS * wide, math.log(_CLEAR_FACTOR))
+    )
+
+
+def _other_unit_in_bins(own: Magnitude, usual: Magnitude) -> bool:
+    """Coarse bins do not show whether two sites' values have one shape, so a wide gap will do."""
+    apart = _least_shift(own, usual) > _BINNED_SPREADS * max(own.log_sd, usual.log_sd)
+    return _other_unit(own, usual) or (
+        apart and abs(own.log_mean - usual.log_mean) > math.log(_BINNED_FACTOR)
     )
 
 

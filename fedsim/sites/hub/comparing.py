@@ -15,6 +15,7 @@ from fedsim.data.tables.site_units import FEWEST_VALUES, Magnitude, constant_que
 from fedsim.sites.study_file import StudyFile
 
 _ABOVE_NOISE, _LEAST_SEEN = 2.0, 0.5
+_FEWEST_TO_JOIN = 32
 _BEYOND_NOISE = {"gaussian": 5.0, "laplace": 10.0}
 """In SDs, what noise alone reaches in under one bin of a million."""
 _OPENING = (
@@ -43,7 +44,7 @@ def compare_histograms(
     for name, ends, counts in _histograms(study_file, query, answers):
         sites = zip(study_file.sites, counts, sizes, strict=True)
         by_site = {site: noised_magnitude(own, ends, noise, beyond, rows) for site, own, rows in sites}
-        questions += unit_questions(name, by_site, _is_time(study_file, name))
+        questions += unit_questions(name, by_site, _is_time(study_file, name), binned=True)
     spent = " This study's ε stays spent; with dataset.bounds, `check` would have asked for free."
     _ask(study_file, questions, _OPENING + spent)
 
@@ -85,7 +86,8 @@ def noised_magnitude(
 ) -> Magnitude:
     """Estimate the size of a site's values from the bins around the fullest that stand above the noise.
 
-    Together they must hold half of its `rows`, and lie `beyond` so many SDs of their noise.
+    Together they must hold half of its `rows`, and lie `beyond` so many SDs of their noise. Where many
+    narrow bins each hold too few, they are joined in pairs.
     """
     counts, middles = counts[: len(ends)], np.abs(ends.mean(axis=1))
     filled, peak = counts > _ABOVE_NOISE * noise, int(np.convolve(counts, [1, 2, 1], "same").argmax())
@@ -94,7 +96,13 @@ def noised_magnitude(
     has_zero = (ends[kept].prod(axis=1) <= 0).any()  # Its zeros cannot be told from small values.
     least = max(_LEAST_SEEN * rows, beyond * noise * math.sqrt(kept.sum()), FEWEST_VALUES)
     if not filled[peak] or counts[kept].sum() < least or has_zero:
-        return Magnitude(rows)
+        if len(ends) < _FEWEST_TO_JOIN or not np.allclose(np.ptp(ends, axis=1), np.ptp(ends[0])):
+            return Magnitude(rows)
+        even = len(ends) // 2 * 2
+        joined = np.stack([ends[:even:2, 0], ends[1:even:2, 1]], axis=1)
+        return noised_magnitude(
+            counts[:even].reshape(-1, 2).sum(axis=1), joined, noise * 2**0.5, beyond, rows
+        )
     logs, weights = np.log(middles[kept]), counts[kept] / counts[kept].sum()
     mean, within = weights @ logs, weights @ (np.ptp(ends[kept], axis=1) / middles[kept]) ** 2 / 12
     spread = math.sqrt(weights @ (logs - mean) ** 2 + within)
