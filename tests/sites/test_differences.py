@@ -159,6 +159,22 @@ def test_an_outcome_goes_to_0_and_1_though_the_largest_site_has_1_and_2(consorti
     assert consortium(frames).draft(*keys("months"), "dataset.positive=1").values["died"] == ["0", "1"]
 
 
+@pytest.mark.parametrize("words", [(), ("dataset.positive=yes",)])
+def test_an_unknown_outcome_is_asked_about_before_there_is_a_study(consortium, hospitals, keys, words):
+    frames = {
+        name: frame.assign(ill=frame.ill.map({0: "no", 1: "yes"})) for name, frame in hospitals().items()
+    }
+    frames["south"].loc[:19, "ill"] = "Unknown"
+    sites = consortium(frames)
+    with pytest.raises(OpenQuestions, match="'Unknown' counts as") as raised:
+        sites.draft(*keys("ill"), *words)
+    assert raised.value.answers == {"missing": {"ill": ["Unknown"]}}
+    assert sites.approved(*keys("ill"), *words, "dataset.missing={ill:[Unknown]}").task["classes"] == [
+        "no",
+        "yes",
+    ]
+
+
 def test_the_commands_ask_advise_and_take_an_owners_answers(consortium, hospitals, tmp_path, capsys):
     frames = {name: frame[["age", "pain", "stay", "ill"]] for name, frame in hospitals((300, 200)).items()}
     frames["south"] = frames["south"].assign(age=lambda rows: rows.age.mask(rows.index < 9, 999))

@@ -4,14 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fedsim.data.doubts import Question
-from fedsim.data.tables.cells import as_list, as_text, canonical
-from fedsim.data.tables.class_checks import count_questions
+from fedsim.data.tables.cells import as_list, as_text, canonical, key_of
+from fedsim.data.tables.class_checks import count_questions, unknown_questions
 from fedsim.data.tables.columns import is_range
 from fedsim.data.tables.notation import singular
-from fedsim.data.tables.roles import levels_of
+from fedsim.data.tables.roles import levels_of, target_column
 from fedsim.data.tables.site_codes import could_be_recoded, outcome_codes, recode_question, usual_site
 from fedsim.sites.description import Description
 from fedsim.wording import listed
@@ -70,6 +71,18 @@ def class_questions(
     elif by_site and not declared:
         numbers = levels_of(pd.Series([value for values in named.values() for value in values])).numbers
         yield from count_questions(target, numbers, None)
+
+
+def unknown_class_questions(
+    sites: Sequence[Description], target: str, positive: Sequence[Any]
+) -> Iterator[Question]:
+    """Ask about the classes that say that the outcome is not known, unless they are named as `positive`."""
+    named = [key_of(as_text(value)) for value in positive]
+    if values := [value for site in sites for value in site.target_values if key_of(value) not in named]:
+        column = target_column(target, pd.Series(values), (), False)
+        yield from unknown_questions(
+            column, np.ones(len(column.names), bool), "negative" if named else "a class"
+        )
 
 
 def _of(by_column: Mapping[str, Any], name: str) -> Any:

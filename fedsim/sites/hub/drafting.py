@@ -17,7 +17,7 @@ from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
 from fedsim.sites.design import resolve_study_file
-from fedsim.sites.hub.declaring import class_questions, declare
+from fedsim.sites.hub.declaring import class_questions, declare, unknown_class_questions
 from fedsim.sites.study_file import FORMAT, KINDS, TABLE_KEYS, StudyFile, parse_study_file, plain_settings
 from fedsim.store.files import strict
 from fedsim.tasks.classification import Classification
@@ -91,10 +91,16 @@ def _require_one_target(
     target = table["target"]
     if target in table.get("confirm", ()) or keys.get("task") == Regression.name:
         return
-    declared = bool({"positive", "task"} & keys.keys()) or target in table.get("categories", ())
-    if questions := list(class_questions(sites, target, declared, as_list(keys.get("positive")))):
+    positive, declared = (
+        as_list(keys.get("positive")),
+        "task" in keys or target in table.get("categories", ()),
+    )
+    questions = list(class_questions(sites, target, declared or "positive" in keys, positive))
+    questions += () if declared else unknown_class_questions(sites, target, positive)
+    if questions:
         opening = (
-            "The sites' classes raise {}. An owner gives dataset.recode to `describe`, and then to `approve`."
+            "The sites' classes raise {}. An owner gives dataset.recode or dataset.missing to `describe`, "
+            "and then to `approve`."
         )
         raise OpenQuestions(questions, keys, opening)
 
