@@ -19,7 +19,7 @@ from fedsim.data.outcome import Outcome, check_task
 from fedsim.data.subgroups import subgroups_of
 from fedsim.data.tables import roles
 from fedsim.data.tables.cells import as_list, as_text, canonical
-from fedsim.data.tables.checks import Checks, unit_questions
+from fedsim.data.tables.checks import Checks, stated_unit_questions
 from fedsim.data.tables.cleaning import CleanTable, after_repairs, cleaned
 from fedsim.data.tables.columns import Notation, read_by_itself, read_columns, times_of
 from fedsim.data.tables.declared import from_frame
@@ -268,7 +268,7 @@ class Table:
         units = {column.name: column.unit for column in columns} | {target: table.target_unit}
         doubts += [
             *bounds_questions(public, rows),
-            *unit_questions(units, _by_column(frame, "units", self.units)),
+            *stated_unit_questions(units, _by_column(frame, "units", self.units)),
         ]
         described = others | {
             n: (r.column.kind if r.column else "left out", r.detail) for n, r in readings.items()

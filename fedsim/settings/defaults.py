@@ -62,12 +62,12 @@ _LOCAL_STEPS = {
     "fashion_mnist": _IMAGE_STEPS,
     "femnist": _PrivateSteps(sgd(0.5, None, 0.5), 20, 2, clip=1.0, laplace_clip=200.0, laplace_lr=0.5),
 }
+# The server's steps under trust=central or secagg. The larger images take the general recipe.
 _POOLED_STEPS = {
     "breast_cancer": _PrivateSteps(adam(0.02, None), 20, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.02),
     "digits": _PrivateSteps(adam(0.05, None), 30, 1, clip=1.0, laplace_clip=1.0, laplace_lr=0.05),
     "ehms": _PrivateSteps(adam(0.01, None), 100, 1, clip=3.0, laplace_clip=200.0, laplace_lr=0.01),
 }
-"""Those that the general recipe does not suit. Adam takes gradients of any size, and so of either clip."""
 
 _CURVATURES = {"regression": 4, "survival": 2}
 """How much more sharply a task's loss bends than the logistic one. Plain steps must be as much shorter."""
@@ -170,6 +170,6 @@ def _private(at: Situation, family: type[Family]) -> Iterator[Recipe]:
     if at.dataset == "digits" and not at.pooled and not family.is_linear:
         yield _DIGITS_NETWORK.recipe(at.privacy.mechanism)
     if at.dataset == "ehms" and at.model == "logistic":
-        rounds = 200 if at.pooled else 100
+        rounds = 200 if at.pooled else 100  # 200 steps either way, as a client takes two a round.
         yield adam(0.04, None) | {"rounds": rounds, "privacy.clip": 1.0, "balance_classes": False}
     yield from family.private_defaults(at)

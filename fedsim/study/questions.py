@@ -10,6 +10,7 @@ from fedsim.data.doubts import OpenQuestions, Question
 from fedsim.data.tables.cells import as_list, as_text, canonical
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.training.design import Fold
+from fedsim.training.prepare import count_noise
 
 _IN_FEW_OCTAVES = 0.6
 """The share of a widely spread column's values that its fullest octaves hold."""
@@ -50,9 +51,9 @@ def hides_ranges(columns: list[str], plan: PrivacyPlan, fold: Fold) -> bool:
     return _drowns(NumberHistograms(columns), plan, fold)
 
 
-def _drowns(query: SumQuery, plan: PrivacyPlan, fold: Fold) -> bool:
-    if plan.side_counts.get(query.budget_key(), 0) < 2 or not (bounds := query.sensitivity()):
+def _drowns(histogram: SumQuery, plan: PrivacyPlan, fold: Fold) -> bool:
+    # Public bounds spare the first of its two releases, which is the one that finds the magnitude.
+    if plan.side_counts.get(histogram.budget_key(), 0) < 2:
         return False
-    sizes = fold.sizes[fold.cohorts.members]
-    release = plan.side_release(query.budget_key(), *bounds, sizes.mean())
-    return not stands_out(_IN_FEW_OCTAVES * sizes.sum(), release.noise_sd(len(sizes)))
+    rows = fold.sizes[fold.cohorts.members].sum()
+    return not stands_out(_IN_FEW_OCTAVES * rows, count_noise(histogram, plan, fold))

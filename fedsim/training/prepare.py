@@ -12,6 +12,7 @@ from fedsim.clients.centring import centre_table, whiten
 from fedsim.clients.group_sizes import GroupSizes
 from fedsim.clients.private_scaling import LIMIT, private_encoder
 from fedsim.clients.protocol import Clients
+from fedsim.clients.query import SumQuery
 from fedsim.clients.scaling import ColumnRanges, ColumnSummaries, pooled_spellings, scaling_warnings
 from fedsim.clients.target import ClassCounts, TargetHistogram, fit_task, fit_task_privately
 from fedsim.data.cache import data_folder
@@ -20,6 +21,7 @@ from fedsim.data.encoding.table_encoder import Scaled, Stepped, TableEncoder
 from fedsim.data.encoding.table_fitting import ByColumn, TablePreparation, usual_ranges
 from fedsim.models.family import Centring
 from fedsim.privacy.groups import choose_cap
+from fedsim.privacy.plan import PrivacyPlan
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.simulated import SimulatedClients
@@ -95,17 +97,17 @@ def prepare_privately(design: Design, fold: Fold, clients: Clients) -> EncodedFo
     """Fit the encoder, the task and the centring from DP statistics only."""
     dataset, rows = design.dataset, int(fold.sizes.sum())
     encoder = private_encoder(dataset, clients.sum, rows)
-    task = fit_task_privately(dataset.task, clients.sum, rows, target_noise(design, fold))
+    noise = count_noise(TargetHistogram(), design.plan, fold)
+    task = fit_task_privately(dataset.task, clients.sum, rows, noise)
     return _centred(EncodedFold(design, fold, encoder, task), clients, rows)
 
 
-def target_noise(design: Design, fold: Fold) -> float:
-    """Compute the SD of the noise in a count of the target's histogram; 0 if none is released."""
-    if not design.plan.side_counts.get("target"):
+def count_noise(histogram: SumQuery, plan: PrivacyPlan, fold: Fold) -> float:
+    """Compute the SD of the noise in each count of a histogram over all clients; 0 if none is released."""
+    if not plan.side_counts.get(histogram.budget_key()) or not (bounds := histogram.sensitivity()):
         return 0.0
     sizes = fold.sizes[fold.cohorts.members]
-    release = design.plan.side_release("target", *TargetHistogram().sensitivity(), sizes.mean())
-    return release.noise_sd(len(sizes))
+    return plan.side_release(histogram.budget_key(), *bounds, sizes.mean()).noise_sd(len(sizes))
 
 
 def _with_cap(encoded: EncodedFold, clients: Clients) -> EncodedFold:

@@ -44,7 +44,7 @@ class Checks:
         named = self.table.named
         between_sites = list(self._between_sites())
         differing = {doubt.column for doubt in between_sites if isinstance(doubt, Question)}
-        for name, numbers in self._numbers.items():
+        for name, numbers in self._numeric_columns.items():
             if self.table.missing.get(name) != []:  # An empty list says that a column has none.
                 yield from numbers.missing_codes()
             if name not in differing:
@@ -72,7 +72,7 @@ class Checks:
         return list(persons.person_questions(others, identifiers, unnamed, self.rows, self.sites, groups))
 
     @cached_property
-    def _numbers(self) -> dict[str, Numbers]:
+    def _numeric_columns(self) -> dict[str, Numbers]:
         """The outcome, the features and the time column, as far as they hold numbers or dates."""
         named, parsed = self.table.named, {}
         for name in filter(None, (named.target, named.event)):
@@ -111,8 +111,8 @@ class Checks:
             distinct = self.frame[name].nunique()
         elif reading.column and reading.column.kind == "category":
             distinct = len(reading.cells.categories)
-        elif name in self._numbers and not self._numbers[name].is_date:
-            values = self._numbers[name].values
+        elif name in self._numeric_columns and not self._numeric_columns[name].is_date:
+            values = self._numeric_columns[name].values
             distinct = 0 if (values % 1).any() else len(values)
         else:
             return False
@@ -128,7 +128,7 @@ class Checks:
         yield from never_recorded(self.rows, sites, self.site_names)
         coded = named.target if isinstance(self.task, Classification) else named.event
         for name in filter(None, dict.fromkeys((named.target, named.event, *self.rows))):
-            numbers = self._numbers.get(name)
+            numbers = self._numeric_columns.get(name)
             if name == coded:
                 codes: pd.Categorical | None = site_codes.outcome_codes(self.frame[name])
             elif (numbers and numbers.is_date) or self._is_misread(name):
@@ -155,7 +155,7 @@ class Checks:
             yield from questions
 
 
-def unit_questions(stated: Mapping[str, str], declared: Mapping[str, str]) -> Iterator[Question]:
+def stated_unit_questions(stated: Mapping[str, str], declared: Mapping[str, str]) -> Iterator[Question]:
     """Ask about columns whose cells state another unit than `dataset.units` does."""
     for name, unit in declared.items():
         if stated.get(name) and singular(stated[name]) != singular(canonical(unit)):

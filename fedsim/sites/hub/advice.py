@@ -47,14 +47,14 @@ def bounds_advice(design: Design) -> Iterator[str]:
         return
     numbers = [column.name for column in table.unbounded]
     if ranged := numbers + ([task["target"]] if "target" in task and not task["bounds"] else []):
-        hidden = bool(numbers) and hides_ranges(numbers, design.plan, design.folds[0])
-        yield (
+        advice = (
             f"Give ranges for {listed([repr(name) for name in ranged], 12)}, from knowledge and not from "
             f'the rows, as in "dataset.bounds={{{ranged[0]}:[LOW,HIGH]}}". They cost no ε, and let each site '
             "check its units before it approves."
-            + " Without them, noise will hide much of these columns."
-            * hidden
         )
+        if numbers and hides_ranges(numbers, design.plan, design.folds[0]):
+            advice += " Without them, noise will hide much of these columns."
+        yield advice
     if hashed := [c.name for c in table.columns if c.kind == "category" and c.name not in table.public]:
         yield (
             f"List the categories of {listed([repr(name) for name in hashed], 12)} in dataset.bounds, so "
