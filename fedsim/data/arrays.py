@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fedsim.data import limits
 from fedsim.data.dataset import Dataset
-from fedsim.data.doubts import as_warnings
+from fedsim.data.doubts import Question, as_warnings
 from fedsim.data.encoding.bounds import bounds_questions, check_bounds, declared_part
 from fedsim.data.encoding.images import ImageEncoder, image_dataset
 from fedsim.data.encoding.table_fitting import SCHEMA_NOTE, TablePreparation
@@ -22,6 +22,8 @@ from fedsim.data.tables.cells import Column, finite
 from fedsim.data.tables.checks import never_recorded
 from fedsim.data.tables.outcome_guards import outcome_questions
 from fedsim.data.tables.outliers import outlier_warnings
+from fedsim.data.tables.site_units import Magnitude, constant_questions
+from fedsim.data.tables.twins import groups_of_copies, twins_question
 from fedsim.errors import DataError, suggestion
 from fedsim.validation import flag
 
@@ -166,6 +168,9 @@ class Arrays:
         doubts += [*bounds_questions(public, rows), *outcome_questions("y", task, rows, targets)]
         if sites is not None:
             doubts += never_recorded(rows, sites, site_names)
+            doubts += _constant_at_a_site(rows, sites, site_names)
+        if (joined := groups_of_copies(rows, targets, sites, groups)) is not None:
+            doubts.append(twins_question("y", groups, joined))
         far = outlier_warnings({name: rows[name].to_numpy() for name in rows})
         return Dataset(
             name=self.name,
@@ -186,6 +191,18 @@ class Arrays:
         if len(names) != count or len(set(names)) != count:
             raise DataError(f"Arrays needs {count} different names in features, one for each column of x.")
         return names
+
+
+def _constant_at_a_site(rows: pd.DataFrame, sites: np.ndarray, site_names: tuple[str, ...]) -> list[Question]:
+    """Find the columns that have one value throughout a site, and vary elsewhere."""
+    positions = {site: np.flatnonzero(sites == number) for number, site in enumerate(site_names)}
+    questions: list[Question] = []
+    for name in rows:
+        values = rows[name].to_numpy()
+        questions += constant_questions(
+            name, {site: Magnitude.of(values[at]) for site, at in positions.items()}
+        )
+    return questions
 
 
 def _complete(key: str, given: Any) -> pd.Series:

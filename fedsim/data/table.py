@@ -257,9 +257,7 @@ class Table:
         if COPIES in named.confirm:
             doubts.append(Note(ROWS, "Confirmed: equal rows are different patients."))
         elif (joined := groups_of_copies(rows, targets, sites, groups)) is not None:
-            doubts.append(
-                twins_question(target, len(rows) if groups is None else groups.max() + 1, joined.max() + 1)
-            )
+            doubts.append(twins_question(target, groups, joined))
             groups = self._with_copies(groups, joined, doubts)
         times = None if time is None else read_by_itself(frame, time, notation)
         doubts += Checks(

@@ -172,6 +172,18 @@ def test_copies_stay_in_one_fold_and_under_privacy_get_a_question(quick):
     assert load(copies, confirm="copies").groups is None
 
 
+def test_arrays_warn_of_copies_and_of_a_column_that_is_constant_at_a_site():
+    x, y, site = CLEAN[["age", "creatinine", "ef"]].to_numpy(), CLEAN.died.to_numpy(), np.arange(ROWS) % 2
+
+    def warnings(*arrays, **keys):
+        return " ".join(fedsim.Arrays(*arrays, **keys).load(0, None).warnings)
+
+    assert not warnings(x, y, sites=site)
+    assert "400 rows repeat another" in warnings(np.tile(x[:200], (3, 1)), np.tile(y[:200], 3))
+    stuck = np.column_stack([x, np.where(site, 0, x[:, 1] + x[:, 0])])
+    assert "'x3' has one value in every row at 1" in warnings(stuck, y, sites=site)
+
+
 def test_a_labelled_outcome_that_is_unknown_is_asked_about(tmp_path):
     frame, labels = CLEAN.assign(died=CLEAN.died.mask(EVERY_20TH, 9)), {0: "No", 1: "Yes", 9: "Unknown"}
     pyreadstat.write_sav(frame, tmp_path / "table.sav", variable_value_labels={"died": labels})

@@ -36,11 +36,12 @@ def groups_of_copies(
     return copies.astype(np.int64) if groups is None else _joined(groups, copies)
 
 
-def twins_question(target: str, units: int, with_copies_joined: int) -> Question:
-    """Ask about copies, for a study that cannot keep them together by itself."""
+def twins_question(target: str, groups: np.ndarray | None, joined: np.ndarray) -> Question:
+    """Ask about copies, for a study that cannot keep them together. `joined` is from `groups_of_copies`."""
+    repeats = (len(joined) if groups is None else groups.max() + 1) - (joined.max() + 1)
     return Question(
         COPIES,
-        f"{units - with_copies_joined:,} rows repeat another in every feature and in '{target}', more than "
+        f"{repeats:,} rows repeat another in every feature and in '{target}', more than "
         "chance gives. If they are copies, a patient counts several times, and an ε is false.",
         "If so, remove the copies from the file, or name each row's patient with dataset.group_column",
         private=True,
