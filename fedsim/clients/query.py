@@ -129,7 +129,7 @@ class Bounds(NamedTuple):
 
 
 class Released(NamedTuple):
-    """A sum over all clients, and the SD of the noise in each of its numbers."""
+    """A sum over all clients or one, and the SD of the noise in each of its numbers."""
 
     total: np.ndarray
     noise_sd: float
@@ -147,6 +147,8 @@ class SumQuery(Query):
     """
     zeroed: ClassVar[Mapping[str, float]] = {}
     """By mechanism, what zeroing a row can change over what replacing it can. The default, 1, is safe."""
+    by_client: ClassVar[bool] = False
+    """Whether `Clients.each` may ask for it: a client's own sum leaves unmasked, with the whole noise."""
 
     @abstractmethod
     def run(self, local: LocalData, draws: np.random.Generator, /) -> np.ndarray:

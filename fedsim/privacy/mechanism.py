@@ -43,6 +43,10 @@ class Mechanism:
         on_grid = on_grid and on_grid * clip / self.clip
         return replace(self, clip=clip, scale=scale, grid_sensitivity=on_grid, tally=tally)
 
+    def share(self, parts: int) -> Self:
+        """Return this mechanism with one of so many equal parts of a Gaussian noise's variance."""
+        return replace(self, scale=self.scale / math.sqrt(parts))
+
     def factors(self, norms: np.ndarray) -> np.ndarray:
         """Compute the factor that clips a contribution of each norm.
 

@@ -53,6 +53,7 @@ from fedsim.privacy.steps import (
     RequireWithin,
     SecureSum,
     ServerSteps,
+    Sharing,
     SideRelease,
     poisson_schedule,
 )
@@ -100,6 +101,8 @@ class PrivacyPlan:
 
     settings: Privacy
     at_sites: bool = False
+    unconfirmed: int = 0
+    """Under `secagg`, how many real sites add the whole noise, since they have not confirmed the roster."""
     grouped: bool = False
     local_epochs: int = 1
     batch_size: int | None = None
@@ -161,6 +164,11 @@ class PrivacyPlan:
         return max(1, self.settings.colluding)
 
     @property
+    def sharing(self) -> Sharing:
+        """How the clients divide the noise that they add to a sum."""
+        return Sharing(self.known_shares, self.unconfirmed) if self.settings.trust == "secagg" else Sharing()
+
+    @property
     def adaptive(self) -> bool:
         return self.settings.clip == ADAPTIVE and self.multiplier > 0
 
@@ -193,12 +201,9 @@ class PrivacyPlan:
     @property
     def _share(self) -> Mechanism:
         """The mechanism with one client's share of the noise."""
-        whole, trust = self.whole, self.settings.trust
-        if trust == "local" or self.at_sites:
-            return whole
-        if trust == "secagg":
-            return replace(whole, scale=whole.scale / math.sqrt(self.least_replies - self.known_shares))
-        return replace(whole, scale=0.0)
+        if self.settings.trust == "central":
+            return replace(self.whole, scale=0.0)
+        return self.whole.share(self.sharing.parts(self.least_replies))
 
     def for_client(self, rows: int, budget: int) -> "PrivacyPlan":
         """Return the plan of a client with these rows, which may take `budget` turns."""
@@ -297,9 +302,9 @@ class PrivacyPlan:
         scale = self.side_multipliers.get(kind, 0.0) * sensitivity
         noise = Mechanism(name, scale=scale, grid_sensitivity=sensitivity if self.at_sites else None)
         none = Mechanism(name)
-        # These sums do not go through secure aggregation, so only a trusted server may see them bare.
-        trusted = self.settings.trust == "central"
-        return SideRelease(none, noise, standard_size) if trusted else SideRelease(noise, none, standard_size)
+        if self.settings.trust == "central":
+            return SideRelease(none, noise, standard_size)
+        return SideRelease(noise, none, standard_size, self.sharing)
 
     def _side_change(self, kind: str, replaced: bool) -> float:
         """Return a neighbour's effect on a side release, as a share of the bound that its sum declares."""

@@ -1,7 +1,7 @@
 """The steps that a privacy plan hands out. plan.py decides which are taken, and with how much noise."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -285,30 +285,56 @@ class ServerSteps:
 
 
 @dataclass(frozen=True)
+class Sharing:
+    """How the clients of one sum divide its noise among them. By default each adds the whole."""
+
+    known: int | None = None
+    """Where they add shares: how many of those an observer may know. The others add up to the whole."""
+    unconfirmed: int = 0
+    """How many real sites add the whole noise all the same, since they have not confirmed the roster."""
+
+    def parts(self, clients: int) -> int:
+        """Count the equal parts of the noise's variance, of which one of so many `clients` adds one."""
+        return 1 if self.known is None or self.unconfirmed else max(1, clients - self.known)
+
+    def whole_noises(self, clients: int) -> float:
+        """Compute the variance of the noise in the clients' total, as a multiple of the whole noise's."""
+        whole = min(self.unconfirmed, clients)
+        return whole + (clients - whole) / replace(self, unconfirmed=0).parts(clients)
+
+
+@dataclass(frozen=True)
 class SideRelease:
     """A noised sum over all clients' rows, beside training.
 
+    One of the two mechanisms has the whole noise. A client adds the part of it that `sharing` gives.
     With `standard_size` every client counts as that many rows, which bounds a whole client's effect.
     """
 
     client_noise: Mechanism
     server_noise: Mechanism
     standard_size: float | None
+    sharing: Sharing = Sharing()
 
-    def at_client(self, total: np.ndarray, rows: int, draws: np.random.Generator) -> np.ndarray:
-        """Scale a client's sum to the standard size, if there is one, and add the client's noise."""
+    def by_client(self) -> "SideRelease":
+        """Return the release in which each client's own sum leaves, with the whole noise."""
+        whole = self.server_noise if self.server_noise.scale else self.client_noise
+        return SideRelease(whole, Mechanism(whole.name), self.standard_size)
+
+    def at_client(
+        self, total: np.ndarray, rows: int, draws: np.random.Generator, clients: int = 1
+    ) -> np.ndarray:
+        """Scale a client's sum to any standard size, and add its noise as one of so many `clients`."""
         total = np.asarray(total, np.float64)
         if self.standard_size:
             total = total * (self.standard_size / rows)
-        return self.client_noise.noised({"sum": total}, draws)["sum"]
+        return self.client_noise.share(self.sharing.parts(clients)).noised({"sum": total}, draws)["sum"]
 
-    def at_server(
-        self, replies: Sequence[np.ndarray], draws: np.random.Generator
-    ) -> tuple[np.ndarray, float]:
-        """Add up the clients' sums and the server's noise. Returns the total and the SD of its noise."""
-        total = self.server_noise.noised({"sum": np.sum(replies, axis=0)}, draws)
-        return total["sum"], self.noise_sd(len(replies))
+    def at_server(self, total: np.ndarray, draws: np.random.Generator) -> np.ndarray:
+        """Add the server's noise to the total of the clients' sums."""
+        return self.server_noise.noised({"sum": total}, draws)["sum"]
 
     def noise_sd(self, clients: int) -> float:
         """Compute the SD of the noise in the total over this many clients."""
-        return math.hypot(self.server_noise.noise_sd, self.client_noise.noise_sd * clients**0.5)
+        of_clients = self.client_noise.noise_sd * math.sqrt(self.sharing.whole_noises(clients))
+        return math.hypot(self.server_noise.noise_sd, of_clients)

@@ -65,6 +65,7 @@ class SiteRequest:
 
     A `query` has its number in the fold as its place. A `message` has its round, or its query's number, and
     then its number among that round's exchanges. `encoding` is for a query that takes no raw rows.
+    A sum that is asked `by_site` leaves unmasked, with the whole noise.
     """
 
     study: str
@@ -73,6 +74,7 @@ class SiteRequest:
     query: Any = None
     encoding: dict[str, Any] | None = None
     message: FlowerMessage | None = None
+    by_site: bool = False
 
     @property
     def step(self) -> str:

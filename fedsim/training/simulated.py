@@ -84,19 +84,26 @@ class SimulatedClients(Clients):
         reads_tests = query.takes == Takes.ENCODED and not isinstance(query, SumQuery)
         return [client for client, train in enumerate(self._train) if reads_tests or len(train)]
 
-    def _answers(self, query: Query, encoding: EncodedFold | None, number: int, purpose: str) -> list[Any]:
-        answering = partial(answer, query, terms=self.terms, number=number, purpose=purpose)
+    def _answers(
+        self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False
+    ) -> list[Any]:
         held, asked = self.local_data(query, encoding), self._asked(query)
+        terms = replace(self.terms, clients=len(asked), by_client=by_client)
+        answering = partial(answer, query, terms=terms, number=number, purpose=purpose)
         if isinstance(self._engine, LocalEngine):  # In one process nothing need be turned into bytes.
             return [_at_client(answering, held[client], number) for client in asked]
         grid = self._engine.connect([QueryNode(answering, local) for local in held])
         return collect_answers(grid, asked, number)
 
-    def _masked_total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> np.ndarray:
+    def _total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> tuple[np.ndarray, int]:
+        asked = self._asked(query)
+        # Noised shares are added up as they are: the masks that real sites put on them cancel exactly.
+        if not self.terms.plan.masks_exact_sums:
+            return np.sum(self._answers(query, encoding, number, ""), axis=0), len(asked)
         answering = partial(answer, query, terms=self.terms, number=number)
         nodes = [QueryNode(answering, local, masked=True) for local in self.local_data(query, encoding)]
         colluding = self.terms.plan.settings.colluding
-        return masked_total(self._engine.connect(nodes), self._asked(query), number, colluding)
+        return masked_total(self._engine.connect(nodes), asked, number, colluding), len(asked)
 
 
 def _at_client(answering: partial, local: LocalData, number: int) -> Any:

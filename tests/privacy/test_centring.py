@@ -68,7 +68,7 @@ def test_without_noise_the_centring_is_that_of_the_rows():
     assert np.linalg.norm(x - x.mean(axis=0), axis=1).mean() * found.gain == pytest.approx(ROW_NORM, 1e-5)
 
 
-@pytest.mark.parametrize(("trust", "adders"), [("central", 1), ("local", 4), ("secagg", 4)])
+@pytest.mark.parametrize(("trust", "adders"), [("central", 1), ("local", 4), ("secagg", 4 / 3)])
 def test_the_releases_have_the_noise_that_epsilon_is_charged_for(quick, monkeypatch, trust, adders):
     frame = patients(300).assign(
         **{f"c{each}": np.resize([*"xyz"[: 2 + each % 2]], 300) for each in range(60)}

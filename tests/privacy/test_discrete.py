@@ -17,7 +17,9 @@ DRAWS = 400_000
 
 def site_plan(**privacy):
     settings = Privacy(**{"mechanism": "gaussian", "epsilon": 1, "clip": 1, "half_weight": 0, **privacy})
-    plan = PrivacyPlan(settings=settings, at_sites=True, least_replies=4, side={"target": SideBudget(1, 0.2)})
+    plan = PrivacyPlan(
+        settings=settings, at_sites=True, unconfirmed=4, least_replies=4, side={"target": SideBudget(1, 0.2)}
+    )
     return calibrated(plan, [(100, 10)])
 
 
@@ -87,5 +89,5 @@ def test_a_site_adds_the_whole_noise_under_secure_aggregation():
     plan = site_plan(trust="secagg")
     [add_noise] = plan.steps(100, 4)[0].transforms
     assert add_noise.mechanism.scale == 2 * plan.multiplier
-    [share] = PrivacyPlan(**vars(plan) | {"at_sites": False}).steps(100, 4)[0].transforms
+    [share] = PrivacyPlan(**vars(plan) | {"unconfirmed": 0}).steps(100, 4)[0].transforms
     assert share.mechanism.scale == pytest.approx(2 * plan.multiplier / math.sqrt(3))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -10,6 +11,11 @@ from torch import nn
 
 from fedsim import Arrays, Explain, Privacy
 from fedsim.clients.protocol import Clients
+from fedsim.clients.query import Bounds, SumQuery
+from fedsim.federation.flower.grids import LocalEngine
+from fedsim.privacy.steps import BudgetSpent
+from fedsim.study.run import prepare
+from fedsim.training.simulated import SimulatedClients
 
 CLIENTS = 2
 SETUPS = pytest.mark.parametrize(
@@ -38,7 +44,7 @@ def promised(run, kind, rows, l2, l1):
     scale = privacy["side_releases"][kind]["noise_multiplier"] * (l2 if gaussian else l1)
     if privacy["unit"] == "client":
         scale *= rows / CLIENTS
-    draws = 1 if privacy["trust"] == "central" else CLIENTS
+    draws = {"central": 1, "local": CLIENTS, "secagg": CLIENTS / (CLIENTS - 1)}[privacy["trust"]]
     if gaussian:
         return scale * math.sqrt(draws), stats.halfnorm(scale=scale * math.sqrt(draws)).cdf
     if draws == 1:
@@ -96,6 +102,32 @@ def test_the_stored_scaling_comes_from_the_noised_histogram(study, trust):
     sd, _ = promised(run, "statistics", rows, l2=math.sqrt(2 * columns), l1=2 * columns)
     # Each bin's noise moves the mean by its distance from the middle, over the rows.
     assert np.sqrt(np.mean(errors**2)) == pytest.approx(sd * math.sqrt(bins / 12) / rows, rel=0.25)
+
+
+@pytest.mark.parametrize(("trust", "whole_noises"), [("local", 4), ("central", 1), ("secagg", 4 / 3)])
+def test_a_total_has_its_noise_once_and_each_clients_own_sum_has_the_whole(quick, trust, whole_noises):
+    @dataclass(frozen=True)
+    class Rows(SumQuery):
+        name, by_client = "statistics", True
+
+        def run(self, local, draws):
+            return np.full(20_000, len(local.train))
+
+        def sensitivity(self):
+            return Bounds(1, 1)
+
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    privacy = Privacy(epsilon=3, trust=trust)
+    design = prepare(quick(dataset=Arrays(x, x[:, 0] > 0), clients=4, privacy=privacy, alone=False)).design
+    fold, whole = design.folds[0], design.plan.side_multipliers["statistics"]
+    clients = SimulatedClients.of_fold(design, fold, LocalEngine())
+    total, each = clients.sum(Rows()), clients.each(Rows())
+    assert total.noise_sd == pytest.approx(whole * math.sqrt(whole_noises))
+    assert [own.noise_sd for own in each] == [whole] * 4
+    for released, rows in zip([total, *each], [fold.sizes.sum(), *fold.sizes], strict=True):
+        assert np.sqrt(np.mean((released.total - rows) ** 2)) == pytest.approx(released.noise_sd, rel=0.02)
+    with pytest.raises(BudgetSpent, match="sum 3"):
+        clients.each(Rows())
 
 
 class Blind(nn.Linear):

@@ -83,7 +83,7 @@ def count_of_the_old(monkeypatch):
     @listed_query
     @dataclass(frozen=True)
     class OldPatients(SumQuery):
-        name, when = "old patients", When.ANALYSING
+        name, when, by_client = "old patients", When.ANALYSING, True
         shares: ClassVar = {"gaussian": 0.3, "laplace": 0.1}
 
         def run(self, local, draws):
@@ -94,7 +94,7 @@ def count_of_the_old(monkeypatch):
 
         @classmethod
         def allowance(cls, scope):
-            return 1
+            return 2
 
         @classmethod
         def disclosure(cls, scope):
@@ -105,6 +105,10 @@ def count_of_the_old(monkeypatch):
         def add_fold(self, trained):
             total, noise_sd = trained.clients.sum(OldPatients())
             self.results.tables["old.csv"].append(pd.DataFrame({"count": total, "noise_sd": noise_sd}))
+            by_site = [(own.total[0], own.noise_sd) for own in trained.clients.each(OldPatients())]
+            self.results.tables["old_by_site.csv"].append(
+                pd.DataFrame(by_site, columns=["count", "noise_sd"])
+            )
 
     yield
     del QUERIES[OldPatients.name]
@@ -124,11 +128,13 @@ def test_a_statistic_in_one_file_runs_everywhere(
     table, trained = pd.read_csv(sites.root / "all.csv"), simulated.table("assignments").split == "train"
     for run, true in ((real, at_sites), (simulated, (table.age[trained.to_numpy()] >= 60).sum())):
         [(count, noise_sd)] = pd.read_csv(run.folder / "old.csv").to_numpy()
+        by_site = pd.read_csv(run.folder / "old_by_site.csv")
         if not noised:
-            assert (count, noise_sd) == (true, 0)
+            assert (count, noise_sd, len(by_site), by_site["count"].sum()) == (true, 0, 3, true)
             continue
         paid = run.privacy["side_releases"]["old patients"]
-        assert paid["count"] == 1 and run.privacy["epsilon_spent"] <= 3
+        assert paid["count"] == 2 and run.privacy["epsilon_spent"] <= 3
+        assert by_site.noise_sd.tolist() == pytest.approx([paid["noise_multiplier"]] * 3, rel=0.01)
         assert noise_sd == pytest.approx(paid["noise_multiplier"] * 3**0.5, rel=0.01)
         assert 0 < abs(count - true) < 5 * noise_sd
 

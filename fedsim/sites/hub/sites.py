@@ -39,9 +39,11 @@ class Sites:
         self.study_file, self._carry, self._wait = study_file, carry, wait
         self._last_silent: list[int] = []
 
-    def ask(self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None) -> list[Any]:
+    def ask(
+        self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None, by_site: bool = False
+    ) -> list[Any]:
         """Collect all sites' answers to a query."""
-        request = SiteRequest(self.study_file.digest, fold, [number], query, encoding)
+        request = SiteRequest(self.study_file.digest, fold, [number], query, encoding, by_site=by_site)
         return list(self._send(dict.fromkeys(range(len(self.study_file.sites)), request)).values())
 
     def engine(self, fold: int, query: Query | None = None, encoding: Any = None) -> RelayEngine:
@@ -89,16 +91,20 @@ class SiteClients(Clients):
         self._sites, self._all = sites, range(design.experiment.clients)
         self._sizes = fold.sizes.tolist()
 
-    def _answers(self, query: Query, encoding: EncodedFold | None, number: int, purpose: str) -> list[Any]:
-        answers = self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding))
+    def _answers(
+        self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False
+    ) -> list[Any]:
+        answers = self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding), by_client)
         if isinstance(query, NumberHistograms | TargetHistogram) and self._fold == 0:
             noise = self.terms.release(query, number).client_noise.noise_sd
             compare_histograms(self._sites.study_file, query, answers, noise, self._sizes)
         return answers
 
-    def _masked_total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> np.ndarray:
+    def _total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> tuple[np.ndarray, int]:
+        if not self.terms.plan.masks_exact_sums:
+            return np.sum(self._answers(query, encoding, number, ""), axis=0), len(self._all)
         grid = self._sites.engine(self._fold, query, encoding and preparation_of(encoding)).connect(())
-        return masked_total(grid, self._all, number, self.terms.plan.settings.colluding)
+        return masked_total(grid, self._all, number, self.terms.plan.settings.colluding), len(self._all)
 
 
 def _meaning(code: Any) -> str:

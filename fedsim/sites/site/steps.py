@@ -70,12 +70,14 @@ class Steps:
         number, *exchange = request.place
         _require(1 <= number <= kind.allowance(self._scopes[request.fold]))
         _require(not self.review.noised or is_sum or query.public)
-        masked = is_sum and design.plan.masks_exact_sums
+        _require(not request.by_site or (isinstance(query, SumQuery) and query.by_client))
+        masked = is_sum and design.plan.masks_exact_sums and not request.by_site
         _require(len(exchange) == masked and all(1 <= stage <= _MASKING_EXCHANGES for stage in exchange))
         if query.takes == Takes.SITE:
             return query.run(self, np.random.default_rng(0))
         # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
-        answering = partial(answer, query, terms=Terms(design.plan, self._fold.sizes.mean()), number=number)
+        terms = Terms(design.plan, self._fold.sizes.mean(), design.experiment.clients, request.by_site)
+        answering = partial(answer, query, terms=terms, number=number)
         site_data = self._data_for(query, request.encoding)
         if masked:
             return self._relay(
