@@ -47,6 +47,8 @@ def assignments(design: Design, fold: Fold) -> pd.DataFrame:
         **dataset.task.target_columns(dataset.targets),
     }
     columns |= {f"{SUBGROUP}{name}": subgroups for name, subgroups in dataset.subgroups.items()}
+    if dataset.sites is not None:
+        columns["site"] = dataset.sites
     table = pd.DataFrame(columns if dataset.groups is None else {**columns, "group": dataset.groups})
     return table[fold.splits != UNUSED]
 

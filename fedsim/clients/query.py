@@ -15,7 +15,7 @@ import numpy as np
 from fedsim.clients.local_data import LocalData
 from fedsim.data.dataset import Dataset
 from fedsim.models.family import Family
-from fedsim.privacy.plan import SideBudget
+from fedsim.privacy.plan import Over, SideBudget
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class, learns_from_sums
 from fedsim.store.records import storable
@@ -136,14 +136,17 @@ class Released(NamedTuple):
 
 
 class SumQuery(Query):
-    """A sum over a client's training rows. Under an ε it leaves with noise, and its allowance is paid for."""
+    """A sum over a client's rows. Under an ε it leaves with noise, and its allowance is paid for."""
 
+    over: ClassVar[Over] = Over.TRAINING
+    """The rows that it is over. It finds them in `LocalData.train`, whichever they are."""
     budget_name: ClassVar[str] = ""
     """The name under which privacy.json lists its cost, if not its own."""
     shares: ClassVar[Mapping[str, float]] = {}
     """By mechanism, the ε that its releases would spend by themselves, as a share of the study's.
 
-    Gaussian shares add up in squares. A sum that has none is for studies without privacy.
+    Gaussian shares add up in squares. A sum that has none is for studies without privacy. The sums over test
+    rows divide those rows' whole ε in the proportions of their shares.
     """
     zeroed: ClassVar[Mapping[str, float]] = {}
     """By mechanism, what zeroing a row can change over what replacing it can. The default, 1, is safe."""
@@ -165,6 +168,11 @@ class SumQuery(Query):
     def budget_key(cls) -> str:
         """Return the name under which the privacy plan pays for this sum."""
         return cls.budget_name or cls.name
+
+
+def rows_of(query: Query) -> Over:
+    """Say which of a client's rows a query finds in `LocalData.train`."""
+    return query.over if isinstance(query, SumQuery) else Over.TRAINING
 
 
 HISTOGRAM_ZEROED = {"gaussian": 0.5**0.5, "laplace": 0.5}
@@ -202,5 +210,5 @@ def side_budgets(scope: Scope) -> dict[str, SideBudget]:
             if key in budgets:
                 count += budgets[key].count
             share, zeroed = query.shares[mechanism], query.zeroed.get(mechanism, 1.0)
-            budgets[key] = SideBudget(count, share, zeroed, query.disclosure(scope))
+            budgets[key] = SideBudget(count, share, zeroed, query.disclosure(scope), query.over)
     return budgets

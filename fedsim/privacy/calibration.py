@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.plan import Over, PrivacyPlan
 
 Client = tuple[int, int]
 """Its rows, and the turns that it may take."""
+_SLACK = 1e-6
+"""Of a budget, left unspent so that rounding cannot take ε over it."""
 
 
 def calibrated(plan: PrivacyPlan, sizes_and_turns: Iterable[Client]) -> PrivacyPlan:
@@ -32,6 +34,9 @@ def calibrated(plan: PrivacyPlan, sizes_and_turns: Iterable[Client]) -> PrivacyP
         plan = _with_shared_multiplier(
             _with_side_noise(plan, settings.epsilon), likely_worst_first, settings.epsilon
         )
+    if any(budget.over == Over.TEST for budget in plan.side.values()):
+        in_training = (plan.for_client(*client).epsilon(*client) for client in likely_worst_first)
+        plan = _with_test_noise(plan, settings.epsilon or max(in_training))
     return replace(plan, count_error=_count_error(plan, clients)) if plan.adaptive else plan
 
 
@@ -41,12 +46,38 @@ def _with_side_noise(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
 
     name, multipliers = plan.settings.mechanism, {}
     for kind, count in plan.side_counts.items():
+        if plan.side[kind].over == Over.TEST:
+            continue
         share = plan.side[kind].share * epsilon
         if name == "gaussian":
             multipliers[kind] = accounting.rough_multiplier(name, share, plan.settings.delta, count, 1)
         else:
             multipliers[kind] = count / share
     return replace(plan, side_multipliers=multipliers)
+
+
+def _with_test_noise(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
+    """Share out, among the sums over test rows, what the sums over all rows leave of `epsilon`.
+
+    A release costs 1 / multiplier of a Laplace ε, and the square of that of a Gaussian budget.
+    """
+    from fedsim.privacy import accounting
+
+    name = plan.settings.mechanism
+    power, whole = 1, epsilon
+    if name == "gaussian":
+        power, whole = 2, accounting.rough_multiplier(name, epsilon, plan.settings.delta, 1, 1) ** -2
+    left = whole * (1 - _SLACK) - sum(
+        plan.side[kind].count / multiplier**power
+        for kind, multiplier in plan.side_multipliers.items()
+        if plan.side[kind].over == Over.ALL
+    )
+    tests = {kind: budget for kind, budget in plan.side.items() if budget.over == Over.TEST}
+    unit = left / sum(budget.share**power for budget in tests.values())
+    multipliers = {
+        kind: (budget.count / unit) ** (1 / power) / budget.share for kind, budget in tests.items()
+    }
+    return replace(plan, side_multipliers=plan.side_multipliers | multipliers)
 
 
 def _spend(plan: PrivacyPlan, client: Client, multiplier: float) -> float:

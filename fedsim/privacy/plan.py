@@ -23,6 +23,10 @@ With `clip=adaptive` each clipped vector has one more coordinate, +wC if it lay 
 is summed and noised like the others. Its norm is then at most C * |(1, w)|, and S grows by as much. The next
 round's C follows from that noised count alone, so the accounting stays as it is.
 
+In a fold a record either trains or is tested, so the sums over test rows have an ε of their own, and the fold
+costs the larger of the two. A sum over all rows is charged to both. That holds only if no value has a part in
+the split: a real site draws it from its secret (sites/site/review.py), and a simulation takes it as public.
+
 calibration.py finds the z that spends a budget.
 
 Clients and the server take the steps that they are handed. Five guards elsewhere hold what this file assumes:
@@ -36,6 +40,8 @@ Clients and the server take the steps that they are handed. Five guards elsewher
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import TYPE_CHECKING
 
 from fedsim.errors import SettingsError
 from fedsim.privacy.digits import LARGEST_DIGIT, MeanOfDigits, ToDigits
@@ -59,6 +65,9 @@ from fedsim.privacy.steps import (
 )
 from fedsim.validation import is_auto
 
+if TYPE_CHECKING:
+    from fedsim.privacy.accounting import Releases
+
 _FIRST_CLIP = 1.0
 _COUNT_WEIGHTS = {"gaussian": 1 / 3, "laplace": 1 / 9}  # A tenth of each step's budget, in squares or not.
 _FOLLOWING_RATE = 0.5
@@ -69,6 +78,14 @@ _SUM_IS_SEALED = "it is a sum of clipped gradients, and a change would void the 
 _SHARE_IS_SEALED = "it holds a share of the noise, which must reach the secure sum as it is"
 
 
+class Over(Enum):
+    """The rows of a fold that a sum is over."""
+
+    TRAINING = "training"
+    TEST = "test"
+    ALL = "all"
+
+
 @dataclass(frozen=True)
 class SideBudget:
     """The noised sums of one kind that a fold makes beside training, as a `SumQuery` describes them."""
@@ -77,6 +94,7 @@ class SideBudget:
     share: float
     zeroed: float = 1.0
     words: str = ""
+    over: Over = Over.TRAINING
 
 
 def client_sampling(settings: Privacy, sampling: str) -> str:
@@ -325,24 +343,39 @@ class PrivacyPlan:
         return self.whole.noise_sd / self.clip * math.sqrt(whole_noises / count) / (rate * sum(sizes))
 
     def epsilon(self, rows: int, turns: int, replaced: bool | None = None) -> float:
-        """Compute the ε that a client with `rows` records has spent after `turns`.
+        """Compute the ε that a client with `rows` training records has spent after `turns`.
 
         `replaced` asks what the same noise gives for neighbours that replace a row, or that zero it.
         """
+        return max(self.epsilons(rows, turns, replaced).values())
+
+    def epsilons(self, rows: int, turns: int, replaced: bool | None = None) -> dict[Over, float]:
+        """Compute the ε of a training record, and that of a test record."""
+        if not self.adds_noise:
+            return dict.fromkeys((Over.TRAINING, Over.TEST), math.inf)
+        from fedsim.privacy.accounting import epsilon_spent
+
+        replaced = self.replace_one if replaced is None else replaced
+        return {
+            part: epsilon_spent(self.settings.mechanism, releases, self.settings.delta, replaced)
+            for part, releases in self.releases(rows, turns, replaced).items()
+        }
+
+    def releases(self, rows: int, turns: int, replaced: bool) -> "dict[Over, tuple[Releases, ...]]":
+        """List the noised sums of a fold that hold a training record, and those that hold a test record."""
         if self.client_multipliers:
             raise ValueError("The clients' noise differs: ask the plan that for_client gives.")
-        if not self.adds_noise:
-            return math.inf
-        from fedsim.privacy.accounting import Releases, epsilon_spent
+        from fedsim.privacy.accounting import Releases
 
-        rate, count = self.noisy_steps(rows, turns)
-        planned = self.replace_one
-        replaced = planned if replaced is None else replaced
-        releases = [Releases(self.multiplier * (2 if planned else 1) / (2 if replaced else 1), count, rate)]
+        (rate, count), planned = self.noisy_steps(rows, turns), self.replace_one
+        steps = Releases(self.multiplier * (2 if planned else 1) / (2 if replaced else 1), count, rate)
+        by_part = {Over.TRAINING: [steps], Over.TEST: []}
         for kind, multiplier in self.side_multipliers.items():
             ratio = self._side_change(kind, planned) / self._side_change(kind, replaced)
-            releases.append(Releases(multiplier * ratio, self.side_counts[kind]))
-        return epsilon_spent(self.settings.mechanism, tuple(releases), self.settings.delta, replaced)
+            for part, releases in by_part.items():
+                if self.side[kind].over in (part, Over.ALL):
+                    releases.append(Releases(multiplier * ratio, self.side_counts[kind]))
+        return {part: tuple(releases) for part, releases in by_part.items()}
 
     def without_noise(self) -> "PrivacyPlan":
         """Return the same protocol at ε = inf."""

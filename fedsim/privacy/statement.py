@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.plan import Over, PrivacyPlan
 
 SEEDED = (
     "This run protects nothing: its noise comes from the seed, so anyone can draw it again and take it out. "
@@ -45,7 +45,7 @@ def privacy_record(
             "epsilon_requested",
             "epsilon_spent",
         )
-        empty += ("epsilon_replace_one", "epsilon_zero_out")
+        empty += ("epsilon_replace_one", "epsilon_zero_out", "epsilon_test_rows")
         statement = ["This run has no differential privacy."]
         if settings.trust == "secagg":
             statement.append(_MASKED)
@@ -69,6 +69,7 @@ def privacy_record(
         key: max(client_plan.epsilon(rows, turns, replaced=replaced) for client_plan, rows, turns in clients)
         for key, replaced in (("epsilon_replace_one", True), ("epsilon_zero_out", False))
     }
+    of_test_rows = max(client_plan.epsilons(rows, turns)[Over.TEST] for client_plan, rows, turns in clients)
     group = None
     if plan.grouped:
         group = {"rows": largest_group, "epsilon": spent, "delta": settings.delta}
@@ -83,6 +84,7 @@ def privacy_record(
         "epsilon_requested": settings.epsilon,
         "epsilon_spent": spent,
         **by_relation,
+        "epsilon_test_rows": of_test_rows if _sums_over_test_rows(plan) else None,
         "noise_multiplier": plan.multiplier,
         "clip": settings.clip if plan.multiplier else math.inf,
         "accounting": settings.accounting,
@@ -90,6 +92,7 @@ def privacy_record(
         "client_sampling_rate": plan.client_rate,
         "side_releases": {
             kind: {"count": plan.side_counts[kind], "noise_multiplier": multiplier}
+            | {"rows": plan.side[kind].over.value}
             for kind, multiplier in plan.side_multipliers.items()
         },
         "group": group,
@@ -97,6 +100,11 @@ def privacy_record(
         "not_covered": [*uncovered, *_uncovered_by_plan(plan)],
         "ledger": entries,
     }
+
+
+def _sums_over_test_rows(plan: PrivacyPlan) -> list[str]:
+    """List the kinds of noised sum that hold test rows."""
+    return [kind for kind in plan.side_multipliers if plan.side[kind].over != Over.TRAINING]
 
 
 def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
@@ -112,7 +120,8 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         who = f"Each group, such as a patient, is protected with all its rows: replacing them with {other}"
     elif plan.by_record:
         other = "any other" if plan.replace_one else "a blank one, which adds nothing to any sum,"
-        who = f"Each training row is protected: replacing one row with {other}"
+        rows = "row" if _sums_over_test_rows(plan) else "training row"
+        who = f"Each {rows} is protected: replacing one row with {other}"
     elif plan.replace_one:
         who = "Each client's whole data set is protected: replacing it with any other"
     else:
@@ -164,6 +173,11 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
     if plan.client_multipliers:
         sentences.append("Each client adds just the noise that its own batches and turns need.")
     sentences += [f"That ε includes, with noise, {plan.side[kind].words}." for kind in plan.side_multipliers]
+    if _sums_over_test_rows(plan):
+        sentences.append(
+            "In a fold a record either trains or is tested, so the training rows and the test rows each have "
+            "the whole ε. A sum over all rows is charged to both."
+        )
     if plan.client_rate < 1:
         sentences.append(
             f"Each client joins a round with chance {plan.client_rate:g}, and ε relies on those draws "

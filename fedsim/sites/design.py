@@ -4,7 +4,7 @@ Both then use the simulator's encoders, privacy plan, clients and server as they
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from fedsim.data.tables.cells import Column
 from fedsim.data.tables.missing_codes import codes_by_column
 from fedsim.federation.sampling import Cohorts
 from fedsim.privacy.groups import Records, RowCap
+from fedsim.privacy.plan import Over
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import Resolved, resolve
@@ -56,10 +57,10 @@ class DeclaredFold(Fold):
     """`splits` and `owners` are of this party's rows. Of the others' it has only `declared` sizes."""
 
     declared: Sequence[int] = field(kw_only=True)
-    own_records: Records | None = field(default=None, kw_only=True)
+    own_records: Mapping[Over, Records] = field(default_factory=dict, kw_only=True)
 
-    def records(self, client: int) -> Records | None:
-        return self.own_records
+    def records(self, client: int, over: Over = Over.TRAINING) -> Records | None:
+        return self.own_records.get(over)
 
     @property
     def sizes(self) -> np.ndarray:  # type: ignore[override]

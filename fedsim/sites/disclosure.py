@@ -96,6 +96,8 @@ def privacy_at_sites(design: Design, ledger: Sequence[dict[str, Any]]) -> dict[s
     record = privacy_record(design.plan, ledger, None, list(_uncovered(design)))
     if (folds := len(design.folds)) > 1 and math.isfinite(record["epsilon_spent"] or math.inf):
         record |= {key: folds * record[key] for key in _EPSILONS}
+        if record["epsilon_test_rows"]:
+            record["epsilon_test_rows"] *= folds
         if group := record["group"]:
             record["group"] = group | {key: folds * group[key] for key in ("epsilon", "delta")}
         record["statement"].insert(

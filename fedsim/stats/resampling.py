@@ -45,6 +45,8 @@ class Predictions:
 
     Of numbers, there are only `labels` and `predicted`. Of survival, `labels` are the times, `risks` those of
     an event by each of the `curve_times` of the `horizon`, and `predicted` the last of them.
+
+    `sites` has each row's real site, where the data have any. It is never a made-up client.
     """
 
     units: np.ndarray
@@ -58,6 +60,7 @@ class Predictions:
     events: np.ndarray | None = None
     risks: np.ndarray | None = None
     horizon: float = math.nan
+    sites: np.ndarray | None = None
 
     @property
     def task(self) -> str:

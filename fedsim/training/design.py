@@ -18,7 +18,7 @@ from fedsim.models.family import Centring
 from fedsim.partition.partitioner import partition_rows
 from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.groups import Records
-from fedsim.privacy.plan import PrivacyPlan, client_sampling
+from fedsim.privacy.plan import Over, PrivacyPlan, client_sampling
 from fedsim.privacy.secret import derived_key
 from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
@@ -56,11 +56,16 @@ class Fold:
         train = self.positions(TRAIN)
         return train if self.groups is None else train[np.unique(self.groups[train], return_index=True)[1]]
 
-    def records(self, client: int) -> Records | None:
-        """Return a client's training records. None where they are just its rows."""
+    def summed(self, over: Over, client: int | None = None) -> np.ndarray:
+        """Return the positions of the rows that a sum is over: all clients', or one client's."""
+        splits = {Over.TRAINING: (TRAIN,), Over.TEST: (TEST,), Over.ALL: (TRAIN, TEST)}[over]
+        return np.sort(np.concatenate([self.positions(split, client) for split in splits]))
+
+    def records(self, client: int, over: Over = Over.TRAINING) -> Records | None:
+        """Return the records of a client that a sum is over. None where they are just its rows."""
         if self.groups is None:
             return None
-        groups, of_rows = np.unique(self.groups[self.positions(TRAIN, client)], return_inverse=True)
+        groups, of_rows = np.unique(self.groups[self.summed(over, client)], return_inverse=True)
         return Records(of_rows, len(groups))
 
     def with_one_row_a_record(self) -> "Fold":

@@ -9,11 +9,11 @@ import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.protocol import Clients, Terms, answer
-from fedsim.clients.query import Query, SumQuery, Takes
+from fedsim.clients.query import Query, SumQuery, Takes, rows_of
 from fedsim.data.encoding.scaling import FEWEST_VALUES
 from fedsim.federation.flower.grids import Engine, LocalEngine
 from fedsim.federation.flower.query_app import QueryNode, collect_answers, masked_total
-from fedsim.privacy.plan import WITHOUT_PRIVACY, PrivacyPlan
+from fedsim.privacy.plan import WITHOUT_PRIVACY, Over, PrivacyPlan
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold, local_data
 from fedsim.types import TEST, TRAIN
@@ -38,7 +38,7 @@ class SimulatedClients(Clients):
         super().__init__(Terms(plan, mean_size), fold.index, design.noise_seed(design.experiment.seed, plan))
         self._design, self._design_fold, self._engine = design, fold, engine
         self._train, self._test = train, test
-        self._cached: tuple[Any, ...] = (None, None, None, [])
+        self._cached: tuple[Any, ...] = (None, None, [])
 
     @classmethod
     def of_fold(cls, design: Design, fold: Fold, engine: Engine) -> "SimulatedClients":
@@ -69,20 +69,27 @@ class SimulatedClients(Clients):
 
     def local_data(self, query: Query, encoding: EncodedFold | None) -> list[LocalData]:
         """Return each client's rows as the query takes them. Only a sum's draws come from the secret."""
-        is_sum = isinstance(query, SumQuery)
-        if self._cached[0] is not encoding or self._cached[1:3] != (query.takes, is_sum):
+        is_sum, over = isinstance(query, SumQuery), rows_of(query)
+        if self._cached[0] is not encoding or self._cached[1] != (query.takes, is_sum, over):
             seed = self._secret if is_sum else self._design.experiment.seed
-            parts = dict(enumerate(zip(self._train, self._test, strict=True)))
+            parts = dict(enumerate(zip(self._rows(over), self._test, strict=True)))
             held = local_data(self._design, self._design_fold, encoding, query.takes, parts, seed)
             if is_sum and self.terms.plan.enabled:
-                held = [replace(local, records=self._design_fold.records(local.client)) for local in held]
-            self._cached = (encoding, query.takes, is_sum, held)
-        return list(self._cached[3])
+                records = self._design_fold.records
+                held = [replace(local, records=records(local.client, over)) for local in held]
+            self._cached = (encoding, (query.takes, is_sum, over), held)
+        return list(self._cached[2])
+
+    def _rows(self, over: Over) -> Sequence[np.ndarray]:
+        """List, for each client, the positions of the rows that a sum is over."""
+        if over == Over.ALL:
+            return [np.union1d(train, test) for train, test in zip(self._train, self._test, strict=True)]
+        return self._test if over == Over.TEST else self._train
 
     def _asked(self, query: Query) -> list[int]:
         """List the clients that have rows for this query."""
         reads_tests = query.takes == Takes.ENCODED and not isinstance(query, SumQuery)
-        return [client for client, train in enumerate(self._train) if reads_tests or len(train)]
+        return [client for client, rows in enumerate(self._rows(rows_of(query))) if reads_tests or len(rows)]
 
     def _answers(
         self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False

@@ -8,7 +8,7 @@ from fedsim import Privacy
 from fedsim.federation.sampling import Cohorts
 from fedsim.privacy.accounting import Releases, epsilon_spent
 from fedsim.privacy.calibration import calibrated
-from fedsim.privacy.plan import PrivacyPlan, SideBudget
+from fedsim.privacy.plan import Over, PrivacyPlan, SideBudget
 from fedsim.privacy.steps import AddNoise
 
 DELTA = 1e-5
@@ -186,3 +186,19 @@ def test_a_fifth_in_turn_gives_each_client_twenty_turns():
 def test_laplace_noise_too_faint_for_the_accountant_gets_the_sum_of_the_releases(rate):
     spent = epsilon_spent("laplace", (Releases(0.001, 60, rate),), 1e-5, True)
     assert spent == pytest.approx(60 * (1000 + math.log(rate)))
+
+
+@pytest.mark.parametrize("mechanism", ["gaussian", "laplace"])
+def test_test_rows_have_an_epsilon_of_their_own_and_a_sum_over_all_rows_is_charged_to_both(mechanism):
+    table = {"table": SideBudget(1, 0.4, over=Over.ALL)}
+    tests = {"scores": SideBudget(1, 3, over=Over.TEST), "range": SideBudget(2, 1, over=Over.TEST)}
+    plan, untested = (plan_for(epsilon=2, mechanism=mechanism, side=side) for side in (table | tests, table))
+    assert plan.multiplier == untested.multiplier > plan_for(epsilon=2, mechanism=mechanism).multiplier
+    power = 2 if mechanism == "gaussian" else 1
+    costs = {kind: plan.side_counts[kind] / each**power for kind, each in plan.side_multipliers.items()}
+    assert costs["scores"] == pytest.approx(3**power * costs["range"])
+    if mechanism == "gaussian":
+        assert gaussian_delta(math.sqrt(sum(costs.values())), 2) == pytest.approx(DELTA, rel=1e-3)
+    else:
+        assert sum(costs.values()) == pytest.approx(2, rel=1e-4)
+    assert 1.99 < min(plan.epsilons(600, 20).values()) <= plan.epsilon(600, 20) <= 2

@@ -83,6 +83,9 @@ class TestedRows:
         )
         self._labels = tested["label"].to_numpy()
         self._units = tested["group"].to_numpy() if "group" in tested.column_names else self._ids
+        self.sites = tested["site"].to_numpy() if "site" in tested.column_names else None
+        if self.sites is None and run.summary["settings"]["partition"]["name"] == "natural":
+            self.sites = self._clients  # An earlier release stored no `site`.
         self.subgroups: dict[str, pd.Categorical] = {
             name.removeprefix(SUBGROUP): tested[name].to_pandas().array
             for name in tested.column_names
@@ -96,6 +99,8 @@ class TestedRows:
         stored = _read(self._run, "predictions", model=model.label)
         at = np.searchsorted(self._ids, stored["row_id"].to_numpy())
         rows = self._rows(stored, self._units[at], self._labels[at])
+        if self.sites is not None:
+            rows = replace(rows, sites=self.sites[at])
         folds, clients = (
             self._folds[at],
             (self._clients if column is None else self.subgroups[column].codes)[at],

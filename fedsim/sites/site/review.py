@@ -16,7 +16,7 @@ from fedsim.data.tables.cells import Column
 from fedsim.data.tables.repairs import for_site
 from fedsim.errors import FedsimError
 from fedsim.privacy.groups import Records
-from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.plan import Over, PrivacyPlan
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class
 from fedsim.sites.description import SiteRows, units_of
@@ -224,20 +224,27 @@ def own_folds(
     Under noise no value has a part in that, and the draw is the `secret`'s. A public draw of places would not
     do: in a sorted file, one patient's values can move the others to other places.
     """
-    parts: list[tuple[np.ndarray, Records | None]] = []
+    parts: list[tuple[np.ndarray, dict[Over, Records]]] = []
     if experiment.privacy.noisy:
         for of_records in split_by_position(dataset.size, experiment.folds, secret or experiment.seed):
-            splits, trains = of_records[dataset.records], of_records == TRAIN
-            numbers = np.cumsum(trains) - 1
-            parts.append((splits, Records(numbers[dataset.records[splits == TRAIN]], int(trains.sum()))))
+            parts.append((of_records[dataset.records], _records_by_part(dataset, of_records == TRAIN)))
     else:
         parts = [
-            (splits, None) for splits in split_own_rows(dataset, client, experiment.folds, experiment.seed)
+            (splits, {}) for splits in split_own_rows(dataset, client, experiment.folds, experiment.seed)
         ]
     folds: list[Fold] = []
     for index, (splits, records) in enumerate(parts):
-        size = records.count if records else int(np.sum(splits == TRAIN))
+        size = records[Over.TRAINING].count if records else int(np.sum(splits == TRAIN))
         # The site's noise needs no other site's size, so none that a hub could make up has a part in it.
         fold = declared_fold(experiment, index, [size] * experiment.clients)
         folds.append(replace(fold, splits=splits, owners=np.full(len(splits), client), own_records=records))
     return folds
+
+
+def _records_by_part(dataset: SiteRows, trains: np.ndarray) -> dict[Over, Records]:
+    """Number the file's records within the training part, within the test part, and within both."""
+    parts = {Over.TRAINING: trains, Over.TEST: ~trains, Over.ALL: np.ones_like(trains)}
+    return {
+        over: Records((np.cumsum(held) - 1)[dataset.records[held[dataset.records]]], int(held.sum()))
+        for over, held in parts.items()
+    }

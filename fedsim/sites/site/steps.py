@@ -10,7 +10,7 @@ import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.protocol import Terms, answer
-from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, scopes_of
+from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, rows_of, scopes_of
 from fedsim.errors import cause_of
 from fedsim.federation.flower.client_app import TrainingNode
 from fedsim.federation.flower.grids import LocalEngine, Node
@@ -90,9 +90,11 @@ class Steps:
         fold, client = self._fold, self.review.client
         _require((encoding is not None) == query.takes.needs_encoding)
         encoded = None if encoding is None else self._checked_encoding(encoding)
-        positions = {client: (fold.positions(TRAIN), fold.positions(TEST))}
+        positions = {client: (fold.summed(rows_of(query)), fold.positions(TEST))}
         [site_data] = local_data(self.design, fold, encoded, query.takes, positions, self._secret)
-        return replace(site_data, records=fold.records(client), least=self.review.policy.min_named)
+        return replace(
+            site_data, records=fold.records(client, rows_of(query)), least=self.review.policy.min_named
+        )
 
     def _checked_encoding(self, encoding: dict[str, Any]) -> EncodedFold:
         encoded = prepared(self.design, self._fold, encoding)
