@@ -18,12 +18,14 @@ from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, Summing, SumQu
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.settings.families import learns_from_sums
 from fedsim.tasks.regression import Regression
-from fedsim.tasks.survival import Survival
+from fedsim.tasks.survival import CLOGLOG, LOG, Survival
 from fedsim.tasks.task import Task
 
 _ROUND_TIMES = np.array([float(f"{digits}e{power}") for power in range(-7, 18) for digits in range(10, 100)])
 """The numbers with two significant digits, up to a century in nanoseconds. The intervals end at some."""
 _MOST_INTERVALS, _EVENTS_AN_INTERVAL = 10, 20
+_MOST_VISITS, _EVENTS_A_VISIT, _MOST_VISIT_INTERVALS = 60, 5, 20
+"""Events that fall on so few times, with so many at each, were seen at visits and not when they happened."""
 _PRIVATE_EDGES = np.array([1 / 64, 1 / 16, 1 / 4, 1 / 2, 1])
 
 
@@ -34,6 +36,7 @@ class TargetSums(SumQuery):
 
     centre: float = 0.0
     edges: np.ndarray | None = None
+    link: str = LOG
 
     name, takes = "target sums", Takes.TARGETS
 
@@ -42,8 +45,8 @@ class TargetSums(SumQuery):
         if not isinstance(local.task, Survival):
             return np.array([np.sum((y - self.centre) ** power) for power in (1, 2)])
         if self.edges is None:
-            return _counts(y, _ROUND_TIMES)
-        return np.sum(replace(local.task, edges=tuple(self.edges)).person_periods(y), axis=1)
+            return count_times(y, _ROUND_TIMES, local.task.causes)
+        return np.sum(replace(local.task, edges=tuple(self.edges), link=self.link).person_periods(y), axis=1)
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
@@ -97,7 +100,8 @@ class TargetHistogram(SumQuery):
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         y = local.train.y
         if self.edges is not None:
-            return _counts(y, self.edges)
+            assert isinstance(local.task, Survival)
+            return count_times(y, self.edges, local.task.causes)
         return private_scaling.histogram(y if y.ndim == 1 else y[:, 0], self.ends, self.bins)
 
     def sensitivity(self) -> Bounds:
@@ -125,10 +129,11 @@ def require_rising(edges: ArrayLike) -> None:
         raise BudgetSpent("the intervals of time must end at rising times")
 
 
-def _counts(targets: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """Count the censored rows and the events in each interval, and after the last."""
-    cells = 2 * np.searchsorted(edges, targets[:, 0]) + targets[:, 1].astype(np.int64)
-    return np.bincount(cells, minlength=2 * len(edges) + 2).reshape(-1, 2).T.astype(np.float64)
+def count_times(targets: np.ndarray, edges: np.ndarray, causes: int) -> np.ndarray:
+    """Count the censored rows, and then each cause's events, in each interval and after the last."""
+    shape = (causes + 1, len(edges) + 1)
+    cells = targets[:, 1].astype(np.int64) * shape[1] + np.searchsorted(edges, targets[:, 0])
+    return np.bincount(cells, minlength=math.prod(shape)).reshape(shape).astype(np.float64)
 
 
 def fit_task(task: Task, summing: Summing, rows: int) -> Task:
@@ -139,22 +144,48 @@ def fit_task(task: Task, summing: Summing, rows: int) -> Task:
         return replace(task, centre=centre, scale=spread if spread > 1e-12 * abs(centre) else 1.0)
     if not isinstance(task, Survival):
         return task
-    censored, events = summing(TargetSums()).total[:, :-1]
-    edges = _equal_events(events if events.any() else censored)
-    at_risk, failed = summing(TargetSums(edges=edges)).total
-    # Half an event keeps the hazard of an interval with none, or with no survivor, off 0 and 1.
-    share = np.where((failed > 0) & (failed < at_risk), 0, 0.5)
-    baseline = np.log((failed + share) / (at_risk - failed + share))
-    return replace(task, edges=tuple(edges.tolist()), baseline=tuple(baseline.tolist()))
+    edges, link = _intervals(summing(TargetSums()).total[:, :-1].round())
+    exposures, events = summing(TargetSums(edges=edges, link=link)).total
+    # Half an event keeps the hazard of an interval with none, or with no survivor, off 0 and infinity.
+    half = np.where((events > 0.5) & (exposures > 1e-6), 0, 0.5)
+    rates = (events + half) / (exposures + half)
+    baseline = np.log(np.log1p(rates) if link == CLOGLOG else rates)
+    return replace(task, edges=tuple(edges.tolist()), baseline=tuple(baseline.tolist()), link=link)
 
 
-def _equal_events(counts: np.ndarray) -> np.ndarray:
-    """Choose intervals of time with about as many events in each. Events at time 0 go with the next."""
-    intervals = int(np.clip(counts.sum() // _EVENTS_AN_INTERVAL, 2, _MOST_INTERVALS))
-    places = np.searchsorted(counts.cumsum(), counts.sum() * np.arange(1, intervals + 1) / intervals)
-    later = np.flatnonzero(counts[1:]) + 1
-    edges = _ROUND_TIMES[np.unique(np.maximum(places, later[0]))] if len(later) else np.ones(1)
-    return edges if len(edges) > 1 else edges * (0.5, 1)
+def _intervals(counts: np.ndarray) -> tuple[np.ndarray, str]:
+    """Choose the intervals' edges and the link, from `count_times` at the round times."""
+    by_cause = counts[1:] if counts[1:].any() else counts[:1]
+    events, visits = by_cause.sum(), np.count_nonzero(by_cause.sum(axis=0))
+    if visits <= min(_MOST_VISITS, events / _EVENTS_A_VISIT):
+        places = _equal_events(by_cause, min(_MOST_VISIT_INTERVALS, int(events) // _EVENTS_A_VISIT))
+        # An interval that no row survives has an infinite hazard, and tells nothing of who is at more risk.
+        if len(places) > 1 and counts[:, places[-2] + 1 :].sum() == by_cause[:, places[-2] + 1 :].sum():
+            places = places[:-1]
+        if len(places) > 1:
+            return _ROUND_TIMES[places], CLOGLOG
+    places = _equal_events(by_cause, int(np.clip(events // _EVENTS_AN_INTERVAL, 2, _MOST_INTERVALS)))
+    edges = _ROUND_TIMES[places] if len(places) else np.ones(1)
+    return edges if len(edges) > 1 else edges * (0.5, 1), LOG
+
+
+def _equal_events(by_cause: np.ndarray, intervals: int) -> np.ndarray:
+    """Find the round times that end up to so many intervals, with about as many events in each.
+
+    Each has an event of every cause that has any, or a hazard would be 0. Events at time 0 go with the next.
+    """
+    so_far = by_cause[by_cause.any(axis=1)].cumsum(axis=1)
+    totals = so_far.sum(axis=0)
+    later = np.flatnonzero(np.diff(totals)) + 1
+    if not len(later):
+        return later
+    candidates = np.searchsorted(totals, totals[-1] * np.arange(1, intervals) / intervals)
+    places, before = [], np.zeros(len(so_far))
+    for place in np.unique(np.maximum(candidates, later[0])):
+        if ((before < so_far[:, place]) & (so_far[:, place] < so_far[:, -1])).all():
+            places.append(place)
+            before = so_far[:, place]
+    return np.array([*places, later[-1]])
 
 
 def fit_task_privately(task: Task, summing: Summing, rows: int, noise: float = 0.0) -> Task:
@@ -180,18 +211,17 @@ def fit_task_privately(task: Task, summing: Summing, rows: int, noise: float = 0
 
 
 def _noised_baseline(counts: np.ndarray, noise: float, edges: np.ndarray, records: int) -> np.ndarray:
-    """Estimate each interval's baseline log-odds of the event from a noised life table.
+    """Estimate the baseline's log hazards, by cause and interval, from a noised life table.
 
-    The hazard is shrunk towards a constant one, the more so the more noise there is. `records` is public.
+    Each cause's hazard is shrunk towards a constant one, the more so the more noise there is. `records` is
+    public.
     """
     rows = counted_rows(counts, noise, records)
     counts = counts + (rows - counts.sum()) / counts.size
-    censored, events = counts[:, :-1]
-    floor = noise + 1
-    at_risk = np.maximum(rows - np.cumsum(censored + events) + events + censored / 2, floor)
+    ended, events, floor = counts[:, :-1].sum(axis=0), counts[1:, :-1], noise + 1
+    at_risk = np.maximum(rows - np.cumsum(ended) + ended / 2, floor)
     exposure = at_risk * np.diff(edges, prepend=0)
-    even = max(events.sum(), floor) * exposure / exposure.sum()
+    even = np.maximum(events.sum(axis=1, keepdims=True), floor) * exposure / exposure.sum()
     spread = np.maximum((events - even) ** 2 - noise**2, (even / 2) ** 2)
     events = np.maximum(even + (events - even) * spread / (spread + noise**2), even / 10)
-    hazards = np.minimum(events / at_risk, 0.9)
-    return np.asarray(np.log(hazards / (1 - hazards)))
+    return np.asarray(np.log(np.minimum(events / at_risk, 2)).ravel())

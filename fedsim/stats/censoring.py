@@ -1,9 +1,11 @@
-"""Statistics of right-censored times. `events` are 1 where a time is an event's, and 0 where follow-up ended.
+"""Statistics of right-censored times. `events` say how each time ended: `CENSORED`, `EVENT` or `COMPETING`.
 
-Where the two fall on one time, the event counts as the earlier.
+Where an event and the end of follow-up fall on one time, the event counts as the earlier.
 """
 
 import numpy as np
+
+CENSORED, EVENT, COMPETING = range(3)
 
 
 def life_table(times: np.ndarray, events: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

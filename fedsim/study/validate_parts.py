@@ -166,13 +166,13 @@ def design_warnings(design: Design) -> list[str]:
     return warnings
 
 
-def blank_histograms(query: SumQuery) -> Released:
+def blank_histograms(query: SumQuery, causes: int = 1) -> Released:
     """Answer a query for histograms with zeros, so that a check gets its shapes and spends no budget."""
     if isinstance(query, NumberHistograms):
         return Released(np.zeros((len(query.columns), query.bins or OCTAVE_BINS)), 1.0)
     assert isinstance(query, TargetHistogram)
     if query.edges is not None:
-        return Released(np.zeros((2, len(query.edges) + 1)), 1.0)
+        return Released(np.zeros((causes + 1, len(query.edges) + 1)), 1.0)
     return Released(np.zeros(query.bins or OCTAVE_BINS), 1.0)
 
 

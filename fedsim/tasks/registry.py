@@ -5,7 +5,7 @@ from typing import Any
 
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
-from fedsim.tasks.survival import Survival
+from fedsim.tasks.survival import LOG, LOGIT, Survival
 from fedsim.tasks.task import Task
 
 TASKS = (Classification.name, Regression.name, Survival.name)
@@ -21,5 +21,7 @@ def stored_task(stored: Mapping[str, Any]) -> Task:
         return Regression(stored["target"], bounds, stored.get("centre", 0.0), stored.get("scale"))
     if stored.get("task") == Survival.name:
         edges, baseline = (tuple(stored.get(key, ())) for key in ("edges", "baseline"))
-        return Survival(stored["target"], stored["event"], stored["horizon"], bounds, edges, baseline)
+        link = stored.get("link", LOGIT if edges else LOG)  # A model that names none has logit hazards.
+        about = (stored["target"], stored["event"], stored["horizon"], bounds)
+        return Survival(*about, edges, baseline, link, stored.get("causes", 1))
     return Classification(tuple(stored["classes"]))

@@ -6,16 +6,16 @@ What a model family needs to know:
 |----------------|---------------------------|----------------------------------|-------------------------|
 | classification | class numbers             | logits; one for two classes      |                         |
 | regression     | float64, in its own units | one: (y - centre) / scale        | `centre`, `scale`       |
-| survival       | (rows, 2): time, event    | a logit hazard for each interval | `edges`, `baseline`     |
+| survival       | (rows, 2): time, event    | log hazards, by cause, interval  | `edges`, `baseline`     |
 
 - Take the task from `ModelSpec.task` or `EncodedFold.task`. That one is fitted, under privacy from noised
   sums, and differs between a fold's models. `Dataset.task` is as it was read, and has no loss.
 - Targets stay raw. The task's losses and derivatives take them so, and scale or cut them into intervals.
 - Regression: an effect on the output, times `scale`, is in the target's units.
-- Survival (`isinstance(task, Survival)`) has proportional hazards: make the outputs one shared score plus an
-  intercept for each interval, which may start at `baseline`. The score's derivatives are the sums of those of
-  the intervals. Or give the score alone, as one output: the task then adds `baseline` itself.
-  `person_periods` gives the weights and outcomes of the equivalent logistic regression.
+- Survival (`isinstance(task, Survival)`) has proportional hazards: for each of its `causes`, make the outputs
+  one shared score plus an intercept for each interval, which may start at `baseline`. The score's derivatives
+  are the sums of those of the intervals. Or give each cause's score alone: the task then adds `baseline`.
+  `person_periods` gives the exposures and events of the equivalent Poisson regression.
 - An explainer's values are those of `explained(outputs)`, a linear map: the prediction in the target's units,
   or the shared score. Add `explained_offset` to its base values and outputs.
 """

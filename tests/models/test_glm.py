@@ -158,17 +158,17 @@ def test_a_linear_model_equals_least_squares(glm, grouped):
     np.testing.assert_allclose(found.p_value[expected.params.index], expected.pvalues, rtol=1e-5)
 
 
-def test_a_hazard_model_equals_logistic_regression_on_person_periods(glm):
+def test_a_hazard_model_equals_poisson_regression_on_person_periods(glm):
     found = lines(glm(table("days", event="event"), partition="shards"))
     parts, x = [], design().drop(columns="intercept")
     for name in found.index[found.index.str.startswith("intercept")]:
         start, end = map(float, name.removeprefix("intercept (").removesuffix(")").split(" to "))
         failed = (FRAME.days <= end) & (FRAME.event == 1)
-        seen = ((FRAME.days - start) / (end - start)).clip(0, 1).mask(failed, 1)
+        seen = ((FRAME.days - start) / (end - start)).clip(0, 1)
         parts.append(x.assign(**{name: 1}, failed=failed * 1, seen=seen)[FRAME.days > start])
     periods = pd.concat(parts, ignore_index=True).fillna(0)
     model = sm.GLM(
-        periods.pop("failed"), periods.drop(columns="seen"), sm.families.Binomial(), var_weights=periods.seen
+        periods.pop("failed"), periods.drop(columns="seen"), sm.families.Poisson(), exposure=periods.seen
     )
     assert_equal_fits(found, model.fit(tol=1e-13))
 

@@ -1,5 +1,7 @@
 """Regression and survival: metrics against scikit-learn and lifelines, losses against autograd."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -15,11 +17,13 @@ from fedsim.report.runs.curves import RiskGroup
 from fedsim.stats.resampling import Predictions, curve_times, resample
 from fedsim.tasks import metrics
 from fedsim.tasks.classification import Classification
+from fedsim.tasks.registry import stored_task
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 from fedsim.types import Rows
 
 SURVIVAL = Survival("t", "e", 1.0, edges=(0.3, 1.0, 2.5), baseline=(-1.0, -0.5, 0.2))
+COMPETING = replace(SURVIVAL, baseline=(-1.0, -0.5, 0.2, -2.0, 0.1, -0.3), causes=2)
 
 
 def censored(seed, rows=300, digits=8):
@@ -90,11 +94,17 @@ def test_calibration_is_not_judged_from_a_few_rows_that_were_followed_so_long():
         (Regression("y", centre=3.0, scale=2.0), 1),
         (SURVIVAL, 1),
         (SURVIVAL, 3),
+        (replace(SURVIVAL, link="cloglog"), 1),
+        (replace(SURVIVAL, link="cloglog"), 3),
+        (COMPETING, 2),
+        (replace(COMPETING, link="cloglog"), 6),
     ],
 )
 def test_gradients_and_curvatures_equal_autograds(task, outputs):
     rows, given = censored(4, 12), np.random.default_rng(0).normal(size=(12, outputs))
-    targets = np.stack([rows.labels, rows.events], 1) if task is SURVIVAL else task.made_up_targets(12)
+    targets = task.made_up_targets(12)
+    if isinstance(task, Survival):
+        targets = np.stack([np.append(rows.labels[:-2], (0, 9)), np.arange(2, 14) % (task.causes + 1)], 1)
 
     def loss(at):
         return task.losses(at, torch.from_numpy(targets)).sum()
@@ -104,6 +114,8 @@ def test_gradients_and_curvatures_equal_autograds(task, outputs):
     np.testing.assert_allclose(gradients, torch.autograd.functional.jacobian(loss, at), atol=1e-7)
     hessian = torch.autograd.functional.hessian(loss, at).reshape(given.size, -1)
     np.testing.assert_allclose(curvatures.ravel(), hessian.diag(), atol=1e-7)
+    if isinstance(task, Survival):
+        np.testing.assert_allclose(hessian, hessian.diag().diag(), atol=1e-12)
     assert task.losses_and_gradients(given, targets)[0].sum() == pytest.approx(loss(at).item())
 
 
@@ -136,6 +148,39 @@ def test_a_task_is_fitted_from_sums_under_any_partition():
     assert (fitted.centre - 1e9, fitted.scale) == pytest.approx((rows.labels.mean(), values.std()), rel=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_every_interval_has_an_event_of_each_cause_and_a_finite_hazard(seed):
+    draws = np.random.default_rng(seed)
+    rows, causes = int(draws.integers(1, 400)), 1 + seed % 2
+    times = draws.exponential(draws.choice([1, 3, 300]), rows).round()
+    events = draws.choice(causes + 1, rows, p=draws.dirichlet(np.ones(causes + 1)))
+    targets, task = np.stack([times, events], 1), Survival("t", "e", 1.0, causes=causes)
+    fitted = task_fitting.fit_task(task, totals(task, [targets]), rows)
+    assert np.isfinite(fitted.baseline).all() and stored_task(fitted.to_json()) == fitted
+    gradients = fitted.losses_and_gradients(np.array([fitted.baseline] * rows), targets)[1].sum(axis=0)
+    if min(len(set(times[(events == cause) & (times > 0)])) for cause in range(1, causes + 1)) > 12:
+        np.testing.assert_allclose(gradients, 0, atol=1e-9)
+
+
+def test_risks_equal_the_closed_forms_of_constant_hazards():
+    widths, times = np.diff(SURVIVAL.edges, prepend=0), np.array([0, 0.1, 0.3, 2.0, 2.5])
+    outputs = np.log([[*(0.4 * widths), *(1.1 * widths)]])
+    np.testing.assert_allclose(SURVIVAL.risks(outputs[:, :3], times)[0], 1 - np.exp(-0.4 * times))
+    np.testing.assert_allclose(COMPETING.risks(outputs, times)[0], 0.4 / 1.5 * (1 - np.exp(-1.5 * times)))
+    extreme = COMPETING.risks(np.array([[1e9, 0], [-1e9, -1e9], [1e9, 1e9], [np.nan, 0]]), times[-1:])[:, 0]
+    np.testing.assert_allclose(
+        extreme, [1, 0, 0.5, COMPETING.risks(np.zeros((1, 2)), times)[0, -1]], atol=1e-9
+    )
+
+
+def test_a_stored_model_of_logit_hazards_predicts_what_it_did():
+    stored = {key: value for key, value in SURVIVAL.to_json().items() if key != "link"}
+    first, second, third = np.exp(0.7 + np.array(SURVIVAL.baseline))
+    spared = [1 + first / 3, (1 + first) * (1 + second), (1 + first) * (1 + second) * (1 + third)]
+    risks = stored_task(stored).risks(np.array([[0.7]]), np.array([0.1, 1, 9]))
+    np.testing.assert_allclose(risks[0], 1 - 1 / np.array(spared))
+
+
 @pytest.mark.parametrize(("mean", "sd"), [(120, 20), (-3e6, 1e6), (0, 0.01), (37, 2)])
 def test_noised_histograms_find_a_targets_scale_whatever_its_units(mean, sd):
     values = np.random.default_rng(0).normal(mean, sd, 4000)
@@ -150,5 +195,5 @@ def test_noised_histograms_find_a_targets_scale_whatever_its_units(mean, sd):
 )
 def test_a_row_adds_one_to_one_bin_of_a_targets_histogram(arrays):
     for time in (0, 1e-300, 1, 2, 1e149):
-        counts = totals(None, [np.array([[time, 1.0]])])(task_fitting.TargetHistogram(**arrays)).total
+        counts = totals(COMPETING, [np.array([[time, 2.0]])])(task_fitting.TargetHistogram(**arrays)).total
         assert np.abs(counts).sum() == counts.max() == 1

@@ -36,13 +36,14 @@ class Network(Family):
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
         """Make the module with the factory, and load the spec's fitted weights."""
-        from fedsim.models.neural.build import build_model, load_weights, weights_of  # They import torch.
+        from fedsim.models.neural.baseline import baseline_for  # They import torch.
+        from fedsim.models.neural.build import build_model, load_weights, weights_of
         from fedsim.models.neural.model import NeuralModel
 
         module = build_model(self.factory, spec.input_shape, spec.task, generator, spec.dtype)
         if spec.fitted:
             load_weights(module, weights_of(module) | spec.fitted)
-        return NeuralModel(module, spec)
+        return NeuralModel(module, spec, baseline_for(module, spec))
 
 
 class NearLinear(Network):

@@ -14,6 +14,7 @@ from fedsim.data.cache import data_folder
 from fedsim.explain.attributions import Attributions, Explainer
 from fedsim.models.family import Model, ModelSpec, ServerStep, WeightLayout
 from fedsim.models.neural.autograd import AutogradTrainer
+from fedsim.models.neural.baseline import TrainedBaseline
 from fedsim.models.neural.build import (
     frozen_layers,
     in_training,
@@ -36,6 +37,7 @@ from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Trainer
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.tasks.classification import Classification
+from fedsim.tasks.survival import SHIFTS
 from fedsim.types import ArrayDict, Rows
 
 _FUSED_WIDTH = 256
@@ -43,22 +45,39 @@ _FUSED_WIDTH = 256
 
 @dataclass(frozen=True)
 class NeuralModel:
-    """A torch module as a `Model`. `module` is a template on the CPU, which is never changed."""
+    """A torch module as a `Model`. `module` is a template on the CPU, which is never changed.
+
+    Where it has a `baseline`, that trains with the module, and its shifts are among the weights.
+    """
 
     module: nn.Module
     spec: ModelSpec
+    baseline: TrainedBaseline | None = None
 
     trains_on_sums = False
 
     @property
-    def _trained_part(self) -> nn.Module:
+    def _layers(self) -> nn.Module:
+        """The module without its fixed stage."""
         return self.module.precomputed() if isinstance(self.module, FixedFeatures) else self.module
+
+    @property
+    def _trained_part(self) -> nn.Module:
+        return self.baseline.added_to(self._layers) if self.baseline else self._layers
+
+    def _with_shifts(self, weights: ArrayDict, given: ArrayDict) -> ArrayDict:
+        """Add the baseline's shifts to the module's weights: those `given` if they fit, or else zeros."""
+        if not self.baseline:
+            return weights
+        zeros = np.zeros(len(self.baseline.task.baseline), np.float32)
+        return weights | {SHIFTS: given[SHIFTS] if np.shape(given.get(SHIFTS, 0)) == zeros.shape else zeros}
 
     def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
         """Give the trained part's initial weights, or those `given`, after any warm-up."""
         weights = weights_of(self.module if given is None else self.restored(given))
         if warmup:
             weights = warm_up(self.module, weights, self.spec, warmup, generator)
+        weights = self._with_shifts(weights, given or {})
         return {name: weights[name] for name in self._trained_part.state_dict()}
 
     def layout(self, start: ArrayDict) -> WeightLayout:
@@ -69,7 +88,10 @@ class NeuralModel:
         frozen = frozen_layers(self.module)
         kept = (name for name, _ in self.module.named_buffers() if name.rpartition(".")[0] not in frozen)
         buffers = tuple(name for name in kept if name in start)
-        return WeightLayout(start, tuple(trainable(self.module)), buffers, aliases)
+        shared = tuple(trainable(self.module))
+        if self.baseline:
+            shared, aliases = (*shared, SHIFTS), aliases | {SHIFTS: SHIFTS}
+        return WeightLayout(start, shared, buffers, aliases)
 
     def features(
         self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
@@ -97,7 +119,7 @@ class NeuralModel:
                 return fused.FusedTrainer(network, task, optimizer, sgd)
             if not sgd and (optimizer.batch_size or math.inf) <= fused.MOST_ROWS:
                 return fused.WideTrainer(network, task, optimizer, sgd)
-        return ChunkedTrainer(network, task, optimizer, sgd)
+        return ChunkedTrainer(network, task, optimizer, sgd, self.baseline)
 
     @cached_property
     def _network(self) -> Network | str:
@@ -106,7 +128,7 @@ class NeuralModel:
         if spec.dtype != "float32":
             return "its rows are integers"
         try:
-            return read_layers(self._trained_part, spec.input_shape, type(spec.task) is Classification)
+            return read_layers(self._layers, spec.input_shape, type(spec.task) is Classification)
         except NoFastPath as reason:
             return str(reason)
 
@@ -116,7 +138,9 @@ class NeuralModel:
         from fedsim.models.neural.together import can_go_together
 
         spec, whole = self.spec, not isinstance(self.module, FixedFeatures | WithCanaries)
-        return whole and spec.dtype == "float32" and can_go_together(self.module, spec.task, spec.input_shape)
+        if not whole or spec.dtype != "float32":
+            return False
+        return can_go_together(self._trained_part, spec.task, spec.input_shape)
 
     @cached_property
     def operations(self) -> int:
@@ -135,7 +159,7 @@ class NeuralModel:
         return self._network if isinstance(self._network, str) else ""
 
     def server_step(self, optimizer: Optimizer) -> ServerStep:
-        return GradientStep(optimizer, unpenalised(self.module))
+        return GradientStep(optimizer, (*unpenalised(self.module), SHIFTS))
 
     def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
         """Refuse a module that keeps statistics of the rows, or that cannot be clipped by example."""
@@ -146,7 +170,10 @@ class NeuralModel:
             trainer.clipping_method(self.spec.input_shape, self.spec.dtype)
 
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
-        return module_outputs(self.restored(weights), x)
+        outputs = module_outputs(self.restored(weights), x)
+        if not self.baseline:
+            return outputs
+        return self.baseline.log_hazards(outputs, self._with_shifts({}, weights)[SHIFTS])
 
     def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
         """Make the SHAP explainer: fedsim's expected gradients, or one of shap's own."""
@@ -154,7 +181,7 @@ class NeuralModel:
         before = [] if spec.dtype == "float32" else [AsType(spec.dtype)]
         module = nn.Sequential(*before, self.restored(weights), Readout(spec.task))
         no_rows = np.zeros((0, *spec.input_shape), spec.dtype)
-        offset = spec.task.explained_offset(self.outputs(weights, no_rows).shape[1])
+        offset = spec.task.explained_offset(module_outputs(self.module, no_rows).shape[1])
 
         def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
             x, background = (np.asarray(array, np.float32) for array in (rows.x, background))
@@ -168,6 +195,8 @@ class NeuralModel:
     def restored(self, weights: ArrayDict, training: bool = False) -> nn.Module:
         """Copy the module with these weights onto the device; with `training`, only its trained part."""
         module = copy.deepcopy(self._trained_part if training else self.module)
+        if not training:
+            weights = {name: array for name, array in weights.items() if name != SHIFTS}
         fixed = weights_of(module) if isinstance(module, FixedFeatures) else {}
         load_weights(module, {name: fixed[name] for name in fixed if name.startswith("fixed.")} | weights)
         module.to(self.spec.device)

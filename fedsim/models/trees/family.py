@@ -67,7 +67,8 @@ class Trees(Family):
         from fedsim.models.trees.histograms import classes_of
         from fedsim.models.trees.model import TreesModel
 
-        return TreesModel(spec, Growth(classes=classes_of(spec.task), **asdict(self)))
+        causes = getattr(spec.task, "causes", 1)
+        return TreesModel(spec, Growth(classes=classes_of(spec.task), causes=causes, **asdict(self)))
 
 
 class Stumps(Family):

@@ -12,6 +12,7 @@ from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.trees.bins import counts_like, edges_between, narrowed, whole_ranges
 from fedsim.models.trees.ensemble import INPUT, LEFT, TREE, Ensemble, new_leaves
 from fedsim.models.trees.histograms import COUNT, CURVATURE, GRADIENT
+from fedsim.tasks.survival import SHIFTS
 from fedsim.types import ArrayDict
 
 _NOTHING = np.zeros((0, 1), np.int64)
@@ -33,9 +34,13 @@ def no_trees(flags: np.ndarray) -> ArrayDict:
 
 @dataclass(frozen=True, kw_only=True)
 class Growth:
-    """The `ServerStep` that grows trees level by level. `classes` is 0 where the task has none."""
+    """The `ServerStep` that grows trees level by level. `classes` is 0 where the task has none.
+
+    For survival each of the `causes` has its trees, and a round ends with a Newton step on the baseline.
+    """
 
     classes: int
+    causes: int = 1
     rate: float
     depth: int
     min_leaf: int
@@ -53,15 +58,24 @@ class Growth:
         if not len(shared["base"]):
             return {"sums": np.zeros(1 + self.classes + counts_like(shared["asked"]).size)}
         slots = Ensemble.of(shared).bins.first_slots[-1]
-        return {"sums": np.zeros(1 + max(1, len(shared["asked"])) * slots * 3)}
+        return {
+            "sums": np.zeros(1 + max(1, len(shared["asked"])) * slots * 3 + 2 * len(shared.get(SHIFTS, ())))
+        }
 
     def __call__(
         self, shared: ArrayDict, total: ArrayDict, state: ArrayDict, turn: int
     ) -> tuple[ArrayDict, ArrayDict]:
         """Use one exchange's totals: to narrow the bins, or once they are known to grow a level."""
-        step = self._grow if len(shared["base"]) else self._find_bins
-        changes, state = step(shared, total["sums"], state)
-        return shared | changes, state
+        if not len(shared["base"]):
+            changes, state = self._find_bins(shared, total["sums"], state)
+            return shared | changes, state
+        sums, by_interval = np.split(total["sums"], [len(total["sums"]) - 2 * len(shared.get(SHIFTS, ()))])
+        changes, state = self._grow(shared, sums, state)
+        grown = shared | changes
+        if len(by_interval) and not self.unfinished(grown):
+            gradients, curvatures = by_interval.reshape(2, -1)
+            grown[SHIFTS] = shared[SHIFTS] - np.clip(gradients / (curvatures + 1), -1, 1)
+        return grown, state
 
     def _find_bins(
         self, shared: ArrayDict, sums: np.ndarray, state: ArrayDict
@@ -75,7 +89,7 @@ class Growth:
             return {"asked": ranges}, {"parts": parts}
         return {
             "edges": edges_between(parts, self.bins),
-            "base": _base_outputs(by_class),
+            "base": _base_outputs(by_class) if self.classes else np.zeros(self.causes),
             "asked": _NOTHING,
         }, {}
 
@@ -152,12 +166,10 @@ def _pruned(nodes: np.ndarray, values: np.ndarray, surplus: np.ndarray) -> Array
 
 
 def _base_outputs(by_class: np.ndarray) -> np.ndarray:
-    """Give the outputs before any tree: the logits of the classes' shares, or 0 without classes.
+    """Give the outputs before any tree: the logits of the classes' shares.
 
     For the other tasks an output of 0 is the base rate already.
     """
-    if not len(by_class):
-        return np.zeros(1)
     logs = np.log(np.maximum(by_class, 0.5))
     return np.asarray(np.diff(logs) if len(logs) == 2 else logs - logs.mean())
 

@@ -7,6 +7,7 @@ import numpy as np
 from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.trees.bins import MISSING, KeyCounts
 from fedsim.models.trees.ensemble import Ensemble, RunningOutputs, leaves
+from fedsim.tasks.survival import SHIFTS, Survival
 from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
 
@@ -21,6 +22,13 @@ def classes_of(task: Task) -> int:
     return task.model_arguments.get("n_classes", 0)
 
 
+def with_baseline(task: Task, weights: ArrayDict, scores: np.ndarray) -> np.ndarray:
+    """Turn the trees' scores into log hazards by interval, where the weights have fitted a baseline."""
+    if not (isinstance(task, Survival) and SHIFTS in weights):
+        return scores
+    return np.asarray(task.log_hazards(scores) + weights[SHIFTS])
+
+
 class Summariser:
     """Sums over one set of rows. Each answer is one flat array, which growth.py takes apart."""
 
@@ -32,13 +40,13 @@ class Summariser:
         self._counts: KeyCounts | None = None
         self._binned: _Binned | None = None
         self._outputs: np.ndarray | None = None
-        self._derivatives = np.zeros(0)
+        self._shifts = self._derivatives = self._by_interval = np.zeros(0)
 
     def __call__(self, weights: ArrayDict) -> np.ndarray:
         """Answer what the weights ask for: counts to find the bins, or else histograms."""
         if len(weights["base"]):
             self._counts = None
-            return self._histograms(Ensemble.of(weights), weights["asked"][:, 0])
+            return self._histograms(weights)
         self._counts = self._counts or KeyCounts(self.rows.x, weights["flags"])
         classes = classes_of(self._task)
         by_class = (
@@ -46,20 +54,36 @@ class Summariser:
         )
         return np.concatenate([[len(self.rows)], by_class, self._counts(weights["asked"]).ravel()])
 
-    def _histograms(self, ensemble: Ensemble, asked: np.ndarray) -> np.ndarray:
-        """Sum the squared gradients, then a histogram for each node asked, or for the next root."""
+    def _differentiate(self, weights: ArrayDict, scores: np.ndarray) -> None:
+        """Keep each row's derivatives at its scores, and for a baseline their sums by interval."""
+        outputs = with_baseline(self._task, weights, scores)
+        gradients, curvatures = self._task.gradients_and_curvatures(outputs, self.rows.y)
+        if SHIFTS in weights:
+            both = np.stack([gradients, curvatures])
+            self._by_interval = _fixed_point(both).sum(axis=1).ravel()
+            by_cause = (2, *scores.shape, outputs.shape[1] // scores.shape[1])
+            gradients, curvatures = both.reshape(by_cause).sum(axis=3)
+        parts = np.stack([gradients.T, curvatures.T, gradients.T**2], axis=1)
+        self._derivatives = _fixed_point(np.ascontiguousarray(parts * self._row_weights))
+
+    def _histograms(self, weights: ArrayDict) -> np.ndarray:
+        """Sum the squared gradients, then a histogram for each node asked, or for the next root.
+
+        The gradients and the curvatures of a baseline's shifts come last.
+        """
+        ensemble, asked, shifts = (
+            Ensemble.of(weights),
+            weights["asked"][:, 0],
+            weights.get(SHIFTS, np.zeros(0)),
+        )
         if not (self._binned and self._binned.takes(ensemble.bins)):
             self._binned = _Binned(ensemble.bins, self.rows.x)
         binned, tree = self._binned, ensemble.trees - bool(len(asked))
         output = tree % len(ensemble.base)
         outputs = binned.after(ensemble, tree - output)
-        if outputs is not self._outputs:
-            gradients, curvatures = self._task.gradients_and_curvatures(outputs, self.rows.y)
-            parts = np.stack([gradients.T, curvatures.T, gradients.T**2], axis=1)
-            self._outputs, self._derivatives = (
-                outputs,
-                _fixed_point(np.ascontiguousarray(parts * self._row_weights)),
-            )
+        if outputs is not self._outputs or not np.array_equal(shifts, self._shifts):
+            self._outputs, self._shifts = outputs, shifts.copy()
+            self._differentiate(weights, outputs)
         places = np.zeros(len(self.rows), np.int32)
         if len(asked):
             by_node = np.full(len(ensemble.nodes), -1, np.int32)
@@ -71,7 +95,7 @@ class Summariser:
         sums[0] = 0 if len(asked) else squares.sum()
         histograms = sums[1:].reshape(-1, first_slots[-1], 3)
         _fill(histograms, places, gradients, curvatures, *binned.sparse_codes, first_slots)
-        return sums
+        return np.append(sums, self._by_interval) if len(shifts) else sums
 
 
 def _fixed_point(values: np.ndarray) -> np.ndarray:

@@ -13,9 +13,10 @@ from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, Trainer
 from fedsim.models.trees.ensemble import Ensemble, RunningOutputs
 from fedsim.models.trees.growth import Growth, no_trees
-from fedsim.models.trees.histograms import Summariser
+from fedsim.models.trees.histograms import Summariser, with_baseline
 from fedsim.models.trees.shapley import library_values, tree_values
 from fedsim.privacy.steps import PrivateSgd
+from fedsim.tasks.survival import SHIFTS, Survival
 from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
 
@@ -41,7 +42,10 @@ class TreesModel:
 
     def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
         encoder, inputs = self.spec.encoder, int(np.prod(self.spec.input_shape))
-        return no_trees(encoder.flags if isinstance(encoder, TableEncoder) else np.full(inputs, -1))
+        weights = no_trees(encoder.flags if isinstance(encoder, TableEncoder) else np.full(inputs, -1))
+        if isinstance(self.spec.task, Survival):
+            weights[SHIFTS] = np.zeros(len(self.spec.task.baseline))
+        return weights
 
     def layout(self, start: ArrayDict) -> WeightLayout:
         return GrowingLayout(start, tuple(start))
@@ -58,7 +62,7 @@ class TreesModel:
         return self.growth
 
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
-        return self.restored(weights)(x)
+        return with_baseline(self.spec.task, weights, self.restored(weights)(x))
 
     def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
         """Make the exact interventional SHAP explainer of the ensemble."""
@@ -68,6 +72,8 @@ class TreesModel:
             task.explained(np.eye(len(ensemble.base))).T,
             task.explained_offset(len(ensemble.base)),
         )
+        if SHIFTS in weights:
+            offset += task.explained(weights[SHIFTS][None]).item()
 
         def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
             mix = mixes[task.explained_index(rows.y)]
@@ -125,4 +131,4 @@ class TreeTrainer:
         ensemble, (seen, running) = Ensemble.of(weights), self._scored.get(id(x), (None, None))
         if seen is not x or running is None or not running.takes(ensemble.bins):
             _, running = self._scored[id(x)] = x, RunningOutputs(ensemble.bins, x)
-        return running.after(ensemble, ensemble.trees)
+        return with_baseline(self._task, weights, running.after(ensemble, ensemble.trees))

@@ -25,11 +25,7 @@ _MEASURES = {
     "classification": ("odds ratio", "multiplies the odds of '{last}'"),
     "multinomial": ("odds ratio", "multiplies the odds of a class against '{first}'"),
     "regression": ("effect", "adds to the predicted '{target}'"),
-    "survival": (
-        "hazard ratio",
-        "multiplies the odds of the event within an interval of time, which is close to the hazard where few "
-        "have the event in one interval",
-    ),
+    "survival": ("hazard ratio", "multiplies the hazard of the event"),
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fedsim.clients.magnitudes import Magnitudes
@@ -52,7 +53,8 @@ def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -
     design = _design_for(resolved, dataset, [[rows] * sites] * folds)
     assert isinstance(dataset.preparation, TablePreparation)
     encoder = TableEncoder(tuple(Scaled(column, 0.0, 1.0) for column in dataset.preparation.columns))
-    task = fit_task_privately(design.dataset.task, blank_histograms, rows)
+    blank = partial(blank_histograms, causes=getattr(dataset.task, "causes", 1))
+    task = fit_task_privately(design.dataset.task, blank, rows)
     with borrowed_process(0, "cpu"), open_engine("local", 1):
         warnings = check_federation(EncodedFold(design, design.folds[0], encoder, task))
     return Study(

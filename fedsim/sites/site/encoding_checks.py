@@ -12,6 +12,7 @@ from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncode
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.privacy.groups import LARGEST_CAP
 from fedsim.sites.messages import Code, Refusal
+from fedsim.tasks.survival import CLOGLOG, LOG
 from fedsim.training.encode import EncodedFold
 
 _FITTED_NUMBERS, _FITTED_LISTS = ("centre", "scale"), ("edges", "baseline")
@@ -57,7 +58,9 @@ def _is_plain_task(encoded: EncodedFold) -> bool:
     task = encoded.task.to_json()
     numbers = [task.pop(key, 0) for key in _FITTED_NUMBERS]
     edges, baseline = (task.pop(key, ()) for key in _FITTED_LISTS)
+    if task.pop("link", LOG) not in (LOG, CLOGLOG):
+        return False
     if task != encoded.design.dataset.task.to_json() or not _are_numbers(*numbers, *edges, *baseline):
         return False
     require_rising(edges)
-    return len(edges) == len(baseline)
+    return len(edges) * task.get("causes", 1) == len(baseline)

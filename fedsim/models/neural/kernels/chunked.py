@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from fedsim.models import optimizers
+from fedsim.models.neural.baseline import TrainedBaseline
 from fedsim.models.neural.batches import chunks, epoch_batches, row_weights
 from fedsim.models.neural.kernels.dropout import draw_mask, dropout_generator
 from fedsim.models.neural.kernels.layers import Layer, Network
@@ -17,6 +18,7 @@ from fedsim.models.trainer import Fit, StepRule
 from fedsim.privacy.mechanism import LEAST_NORM, Mechanism
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.runtime.threads import spread
+from fedsim.tasks.survival import SHIFTS
 from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
 
@@ -113,13 +115,21 @@ class ChunkedTrainer:
 
     thread_safe = True
 
-    def __init__(self, network: Network, task: Task, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        task: Task,
+        optimizer: Optimizer,
+        sgd: PrivateSgd | None,
+        baseline: TrainedBaseline | None = None,
+    ) -> None:
         layers = network.layers
-        self._task, self._optimizer, self._sgd = task, optimizer, sgd
+        self._task, self._optimizer, self._sgd, self._baseline = task, optimizer, sgd, baseline
         self._convolutions = [layer for layer in layers if layer.is_convolution]
         self._dense = layers[len(self._convolutions) :]
-        self._shapes = network.shapes
-        unpenalised = {name for layer in layers for name in layer.unpenalised}
+        # The shifts come first, as among the module's parameters.
+        self._shapes = ({SHIFTS: (len(baseline.task.baseline),)} if baseline else {}) | network.shapes
+        unpenalised = {SHIFTS, *(name for layer in layers for name in layer.unpenalised)}
         masks = {name: np.full(shape, name not in unpenalised) for name, shape in self._shapes.items()}
         self._penalised = self._flat(masks)
         widest = max(max(layer.shape) for layer in self._dense)
@@ -183,7 +193,7 @@ class ChunkedTrainer:
                 outputs[task][part] = _forward(convolutions, dense, x[task][part], None)
 
         spread(evaluate, chunks(len(x), self._chunk_rows * _CHUNKS_PER_TASK), workers)
-        return outputs
+        return self._baseline.log_hazards(outputs, weights[SHIFTS]) if self._baseline else outputs
 
     def _train(
         self,
@@ -225,15 +235,21 @@ class ChunkedTrainer:
         """Sum the rows' gradients, clipped if there is a mechanism, and their losses."""
         if not len(batch):
             return np.zeros_like(flat), 0.0
-        convolutions, dense = self._passes(self._named(flat), batch.x, learning=True)
+        named, baseline = self._named(flat), self._baseline
+        convolutions, dense = self._passes(named, batch.x, learning=True)
         weights = row_weights(batch.y, class_weights)
         order, loss = mechanism.order if mechanism else 2, 0.0
         for part in chunks(len(batch), self._chunk_rows):
             outputs = _forward(convolutions, dense, batch.x[part], masks)
-            losses, output_gradients = self._task.losses_and_gradients(outputs, batch.y[part])
-            losses = losses * weights[part]
-            dense.backward(output_gradients * weights[part, None])
+            if baseline:
+                outputs = baseline.log_hazards(outputs, named[SHIFTS])
+            losses, gradients = self._task.losses_and_gradients(outputs, batch.y[part])
+            losses, gradients = losses * weights[part], gradients * weights[part, None]
+            dense.backward(gradients @ baseline.of_scores.T if baseline else gradients)
             powers = dense.powers(order) if mechanism else np.zeros(len(losses))
+            if baseline:
+                shift_gradients = gradients @ baseline.of_shifts.T
+                powers += _powers(shift_gradients, order) + LEAST_NORM**order
             if convolutions:
                 convolutions.backward(dense.input_gradients(), order, powers)
             factors = np.ones(len(losses), np.float32)
@@ -241,6 +257,8 @@ class ChunkedTrainer:
                 factors[:] = mechanism.factors(powers ** (1 / order))
             kept = slice(None) if factors.all() else factors > 0
             dense.add(factors, kept)
+            if baseline:
+                dense.totals[SHIFTS] = dense.totals.get(SHIFTS, 0) + factors[kept] @ shift_gradients[kept]
             if convolutions:
                 convolutions.add(factors, kept)
             loss += float(losses[kept].sum())
