@@ -6,6 +6,7 @@ task: auto
 event: null
 horizon: null
 positive: null
+competing: null
 drop: null
 features: null
 confirm: null

@@ -15,7 +15,8 @@ from fedsim.validation import check_sweep_size
 
 _PATHS = {"dataset.path", "output", "start"}
 _LISTS = {
-    f"dataset.{name}" for name in ("drop", "positive", "categories", "subgroups", "features", "confirm")
+    f"dataset.{name}"
+    for name in ("drop", "positive", "competing", "categories", "subgroups", "features", "confirm")
 }
 _NAMES = {
     "target",

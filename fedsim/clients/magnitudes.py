@@ -9,6 +9,7 @@ import numpy as np
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Query, Scope, listed_query
 from fedsim.data.tables.site_units import Magnitude
+from fedsim.stats.censoring import EVENT
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
 
@@ -29,7 +30,7 @@ class Magnitudes(Query):
         if isinstance(local.task, Regression):
             answer[local.task.target] = _rounded(local.train.y, local)
         elif isinstance(local.task, Survival):
-            answer[local.task.target] = _rounded(local.train.y[:, 0], local, local.train.y[:, 1])
+            answer[local.task.target] = _rounded(local.train.y[:, 0], local, local.train.y[:, 1] == EVENT)
         return answer
 
     @classmethod

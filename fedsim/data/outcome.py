@@ -17,7 +17,8 @@ from fedsim.data.tables.class_checks import class_doubts, count_questions, unkno
 from fedsim.data.tables.columns import Notation, target_numbers
 from fedsim.data.tables.names import words_of
 from fedsim.data.tables.notation import looks_like_date
-from fedsim.errors import DataError, SettingsError
+from fedsim.errors import DataError, SettingsError, suggestion
+from fedsim.stats.censoring import COMPETING, EVENT
 from fedsim.tasks.classification import MOST_CLASSES, Classification, looks_continuous, read_classes
 from fedsim.tasks.registry import TASKS
 from fedsim.tasks.regression import Regression
@@ -34,7 +35,9 @@ _LONG_TAIL = 5
 _NO_NOTATION = Notation(None, None, None)
 
 
-def check_task(task: Any, has_event: bool, horizon: Any, has_positive: bool = False) -> None:
+def check_task(
+    task: Any, has_event: bool, horizon: Any, has_positive: bool = False, has_competing: bool = False
+) -> None:
     """Refuses a `dataset.task` that the other keys contradict."""
     validation.choice("dataset.task", task, ["auto", *TASKS])
     if task == Survival.name and not has_event:
@@ -46,6 +49,8 @@ def check_task(task: Any, has_event: bool, horizon: Any, has_positive: bool = Fa
         raise SettingsError(f"dataset.event is for survival, and dataset.task={task}. Leave one of them out.")
     if horizon is not None and not has_event:
         raise SettingsError("dataset.horizon is for survival. Name dataset.event too, or leave it out.")
+    if has_competing and not has_event:
+        raise SettingsError("dataset.competing names values of dataset.event. Name that column too.")
     if horizon is not None:
         validation.number("dataset.horizon", horizon)
     if has_positive and task == Regression.name:
@@ -74,6 +79,7 @@ class Outcome:
     """Whether these are only one site's rows, which may have no event, or one value throughout."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """By code, the labels that the file gives to the classes or the events. The cells hold the labels."""
+    competing: Sequence[Any] = ()
 
     @property
     def cells(self) -> pd.Series:
@@ -100,12 +106,15 @@ class Outcome:
     def _column(self, name: str, declared: bool) -> TargetColumn:
         """Parse the classes or the events. Labels keep their codes' order, and `positive` may name a code."""
         order = [key_of(self.labels[code]) for code in roles.levels_of(pd.Series(list(self.labels))).keys]
-        keys = [key_of(as_text(value)) for value in self.positive]
-        positive = [
-            value if key in order else self.labels.get(key, value)
-            for key, value in zip(keys, self.positive, strict=True)
+        return roles.target_column(name, self.frame[name], self._labelled(self.positive), declared, order)
+
+    def _labelled(self, values: Sequence[Any]) -> list[Any]:
+        """Put its label in place of each of these values that is a code."""
+        labels, keys = set(map(key_of, self.labels.values())), [key_of(as_text(value)) for value in values]
+        return [
+            value if key in labels else self.labels.get(key, value)
+            for key, value in zip(keys, values, strict=True)
         ]
-        return roles.target_column(name, self.frame[name], positive, declared, order)
 
     def is_continuous(self, column: TargetColumn) -> bool:
         """Whether the target holds a measured number, and not classes.
@@ -147,16 +156,18 @@ class Outcome:
                 f"The time '{self.name}' is only ever 0 or 1. dataset.target must name the time, and "
                 "dataset.event the column that says whether the event happened."
             )
-        events = self._events(event, doubts)
-        if events.sum() < _FEW_EVENTS:
-            doubts.append(Note(event, f"Only {events.sum():.0f} rows have the event: too few to learn from."))
+        events = self._with_competing(event, doubts) if self.competing else self._events(event, doubts)
+        if (count := np.sum(events == EVENT)) < _FEW_EVENTS:
+            doubts.append(Note(event, f"Only {count} rows have the event: too few to learn from."))
         if self.horizon and not times[events == 1].min() <= self.horizon <= times.max():
             raise DataError(
                 f"dataset.horizon={self.horizon:g} lies outside what can be scored: the first event is at "
                 f"{times[events == 1].min():g}, and the longest '{self.name}' is {times.max():g}."
             )
         horizon = float(self.horizon or _horizon(times, events))
-        task = Survival(self.name, event, horizon, self._bounds(times, doubts))
+        task = Survival(
+            self.name, event, horizon, self._bounds(times, doubts), causes=2 if self.competing else 1
+        )
         return task, np.stack([times, events], axis=1)
 
     def _numbers(self, role: str) -> np.ndarray:
@@ -180,6 +191,30 @@ class Outcome:
             )
         return numbers
 
+    def _with_competing(self, name: str, doubts: list[Doubt]) -> np.ndarray:
+        """Read the event column, of whose values `competing` names some."""
+        levels, named = roles.levels_of(self.frame[name]), self._labelled(self.competing)
+        keys, positive = (
+            [key_of(as_text(value)) for value in values] for values in (named, self._labelled(self.positive))
+        )
+        for key, value in zip(keys, map(as_text, named), strict=True):
+            if key in positive:
+                raise SettingsError(
+                    f"'{value}' is in both dataset.positive and dataset.competing. Choose one."
+                )
+            if key not in levels.keys and not self.one_site:
+                raise DataError(
+                    f"dataset.competing names '{value}', which '{name}' never has. "
+                    + suggestion(value, levels.names[:1000])
+                )
+        others = ~np.isin(levels.keys, keys)[levels.codes]
+        events = np.full(len(others), float(COMPETING))
+        if others.any():
+            events[others] = replace(self, frame=self.frame[others])._events(name, doubts)
+        elif not self.one_site:
+            raise DataError(f"dataset.competing names every value of '{name}': there is no event to learn.")
+        return events
+
     def _events(self, name: str, doubts: list[Doubt]) -> np.ndarray:
         """Read the event column: 1 where the event happened, and 0 where the time is censored."""
         column = self._column(name, False)
@@ -196,16 +231,23 @@ class Outcome:
         elif unknown := list(unknown_questions(column, ~happened, "censored")):
             doubts += unknown
         elif (~happened).sum() > 1:
-            seen = (
-                f"'{name}' has the values {shown}, and all but dataset.positive count as censored. If one "
-                "is a competing event, such as death from another cause, the risks are too high."
-            )
-            doubts.append(
-                Question(name, seen, "To predict the first of several events, add them to dataset.positive")
-            )
+            doubts.append(self._competing_question(name, shown, list(names[~happened])))
         if not (happened.any() or self.one_site):
             raise DataError(f"The event column '{name}' is {shown} in every row: there is no event to learn.")
         return happened[column.codes].astype(np.float64)
+
+    def _competing_question(self, name: str, shown: str, censored: list[str]) -> Question:
+        """Ask whether some of the several values that count as `censored` are competing events."""
+        seen = (
+            f"'{name}' has the values {shown}, and all but dataset.positive count as censored. If one "
+            "is a competing event, such as death from another cause, the risks are too high."
+        )
+        remedy = "To predict the first of several events, add them to dataset.positive. "
+        rivals = [value for value in censored if not roles.ends_follow_up(value)]
+        if not 0 < len(rivals) < len(censored):
+            return Question(name, seen, remedy + "Name competing events in dataset.competing")
+        answer = {"competing": [*self.competing, *rivals]}
+        return Question(name, seen, remedy + "If the others end a row's chance of the event", answer)
 
     def _unnamed_events(self, column: TargetColumn, shown: str, doubts: list[Doubt]) -> np.ndarray:
         """Mark the values that mean the event, where `dataset.positive` does not say."""
@@ -269,7 +311,7 @@ def _horizon(times: np.ndarray, events: np.ndarray) -> float:
 
     It is a round time by which most events have happened, and to which a fifth of the rows were followed.
     """
-    happened = times[events == 1] if events.any() else times
+    happened = times[events == 1] if (events == 1).any() else times
     time = max(min(np.quantile(happened, 0.9), np.quantile(times, 0.8)), np.quantile(happened, 0.25))
     time = time or times[times > 0].min()
     rounded = float(f"{time:.2g}")

@@ -108,6 +108,9 @@ class Table:
     units : mapping, default=None
         By column, the unit that its numbers should have, such as `{"weight": "kg"}`. Cells that state
         another raise a question.
+    competing : value or list of values, default=None
+        For survival, the values of `event` that end a row's chance of the event, such as death from another
+        cause. Risks are then cumulative incidences.
 
     Examples
     --------
@@ -149,6 +152,7 @@ class Table:
         None, _ALL, Place.SITE
     )
     units: Mapping[str, str] | None = key(None, Decides.NOTHING, AGREED)
+    competing: Hashable | Collection[Hashable] | None = key(None, _ALL, AGREED)
     name: ClassVar[str] = "table"
 
     def __post_init__(self) -> None:
@@ -187,7 +191,13 @@ class Table:
             raise SettingsError(
                 f"dataset.units must give units by column, as in {{weight:kg}}; not {self.units!r}."
             )
-        check_task(self.task, self.event is not None, self.horizon, self.positive is not None)
+        check_task(
+            self.task,
+            self.event is not None,
+            self.horizon,
+            self.positive is not None,
+            bool(as_list(self.competing)),
+        )
 
     @property
     def _file_options(self) -> FileOptions:
@@ -236,7 +246,8 @@ class Table:
             bounds.get(target),
             notation,
         )
-        outcome = Outcome(frame, target, *keys, labels=table.labels.get(event or target, {}))
+        labels = table.labels.get(event or target, {})
+        outcome = Outcome(frame, target, *keys, labels=labels, competing=as_list(self.competing))
         task, targets, of_outcome = self._read_outcome(outcome)
         groups = named.groups(frame, doubts)
         sites, site_names = (None, ()) if client is None else roles.read_sites(frame[client], groups, doubts)

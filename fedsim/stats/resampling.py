@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.runtime.seeds import generator
-from fedsim.stats.censoring import censoring_weights
+from fedsim.stats.censoring import EVENT, censoring_weights
 
 THRESHOLD = 0.5
 RESAMPLES = 500
@@ -119,10 +119,10 @@ class Predictions:
 
     @property
     def kinds(self) -> np.ndarray:
-        """Each row's class; for survival its event, and for regression 0."""
+        """Each row's class; for survival 1 if it has the event, and for regression 0."""
         if self.task == "classification":
             return self.labels
-        return np.zeros(len(self.labels), int) if self.events is None else self.events.astype(int)
+        return np.zeros(len(self.labels), int) if self.events is None else (self.events == EVENT).astype(int)
 
     @property
     def informative(self) -> np.ndarray:
@@ -131,14 +131,14 @@ class Predictions:
             return np.asarray(self.labels != np.bincount(self.labels).argmax())
         return np.asarray(self.kinds == (self.task == "survival"))
 
-    def outcomes_by(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def outcomes_by(self, times: np.ndarray, fewest: int = 1) -> tuple[np.ndarray, np.ndarray]:
         """Give whether each row's event has happened by each time, and its censoring weight.
 
-        Both are (rows, times).
+        Both are (rows, times). A weight is NaN where its site followed under `fewest` rows so long.
         """
         assert self.events is not None
-        happened = (self.labels[:, None] <= times) & (self.events[:, None] == 1)
-        return happened, censoring_weights(self.labels, self.events, times)
+        happened = (self.labels[:, None] <= times) & (self.events[:, None] == EVENT)
+        return happened, censoring_weights(self.labels, self.events, times, self.sites, fewest)
 
 
 class Resamples:

@@ -61,11 +61,15 @@ def c_index(counts: Resamples) -> np.ndarray:
 
 
 def integrated_brier(counts: Resamples, guessing: bool = False) -> np.ndarray:
-    """Graf's Brier score, averaged over the times up to the horizon that these rows were followed to."""
+    """Graf's Brier score, averaged over the times up to the horizon that these rows were followed to.
+
+    At each time the sites that followed their rows so long stand for all.
+    """
     happened, weights = counts.rows.outcomes_by(curve_times(counts.rows.horizon))
-    followed = ~np.isnan(weights[0])
-    if not followed.any():
+    shares = np.mean(~np.isnan(weights), axis=0)
+    if not (followed := shares > 0).any():
         return np.full(len(counts.total), math.nan)
+    weights = np.nan_to_num(weights) / np.where(followed, shares, 1)
     risks = (happened * weights).mean(axis=0) if guessing else counts.rows.risks
     return counts.mean((weights * (happened - risks) ** 2)[:, followed].mean(axis=1))
 

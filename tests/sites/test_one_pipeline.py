@@ -34,14 +34,17 @@ def simulate(sites, *words):
         ("stay", "folds=1 strategy=scaffold optimizer.name=sgd rounds=3"),
         ("ill", "folds=1 model=centred_logistic rounds=3"),
         ("months", "folds=1 model=glm"),
+        ("months", "folds=1 rounds=2"),
         ("ill", "folds=1 model=glm balance_classes=true privacy.trust=secagg rounds=3"),
-        ("stay", "folds=1 model=trees model.depth=3 model.min_leaf=5 rounds=5"),
+        ("months", "folds=1 model=trees model.depth=3 model.min_leaf=5 rounds=3 dataset.competing=2"),
     ],
 )
 def test_a_site_column_and_a_file_for_each_site_give_one_model(consortium, hospitals, keys, target, words):
     frames = dict(reversed(hospitals((243, 161, 24)).items()))
     frames["west"].loc[3, "pressure"] = 9999
     frames = {name: rows.assign(marker=np.exp(rows.age / 5).round(1)) for name, rows in frames.items()}
+    if "competing" in words:
+        frames["north"].loc[::3, "died"] = 2
     sites = consortium(frames)
     sites.folders = dict(sorted(sites.folders.items()))
     settings = [*keys(target), *QUICK, *words.split(), "dataset.confirm=[pressure,marker]"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from lifelines import KaplanMeierFitter
+from lifelines import AalenJohansenFitter, KaplanMeierFitter
 from lifelines.utils import concordance_index
 from sklearn import metrics as sk
 
@@ -14,6 +14,7 @@ from fedsim.clients import target as task_fitting
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Released
 from fedsim.report.runs.curves import RiskGroup
+from fedsim.stats import censoring
 from fedsim.stats.resampling import Predictions, curve_times, resample
 from fedsim.tasks import metrics
 from fedsim.tasks.classification import Classification
@@ -69,6 +70,40 @@ def test_kaplan_meier_and_its_band_equal_lifelines():
     np.testing.assert_allclose(share, expected.predict(times))
     np.testing.assert_allclose(np.transpose(band), expected.confidence_interval_)
     assert model_scores({(0, 0): rows}, [])[metrics.OBSERVED].value == pytest.approx(1 - share[-1])
+
+
+def competing(seed, rows=300):
+    rows = censored(seed, rows)
+    return replace(rows, events=rows.events * np.random.default_rng(seed).integers(1, 3, len(rows.events)))
+
+
+def test_the_cumulative_incidence_and_its_variance_equal_lifelines():
+    rows, times = competing(6), np.array([0.1, 0.5, 1.0])
+    expected = AalenJohansenFitter().fit(rows.labels, rows.events, 1)
+    risk, variance = censoring.cumulative_incidence(rows.labels, rows.events, times)
+    np.testing.assert_allclose(risk, expected.predict(times))
+    np.testing.assert_allclose(variance, expected.variance_.asof(times))
+    assert model_scores({(0, 0): rows}, [])[metrics.OBSERVED].value == pytest.approx(risk[-1])
+
+
+def test_in_the_c_index_a_competing_event_outlasts_every_event():
+    rows = competing(7, 80)
+    times, risks, rival = rows.labels, rows.predicted, rows.events == 2
+    pairs = (rows.events == 1)[:, None] & ((times[:, None] < times) | rival)
+    assert metrics.score_rows(rows)["c_index"] == pytest.approx((risks[:, None] > risks)[pairs].mean())
+
+
+def test_censoring_is_weighed_within_sites():
+    long, short = censored(8), censored(9)
+    short = replace(short, labels=np.minimum(short.labels, 0.4), events=short.events * (short.labels < 0.4))
+    both = replace(Predictions.joined([long, short]), sites=np.repeat([0, 1], 300))
+    times = np.array([0.3, 1.0])
+    expected = np.concatenate([rows.outcomes_by(times)[1] for rows in (long, short)])
+    np.testing.assert_array_equal(both.outcomes_by(times)[1], expected)
+    assert np.isnan(expected[300:, 1]).all()
+    alone, together = (model_scores({(0, 0): rows}, []) for rows in (long, both))
+    for metric in (metrics.OBSERVED, metrics.MEAN_RISK, metrics.SLOPE):
+        assert together[metric].value == pytest.approx(alone[metric].value)
 
 
 @pytest.mark.parametrize("metric", [metrics.C_INDEX, metrics.INTEGRATED_BRIER], ids=lambda each: each.name)

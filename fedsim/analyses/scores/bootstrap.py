@@ -72,17 +72,20 @@ def _at_horizon(predictions: ByTraining) -> ByTraining:
 
     A seed's folds become one, so that censoring is estimated from all their rows.
 
-    No row is kept where censoring left only a few to stand for all.
+    No row is kept of a site where censoring left only a few to stand for all.
     """
     two_classes = {}
     for key, rows in _pooled(predictions).items():
-        happened, weights = (by_time[:, 0] for by_time in rows.outcomes_by(np.array([rows.horizon])))
-        if not (weights > 0).all() and np.sum(~happened & (weights > 0)) < _FEWEST_FOLLOWED:
-            weights = np.zeros(len(weights))
+        happened, weights = _outcomes_at_horizon(rows)
         two_classes[key] = replace(_yes_or_no(rows.units, happened, rows.predicted), weights=weights).take(
             weights > 0
         )
     return two_classes
+
+
+def _outcomes_at_horizon(rows: Predictions) -> tuple[np.ndarray, np.ndarray]:
+    happened, weights = rows.outcomes_by(np.array([rows.horizon]), _FEWEST_FOLLOWED)
+    return happened[:, 0], weights[:, 0]
 
 
 def _pooled(predictions: ByTraining) -> dict[Training, Predictions]:
@@ -107,8 +110,15 @@ def model_scores(predictions: ByTraining, metrics: Iterable[Metric], few_rows: b
 
 
 def _risk_by_horizon(predictions: ByTraining, observed: BootstrapScore) -> dict[Metric, BootstrapScore]:
-    """Score the mean predicted risk and its excess. Censored rows have a risk too, so it needs no weights."""
-    pooled = {key: rows for key, rows in _pooled(predictions).items() if key in observed.replicates}
+    """Score the mean predicted risk and its excess. Censored rows have a risk too, so it needs no weights.
+
+    It is that of the sites whose share was observed.
+    """
+    pooled = {
+        key: rows.take(~np.isnan(_outcomes_at_horizon(rows)[1]))
+        for key, rows in _pooled(predictions).items()
+        if key in observed.replicates
+    }
     replicates = {key: resample(rows).mean(rows.predicted) for key, rows in pooled.items()}
     mean = replace(observed, replicates=replicates, metric=known.MEAN_RISK)
     return {known.MEAN_RISK: mean, known.EXCESS_RISK: mean - observed}

@@ -33,6 +33,7 @@ _EVENTS = frozenset(
 _NO_EVENTS = frozenset(
     {"alive", "living", "survived", "censored", "censor", "no event", "event-free", "none"}
 )
+_LOST = frozenset({"alive", "censored", "lost", "withdrew", "withdrawn", "moved", "emigrated", "ongoing"})
 _DENIALS = frozenset({"no", "not", "non", "never", "without", "nee", "nein", "nao"})
 _UNAFFECTED = frozenset(
     {"negative", "absent", "control", "controls", "healthy", "benign", "alive", "survived", "survivor"}
@@ -124,6 +125,11 @@ def event_words(names: Sequence[str]) -> np.ndarray | None:
     if (happened | spared).all() and happened.sum() <= 1:
         return happened
     return ~spared if len(keys) == 2 and "censored" in keys and spared.sum() == 1 else None
+
+
+def ends_follow_up(name: str) -> bool:
+    """Tell whether a value of the event column says that nothing had happened when the row was last seen."""
+    return key_of(name) in {"0", *_NO_EVENTS} or bool(_LOST.intersection(words_of(name.lower())))
 
 
 def positive_label(names: Sequence[str]) -> np.ndarray | None:
@@ -300,7 +306,9 @@ class NamedColumns:
         if self.client is not None:
             lines[self.client] = ("client", f"{len(site_names):,} sites")
         if self.event is not None:
-            lines[self.event] = ("event", f"{targets[:, 1].sum():,.0f} events; the other rows are censored")
+            _, events, competing = np.bincount(targets[:, 1].astype(np.int64), minlength=3)
+            rivals = f" and {competing:,} competing ones" if competing else ""
+            lines[self.event] = ("event", f"{events:,} events{rivals}; the other rows are censored")
         if self.time is not None:
             lines[self.time] = ("time", "it orders the rows for split=time")
         return lines | {self.target: ("target", task.description)}

@@ -143,6 +143,25 @@ def risk_axes(axes: Axes, most: float, rare: bool) -> None:
     axes.set(xlim=(0, most), ylim=(0, most))
 
 
+def round_times(last: float) -> np.ndarray:
+    """Choose a few round times from 0 up to `last`, for the ticks of a survival curve."""
+    times = np.asarray(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]).tick_values(0, last))
+    return times[(times >= 0) & (times <= last * (1 + 1e-9))]
+
+
+def numbers_at_risk(axes: Axes, times: np.ndarray, lines: Sequence[tuple[str, str, Iterable[float]]]) -> None:
+    """Put ticks at these times, and below them a line of counts for each name and colour."""
+    axes.set_xticks(times)
+    below: dict[str, Any] = {"textcoords": "offset points", "va": "top", "fontsize": 8}
+    axes.annotate("number at risk", (0, 0), (-14, -31), "axes fraction", fontstyle="italic", **below)
+    for line, (name, colour, counts) in enumerate(lines):
+        height = -42 - 10 * line
+        axes.annotate(safe_text(name, 14), (0, 0), (-16, height), "axes fraction", ha="right", color=colour, **below)
+        for time, count in zip(times, counts, strict=True):
+            text = f"{count:,.0f}" if math.isfinite(count) else "–"
+            axes.annotate(text, (time, 0), (0, height), ("data", "axes fraction"), ha="center", annotation_clip=False, **below)
+
+
 def model_style(model: ModelId) -> dict[str, Any]:
     """The colour, marker and label that a model has in every figure."""
     marker = {FEDERATED: "o", CENTRAL: "s", LOCAL_ONLY: "^"}[model]

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedsim.stats.censoring import kaplan_meier
-from fedsim.stats.intervals import Z95, Estimate, half_width
+from fedsim.stats.censoring import cumulative_incidence, incidence_band
+from fedsim.stats.intervals import Estimate, half_width
 from fedsim.stats.resampling import Predictions
 
 _BINS, _ROWS_A_BIN = 10, 15
@@ -51,14 +51,13 @@ class RiskGroup(NamedTuple):
     rows: Predictions
 
     def survival(self, times: np.ndarray) -> np.ndarray:
-        """(3, times): Kaplan and Meier's estimate, and its 95% interval on the log-log scale.
+        """(3, times): the share without the event, and its 95% interval on the log-log scale.
 
-        NaN after the group's last follow-up, unless all have had the event by then.
+        That is Kaplan and Meier's estimate or, where events compete, 1 less Aalen and Johansen's. It is NaN
+        after the group's last follow-up, unless all have had the event by then.
         """
-        share, variance = kaplan_meier(self.rows.labels, np.asarray(self.rows.events), times)
-        with np.errstate(all="ignore"):
-            power = np.exp(Z95 * np.sqrt(variance) / -np.log(share))
-            low, high = share**power, share ** (1 / power)
+        risk, variance = cumulative_incidence(self.rows.labels, np.asarray(self.rows.events), times)
+        share, (high, low) = 1 - risk, 1 - np.array(incidence_band(risk, variance))
         # With no event yet, or no survivor, that scale has no width: the rule of three stands in.
         unseen = np.minimum(3 / np.maximum(self.at_risk(times), 1), 1)
         low = np.where(share == 1, 1 - unseen, np.where(share == 0, 0, low))

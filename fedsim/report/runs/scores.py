@@ -28,6 +28,7 @@ from fedsim.errors import StoreError
 from fedsim.report.runs.groups import Group, group_runs, seed_of
 from fedsim.report.words import MODELS
 from fedsim.results import Run
+from fedsim.stats.censoring import EVENT
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.resampling import Predictions, Training
 from fedsim.store.folder import checked_file
@@ -66,7 +67,10 @@ def first_fold(run: Run) -> pd.DataFrame:
     """The number of rows by split, client and label in fold 0. A number's label is its quartile."""
     table, task = _read(run, "assignments", fold=0), run.summary.get("task")
     if task in ("regression", "survival"):
-        labels = table["event"] if task == "survival" else pa.array(quartiles(table["label"].to_numpy()))
+        if task == "survival":
+            labels = pa.array((table["event"].to_numpy() == EVENT).astype(np.int64))
+        else:
+            labels = pa.array(quartiles(table["label"].to_numpy()))
         table = table.drop_columns("label").append_column("label", labels)
     rows = table.group_by(["split", "client", "label"])
     return rows.aggregate([([], "count_all")]).to_pandas().rename(columns={"count_all": "rows"})

@@ -263,15 +263,18 @@ def survival_by_risk(name: str, label: str, curves: Sequence[Curve], board: Scor
         return []
     horizon = summary["horizon"]
     first = " of the first seed" if len(curves[0].group.runs) > 1 else ""
+    estimates = "Kaplan-Meier estimates"
+    if summary.get("causes", 1) > 1:
+        estimates = "1 less the cumulative incidence (Aalen-Johansen), as events compete"
     caption = (
         f"the share of test rows{first} still without “{summary['event']}”, in thirds by predicted risk. "
-        "Solid lines are Kaplan-Meier estimates, with 95% bands, and dashed ones the mean predictions. A "
+        f"Solid lines are {estimates}, with 95% bands, and dashed ones the mean predictions. A "
         f"model that ranks well sets the thirds apart. The last panel has the risk by {horizon:g}, in bins "
         "of equal size, allowing for censoring: a calibrated model follows the diagonal."
     )
     draw = partial(_draw_survival, panels=panels, board=board)
     columns = 2 if len(panels) == 3 else 3
-    size = (7.0, style.panels_size(len(panels) + 1, columns)[1])
+    size = (7.0, 1.25 * style.panels_size(len(panels) + 1, columns)[1])
     rows = [_risk_group_row(curve, group, horizon) for curve, groups in panels.items() for group in groups]
     table = (
         f"the thirds by predicted risk: the risk by {horizon:g}, and the rows still followed at each time."
@@ -307,6 +310,9 @@ def _draw_survival(canvas: Canvas, panels: dict[Curve, list[RiskGroup]], board: 
         axes.set(title=style.safe_text(curve.label), xlabel=style.safe_text(summary["target"], 30))
         axes.set(ylabel=f"without {style.safe_text(summary['event'], 22)}", xlim=(0, summary["horizon"]))
         axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+        times = style.round_times(summary["horizon"])
+        at_risk = [(group.name, _COLOURS[group.name], group.at_risk(times)) for group in groups]
+        style.numbers_at_risk(axes, times, at_risk)
         rows = Predictions.joined(list(as_two_classes(board[curve.group].predictions(curve.model)).values()))
         if bins := calibration_bins(rows, len(curve.group.runs)):
             predicted, observed = zip(*bins, strict=True)

@@ -24,7 +24,7 @@ _MOST_BARS = 40
 _MOST_COLOURED = 6
 _KINDS = {
     "regression": ("quartile", ["lowest quartile", "second", "third", "highest quartile"]),
-    "survival": ("outcome", ["censored", "event"]),
+    "survival": ("outcome", ["no event", "event"]),
 }
 
 

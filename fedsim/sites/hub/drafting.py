@@ -224,7 +224,8 @@ def _task(
                 "No site has enough events to suggest a time of follow-up. Give one with dataset.horizon."
             )
         horizon = keys.get("horizon") or statistics.median_low(horizons)
-        return Survival(target, table["event"], float(horizon), outcome.public_range()).to_json(), []
+        survival = Survival(target, table["event"], float(horizon), outcome.public_range())
+        return replace(survival, causes=2 if as_list(table.get("competing")) else 1).to_json(), []
     if keys.get("task") == Regression.name or Regression.name in tasks.values():
         if "positive" in keys or keys.get("task", Regression.name) != Regression.name:
             raise DataError(
