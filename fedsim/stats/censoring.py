@@ -80,10 +80,8 @@ def censoring_weights(
     if sites is None:
         return _weights_of_stratum(times, events, at, fewest)
     _, strata, sizes = np.unique(sites, return_inverse=True, return_counts=True)
-    strata, weights = (
-        np.where(sizes[strata] < _FEWEST_IN_STRATUM, -1, strata),
-        np.empty((len(times), len(at))),
-    )
+    strata = np.where(sizes[strata] < _FEWEST_IN_STRATUM, -1, strata)
+    weights = np.empty((len(times), len(at)))
     for stratum in np.unique(strata):
         rows = strata == stratum
         weights[rows] = _weights_of_stratum(times[rows], events[rows], at, fewest)

@@ -120,9 +120,8 @@ class Survival:
         else:
             exposures = np.where(ended & (exposures == 0), _EXPOSURE_AT_ZERO, exposures)
         shape = (len(targets), self.outputs[0])
-        return np.broadcast_to(exposures, failed.shape).reshape(shape), failed.reshape(shape).astype(
-            np.float64
-        )
+        exposures = np.broadcast_to(exposures, failed.shape)
+        return exposures.reshape(shape), failed.reshape(shape).astype(np.float64)
 
     def _shares(self, times: np.ndarray) -> np.ndarray:
         """How much of each interval lies before each of a column of times."""

@@ -10,7 +10,6 @@ from lifelines import AalenJohansenFitter, CoxPHFitter
 from statsmodels.api import families
 from torch import nn
 
-import fedsim
 from fedsim import FedsimError, Privacy, Table
 from fedsim.report.findings.questions import answers, as_json
 from fedsim.report.runs.scores import scoreboard
@@ -127,7 +126,7 @@ def test_a_network_with_one_score_is_refused_where_events_compete(quick):
 
 def test_a_true_model_is_calibrated_though_follow_up_differs_by_site(study):
     frame = drawn(3000, 2, 1.0, (0.3, 6))
-    frame["x"] += 2.0 * frame.site  # With the times below, the long-followed site's patients are at more risk.
+    frame["x"] += 2.0 * frame.site  # The long-followed site's patients are at more risk.
     ends = np.random.default_rng(3).exponential(4 * np.exp(-frame.x)), np.where(frame.site, 6, 0.3)
     frame = frame.assign(years=np.minimum(*ends), status=np.where(ends[0] < ends[1], "relapse", "alive"))
     run = study(dataset=relapse(frame, horizon=2, confirm=["x", "years"]), model="glm", folds=2, **PLAIN)

@@ -71,11 +71,8 @@ class Summariser:
 
         The gradients and the curvatures of a baseline's shifts come last.
         """
-        ensemble, asked, shifts = (
-            Ensemble.of(weights),
-            weights["asked"][:, 0],
-            weights.get(SHIFTS, np.zeros(0)),
-        )
+        ensemble, asked = Ensemble.of(weights), weights["asked"][:, 0]
+        shifts = weights.get(SHIFTS, np.zeros(0))
         if not (self._binned and self._binned.takes(ensemble.bins)):
             self._binned = _Binned(ensemble.bins, self.rows.x)
         binned, tree = self._binned, ensemble.trees - bool(len(asked))

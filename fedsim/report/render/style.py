@@ -156,10 +156,20 @@ def numbers_at_risk(axes: Axes, times: np.ndarray, lines: Sequence[tuple[str, st
     axes.annotate("number at risk", (0, 0), (-14, -31), "axes fraction", fontstyle="italic", **below)
     for line, (name, colour, counts) in enumerate(lines):
         height = -42 - 10 * line
-        axes.annotate(safe_text(name, 14), (0, 0), (-16, height), "axes fraction", ha="right", color=colour, **below)
+        axes.annotate(
+            safe_text(name, 14), (0, 0), (-16, height), "axes fraction", ha="right", color=colour, **below
+        )
         for time, count in zip(times, counts, strict=True):
             text = f"{count:,.0f}" if math.isfinite(count) else "–"
-            axes.annotate(text, (time, 0), (0, height), ("data", "axes fraction"), ha="center", annotation_clip=False, **below)
+            axes.annotate(
+                text,
+                (time, 0),
+                (0, height),
+                ("data", "axes fraction"),
+                ha="center",
+                annotation_clip=False,
+                **below,
+            )
 
 
 def model_style(model: ModelId) -> dict[str, Any]:
