@@ -69,8 +69,9 @@ _POOLED_STEPS = {
     "ehms": _PrivateSteps(adam(0.01, None), 100, 1, clip=3.0, laplace_clip=200.0, laplace_lr=0.01),
 }
 
-_CURVATURES = {"regression": 4, "survival": 2}
+_CURVATURES = {"regression": 4, "survival": 4}
 """How much more sharply a task's loss bends than the logistic one. Plain steps must be as much shorter."""
+_CLIPPED_CURVATURES = _CURVATURES | {"survival": 2}
 _MOST_SITES_IN_TURN = 8
 _LARGE_ROW = 700
 
@@ -88,7 +89,8 @@ def recipe_for(situation: Situation, family: type[Family]) -> Recipe:
     if situation.privacy.enabled:
         for rule in _private(situation, family):
             recipe |= rule
-    if curvature := _CURVATURES.get(situation.task):
+    curvatures = _CLIPPED_CURVATURES if situation.privacy.enabled else _CURVATURES
+    if curvature := curvatures.get(situation.task):
         for key in ["rate of sgd"] + ["optimizer.lr"] * (recipe["optimizer.name"] == "sgd"):
             recipe[key] = rounded(recipe[key] / curvature)
     return recipe

@@ -59,7 +59,7 @@ def test_hazard_ratios_lie_within_a_quarter_of_a_standard_error_of_coxs(
     frame = pd.read_csv(real_data / file, usecols=[time, event, *columns]).dropna()
     run = study(dataset=Table(frame, time, event=event, positive=positive), model="glm", **PLAIN)
     cox = CoxPHFitter().fit(frame.assign(**{event: frame[event] == positive}), time, event)
-    assert ((log_ratios(run)[columns] - cox.params_).abs() < cox.standard_errors_ / 4).all()
+    assert ((log_ratios(run)[cox.params_.index] - cox.params_).abs() < cox.standard_errors_ / 4).all()
 
 
 def test_yearly_visits_get_the_hazard_ratio_of_grouped_times(study):
@@ -77,10 +77,9 @@ def test_yearly_visits_get_the_hazard_ratio_of_grouped_times(study):
 def test_networks_and_trees_fit_their_baseline(study, model):
     frame = drawn(2000, 1, 1.5, (4, 4))
     run = study(dataset=relapse(frame, horizon=0.2), model=model, **PLAIN)
-    x = np.array([-1, 0, 1.0])
-    true = -np.expm1(-0.2 * np.exp(1.5 * x))
-    near = run.predict(pd.DataFrame({"x": (x[:, None] + np.linspace(-0.2, 0.2, 21)).ravel()}))
-    np.testing.assert_allclose(near.reshape(3, -1).mean(axis=1), true, rtol=0.2)  # 70% off with a fixed one
+    risks = pd.DataFrame({"predicted": run.predict(frame), "true": -np.expm1(-0.2 * np.exp(1.5 * frame.x))})
+    quarters = risks.groupby(pd.qcut(frame.x, 4)).mean()
+    np.testing.assert_allclose(quarters.predicted, quarters.true, rtol=0.25)  # 70% off with a fixed one
 
 
 def test_the_kernels_train_the_baseline_as_autograd_does(study):

@@ -29,8 +29,8 @@ def near_linear(input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
     pieces some bend, from which an interaction grows if the rows keep asking for it. The biases are not
     penalised, so that a strong penalty leaves the base rate and not an even guess.
     """
-    # More outputs need more units to stay as straight.
-    width = 32 if n_outputs == 1 else max(96, 2 * n_outputs)
+    # More outputs need more units to stay as straight. Two are competing hazards, which they would unsettle.
+    width = 32 if n_outputs <= 2 else max(96, 2 * n_outputs)
     model = _stack(input_shape, (width,), (0,), "tanh", n_outputs)
     hidden, last = (layer for layer in model if isinstance(layer, nn.Linear))
     with torch.no_grad():
