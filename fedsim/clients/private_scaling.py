@@ -39,6 +39,7 @@ class NumberHistograms(SumQuery):
     bins: int = 0
 
     name = "statistics"
+    by_client = True  # A hub compares the sites' units by them.
     shares: ClassVar = {"gaussian": 0.42, "laplace": 0.2}
     zeroed = HISTOGRAM_ZEROED
 

@@ -94,6 +94,7 @@ class TargetHistogram(SumQuery):
     edges: np.ndarray | None = None
 
     name, takes = "target", Takes.TARGETS
+    by_client = True  # A hub compares the sites' units by it.
     shares: ClassVar = {"gaussian": 0.25, "laplace": 0.1}
     zeroed = HISTOGRAM_ZEROED
 

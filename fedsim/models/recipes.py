@@ -43,7 +43,6 @@ class Situation:
     split: str = "random"
     integers: bool = False
     personal: bool = False
-    at_sites: bool = False
     groups: int | None = None
     """Their number, where rows are grouped."""
 

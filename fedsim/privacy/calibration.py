@@ -134,8 +134,6 @@ def _count_error(plan: PrivacyPlan, clients: Sequence[Client]) -> float:
             plan.for_client(rows, turns).whole.noise_sd ** 2 * plan.noisy_steps(rows, 1)[1]
             for rows, turns in clients
         )
-    elif plan.at_sites:
-        variance *= plan.least_replies
     if plan.by_record:
         counted *= fmean(rows for rows, _ in clients) * (1 if plan.pooled else plan.local_epochs)
     return math.sqrt(variance) / (2 * plan.count_weight * plan.clip * counted)

@@ -7,15 +7,30 @@ whatever the value. OpenDP draws from the operating system's randomness, which n
 The accountant counts continuous noise. Its ε holds since the scale is raised by `MARGIN`. Half of that pays
 for the rounding, which can add a step to each coordinate's change. The other half is at least eight steps of
 noise, where four make a discrete Gaussian a rounding of the continuous one (Peikert, 2010).
+
+With this many steps in their scale, the sites' shares add up to one discrete Gaussian, to far below the
+rounding of any δ (Kairouz, Liu and Steinke, 2021).
 """
 
 import math
 
 import numpy as np
 
+from fedsim.errors import SettingsError
+
 MARGIN = 2.0**-12
 _FEWEST_STEPS_IN_SCALE = 2.0**16
 _MOST_STEPS = 2.0**62
+_WIDEST_SHARE = 2.0**32
+
+
+def require_exact_shares(sensitivity: float) -> None:
+    """Refuse a sum whose shares would each be rounded or cut off, which could show more than their total."""
+    if not 1 / _WIDEST_SHARE <= sensitivity <= _WIDEST_SHARE:
+        raise SettingsError(
+            f"Under privacy.trust=secagg one row may move a sum by {1 / _WIDEST_SHARE:.0e} to "
+            f"{_WIDEST_SHARE:.0e}, and not by {sensitivity:g}. Choose a privacy.clip within that."
+        )
 
 
 def grid_step(scale: float, sensitivity: float, size: int, order: int) -> float:

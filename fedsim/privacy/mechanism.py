@@ -23,6 +23,8 @@ class Mechanism:
     scale: float = 0.0
     grid_sensitivity: float | None = field(default=None, kw_only=True)
     """Set at real sites, where noise lies on a grid: how far one record can move the sum."""
+    is_share: bool = field(default=False, kw_only=True)
+    """Whether it adds only a part of the noise. On a grid, its result must then reach the sum unrounded."""
     tally: list[int] | None = field(default=None, compare=False, kw_only=True)
     """Where it notes, if asked to, how many more contributions lay within the clip than beyond it."""
 
@@ -45,7 +47,11 @@ class Mechanism:
 
     def share(self, parts: int) -> Self:
         """Return this mechanism with one of so many equal parts of a Gaussian noise's variance."""
-        return replace(self, scale=self.scale / math.sqrt(parts))
+        if parts == 1:
+            return self
+        if self.grid_sensitivity:
+            discrete.require_exact_shares(self.grid_sensitivity)
+        return replace(self, scale=self.scale / math.sqrt(parts), is_share=True)
 
     def factors(self, norms: np.ndarray) -> np.ndarray:
         """Compute the factor that clips a contribution of each norm.
@@ -83,6 +89,6 @@ class Mechanism:
         noised = discrete.noised_on_grid(flat, self.scale, sensitivity, self.order)
         parts = np.split(noised, np.cumsum([array.size for array in total.values()])[:-1])
         return {
-            name: part.reshape(array.shape).astype(array.dtype)
+            name: part.reshape(array.shape).astype(np.float64 if self.is_share else array.dtype)
             for (name, array), part in zip(total.items(), parts, strict=True)
         }

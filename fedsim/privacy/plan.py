@@ -14,8 +14,8 @@ client, and C where it zeroes or removes one):
 
 Under `local` no client's noise protects another's rows, so each has a z of its own and spends its whole ε.
 Under `secagg` a client knows its own share, so the shares that are left without one client's, or without
-those of `colluding` clients, add up to the whole. A real site cannot tell that its peers are real, so it adds
-the whole noise under `secagg` too, and draws it on a grid (discrete.py).
+those of `colluding` clients, add up to the whole. A real site adds a share only if its owner has confirmed
+the roster of its peers' keys, and else the whole. It draws its noise on a grid (discrete.py).
 
 Where rows are grouped, the record is the group: each adds at most one row to a sum (groups.py).
 
@@ -31,7 +31,8 @@ calibration.py finds the z that spends a budget.
 
 Clients and the server take the steps that they are handed. Five guards elsewhere hold what this file assumes:
 - flower/refusals.py refuses client rules that tie rows together, or send more than a client's update;
-- flower/secagg.py unmasks no sum that holds fewer shares than `SecureSum` asks for;
+- flower/secagg.py unmasks no sum that holds fewer shares than `SecureSum` asks for, and at real sites
+  masks.py lets no masks cancel but in the total of all who are asked;
 - training/federate.py gives clients public class weights only, and their records;
 - clients/protocol.py makes no more releases than `side` pays for;
 - analyses/privacy_spent.py charges secret draws in every round.
@@ -247,9 +248,12 @@ class PrivacyPlan:
 
     def _masked_sums(self) -> tuple[ClientSteps, ServerSteps]:
         """Return the steps for exact sums through secure aggregation."""
-        client = ClientSteps(sends_sum=True, transforms=(ToDigits(),), masked=True, tells_size=False)
+        client = ClientSteps(sends_sum=True, masked=True, tells_size=False)
         secure_sum = SecureSum(self.least_replies, self.settings.colluding, LARGEST_DIGIT)
-        return client, ServerSteps(secure_sum=secure_sum, mean=MeanOfDigits(Mechanism("none")))
+        if self.at_sites:  # Their masks keep a number whole, where SecAgg+ would round it.
+            return client, ServerSteps(secure_sum=secure_sum, mean=NoisedMean(Mechanism("none")))
+        server = ServerSteps(secure_sum=secure_sum, mean=MeanOfDigits(Mechanism("none")))
+        return replace(client, transforms=(ToDigits(),)), server
 
     def _private_steps(self, most_rows: int, expected_replies: float) -> tuple[ClientSteps, ServerSteps]:
         """Return the steps that clip and add noise, for the plan's unit and trust."""
@@ -339,7 +343,7 @@ class PrivacyPlan:
     def noise_in_mean(self, sizes: Sequence[int], turns: int) -> float:
         """Estimate the SD of the noise in the mean of all a training's gradients, as a share of the clip."""
         rate, count = self.noisy_steps(max(sizes), turns)
-        whole_noises = 1 if self.pooled and not self.at_sites else len(sizes)
+        whole_noises = 1 if self.pooled else len(sizes)
         return self.whole.noise_sd / self.clip * math.sqrt(whole_noises / count) / (rate * sum(sizes))
 
     def epsilon(self, rows: int, turns: int, replaced: bool | None = None) -> float:

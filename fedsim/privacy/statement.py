@@ -6,6 +6,7 @@ from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from fedsim.privacy.plan import Over, PrivacyPlan
+from fedsim.wording import counted
 
 SEEDED = (
     "This run protects nothing: its noise comes from the seed, so anyone can draw it again and take it out. "
@@ -138,10 +139,7 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         f"{plan.least_replies} replies.",
     }[settings.trust]
     if plan.at_sites:
-        whom = (
-            "This holds against the hub, the other sites and anyone who sees the model, whatever they do, "
-            "since each site adds the whole noise before it sends anything."
-        )
+        whom = against_whom_at_sites(plan)
     asked = "" if settings.epsilon is None else f", of the {settings.epsilon:g} asked for"
     clip = (
         f"a bound that follows the norms' {settings.quantile:g} quantile"
@@ -186,6 +184,21 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
     return sentences
 
 
+def against_whom_at_sites(plan: PrivacyPlan) -> str:
+    """Say against whom the ε of a study at real sites holds."""
+    anyone = "against the hub, the other sites and anyone who sees the model, whatever they do"
+    if plan.settings.trust != "secagg":
+        return f"This holds {anyone}, since each site adds the whole noise before it sends anything."
+    shared = (
+        "The sites add the noise in shares, under masks that cancel only in their total. This holds against "
+        "the hub and anyone who sees the model, whatever they do, as long as the roster is the one that the "
+        f"owners confirmed, and at most {counted(plan.known_shares, 'other site')} may side with them."
+    )
+    if not plan.unconfirmed:
+        return shared
+    return f"{shared} A site that has not confirmed the roster adds the whole noise, which holds {anyone}."
+
+
 def _other_epsilons(plan: PrivacyPlan, by_relation: dict[str, float]) -> list[str]:
     """State the ε that the same noise gives under the other definition of neighbours."""
     if not plan.multiplier:
@@ -223,6 +236,11 @@ def _uncovered_by_plan(plan: PrivacyPlan) -> list[str]:
             "public."
         )
     if plan.at_sites:
+        if plan.settings.trust == "secagg":
+            sentences.append(
+                f"{plan.known_shares + 1} or more sites that reveal their shares of the noise, or leave them "
+                "out, weaken the ε of a site that adds only a share (privacy.colluding)."
+            )
         return sentences
     if plan.settings.trust == "secagg":
         sentences += [

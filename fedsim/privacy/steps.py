@@ -111,6 +111,8 @@ class ClipCount:
         assert noise.tally is not None
         votes = np.zeros(sums)
         votes[0] = sum(noise.tally)
+        if noise.is_share and noise.grid_sensitivity:  # To scale it after the noise would round each share.
+            return replace(noise, grid_sensitivity=2 * vote).noised({"count": vote * votes}, draws)["count"]
         # Whole votes lie on any grid, so the noise of all sums may go on their total.
         on_grid = None if noise.grid_sensitivity is None else 1.0
         in_votes = replace(noise, scale=noise.scale / vote, grid_sensitivity=on_grid)

@@ -147,7 +147,6 @@ def _fill(
             columns=len(dataset.features),
             integers=dataset.holds_integers,
             personal=Plugin.of(experiment.personal or "none").target != "none",
-            at_sites=dataset.at_sites,
             groups=dataset.group_count,
             given=_given_schedule(experiment),
         ),

@@ -49,7 +49,9 @@ class DeclaredTable(Dataset):
 
     @property
     def checksum(self) -> str:  # type: ignore[override]
-        return hashlib.sha256(f"{self.study_file.digest}{self.files}".encode()).hexdigest()
+        # A rehearsal's sites have new keys each time, which must not make it another run.
+        study_file = replace(self.study_file, roster={}) if self.files else self.study_file
+        return hashlib.sha256(f"{study_file.digest}{self.files}".encode()).hexdigest()
 
 
 @dataclass(frozen=True)

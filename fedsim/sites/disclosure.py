@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsim.analyses import listed  # noqa: F401 - an analysis may have queries of its own
 from fedsim.clients.query import SumQuery, When, allowed_queries, scopes_of
+from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.statement import epsilon_text, privacy_record
 from fedsim.settings.families import family_class
 from fedsim.sites import queries  # noqa: F401 - to import them lists them
@@ -59,17 +60,30 @@ def _answers(design: Design, when: When) -> list[str]:
     disclosures = {query: query.disclosure(scope) for query, scope in allowed if query.when == when}
     if not any(disclosures.values()):
         return []
-    with_noise = design.plan.adds_noise and any(issubclass(query, SumQuery) for query in disclosures)
-    start = f"{_WHEN[when]}, with the site's whole noise" if with_noise else _WHEN[when]
-    return [f"{start}: {'; '.join(filter(None, disclosures.values()))}."]
+    sums = [query for query in disclosures if issubclass(query, SumQuery)]
+    plan, start = design.plan, _WHEN[when]
+    if sums and plan.adds_noise:
+        start += f", with {_own_noise(plan)}"
+    text = f"{start}: {'; '.join(filter(None, disclosures.values()))}."
+    if sums and plan.settings.trust == "secagg":
+        text += " Sums leave under masks."
+        if by_site := [disclosures[query] for query in sums if query.by_client and disclosures[query]]:
+            noise = ", and then have the whole noise" if plan.adds_noise else ""
+            text += f" These may also leave unmasked, as the site's own{noise}: {'; '.join(by_site)}."
+    return [text]
+
+
+def _own_noise(plan: PrivacyPlan) -> str:
+    if plan.settings.trust != "secagg":
+        return "the site's whole noise"
+    return "the site's share of the noise" + (
+        ", or the whole if it has not confirmed the roster" if plan.unconfirmed else ""
+    )
 
 
 def _in_noised_training(design: Design) -> str:
     if design.plan.pooled:
-        return (
-            f"{_rounds(design)}: one sum of clipped gradients, with the site's whole noise. It is also "
-            "masked, but ε does not count on that."
-        )
+        return f"{_rounds(design)}: one masked sum of clipped gradients, with {_own_noise(design.plan)}."
     return f"{_rounds(design)}: the model's weights, after steps with clipping and the site's whole noise."
 
 
@@ -82,7 +96,7 @@ def _in_exact_training(design: Design) -> str:
         sent = "the model's weights after training on the rows"
     text = f"{_rounds(design)}: {sent}."
     if design.plan.settings.trust == "secagg":
-        text += " It is masked, so that a hub which follows the protocol sees only the total of all sites."
+        text += " It is masked, so that with a confirmed roster the hub sees only the total of all sites."
     return text
 
 

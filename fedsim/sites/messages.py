@@ -15,6 +15,7 @@ class Code(StrEnum):
     FILE_CHANGED = "file_changed"
     FILE = "file"
     VERSION = "version"
+    ROSTER = "roster"
     COLUMNS = "columns"
     TRUST = "trust"
     TOO_FEW_ROWS = "too_few_rows"
@@ -30,6 +31,7 @@ MEANINGS = {
     Code.FILE_CHANGED: "its file has changed since the study was approved",
     Code.FILE: "its file cannot be read as the study says",
     Code.VERSION: "its release of fedsim would run the study with other settings, or is newer than the study",
+    Code.ROSTER: "the study's roster does not have its key",
     Code.COLUMNS: "its policy does not allow all of the study's columns",
     Code.TRUST: "its policy does not accept the study's kind of privacy",
     Code.TOO_FEW_ROWS: "it has fewer rows than its policy's minimum",
@@ -52,7 +54,7 @@ class Refusal(FedsimError):
 @storable
 @dataclass(frozen=True)
 class FlowerMessage:
-    """One exchange of a round of training, or of a masked sum."""
+    """One exchange of a round of training."""
 
     kind: str
     content: bytes
@@ -63,8 +65,8 @@ class FlowerMessage:
 class SiteRequest:
     """A request in the study with this digest. A site answers one for each step, fold and `place`.
 
-    A `query` has its number in the fold as its place. A `message` has its round, or its query's number, and
-    then its number among that round's exchanges. `encoding` is for a query that takes no raw rows.
+    A `query` has its number in the fold as its place. A `message` has its round, and then its number among
+    that round's exchanges. `encoding` is for a query that takes no raw rows.
     A sum that is asked `by_site` leaves unmasked, with the whole noise.
     """
 

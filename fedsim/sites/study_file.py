@@ -23,6 +23,7 @@ from fedsim.privacy.settings import Privacy
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import check_arguments, family_class, refuse_idle_keys
 from fedsim.settings.plugins import BUILT_IN, Plugin
+from fedsim.sites.roster import check_roster
 from fedsim.store.files import strict
 from fedsim.tasks.registry import stored_task
 from fedsim.validation import AUTO, PositiveInt
@@ -52,7 +53,7 @@ class StudyFile:
     `settings` are as the coordinator gave them, and `resolved` is what their "auto" came to there.
 
     `columns` has each feature's kind, and `values` the common values of those that hold codes. Ranges and
-    units are among the `table` keys.
+    units are among the `table` keys. A study whose sums are masked has the `roster` of the sites' keys.
     """
 
     format: int
@@ -65,12 +66,14 @@ class StudyFile:
     settings: dict[str, Any]
     resolved: dict[str, Any]
     values: dict[str, list[str]] = field(default_factory=dict)
+    roster: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def text(self) -> str:
         content = asdict(self)
-        if not self.values:  # A study file of an earlier release keeps its digest.
-            del content["values"]
+        for key in ("values", "roster"):
+            if not content[key]:  # A study file of an earlier release keeps its digest.
+                del content[key]
         return json.dumps(strict(content), indent=2, ensure_ascii=False) + "\n"
 
     @cached_property
@@ -85,6 +88,19 @@ class StudyFile:
     @property
     def title(self) -> str:
         return f"{self.resolved['model']['name']} for '{self.table['target']}' at {len(self.sites)} sites"
+
+    @property
+    def masked(self) -> bool:
+        """Whether the sites' sums leave under masks."""
+        return bool(self.resolved["privacy"]["trust"] == "secagg")
+
+    def require_roster(self) -> None:
+        """Refuse a study that masks its sums, and has no keys to do so."""
+        if self.masked and not self.roster:
+            raise SettingsError(
+                "The study has privacy.trust=secagg, and no roster of the sites' keys. The coordinator must "
+                "write it again, with `python -m fedsim.hub study`."
+            )
 
     @property
     def used_columns(self) -> list[str]:
@@ -182,14 +198,16 @@ def parse_study_file(text: str | bytes, source: str) -> StudyFile:
         content = json.loads(text)
         if content["format"] != FORMAT:
             raise SettingsError(f"It has format {content['format']!r}. Install the coordinator's fedsim.")
-        require_printable(content)
+        require_printable(content | {"roster": None})  # A key has line breaks, and a check of its own.
         study_file = parse_json(text, StudyFile)
+        if study_file.roster:
+            check_roster(study_file.roster, study_file.sites)
         if len(set(study_file.sites)) < max(len(study_file.sites), 2):
             raise ValueError("it needs two or more sites with different names")
         if unknown := {*study_file.columns.values()} - {*KINDS} | {*study_file.table} - {*TABLE_KEYS}:
             raise ValueError(f"it has the unknown entry {min(unknown)!r}")
         # Each of these raises if its part is damaged.
-        _ = study_file.experiment, study_file.title, stored_task(study_file.task)
+        _ = study_file.experiment, study_file.title, study_file.masked, stored_task(study_file.task)
     except FedsimError as error:
         raise SettingsError(f"The study {source} cannot be used. {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError) as error:

@@ -205,7 +205,6 @@ def plan_privacy(experiment: ResolvedExperiment, dataset: Dataset, folds: list[F
     plan = PrivacyPlan(
         settings=privacy,
         at_sites=dataset.at_sites,
-        unconfirmed=experiment.clients if dataset.at_sites else 0,
         grouped=protects_groups(privacy, dataset),
         local_epochs=experiment.local_epochs,
         batch_size=experiment.optimizer.batch_size,

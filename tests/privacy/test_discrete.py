@@ -85,7 +85,7 @@ def test_discrete_noise_spends_no_more_than_the_accountant_states(monkeypatch):
         assert 0.95 * stated < spent <= stated
 
 
-def test_a_site_adds_the_whole_noise_under_secure_aggregation():
+def test_a_site_adds_the_whole_noise_until_it_has_confirmed_the_roster():
     plan = site_plan(trust="secagg")
     [add_noise] = plan.steps(100, 4)[0].transforms
     assert add_noise.mechanism.scale == 2 * plan.multiplier

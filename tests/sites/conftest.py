@@ -1,13 +1,16 @@
 """Made-up hospitals, and a study of them with every site in this process."""
 
 import json
+import zlib
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
 from scipy.special import expit
 
 import fedsim
@@ -17,6 +20,7 @@ from fedsim.sites.hub.drafting import draft
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.hub.sites import Sites
 from fedsim.sites.hub.study import checked_study, run_at_sites
+from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.answers import Respondent, approve, open_site
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.store.records import from_bytes
@@ -58,6 +62,10 @@ def outcome_keys(target):
     ]
 
 
+def key_of(name):
+    return ec.derive_private_key(zlib.crc32(name.encode()), ec.SECP256R1())
+
+
 @dataclass
 class Consortium:
     """`heard` has every request and reply, as they would cross the link."""
@@ -71,7 +79,9 @@ class Consortium:
         self.hub = HubFolder.create(self.root / "hub", "127.0.0.1", 0)
         for name, frame in self.frames.items():
             frame.to_csv(self.file(name), index=False)
-            self.folders[name] = SiteFolder.create(self.root / name, name, self.hub.invitation)
+            with pytest.MonkeyPatch.context() as patch:  # so that two consortia can play one study file
+                patch.setattr("fedsim.sites.keys.new_key", partial(key_of, name))
+                self.folders[name] = SiteFolder.create(self.root / name, name, self.hub.invitation)
             self.set_policy(name)
 
     def file(self, name):
@@ -84,11 +94,17 @@ class Consortium:
     def draft(self, *words):
         experiment, keys = compose_for_table(words)
         described = [describe(name, keys | {"path": self.file(name)}, 5)[0] for name in self.frames]
-        return draft(experiment, keys, described)[0]
+        roster = {name: folder.card.key for name, folder in self.folders.items()}
+        return draft(experiment, keys, described, roster)[0]
+
+    def approve(self, name, study_file, reading=None):
+        """Approve as an owner who has confirmed the roster."""
+        fingerprint = roster_fingerprint(study_file.roster) if study_file.roster else None
+        return approve(self.folders[name], study_file, self.file(name), reading or {}, fingerprint)
 
     def approved(self, *words):
         study_file = self.draft(*words)
-        self.reviews = [approve(self.folders[name], study_file, self.file(name), {}) for name in self.frames]
+        self.reviews = [self.approve(name, study_file) for name in self.frames]
         return study_file
 
     @contextmanager

@@ -16,7 +16,6 @@ from fedsim.clients.scaling import ColumnSummaries
 from fedsim.clients.target import ClassCounts, TargetSums
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.privacy.steps import PrivateSgd
-from fedsim.sites.link.relay import whole_seed_masks
 from fedsim.sites.messages import Refusal, SiteRequest
 from fedsim.sites.queries import Explanations, InputMoments, Join
 from fedsim.sites.site.answers import approve, open_site
@@ -230,12 +229,6 @@ def test_a_hub_gets_no_release_beyond_the_plan(consortium, keys):
         assert (reply.code, reply.answer) == ("out_of_plan", None), (query, place)
 
 
-def test_a_sum_that_the_study_masks_never_leaves_unmasked(consortium, keys):
-    sites = consortium()
-    study_file = sites.approved(*keys("stay"), *QUICK, "model=glm", "privacy.trust=secagg")
-    assert ask(sites, study_file, TargetSums()).code == "out_of_plan"
-
-
 def test_noise_has_the_planned_size_and_comes_from_a_secret(consortium, keys):
     noises = []
     for sites in (consortium(), consortium()):
@@ -269,21 +262,6 @@ def test_batches_follow_the_sites_secret_and_not_the_seed(consortium, keys, monk
         drawn.append(set())
         consortium().run(*keys("ill"), *PRIVATE, "optimizer.batch_size=40")
     assert drawn[0] and not drawn[0] & drawn[1]
-
-
-def test_masks_use_the_whole_seed(consortium, keys, monkeypatch):
-    seed = bytes(range(32))
-    folded_alike = seed[4:8] + seed[:4] + seed[8:]
-    assert not np.array_equal(*(whole_seed_masks(each, 2**32, [(9,)])[0] for each in (seed, folded_alike)))
-    calls = []
-    monkeypatch.setattr(
-        "fedsim.sites.link.relay.whole_seed_masks",
-        lambda *given: calls.append(1) or whole_seed_masks(*given),
-    )
-    consortium().run(*keys("ill"), *PRIVATE, "privacy.trust=secagg")
-    assert len(calls) == 2 * (
-        3 * 3 + 3
-    )  # A round: each site's own mask and two pairwise ones, and the hub's.
 
 
 def test_an_error_leaves_as_a_code_and_its_text_stays(consortium, keys, monkeypatch):

@@ -20,7 +20,7 @@ from fedsim.sites.site import ledger_file
 from fedsim.sites.site.answers import open_site
 from fedsim.sites.site.command import main as site_command
 from fedsim.sites.site.folder import SiteFolder
-from fedsim.sites.site.ledger import Cost, Ledger
+from fedsim.sites.site.ledger import Consent, Cost, Ledger
 from fedsim.sites.site.ledger_file import LedgerError
 from fedsim.sites.site.policy import DEFAULT
 from fedsim.store.records import from_bytes, to_bytes
@@ -36,7 +36,7 @@ def fill(path):
     """Two studies that spent ε = 6 and 1, with replies and state, and one that was withdrawn."""
     with closing(Ledger(path)) as ledger:
         for study in "abc":
-            ledger.approve(study, f"text of {study}", Path("file.csv"), "digest", {"sheet": 1})
+            ledger.approve(study, f"text of {study}", Path("file.csv"), "digest", {"sheet": 1}, Consent())
         ledger.withdraw("c")
         for study, epsilon in (("a", 6), ("b", 1.0)):
             ledger.charge(study, "title", Cost(epsilon, 1e-5), DEFAULT, True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import ssl
@@ -94,7 +95,7 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
 ):
     frames, words = (
         hospitals((200, 150)),
-        ["privacy.epsilon=4", "privacy.trust=secagg", "rounds=8", "explain=none"],
+        ["privacy.epsilon=4", "privacy.trust=secagg", "model=mlp", "rounds=16", "explain=none"],
     )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -106,17 +107,20 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
             assert site(["describe", f"{name}.csv", "--folder", name, *keys("ill")]) == 0
             assert hub(["add", f"{name}/card.json"]) == 0
         assert hub(["study", *(f"{name}/description.json" for name in frames), *words]) == 0
+        fingerprint = re.findall(r"fingerprint is (\S+)\.", capsys.readouterr().out)
         for name in frames:
             for command in ("check", "approve"):
-                assert site([command, "study.json", f"{name}.csv", "--folder", name]) == 0
+                assert (
+                    site([command, "study.json", f"{name}.csv", "--folder", name, "--roster", *fingerprint])
+                    == 0
+                )
         assert "What would leave:" in capsys.readouterr().out
         assert hub(["run", "study.json", "--wait", "0.5"]) == 1
         assert "No answer came from north and south within 0.5 s" in capsys.readouterr().err
 
     def has_answered(server_round):
-        """The round's second exchange, of SecAgg+'s four."""
         log = tmp_path / "north" / "log.jsonl"
-        return log.exists() and f'"place": [{server_round}, 2]' in log.read_text()
+        return log.exists() and f'"place": [{server_round}, 1]' in log.read_text()
 
     with ExitStack() as stack:
         north, _ = (start(stack, tmp_path, "site", "serve", "--folder", name) for name in frames)
@@ -126,11 +130,11 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
         north.kill()
         north.wait()
         start(stack, tmp_path, "site", "serve", "--folder", "north")
-        until(lambda: has_answered(5))
+        until(lambda: has_answered(6))
         [link] = psutil.Process(first.pid).children()
         first.kill()
         until(lambda: not link.is_running() or link.status() == psutil.STATUS_ZOMBIE)
-        assert not has_answered(8)
+        assert not has_answered(16)
         assert start(stack, tmp_path, "hub", "run", "study.json", "report=false").wait(300) == 0
     [run] = map(fedsim.load, (tmp_path / "outputs").iterdir())
     # A hub that is never disturbed must ask just the same, and so get the stored replies.

@@ -17,13 +17,11 @@ from dp_accounting import get_epsilon_gaussian
 import fedsim
 from fedsim.clients.centring import RowSums
 from fedsim.clients.private_scaling import NumberHistograms
-from fedsim.federation.flower import secagg
 from fedsim.models.family import ModelSpec
 from fedsim.privacy import discrete
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.settings.families import family_of
-from fedsim.sites.link.relay import _to_bytes
 from fedsim.sites.messages import SiteRequest
 from fedsim.sites.queries import KeepEncoding
 from fedsim.sites.site.answers import approve, open_site
@@ -61,7 +59,7 @@ class Release:
 
 @dataclass
 class Play:
-    """All that north sent. Under secure aggregation a reply is taken before its random masks."""
+    """All that north sent. Twins have the same keys, and so the same masks."""
 
     releases: list = field(default_factory=list)
     replies: list = field(default_factory=list)
@@ -72,11 +70,11 @@ class Play:
 def play(sites, study_file, earlier=None):
     """Run the study. With an `earlier` play, each noised release takes the value that it had there."""
     found, draws, asked = Play(), np.random.default_rng(0), []
-    take, mask = Steps.take, secagg.secaggplus_mod
+    take = Steps.take
 
-    def taking(steps, request):
+    def taking(steps, *given):
         asked.append(steps.review.client)
-        return take(steps, request)
+        return take(steps, *given)
 
     def noising(values, scale, sensitivity, order):
         noised = values + draws.normal(0, scale, len(values))
@@ -86,29 +84,16 @@ def play(sites, study_file, earlier=None):
             found.releases.append(Release(values, scale, sensitivity, order, noised))
         return noised
 
-    def masking(message, context, call_next):
-        def unmasked(*given):
-            reply = call_next(*given)
-            if asked[-1] == 0:
-                found.replies.append(_to_bytes(reply.content))
-            return reply
-
-        return mask(message, context, unmasked)
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("secrets.token_bytes", lambda size: bytes(range(size)))
-        review, _ = (
-            approve(sites.folders[name], study_file, sites.file(name), CONFIRMED) for name in sites.frames
-        )
+        review, *_ = (sites.approve(name, study_file, CONFIRMED) for name in sites.frames)
         patch.setattr(Steps, "take", taking)
         patch.setattr(discrete, "noised_on_grid", noising)
-        patch.setattr(secagg, "secaggplus_mod", masking)
         sites.carry_out(study_file, report=bool(study_file.experiment.explain))
     for site, request, reply in sites.heard:
         request = from_bytes(request)
-        masked = review.trust == "secagg" and request.step == "train" and request.message.kind == "train"
         if site == 0:
-            found.replies.append((request.step, request.place, from_bytes(reply).code if masked else reply))
+            found.replies.append((request.step, request.place, reply))
     for plan, rows, turns in review.plans:
         found.planned += plan.noisy_steps(rows, turns)[1] + turns * plan.adaptive
     found.planned += sum(
@@ -158,11 +143,12 @@ def twins(consortium, hospitals, keys):
 
     def play_both(target, words, change, seed, tested=False):
         grouped = any("group_column" in word for word in words)
-        frames = {name: with_patients(frame) for name, frame in hospitals((90, 70), seed).items()}
+        sizes = (90, 70, 60) if "privacy.colluding=1" in words else (90, 70)  # Two add the whole noise each.
+        frames = {name: with_patients(frame) for name, frame in hospitals(sizes, seed).items()}
         sites = consortium(frames)
         study_file = sites.draft(*keys(target), *words)
         first = play(sites, study_file)
-        [review] = [approve(sites.folders["north"], study_file, sites.file("north"), CONFIRMED)]
+        review = sites.approve("north", study_file, CONFIRMED)
         row = np.random.default_rng(seed).choice(review.design.folds[0].positions(2 if tested else 0))
         other = consortium(frames | {"north": twin_of(frames["north"], row, change, target, grouped)})
         return first, play(other, study_file, first)
@@ -178,6 +164,7 @@ def drawn_studies():
     for seed, ((target, model, trust), more) in enumerate(zip(crossed, variations, strict=True)):
         yield target, f"model={model} privacy.trust={trust} {more}".strip(), str(changes[seed]), seed
     yield "ill", "privacy.epsilon=1000 dataset.group_column=patient privacy.clip=adaptive", "many rows", 29
+    yield "ill", "model=mlp privacy.trust=secagg privacy.colluding=1 privacy.clip=adaptive", "extreme", 30
     yield "ill", "privacy=laplace", "extreme", 24
     yield "months", "privacy=laplace dataset.group_column=patient", "many rows", 25
     yield "ill", "model=mlp model.dropout=0.3 strategy=scaffold optimizer.batch_size=16", "extreme", 26

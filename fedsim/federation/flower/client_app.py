@@ -1,6 +1,6 @@
 """A client that trains, as a Flower ClientApp."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,17 +19,21 @@ from fedsim.privacy.steps import BudgetSpent
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.types import ArrayDict, Scalar
 
-STATE = "fedsim.state"
+STATE, MASKED = "fedsim.state", "fedsim.masked"
 THREADED_WORK = 3_000_000
 """Rows x epochs x weights. A smaller turn is mostly Flower's Python, which a second thread only slows."""
 
 
 @dataclass(frozen=True)
 class TrainingNode:
-    """A client that trains, as an engine runs it. `mods` are those that the strategy relies on."""
+    """A client that trains, as an engine runs it. `mods` are those that the strategy relies on.
+
+    A real site has a `mask` for its message, in the place of SecAgg+.
+    """
 
     client: Client
     mods: Sequence[Any] = ()
+    mask: Callable[[NDArrays], bytes] | None = None
 
     @property
     def gains_from_threads(self) -> bool:
@@ -55,7 +59,9 @@ class TrainingNode:
     def app(self) -> ClientApp:
         """Build the ClientApp, with the mods that its protocol needs."""
         mods: list[Any] = [_ledger_mod, _refusal_mod, *self.mods]
-        if self.client.program.privacy.masked:
+        if self.mask:
+            mods.append(self._masked_turn)
+        elif self.client.program.privacy.masked:
             from fedsim.federation.flower.secagg import seeded_secagg_mod
 
             mods.append(seeded_secagg_mod(self.client.data))
@@ -78,6 +84,13 @@ class TrainingNode:
             return call_next(message, context)
         result = _FlowerClient(self.client, context).fit(*unpack_instruction(message.content))
         return Message(pack_result(*result), reply_to=message)
+
+    def _masked_turn(self, message: Message, context: Context, call_next: Any) -> Message:
+        """Answer a packed instruction with masked arrays, and nothing else with anything."""
+        if self.mask is None or TURN not in message.content:
+            raise BudgetSpent("this client's messages leave only under masks")
+        arrays, _, _ = _FlowerClient(self.client, context).fit(*unpack_instruction(message.content))
+        return Message(RecordDict({TURN: ConfigRecord({MASKED: self.mask(arrays)})}), reply_to=message)
 
 
 class _UnserialisedState(ConfigRecord):

@@ -1,7 +1,7 @@
 """The server's round: the strategy configures it, the clients reply, the strategy aggregates."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -58,6 +58,8 @@ class ServerProgram:
     secret: Seed
     may_diverge: bool
     compression: Compress | None = None
+    masked_exchange: Callable[[Grid, list, int], list] | None = None
+    """At real sites, what takes the place of SecAgg+: it gives replies that add up to the sites' total."""
 
 
 class NoReply(Exception):
@@ -272,8 +274,9 @@ class Server:
         """Count the bytes that a client uploaded for this reply."""
         if self._privacy.secure_sum is None:
             return _size(reply.parameters, reply.metrics)
-        # Flower sends a masked vector as 64-bit integers. The traffic in keys is left out.
-        return 8 * sum(array.size for array in parameters_to_ndarrays(reply.parameters))
+        # SecAgg+ masks a number in 64 bits, and a real site in 128. The traffic in keys is left out.
+        width = 16 if self._program.masked_exchange else 8
+        return width * sum(array.size for array in parameters_to_ndarrays(reply.parameters))
 
     def _choose(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> list:
         """Let the strategy configure the round, and check its choice of clients."""
@@ -316,13 +319,16 @@ class Server:
         return self._without_counts(results), [NoReply(reply) for reply in replies if reply.has_error()]
 
     def _exchange_securely(self, instructions: list, server_round: int, terms: SecureSum) -> list:
-        """Send the instructions to train through SecAgg+, and return the results.
+        """Send the instructions to train under secure aggregation, and return the results.
 
         Masked messages carry no sizes, and updates in place of weights. The replies get both back.
         """
-        from fedsim.federation.flower.secagg import secure_exchange
+        if self._program.masked_exchange:
+            results = self._program.masked_exchange(self._grid, instructions, server_round)
+        else:
+            from fedsim.federation.flower.secagg import secure_exchange
 
-        results = secure_exchange(self._grid, instructions, server_round, terms.at(self.clip))
+            results = secure_exchange(self._grid, instructions, server_round, terms.at(self.clip))
         results, sizes = self._without_counts(results), self._program.sizes
         if self._program.server_step or not results:
             return [(proxy, replace(reply, num_examples=sizes[proxy.node_id])) for proxy, reply in results]

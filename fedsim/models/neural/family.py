@@ -112,7 +112,7 @@ class CentredLogistic(Logistic):
             steps *= at.given.get("local_epochs", 1) * batches
         multiplier = _overall_multiplier(privacy, steps)
         sensitivity = clip if privacy.neighbours == "zero_out" else 2 * clip
-        whole_noises = 1 if at.pooled and not at.at_sites else clients
+        whole_noises = 1 if at.pooled else clients
         noise = sensitivity * multiplier * math.sqrt(whole_noises) / rows
         length = min(0.2 / noise if noise else math.inf, rows / 8)
         yield sgd(rounded(min(0.6, length * (1 - momentum) / steps)), None, momentum) | {

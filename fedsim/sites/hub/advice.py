@@ -24,8 +24,9 @@ def default_refusals(design: Design, sites: Sequence[Description]) -> Iterator[s
         always = design.dataset.task.name == "survival" or design.plan.enabled
         certain = always or family_class(design.experiment.model).small_sums
         yield (
-            f"Each owner {'must' if certain else 'will probably have to'} set allow_small_groups too, since "
-            f"sums over fewer than {DEFAULT.min_cell} rows {'will' if certain else 'may'} leave."
+            f"Each owner {'must' if certain else 'will probably have to'} approve it with "
+            f"--allow-small-groups, since sums over fewer than {DEFAULT.min_cell} rows "
+            f"{'will' if certain else 'may'} leave."
         )
         return
     epsilon, delta = 0.0, len(design.folds) * privacy.delta
@@ -36,6 +37,16 @@ def default_refusals(design: Design, sites: Sequence[Description]) -> Iterator[s
         yield (
             f"{refuses}: all folds together cost ε = {epsilon_text(epsilon)} and δ = {delta:g}, and its "
             f"lifetime limits are {DEFAULT.lifetime_epsilon:g} and {DEFAULT.lifetime_delta:g}."
+        )
+
+
+def trust_advice(design: Design) -> Iterator[str]:
+    """Say how much less noise the sites' sums would hold if they added it in shares."""
+    privacy, sites = design.experiment.privacy, design.experiment.clients
+    if privacy.noisy and (privacy.mechanism, privacy.trust) == ("gaussian", "local") and sites > 2:
+        yield (
+            f"Each of the {sites} sites adds the whole noise. With privacy.trust=secagg they add it in "
+            f"shares, and a sum over all has {(sites - 1) ** -0.5:.0%} of that noise."
         )
 
 

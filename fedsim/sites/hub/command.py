@@ -116,28 +116,36 @@ def study(words: list[str], folder: Path, out: Path) -> str:
     from fedsim.sites.cards import read_card
     from fedsim.sites.description import Description
     from fedsim.sites.hub.drafting import draft
+    from fedsim.sites.roster import roster_fingerprint
     from fedsim.store.files import write_bytes
 
     described = [read_card(file, Description, "site describe") for file in files]
-    _open_hub(folder).keys_of([description.site for description in described])
-    study_file, notices = draft(experiment, keys, described)
+    roster = _open_hub(folder).roster_of([description.site for description in described])
+    study_file, notices = draft(experiment, keys, described, roster)
     Table("each site's", **keys | study_file.table)
     if out.exists() and out.read_bytes() != study_file.text.encode():
         raise SettingsError(f"{out} holds another study, which a resumed run needs. Choose another --out.")
 
-    from fedsim.sites.hub.advice import bounds_advice, default_refusals
+    from fedsim.sites.hub.advice import bounds_advice, default_refusals, trust_advice
     from fedsim.sites.hub.study import checked_study
     from fedsim.study.questions import require_no_questions
 
     checked = checked_study(study_file)
     design = checked.design
     require_no_questions(design.dataset, design.plan, design.folds[0])
-    for note in (*notices, *checked.notices, *bounds_advice(design), *default_refusals(design, described)):
+    advice = (*bounds_advice(design), *trust_advice(design), *default_refusals(design, described))
+    for note in (*notices, *checked.notices, *advice):
         notice(f"Note: {note}")
     for warning in checked.warnings:
         notice(f"Warning: {warning}")
     write_bytes(out, study_file.text.encode())
-    return f"Send {out} to each site, for its owner to approve. Its code is {study_file.code}."
+    closing = f"Send {out} to each site, for its owner to approve. Its code is {study_file.code}."
+    if study_file.masked:
+        closing += (
+            f"\nIts roster's fingerprint is {roster_fingerprint(roster)}. The owners compare it with each "
+            "other, and give it to `approve` as --roster. They need to do so only once for these sites."
+        )
+    return closing
 
 
 def run(study_path: Path, words: list[str], folder: Path, listen: str | None, wait: float) -> str:
@@ -148,7 +156,11 @@ def run(study_path: Path, words: list[str], folder: Path, listen: str | None, wa
     require_only(words, _hub_keys(), f"The study file fixes all but {', '.join(_hub_keys())}.")
     hub_settings, _ = _checked_settings(words)
     hub, study_file, wait = _open_hub(folder), read_study_file(study_path), number("--wait", wait)
-    hub.keys_of(study_file.sites)  # A missing card should show now.
+    for name, key in hub.roster_of(study_file.sites).items():  # A missing card should show now, too.
+        if study_file.roster.get(name, key) != key:
+            raise SettingsError(
+                f"The site '{name}' has a new key since this study was written. Write it again."
+            )
     invitation = hub.invitation
     address = parse_address(listen) if listen else (invitation.host, invitation.port)
 

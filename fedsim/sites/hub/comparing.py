@@ -35,6 +35,11 @@ def compare_magnitudes(study_file: StudyFile, answers: Sequence[dict[str, Any]])
     _ask(study_file, questions, _OPENING)
 
 
+def is_compared(study_file: StudyFile, query: Query) -> bool:
+    """Return whether a query's answers are histograms of numbers that have no bounds."""
+    return next(_histograms(study_file, query, ()), None) is not None
+
+
 def compare_histograms(
     study_file: StudyFile, query: Query, answers: Sequence[np.ndarray], noise: float, sizes: Sequence[int]
 ) -> None:

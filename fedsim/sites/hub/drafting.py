@@ -18,6 +18,7 @@ from fedsim.settings.experiment import Experiment
 from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
 from fedsim.sites.design import resolve_study_file
 from fedsim.sites.hub.declaring import class_questions, declare, unknown_class_questions
+from fedsim.sites.roster import Roster
 from fedsim.sites.study_file import FORMAT, KINDS, TABLE_KEYS, StudyFile, parse_study_file, plain_settings
 from fedsim.store.files import strict
 from fedsim.tasks.classification import Classification
@@ -33,11 +34,11 @@ _ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
 
 
 def draft(
-    experiment: Experiment, keys: Mapping[str, Any], sites: Sequence[Description]
+    experiment: Experiment, keys: Mapping[str, Any], sites: Sequence[Description], roster: Roster
 ) -> tuple[StudyFile, list[str]]:
     """Draft the study file from the sites' descriptions, and return it with notices.
 
-    `keys` are those of `dataset`.
+    `keys` are those of `dataset`. The `roster` goes into a study that masks its sums.
     """
     names = [description.site for description in sites]
     if len(set(names)) < max(len(names), 2):
@@ -81,6 +82,8 @@ def draft(
             "a network's weights would leave unmasked. Give privacy.epsilon, or leave privacy.trust out."
         )
     study_file = replace(study_file, resolved=plain_settings(resolved.experiment))
+    if study_file.masked:
+        study_file = replace(study_file, roster={name: roster[name] for name in names})
     return parse_study_file(study_file.text, "that these keys make"), notices
 
 

@@ -92,6 +92,9 @@ class HubFolder:
             if card.name == name:
                 file.unlink()
 
+    def roster_of(self, names: Sequence[str]) -> dict[str, str]:
+        return dict(zip(names, self.keys_of(names), strict=True))
+
     def keys_of(self, names: Sequence[str]) -> list[str]:
         known = {card.name: card.key for card in self._cards().values()}
         for name in names:

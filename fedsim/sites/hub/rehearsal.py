@@ -100,11 +100,13 @@ def rehearse(
     names, files = [names[place] for place in order], [files[place] for place in order]
     with ExitStack() as stack:
         root, sites = Path(stack.enter_context(TemporaryDirectory(prefix="fedsim-"))), []
+        hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for number, (name, file) in enumerate(zip(names, files, strict=True)):
             log = root / f"site{number}.log"
             child = stack.enter_context(child_process("fedsim.sites.site.rehearsed", log, _ONE_THREAD))
             stack.callback(child.process.kill)  # It has nothing to keep, and may be in the middle of a step.
-            child.tell({"name": name, "file": str(file), "keys": keys, "folder": str(root / f"site{number}")})
+            own = {"name": name, "file": str(file), "folder": str(root / f"site{number}")}
+            child.tell(own | {"keys": keys, "invitation": asdict(hub.invitation)})
             sites.append(
                 _Site(
                     name,
@@ -114,11 +116,11 @@ def rehearse(
             )
         described = [site.receive() for site in sites]
         descriptions = [Description(**reply["description"]) for reply in described]
-        study_file, notices = draft(experiment, keys, descriptions)
+        roster = {name: reply["key"] for name, reply in zip(names, described, strict=True)}
+        study_file, notices = draft(experiment, keys, descriptions, roster)
         differences = declare(descriptions, study_file.columns, study_file.table).differences
-        hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for site in sites:
-            site.child.tell({"text": study_file.text, "invitation": asdict(hub.invitation)})
+            site.child.tell({"text": study_file.text})
 
         from fedsim.sites.hub.advice import bounds_advice
         from fedsim.sites.hub.sites import Sites, Waiting
@@ -144,7 +146,7 @@ def rehearse(
             """Open the link on loopback, send each site's process its port, and yield the sites."""
             shutil.rmtree(study.folder / JOBS, ignore_errors=True)  # The sites of an earlier start are gone.
             _print_objections(sites, approved)
-            with hub.link([reply["key"] for reply in approved], (_LOOPBACK, 0)) as end:
+            with hub.link(list(roster.values()), (_LOOPBACK, 0)) as end:
 
                 def carry(requests: Mapping[int, bytes], waiting: Waiting) -> Mapping[int, bytes]:
                     def watching(silent: list[int], seconds: float) -> None:

@@ -1,20 +1,19 @@
 """The real sites as a study's clients: a request for each, and their answers in the order of the study."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fedsim.clients.private_scaling import NumberHistograms
 from fedsim.clients.protocol import Clients, Terms
-from fedsim.clients.query import Query, SumQuery
-from fedsim.clients.target import TargetHistogram
+from fedsim.clients.query import Query, Released, SumQuery
 from fedsim.errors import LinkError
-from fedsim.federation.flower.query_app import masked_total
 from fedsim.runtime.progress import notice
 from fedsim.sites.design import preparation_of
-from fedsim.sites.hub.comparing import compare_histograms
+from fedsim.sites.hub.comparing import compare_histograms, is_compared
+from fedsim.sites.hub.totals import unmasked
 from fedsim.sites.link.relay import RelayEngine
 from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
 from fedsim.sites.study_file import StudyFile
@@ -46,11 +45,11 @@ class Sites:
         request = SiteRequest(self.study_file.digest, fold, [number], query, encoding, by_site=by_site)
         return list(self._send(dict.fromkeys(range(len(self.study_file.sites)), request)).values())
 
-    def engine(self, fold: int, query: Query | None = None, encoding: Any = None) -> RelayEngine:
-        """Make an engine that carries Flower's messages: of a fold's training, or of a masked `query`."""
+    def engine(self, fold: int) -> RelayEngine:
+        """Make an engine that carries the Flower messages of a fold's training."""
 
         def exchange(place: list[int], messages: Mapping[int, FlowerMessage]) -> dict[int, bytes]:
-            request = SiteRequest(self.study_file.digest, fold, place, query, encoding)
+            request = SiteRequest(self.study_file.digest, fold, place)
             return self._send({site: replace(request, message=message) for site, message in messages.items()})
 
         return RelayEngine(len(self.study_file.sites), exchange)
@@ -84,27 +83,31 @@ class Sites:
 
 
 class SiteClients(Clients):
-    """One fold's clients at real sites. Each adds its own whole noise, so the hub draws none."""
+    """One fold's clients at real sites. They add all the noise, so the hub draws none."""
 
     def __init__(self, sites: Sites, design: Design, fold: Fold) -> None:
         super().__init__(Terms(design.plan, float(fold.sizes.mean())), fold.index, secret=0)
-        self._sites, self._all = sites, range(design.experiment.clients)
-        self._sizes = fold.sizes.tolist()
+        self._sites, self._sizes = sites, fold.sizes.tolist()
+
+    def sum(self, query: SumQuery, encoding: Any = None) -> Released:
+        """Add up a sum. The histograms that can show a site's wrong unit come by site, and are compared."""
+        study_file = self._sites.study_file
+        if not (self._fold == 0 and is_compared(study_file, query)):
+            return super().sum(query, encoding)
+        by_site = self.each(query, encoding)
+        counts, noise_sd = [own.total for own in by_site], by_site[0].noise_sd
+        compare_histograms(study_file, query, counts, noise_sd, self._sizes)
+        return Released(np.sum(counts, axis=0), noise_sd * math.sqrt(len(counts)))
 
     def _answers(
         self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False
     ) -> list[Any]:
-        answers = self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding), by_client)
-        if isinstance(query, NumberHistograms | TargetHistogram) and self._fold == 0:
-            noise = self.terms.release(query, number).client_noise.noise_sd
-            compare_histograms(self._sites.study_file, query, answers, noise, self._sizes)
-        return answers
+        return self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding), by_client)
 
     def _total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> tuple[np.ndarray, int]:
-        if not self.terms.plan.masks_exact_sums:
-            return np.sum(self._answers(query, encoding, number, ""), axis=0), len(self._all)
-        grid = self._sites.engine(self._fold, query, encoding and preparation_of(encoding)).connect(())
-        return masked_total(grid, self._all, number, self.terms.plan.settings.colluding), len(self._all)
+        answers = self._answers(query, encoding, number, "")
+        [total] = unmasked(answers) if self._sites.study_file.masked else [np.sum(answers, axis=0)]
+        return total, len(answers)
 
 
 def _meaning(code: Any) -> str:

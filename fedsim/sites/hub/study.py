@@ -17,6 +17,7 @@ from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.simulation import Simulation
 from fedsim.runtime.process import borrowed_process
+from fedsim.runtime.progress import notice
 from fedsim.settings.resolve import Resolved
 from fedsim.sites.design import (
     DeclaredFold,
@@ -30,7 +31,7 @@ from fedsim.sites.design import (
 from fedsim.sites.hub import scores  # noqa: F401 - to import it lists its analysis
 from fedsim.sites.hub.comparing import compare_magnitudes
 from fedsim.sites.hub.sites import SiteClients, Sites
-from fedsim.sites.link.relay import strong_masks
+from fedsim.sites.hub.totals import masked_exchange
 from fedsim.sites.queries import Join, KeepEncoding
 from fedsim.sites.study_file import StudyFile
 from fedsim.study.lifecycle import Study
@@ -40,6 +41,7 @@ from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import Federation
 from fedsim.training.workspace import Consortium
+from fedsim.wording import listed
 
 
 def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -> Study:
@@ -47,6 +49,7 @@ def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -
 
     The rows are taken as shared evenly. `hub_settings` are the keys that are in no study file.
     """
+    study_file.require_roster()
     resolved, dataset = resolve_study_file(study_file, **hub_settings), declared_table(study_file, files)
     folds, sites = resolved.experiment.folds, len(study_file.sites)
     rows = max(1, round(study_file.rows / sites * (1 - 1 / (folds if folds > 1 else 5))))
@@ -84,12 +87,13 @@ class RealSites(Consortium):
 
     @contextmanager
     def convened(self, design: Design) -> Iterator[Design]:
-        with strong_masks(), self._connect() as self._sites:
+        with self._connect() as self._sites:
             self._joined = self._sites.ask(Join())
             if Magnitudes.allowance(Scope(design.experiment, design.dataset)):
                 compare_magnitudes(self._sites.study_file, self._sites.ask(Magnitudes()))
             sizes = zip(*(site["sizes"] for site in self._joined), strict=True)
-            yield _with_their_noise(_design_for(design.resolved, design.dataset, sizes), self._joined)
+            design = _with_their_noise(_design_for(design.resolved, design.dataset, sizes), self._joined)
+            yield _with_their_rosters(design, self._sites.study_file, self._joined)
 
     def clients(self, design: Design, fold: Fold, engine: Engine) -> Clients:
         return SiteClients(self._sites, design, fold)
@@ -103,7 +107,20 @@ class RealSites(Consortium):
     ) -> tuple[Simulation, None]:
         fold = federation.encoded.fold.index
         self._sites.ask(KeepEncoding(preparation_of(federation.encoded)), fold)
-        return Simulation(self._sites.engine(fold), (), federation.strategy, federation.server, hooks), None
+        server = replace(federation.server, masked_exchange=masked_exchange)
+        return Simulation(self._sites.engine(fold), (), federation.strategy, server, hooks), None
+
+
+def _with_their_rosters(design: Design, study_file: StudyFile, joined: Sequence[dict[str, Any]]) -> Design:
+    """Return the design in which the sites that have not confirmed the roster add the whole noise."""
+    names = [name for name, site in zip(study_file.sites, joined, strict=True) if not site["confirmed"]]
+    if not (names and study_file.masked and design.experiment.privacy.noisy):
+        return design
+    notice(
+        f"Warning: The roster is not confirmed at {listed(names, 20)}. Such a site adds the whole noise, so "
+        "the results are less precise than planned."
+    )
+    return replace(design, plan=replace(design.plan, unconfirmed=len(names)))
 
 
 def _with_their_noise(design: Design, joined: Sequence[dict[str, Any]]) -> Design:

@@ -3,13 +3,9 @@
 Inside these bytes a site is its number in the study, whatever node it is on the link.
 """
 
-import hashlib
-import importlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
@@ -17,15 +13,10 @@ from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 from fedsim.federation.flower.compat import RUN_ID
 from fedsim.federation.flower.grids import ClientGrid, Node
 from fedsim.privacy.steps import BudgetSpent
-from fedsim.runtime.seeds import generator
 from fedsim.sites.messages import FlowerMessage
 
 Exchange = Callable[[list[int], Mapping[int, FlowerMessage]], Mapping[int, bytes]]
 """Gets the round with the exchange's number in it, and each site's message."""
-_MASK_MAKERS = (
-    "flwr.client.mod.secure_aggregation.secaggplus_mod",
-    "flwr.server.workflow.secure_aggregation.secaggplus_workflow",
-)
 
 
 def _to_bytes(content: RecordDict) -> bytes:
@@ -89,22 +80,3 @@ def answer_message(
     if reply.has_error():
         raise BudgetSpent(reply.error.reason)
     return _to_bytes(reply.content), _to_bytes(context.state)
-
-
-def whole_seed_masks(seed: bytes, modulus: int, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray]:
-    """Expand a SecAgg+ seed into masks, using all its bits.
-
-    Flower's own function folds the seed to 32 bits, and a hub could try them all.
-    """
-    draws = generator(hashlib.sha256(seed).digest(), "mask")
-    return [draws.integers(modulus, size=shape, dtype=np.int64) for shape in shapes]
-
-
-@contextmanager
-def strong_masks() -> Iterator[None]:
-    """Make SecAgg+ use `whole_seed_masks` for the block, at the hub and at the sites alike."""
-    with ExitStack() as restore:
-        for module in map(importlib.import_module, _MASK_MAKERS):
-            restore.callback(setattr, module, "pseudo_rand_gen", module.pseudo_rand_gen)
-            vars(module)["pseudo_rand_gen"] = whole_seed_masks
-        yield

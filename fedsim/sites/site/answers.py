@@ -16,8 +16,10 @@ from fedsim.federation.flower.engines import open_engine
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
-from fedsim.sites.link.relay import strong_masks
+from fedsim.sites.keys import read_key
 from fedsim.sites.messages import Code, Refusal, SiteReply, SiteRequest
+from fedsim.sites.roster import shared_secrets
+from fedsim.sites.site.consent import consent_to
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.site.ledger import Approval, Ledger
 from fedsim.sites.site.ledger_file import LedgerError
@@ -33,18 +35,29 @@ _BEGAN_EARLIER = (
 )
 
 
-def approve(folder: SiteFolder, study_file: StudyFile, file: Path, reading: dict[str, Any]) -> Review:
-    """Review a study and record its approval in the ledger. Raises any objection, or open questions."""
+def approve(
+    folder: SiteFolder,
+    study_file: StudyFile,
+    file: Path,
+    reading: dict[str, Any],
+    fingerprint: str | None = None,
+    small_groups: bool = False,
+) -> Review:
+    """Review a study and record its approval in the ledger. Raises any objection, or open questions.
+
+    The owner may confirm the roster by its `fingerprint`, and allow `small_groups` in this study.
+    """
     digest = sha256(file)
-    review = Review.of(study_file, folder.card.name, file, reading, folder.policy)
     with closing(folder.ledger()) as ledger:
+        consent = consent_to(study_file, ledger, fingerprint, small_groups)
+        review = Review.of(study_file, folder.card, file, reading, folder.policy, consent)
         if ledger.began_in_first_format(study_file.digest):
             raise Refusal(Code.VERSION, _BEGAN_EARLIER)
         for objection in review.objections(ledger):
             raise objection
         review.require_no_questions()
         plain = json.loads(json.dumps(reading))  # A recoding's keys may mix numbers and words.
-        ledger.approve(study_file.digest, study_file.text, file.absolute(), digest, plain)
+        ledger.approve(study_file.digest, study_file.text, file.absolute(), digest, plain, consent)
         [approval] = ledger.approvals(study_file.digest)
     return review.with_secret(approval.secret)
 
@@ -86,13 +99,13 @@ class Respondent:
         for objection in review.objections(ledger):
             raise objection
         if request.step == "join":  # It tells only sizes, so a study that another site refuses costs nothing.
-            entry["content"] = strict(answer := steps.take(request))
+            entry["content"] = strict(answer := steps.take(request, digest))
             return to_bytes(SiteReply(answer))
         ledger.charge(study, review.study_file.title, review.cost, review.policy, review.noised)
         if stored := ledger.claim(study, slot, digest):
             entry["repeated"] = True
             return stored
-        answer = steps.take(request)
+        answer = steps.take(request, digest)
         if not isinstance(answer, bytes):
             entry["content"] = strict(answer)
         reply = to_bytes(SiteReply(answer))
@@ -116,7 +129,8 @@ class Respondent:
     def _open_study(self, approval: Approval, policy: Any) -> Steps:
         """Read an approved study's file and make its Steps. Refuses a file that has changed."""
         study_file, file = parse_study_file(approval.text, "in the ledger"), Path(approval.file)
-        review = Review.of(study_file, self._folder.card.name, file, approval.reading, policy)
+        card = self._folder.card
+        review = Review.of(study_file, card, file, approval.reading, policy, approval.consent)
         if review.design.dataset.file_sha256 != approval.file_sha256:
             raise Refusal(
                 Code.FILE_CHANGED, f"{file} has changed since study {study_file.code} was approved."
@@ -126,6 +140,7 @@ class Respondent:
         return Steps(
             review.with_secret(approval.secret),
             approval.secret,
+            shared_secrets(read_key(self._folder.key_file), study_file.roster, card.name),
             recall,
             self._folder.results(study_file.code),
         )
@@ -164,6 +179,5 @@ def open_site(folder: SiteFolder) -> Iterator[Respondent]:
         closing(folder.ledger()) as ledger,
         borrowed_process(0, "cpu"),
         open_engine("local", 1),
-        strong_masks(),
     ):
         yield Respondent(folder, ledger)

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
+from fedsim.runtime.progress import notice, print_result
 from fedsim.sites.commands import (
     Parser,
     add_command,
     compose_for_table,
+    files_and_keys,
     folder_option,
     require_only,
     run_command,
@@ -73,19 +75,39 @@ def describe(file: str, words: list[str], folder: Path) -> str:
     return f"{reading}\nRead {written}, and send it to the coordinator. It holds no rare value."
 
 
-def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
+def _file_and_reading(site: "SiteFolder", words: Sequence[str]) -> tuple[Path, dict[str, Any]]:
+    """Return the file that a command names and how it is read, or else those of the last approval."""
+    files, keys = files_and_keys(words)
+    reading = _reading([*map(str, files[1:]), *keys])
+    if files:
+        return files[0], reading
+    with closing(site.ledger()) as site_ledger:
+        approvals = site_ledger.approvals()
+    if not approvals:
+        raise SettingsError(
+            "Name your file after the study. Later studies then take the same one by themselves."
+        )
+    notice(f"Taking {approvals[-1].file}, read as for study {approvals[-1].study[:16]}.")
+    return Path(approvals[-1].file), approvals[-1].reading | reading
+
+
+def check(
+    study_path: Path, words: list[str], folder: Path, roster: str | None, allow_small_groups: bool
+) -> str:
     """Check a study against a file and the policy, and say what would leave. Nothing is stored or sent."""
     from fedsim.sites.study_file import read_study_file
 
-    site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
+    site, study_file = _open_folder(folder), read_study_file(study_path)
+    file, reading = _file_and_reading(site, words)
 
     from fedsim.data.doubts import OpenQuestions
-    from fedsim.runtime.progress import print_result
+    from fedsim.sites.site.consent import consent_to
     from fedsim.sites.site.review import Review
     from fedsim.sites.site.review_text import review_text
 
-    review = Review.of(study_file, site.card.name, file.expanduser(), reading, site.policy)
     with closing(site.ledger()) as site_ledger:
+        consent = consent_to(study_file, site_ledger, roster, allow_small_groups)
+        review = Review.of(study_file, site.card, file, reading, site.policy, consent)
         print_result(review_text(review, site_ledger))
         objections = [f"\n- {objection}" for objection in review.objections(site_ledger)]
     try:
@@ -99,16 +121,31 @@ def check(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
     return "The policy allows it. To take part, run the same command with `approve` in place of `check`."
 
 
-def approve(study_path: Path, file: Path, words: list[str], folder: Path) -> str:
-    """Approve this study for this file. A change to either voids the approval."""
+def approve(
+    study_path: Path,
+    words: list[str],
+    folder: Path,
+    roster: str | None,
+    allow_small_groups: bool,
+    serving: bool,
+) -> str:
+    """Approve this study for this file, and say what will leave. A change to either voids the approval."""
     from fedsim.sites.study_file import read_study_file
 
-    site, study_file, reading = _open_folder(folder), read_study_file(study_path), _reading(words)
+    site, study_file = _open_folder(folder), read_study_file(study_path)
+    file, reading = _file_and_reading(site, words)
 
     from fedsim.sites.site import answers
+    from fedsim.sites.site.review_text import review_text
 
-    answers.approve(site, study_file, file.expanduser(), reading)
-    return f"Approved study {study_file.code}: {study_file.title}. `python -m fedsim.site serve` takes part."
+    review = answers.approve(site, study_file, file, reading, roster, allow_small_groups)
+    with closing(site.ledger()) as site_ledger:
+        print_result(review_text(review, site_ledger))
+    approved = f"Approved study {study_file.code}: {study_file.title}."
+    if not serving:
+        return f"{approved} `python -m fedsim.site serve` takes part, also if it is running already."
+    print_result(approved)
+    return serve(folder)
 
 
 def withdraw(code: str, folder: Path) -> str:
@@ -177,11 +214,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("file", metavar="FILE")
     command.add_argument("words", nargs="*", metavar="dataset.KEY=VALUE")
 
-    for function in (check, approve):
-        command = add_command(commands, function, folder)
-        command.add_argument("study_path", type=Path, metavar="STUDY")
-        command.add_argument("file", type=Path, metavar="FILE")
-        command.add_argument("words", nargs="*", metavar="dataset.KEY=VALUE")
+    study = Parser(add_help=False)
+    study.add_argument("study_path", type=Path, metavar="STUDY")
+    file_help = "your file, and how it is read (default: as for the last approval)"
+    study.add_argument("words", nargs="*", metavar="FILE or dataset.KEY=VALUE", help=file_help)
+    roster_help = "confirm the study's roster, once all owners see this fingerprint; `none` confirms nothing"
+    study.add_argument("--roster", metavar="FINGERPRINT", help=roster_help)
+    small_help = "let sums without noise single out a few rows, in this study alone"
+    study.add_argument("--allow-small-groups", action="store_true", help=small_help)
+    add_command(commands, check, folder, study)
+    command = add_command(commands, approve, folder, study)
+    command.add_argument("--serve", dest="serving", action="store_true", help="then take part, until Ctrl-C")
 
     add_command(commands, serve, folder)
     add_command(commands, ledger, folder)

@@ -47,6 +47,10 @@ class SiteFolder:
         return self.path / "card.json"
 
     @property
+    def key_file(self) -> Path:
+        return self.path / "site.key"
+
+    @property
     def policy_file(self) -> Path:
         return self.path / "policy.toml"
 

@@ -20,10 +20,18 @@ from fedsim.sites.site.policy import Policy
 from fedsim.store.records import from_bytes, to_bytes
 
 _ROUNDING = 1 + 1e-9
+_CONSENT = "consent"
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+class Consent(NamedTuple):
+    """Whether the owner has confirmed a study's roster, and allowed its small groups."""
+
+    roster: bool = False
+    small_groups: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Approval:
     file_sha256: str
     reading: dict[str, Any]
     secret: bytes
+    consent: Consent
 
 
 class Cost(NamedTuple):
@@ -84,7 +93,9 @@ class Ledger:
         row = self._file.row("approvals", study)
         return _ApprovalRow(*row) if row else None
 
-    def approve(self, study: str, text: str, file: Path, digest: str, reading: Mapping[str, Any]) -> None:
+    def approve(
+        self, study: str, text: str, file: Path, digest: str, reading: Mapping[str, Any], consent: Consent
+    ) -> None:
         """Record that a study may read this file, with a new secret for its noise.
 
         A study that has begun keeps its file's content and its secret: its replies are made from them.
@@ -103,6 +114,7 @@ class Ledger:
             else:
                 self._file.delete("replies", study)
             self._file.put("approvals", study, text, str(file), digest, read_as, secret, timestamp(), False)
+            self._file.put("state", study, _CONSENT, to_bytes(list(consent)))
 
     def withdraw(self, study: str) -> None:
         with self._file.transaction():
@@ -116,10 +128,30 @@ class Ledger:
         else:
             rows = [row] if (row := self._approval_row(study)) else []
         return [
-            Approval(row.study, row.text, row.file, row.file_sha256, json.loads(row.reading), row.secret)
+            Approval(
+                row.study,
+                row.text,
+                row.file,
+                row.file_sha256,
+                json.loads(row.reading),
+                row.secret,
+                self._consent(row.study),
+            )
             for row in sorted(rows, key=lambda row: row.time)
             if not row.withdrawn
         ]
+
+    def _consent(self, study: str) -> Consent:
+        return Consent(*self.state(study, _CONSENT) or ())
+
+    def consent_when_begun(self, study: str) -> Consent | None:
+        """Return the consent under which a study has begun, or None if it has not."""
+        return self._consent(study) if self._charged(study) else None
+
+    def confirmed_keys(self) -> set[tuple[str, str]]:
+        """Collect each site's name and key from the confirmed rosters of the approvals that stand."""
+        confirmed = [approval for approval in self.approvals() if approval.consent.roster]
+        return {entry for approval in confirmed for entry in json.loads(approval.text)["roster"].items()}
 
     def charges(self) -> list[Charge]:
         return [Charge(*row) for row in self._file.rows("charges")]

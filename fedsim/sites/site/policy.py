@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
-from annotated_types import Ge
+from annotated_types import Ge, Interval
 
 from fedsim.errors import SettingsError, suggestion
 from fedsim.validation import PositiveInt, choice, validate
@@ -24,12 +24,14 @@ min_category = 5
 
 # The kinds of study that this site accepts:
 #   "local"   this site adds all the noise before anything leaves;
-#   "secagg"  the same, and its messages are also masked, so that an honest hub sees only the sites' sum;
+#   "secagg"  its sums are masked, so that the hub sees only the total of all sites. Once you have confirmed a
+#             study's roster it adds a share of the noise, and until then all of it;
 #   "none"    no noise. Sums over rows and trained weights leave as they are, and no ε bounds them.
 trust = ["local", "secagg"]
 
 # Without noise, training sends sums from which the rows of a group under min_cell can be worked out, such as
-# those of the one patient with no blood pressure. false refuses a study in which this file has such a group.
+# those of the one patient with no blood pressure. false refuses a study in which this file has such a group,
+# unless you approve that one study with --allow-small-groups. true allows it in every study.
 allow_small_groups = false
 
 # Whether a study without noise may have scores and summed explanations of the test rows. Under an ε they
@@ -37,6 +39,7 @@ allow_small_groups = false
 exact_scores = true
 
 # What all studies with noise may spend together, for one row or group, for as long as this folder is kept.
+# Studies compose to far less than the sum of their ε: these two buy eight studies at ε = 3.
 lifetime_epsilon = 10.0
 lifetime_delta = 1e-4
 
@@ -56,7 +59,7 @@ class Policy:
     allow_small_groups: bool
     exact_scores: bool
     lifetime_epsilon: Annotated[float, Ge(0)]
-    lifetime_delta: Annotated[float, Ge(0)]
+    lifetime_delta: Annotated[float, Interval(ge=0, lt=1)]
     columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from fedsim.data.doubts import OpenQuestions
 from fedsim.errors import FedsimError
 from fedsim.sites.cards import Invitation
 from fedsim.sites.description import CellError, describe
+from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.site.policy import DEFAULT
 from fedsim.sites.study_file import FILE_KEYS, parse_study_file
@@ -24,7 +25,6 @@ _POLICY = """\
 trust = ["local", "secagg", "none"]
 allow_small_groups = true
 lifetime_epsilon = inf
-lifetime_delta = inf
 """
 
 
@@ -41,20 +41,21 @@ def _rehearse() -> None:
     given = _receive()
     name, file, keys = given["name"], Path(given["file"]), given["keys"]
     description, dataset = describe(name, keys | {"path": file}, DEFAULT.min_named)
-    _send(description=asdict(description), digest=dataset.file_sha256)
+    invitation = Invitation(**given["invitation"])
+    folder = SiteFolder.create(Path(given["folder"]), name, invitation)
+    folder.policy_file.write_text(_POLICY, "utf-8")
+    _send(description=asdict(description), digest=dataset.file_sha256, key=folder.card.key)
 
     from fedsim.sites.site.answers import approve
     from fedsim.sites.site.serving import serve_site
 
-    study = _receive()
-    invitation = Invitation(**study["invitation"])
-    folder = SiteFolder.create(Path(given["folder"]), name, invitation)
-    folder.policy_file.write_text(_POLICY, "utf-8")
+    study_file = parse_study_file(_receive()["text"], "of the rehearsal")
     reading = {key: value for key, value in keys.items() if key in FILE_KEYS}
-    review = approve(folder, parse_study_file(study["text"], "of the rehearsal"), file, reading)
+    fingerprint = roster_fingerprint(study_file.roster) if study_file.roster else None
+    review = approve(folder, study_file, file, reading, fingerprint)
     with closing(folder.ledger()) as ledger:
         objections = [refusal.code for refusal in replace(review, policy=DEFAULT).objections(ledger)]
-    _send(key=folder.card.key, objections=objections)
+    _send(objections=objections)
 
     invitation = replace(invitation, port=_receive()["port"])
     threading.Thread(target=lambda: (sys.stdin.read(), os._exit(0)), daemon=True).start()

@@ -8,24 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsim.data.dataset import Encoder
 from fedsim.data.doubts import OpenQuestions
 from fedsim.data.splitters import split_by_position, split_own_rows
-from fedsim.data.tables.cells import Column
+from fedsim.data.tables.cells import Column, as_text
 from fedsim.data.tables.repairs import for_site
 from fedsim.errors import FedsimError
 from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import Over, PrivacyPlan
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class
+from fedsim.sites.cards import Card
 from fedsim.sites.description import SiteRows, units_of
 from fedsim.sites.design import declared_fold, design_of, resolve_study_file
 from fedsim.sites.messages import Code, Refusal
-from fedsim.sites.site.ledger import Cost, Ledger
+from fedsim.sites.site.ledger import Consent, Cost, Ledger
 from fedsim.sites.site.policy import Policy
 from fedsim.sites.site.reading import read_as_agreed
-from fedsim.sites.small_groups import group_size, is_small, small_inputs
+from fedsim.sites.small_groups import commonest, group_size, is_small, small_inputs
 from fedsim.sites.study_file import OWNER_KEYS, StudyFile, plain_settings
 from fedsim.training.design import Design, Fold
 from fedsim.types import TEST, TRAIN
@@ -48,17 +50,30 @@ class Review:
     notation: Mapping[str, Column]
     size: int
     tested: int
+    consent: Consent
 
     @classmethod
     def of(
-        cls, study_file: StudyFile, name: str, file: Path, reading: Mapping[str, Any], policy: Policy
+        cls,
+        study_file: StudyFile,
+        card: Card,
+        file: Path,
+        reading: Mapping[str, Any],
+        policy: Policy,
+        consent: Consent,
     ) -> "Review":
         """Read the site's file as the study says, split it, and plan its privacy.
 
         Raises `Refusal` if the study is not for this site, this release or this file.
         """
-        if name not in study_file.sites:
+        if (name := card.name) not in study_file.sites:
             raise Refusal(Code.NOT_APPROVED, f"The study is for {listed(study_file.sites)}, not for {name}.")
+        if study_file.masked and study_file.roster.get(name) != card.key:
+            raise Refusal(
+                Code.ROSTER,
+                "The study's roster does not have this site's key, so the other sites would mask their sums "
+                "with someone else. Ask the coordinator to add this site's card, and write the study again.",
+            )
         resolved = resolve_study_file(study_file, workers=1)
         if plain_settings(resolved.experiment) != study_file.resolved:
             raise Refusal(
@@ -81,7 +96,10 @@ class Review:
             )
         folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
         tested = sum(size - int(fold.sizes[client]) for fold in folds)
-        return cls(study_file, policy, client, design_of(resolved, dataset, folds), notation, size, tested)
+        design = design_of(resolved, dataset, folds)
+        if study_file.masked and not consent.roster:
+            design = replace(design, plan=replace(design.plan, unconfirmed=1))
+        return cls(study_file, policy, client, design, notation, size, tested, consent)
 
     def require_no_questions(self) -> None:
         """Raise the file's open questions. They may quote cells, so only the owner hears of them."""
@@ -155,17 +173,21 @@ class Review:
         tested = np.concatenate([fold.positions(TEST) for fold in self.design.folds])
         return "small count" if self.too_few_tested(tested) else ""
 
-    def _small_in(self, encoder: Encoder, positions: np.ndarray) -> list[str]:
-        """List the columns in which an input sets a few of these rows apart."""
+    def _small_in(self, encoder: Encoder, positions: np.ndarray) -> Iterator[str]:
+        """Name each value by which an input sets a few of these rows apart, with its column."""
         dataset = self.design.dataset
-        small = small_inputs(
-            encoder.encode(dataset.take(positions)), self.units[positions], self.policy.min_cell
-        )
-        return [dataset.features[place] for place in np.flatnonzero(encoder.to_columns(small[None] * 1)[0])]
+        rows = dataset.take(positions)
+        assert isinstance(rows, pd.DataFrame)
+        x = encoder.encode(rows)
+        for place in np.flatnonzero(small_inputs(x, self.units[positions], self.policy.min_cell)):
+            column = dataset.features[encoder.to_columns(np.eye(1, x.shape[1], place))[0].argmax()]
+            for cell in rows[column][x[:, place] != commonest(x[:, place])]:
+                is_gap = pd.isna(cell) or cell == ""
+                yield f"the gaps in {column!r}" if is_gap else f"{as_text(cell)!r} in {column!r}"
 
     @cached_property
     def small_groups(self) -> list[str]:
-        """Describe the small groups of rows that training would show, in words that quote no cell."""
+        """Describe the small groups of rows that training would show, for the owner alone."""
         design, dataset, least = self.design, self.design.dataset, self.policy.min_cell
         if self.noised or least == 1:
             return []
@@ -175,15 +197,15 @@ class Review:
         splits = (TRAIN, TEST) if differenced else (TRAIN,)
         parts = [fold.positions(split) for fold in design.folds for split in splits]
         encoder = dataset.fit_encoder(np.arange(len(dataset)))
-        columns = dict.fromkeys(name for part in parts for name in self._small_in(encoder, part))
-        rare_class = dataset.task.name == "classification" and any(
-            is_small(self.units[part][dataset.targets[part] == label], least)
-            for part in parts
-            for label in np.unique(dataset.targets)
-        )
+        values = dict.fromkeys(words for part in parts for words in self._small_in(encoder, part))
+        rare_classes = [
+            repr(name)
+            for label, name in enumerate(dataset.task.to_json().get("classes", ()))
+            if any(is_small(self.units[part][dataset.targets[part] == label], least) for part in parts)
+        ]
         risks = {
-            f"rare or missing values of {listed([repr(name) for name in columns], 12)}": bool(columns),
-            "a rare class": rare_class,
+            listed(list(values), 30): bool(values),
+            f"the class {listed(rare_classes, 12)}": bool(rare_classes),
             "a model with over a third as many inputs as there are rows": 3 * encoder.input_shape[0]
             > len(dataset),
             family.small_sums: bool(family.small_sums) and not design.plan.enabled,
@@ -202,12 +224,12 @@ class Review:
         if self.trust not in policy.trust:
             kind = f"privacy.trust={self.trust}" if self.noised else "no noise"
             yield Refusal(Code.TRUST, f'The study has {kind}, and the policy\'s trust lacks "{self.trust}".')
-        if self.small_groups and not policy.allow_small_groups:
+        if self.small_groups and not (policy.allow_small_groups or self.consent.small_groups):
             yield Refusal(
                 Code.SMALL_GROUPS,
                 f"Sums over fewer than min_cell = {policy.min_cell} rows would leave without noise, for "
                 f"{'; '.join(self.small_groups)}. Ask for a study with privacy.epsilon or without those "
-                "columns, or set allow_small_groups in the policy.",
+                "columns, or allow it for this study alone: give `approve` --allow-small-groups.",
             )
         try:
             if self.noised:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from fedsim.data.dataset import Dataset
 from fedsim.privacy.statement import epsilon_text
+from fedsim.sites.keys import fingerprint
+from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.ledger import Ledger
 from fedsim.wording import counted, listed
 
@@ -36,17 +38,51 @@ def review_text(review: "Review", ledger: Ledger) -> str:
             *_points(what_leaves(review.design)),
             "At this site:",
             *_points(at_this_site),
+            *_roster_lines(review, ledger),
         ]
     )
+
+
+def _roster_lines(review: "Review", ledger: Ledger) -> list[str]:
+    """Show the roster of a study that masks its sums, and say what follows from confirming it."""
+    roster = review.study_file.roster
+    if not roster:
+        return []
+    heading = f"The roster, with the fingerprint {roster_fingerprint(roster)}:"
+    keys = [f"  {name}: {fingerprint(key)}" for name, key in roster.items()]
+    if review.consent.roster:
+        return [heading, *keys, "You have confirmed these keys."]
+    known = ledger.confirmed_keys()
+    replaced = [name for name, key in roster.items() if name in dict(known) and (name, key) not in known]
+    points = [
+        f"The key of {name} is not the one that you confirmed before. Ask its owner why." for name in replaced
+    ]
+    if review.noised:
+        points.append(
+            "Until you confirm it, this site adds the whole noise, and the results are less precise."
+        )
+    else:
+        points.append(
+            "Until you have compared it, the hub could pose as the other sites, and unmask your sums."
+        )
+    points.append(
+        "Compare the fingerprint with each other owner, by telephone or in a meeting, and not through the "
+        "coordinator. If all see the same, give it to `approve` as --roster."
+    )
+    return [heading, *keys, *_points(points)]
 
 
 def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
     """Yield the sentences on what a study with noise costs this site."""
     spent, grouped = ledger.spent(without=review.study_file.digest), review.design.plan.grouped
     protected = "one group with all its rows" if grouped else "one row"
+    holds = "whatever the hub and the other sites do"
+    if review.consent.roster:
+        others = counted(review.design.plan.known_shares, "other site")
+        holds = f"whatever the hub does, even with the help of {others}"
     yield (
         f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "
-        f"{review.cost.delta:g} for {protected}, whatever the hub and the other sites do. Other studies have "
+        f"{review.cost.delta:g} for {protected}, {holds}. Other studies have "
         f"spent ε = {epsilon_text(spent.epsilon)} of the lifetime {review.policy.lifetime_epsilon:g}."
     )
     yield f"The hub would learn that the file has {counted(review.size, 'group' if grouped else 'row')}."

@@ -11,6 +11,6 @@ from fedsim.sites.site.folder import SiteFolder
 
 
 def serve_site(folder: SiteFolder, hub: Invitation, stop: threading.Event) -> None:
-    key = read_key(folder.path / "site.key")
+    key = read_key(folder.key_file)
     with open_site(folder) as site:
         SiteEnd(hub.host, hub.port, hub.authority, key, folder.path / "node").serve(site.answer, notice, stop)

@@ -1,6 +1,8 @@
 """What a site does with a request: a listed query within its allowance, or a round of training."""
 
-from collections.abc import Callable
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,8 +15,8 @@ from fedsim.clients.protocol import Terms, answer
 from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, rows_of, scopes_of
 from fedsim.errors import cause_of
 from fedsim.federation.flower.client_app import TrainingNode
-from fedsim.federation.flower.grids import LocalEngine, Node
-from fedsim.federation.flower.query_app import QueryNode
+from fedsim.federation.flower.grids import LocalEngine
+from fedsim.privacy.masks import Masks
 from fedsim.runtime.progress import notice
 from fedsim.sites.design import prepared
 from fedsim.sites.link.relay import answer_message
@@ -25,6 +27,7 @@ from fedsim.sites.site.encoding_checks import require_row_by_row
 from fedsim.sites.site.review import Review
 from fedsim.sites.site.scoring import Trained
 from fedsim.store.jobs import Jobs
+from fedsim.store.records import to_bytes
 from fedsim.training.design import Fold, whole_fold
 from fedsim.training.encode import EncodedFold, local_data
 from fedsim.training.federate import Federation
@@ -33,7 +36,7 @@ from fedsim.training.train import train_model
 from fedsim.training.workspace import Workspace
 from fedsim.types import TEST, TRAIN, ArrayDict, ModelId
 
-_MASKING_EXCHANGES = 4
+_KEPT_REQUESTS = "kept requests"
 
 
 def _require(planned: Any) -> None:
@@ -47,10 +50,18 @@ class Steps:
     `recall` reads the site's stored state. A step adds to `kept`, which is stored with its reply.
 
     Under an ε the batches come from `secret`. Without noise the site draws from the study's seed, as a
-    simulated client does.
+    simulated client does. `peers` has the secret that it shares with each other site of a roster.
     """
 
-    def __init__(self, review: Review, secret: bytes, recall: Callable[[str], Any], results: Path) -> None:
+    def __init__(
+        self,
+        review: Review,
+        secret: bytes,
+        peers: Mapping[int, bytes],
+        recall: Callable[[str], Any],
+        results: Path,
+    ) -> None:
+        self._peers = peers
         self.review, self.design, self._recall, self._results = review, review.design, recall, results
         self._secret = secret if review.noised else review.design.experiment.seed
         self._scopes = scopes_of(self.design.experiment, self.design.dataset)
@@ -58,32 +69,52 @@ class Steps:
         self._training: dict[int, TrainingNode] = {}
         self.kept: dict[str, Any] = {}
 
-    def take(self, request: SiteRequest) -> Any:
-        """Answer a request, or refuse it if the study does not allow it."""
+    def take(self, request: SiteRequest, digest: str) -> Any:
+        """Answer a request, whose bytes have this digest, or refuse it if the study does not allow it."""
         design, query, self.kept = self.design, request.query, {}
         _require(0 <= request.fold < len(self._scopes))
         self._fold = design.folds[request.fold] if request.fold < len(design.folds) else whole_fold(design)
         if query is None:
-            return self._train(request)
+            return self._train(request, digest)
         kind, is_sum = type(query), isinstance(query, SumQuery)
-        _require(QUERIES.get(request.step) is kind and request.place)
-        number, *exchange = request.place
+        _require(QUERIES.get(request.step) is kind and len(request.place) == 1)
+        [number] = request.place
         _require(1 <= number <= kind.allowance(self._scopes[request.fold]))
         _require(not self.review.noised or is_sum or query.public)
         _require(not request.by_site or (isinstance(query, SumQuery) and query.by_client))
-        masked = is_sum and design.plan.masks_exact_sums and not request.by_site
-        _require(len(exchange) == masked and all(1 <= stage <= _MASKING_EXCHANGES for stage in exchange))
         if query.takes == Takes.SITE:
-            return query.run(self, np.random.default_rng(0))
+            told = query.run(self, np.random.default_rng(0))
+            if self.kept:
+                self.kept[_KEPT_REQUESTS] = [*(self._recall(_KEPT_REQUESTS) or []), digest]
+            return told
         # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
         terms = Terms(design.plan, self._fold.sizes.mean(), design.experiment.clients, request.by_site)
-        answering = partial(answer, query, terms=terms, number=number)
-        site_data = self._data_for(query, request.encoding)
-        if masked:
-            return self._relay(
-                QueryNode(answering, site_data, masked=True), request, f"{query.name} {number}"
-            )
-        return answering(site_data)
+        own = answer(query, self._data_for(query, request.encoding), terms, number)
+        if not (isinstance(query, SumQuery) and self.review.study_file.masked) or request.by_site:
+            return own
+        noise = terms.release(query, number).client_noise.scale if design.plan.enabled else 0.0
+        return self._masked([own], request, digest, range(design.experiment.clients), noise)
+
+    def _masked(
+        self,
+        arrays: Sequence[np.ndarray],
+        request: SiteRequest,
+        digest: str,
+        cohort: Iterable[int],
+        noise: float,
+    ) -> bytes:
+        """Mask arrays, so that they show only in the total of the `cohort`'s replies to this very request.
+
+        The study's digest covers its roster. The others must also have been given the same models and
+        encodings to keep, and must size their noise alike, or the shares would not add up to the whole.
+        """
+        client, members = self.review.client, sorted(cohort)
+        _require(client in members)
+        slot = [request.study, request.step, request.fold, request.place]
+        context = [*slot, digest, self._recall(_KEPT_REQUESTS), members, f"{noise:.2e}"]
+        secrets = {peer: self._peers[peer] for peer in members if peer != client}
+        masks = Masks(client, secrets, hashlib.sha256(json.dumps(context).encode()).digest())
+        return to_bytes(masks.hide(arrays))
 
     def _data_for(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
         """Gather the rows that a query takes, encoded if it needs that."""
@@ -109,7 +140,7 @@ class Steps:
     def _encoded(self, fold: Fold) -> EncodedFold:
         return prepared(self.design, fold, self._stored(f"preparation {fold.index}"))
 
-    def _train(self, request: SiteRequest) -> bytes:
+    def _train(self, request: SiteRequest, digest: str) -> bytes:
         """Take one of a round's Flower messages, as the client that a simulation would run."""
         fold, design = self._fold, self.design
         _require(fold.index < len(design.folds) and len(request.place) == 2)
@@ -121,15 +152,16 @@ class Steps:
             [rows] = encoded.rows([fold.positions(TRAIN)], model)
             site_data = LocalData(client, fold.index, self._secret, rows, rows[:0], fold.records(client))
             self._training = {fold.index: TrainingNode(federation.client(site_data))}
-        return self._relay(self._training[fold.index], request, "train")
-
-    def _relay(self, node: Node, request: SiteRequest, subject: str) -> bytes:
-        """Pass a request's Flower message to a node, and keep the node's new state."""
-        message, key = request.message, f"client {request.fold} {subject}"
-        if not isinstance(message, FlowerMessage):
+        node, key, server_round = self._training[fold.index], f"client {fold.index} train", request.place[0]
+        if self.review.study_file.masked:
+            cohort, noise = fold.cohorts.asked(server_round), design.plan.multiplier
+            node = replace(
+                node, mask=partial(self._masked, request=request, digest=digest, cohort=cohort, noise=noise)
+            )
+        if not isinstance(message := request.message, FlowerMessage):
             raise Refusal(Code.OUT_OF_PLAN)
         sent = (self._recall(key) or b"", message.kind, message.content)
-        reply, self.kept[key] = answer_message(node, self.review.client, request.place[0], *sent)
+        reply, self.kept[key] = answer_message(node, self.review.client, server_round, *sent)
         return reply
 
     def sizes(self) -> dict[str, Any]:
@@ -139,6 +171,7 @@ class Steps:
             "tested": review.tested,
             "sizes": [rows for _, rows, _ in review.plans],
             "multipliers": [float(plan.multiplier) for plan, _, _ in review.plans],
+            "confirmed": review.consent.roster,
             "other_classes": not review.noised and review.other_classes >= review.policy.min_cell,
         }
 
