@@ -21,6 +21,8 @@ class Code(StrEnum):
     TOO_FEW_ROWS = "too_few_rows"
     SMALL_GROUPS = "small_groups"
     LEDGER = "ledger"
+    LEDGER_FULL = "ledger_full"
+    CLOSED = "closed"
     OUT_OF_PLAN = "out_of_plan"
     DIVERGED = "diverged"
     FAILED = "failed"
@@ -37,6 +39,8 @@ MEANINGS = {
     Code.TOO_FEW_ROWS: "it has fewer rows than its policy's minimum",
     Code.SMALL_GROUPS: "without noise, sums over fewer rows than its policy's minimum would leave",
     Code.LEDGER: "the study's ε or δ is more than its ledger has left",
+    Code.LEDGER_FULL: "its ledger has reached the size that its policy allows",
+    Code.CLOSED: "its owner has closed this study for good, so it takes a new one, such as with another seed",
     Code.OUT_OF_PLAN: "the study has no such request, or the site has answered another in its place",
     Code.DIVERGED: "its training diverged, which a lower optimizer.lr may fix",
     Code.FAILED: "an error stopped it",

@@ -146,6 +146,11 @@ class Consortium:
             if from_bytes(asked).step == step
         ]
 
+    def spent(self, name="north"):
+        """The ε of all that a site's ledger has charged."""
+        with closing(self.folders[name].ledger()) as ledger:
+            return sum(charge.epsilon for charge in ledger.charges())
+
     def tested(self, fold=0):
         """Each site's test rows, which only a test can know."""
         return {

@@ -1,7 +1,6 @@
 """What a site refuses, and what never leaves it."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -34,11 +33,6 @@ def ask(sites, study_file, query, place=(1,), fold=0, **more):
         return from_bytes(
             site.answer(to_bytes(SiteRequest(study_file.digest, fold, list(place), query, **more)))
         )
-
-
-def spent(sites):
-    with closing(sites.folders["north"].ledger()) as ledger:
-        return ledger.spent().epsilon
 
 
 @pytest.mark.parametrize("words", ["model=glm", "model=trees model.depth=2", "model=glm privacy.epsilon=5"])
@@ -141,8 +135,9 @@ def test_only_the_approved_study_on_the_approved_file_is_answered(consortium, ke
         ({"trust": ["local"]}, (*PRIVATE, "privacy.trust=secagg"), "trust"),
         ({"columns": ["age", "ill"]}, QUICK, "columns"),
         ({"allow_small_groups": False}, QUICK, "small_groups"),
-        ({"lifetime_epsilon": 1.9}, PRIVATE, "ledger"),
-        ({"lifetime_delta": 1e-6}, PRIVATE, "ledger"),
+        ({"lifetime_epsilon": 1.5}, PRIVATE, "ledger"),
+        ({"lifetime_epsilon": 2, "lifetime_delta": 1e-6}, PRIVATE, "ledger"),
+        ({"ledger_gigabytes": 1e-6}, PRIVATE, "ledger_full"),
     ],
 )
 def test_the_policy_holds_at_approval_and_at_each_request(consortium, hospitals, keys, policy, words, code):
@@ -165,24 +160,24 @@ def test_a_file_with_no_small_group_passes_that_rule(consortium, keys):
 
 def test_the_ledger_lasts_across_studies_and_restarts(consortium, keys, capsys):
     sites = consortium()
-    sites.set_policy("north", lifetime_epsilon=3)
+    sites.set_policy("north", lifetime_epsilon=2.5)
     first, second = (sites.approved(*keys("ill"), *PRIVATE, f"seed={seed}") for seed in (0, 1))
-    assert ask(sites, first, Join()).code is None and spent(sites) == 0
+    assert ask(sites, first, Join()).code is None and sites.spent() == 0
     sites.carry_out(first)
-    assert 1.9 < spent(sites) <= 2
+    assert 1.9 < sites.spent() <= 2
     assert ask(sites, second, OCTAVES).code == "ledger"
     assert site_command(["ledger", "--folder", str(sites.folders["north"].path)]) == 0
-    assert " of 3, and δ = 1e-05" in capsys.readouterr().out
+    assert "Spent ε = 2 and δ = 1e-05 in all, which uses" in capsys.readouterr().out
 
 
 def test_folds_are_charged_in_full_and_a_group_as_one_row(consortium, hospitals, keys):
     sites = consortium()
     run = sites.run(*keys("ill"), *PRIVATE, "folds=3")
-    assert 5.7 < spent(sites) <= 6 and 5.7 < run.privacy["epsilon_spent"] <= 6
+    assert 5.7 < sites.spent() <= 6 and 5.7 < run.privacy["epsilon_spent"] <= 6
     assert run.privacy["delta"] == pytest.approx(3e-5)
     grouped = consortium({name: rows.assign(patient=rows.index // 2) for name, rows in hospitals().items()})
     run = grouped.run(*keys("ill"), *PRIVATE, "dataset.group_column=patient")
-    assert spent(grouped) == pytest.approx(run.privacy["group"]["epsilon"], rel=0.02) and spent(grouped) <= 2
+    assert grouped.spent() == pytest.approx(run.privacy["group"]["epsilon"], rel=0.02) and grouped.spent() <= 2
     assert run.privacy["group"]["rows"] is None and run.summary["sites"][0]["rows"] == 120
 
 
@@ -191,9 +186,9 @@ def test_a_repeated_request_gets_the_same_bytes_and_spends_nothing(consortium, k
     sites = consortium()
     study_file = sites.approved(*keys("ill"), *PRIVATE, f"privacy.trust={trust}")
     sites.carry_out(study_file)
-    first, before, sites.heard = sites.heard, spent(sites), []
+    first, before, sites.heard = sites.heard, sites.spent(), []
     sites.carry_out(study_file, output="again")
-    assert sites.heard == first and spent(sites) == before
+    assert sites.heard == first and sites.spent() == before
     log = [json.loads(line) for line in sites.folders["north"].log_file.read_text().splitlines()]
     assert len(log) == 2 * sum(site == 0 for site, *_ in first)
     assert all("repeated" in each for each in log[len(log) // 2 :] if each["step"] != "join")

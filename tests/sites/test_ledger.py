@@ -14,13 +14,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fedsim.privacy.lifetime import Cost
 from fedsim.sites.messages import Refusal, SiteRequest
 from fedsim.sites.queries import Join
 from fedsim.sites.site import ledger_file
 from fedsim.sites.site.answers import open_site
 from fedsim.sites.site.command import main as site_command
 from fedsim.sites.site.folder import SiteFolder
-from fedsim.sites.site.ledger import Consent, Cost, Ledger
+from fedsim.sites.site.ledger import Consent, Ledger
 from fedsim.sites.site.ledger_file import LedgerError
 from fedsim.sites.site.policy import DEFAULT
 from fedsim.store.records import from_bytes, to_bytes
@@ -39,16 +40,20 @@ def fill(path):
             ledger.approve(study, f"text of {study}", Path("file.csv"), "digest", {"sheet": 1}, Consent())
         ledger.withdraw("c")
         for study, epsilon in (("a", 6), ("b", 1.0)):
-            ledger.charge(study, "title", Cost(epsilon, 1e-5), DEFAULT, True)
+            ledger.charge(study, "title", Cost(epsilon, 1e-5), DEFAULT)
         for number, slot in enumerate(SLOTS):
             ledger.claim("a", slot, "request")
             ledger.settle("a", slot, np.random.default_rng(number).bytes(500), {"turns": number})
     return path
 
 
+def spent(ledger):
+    return ledger.lifetime(DEFAULT).spent
+
+
 def content(ledger):
     replies = [ledger.claim("a", slot, "request") for slot in SLOTS]
-    return ledger.approvals(), ledger.charges(), ledger.spent(), replies, ledger.state("a", "turns")
+    return ledger.approvals(), ledger.charges(), spent(ledger), replies, ledger.state("a", "turns")
 
 
 def execute(path, script):
@@ -123,7 +128,7 @@ def test_damage_gives_the_true_ledger_or_an_error(path, while_open):
     original, errors = path.read_bytes(), 0
     with closing(Ledger(path)) as ledger:
         true = content(ledger)
-    assert true[2] == (7, 2e-5) and None not in true[3]
+    assert true[2][:2] == (7, 2e-5) and None not in true[3]
     for damaged in damaged_copies(original, 250, seed=while_open):
         path.write_bytes(original if while_open else damaged)
         try:
@@ -156,7 +161,7 @@ def test_a_lost_or_changed_row_shows_at_once_and_on_opening(path, script):
         os.utime(path, (1, 1))  # The file's clock may not have ticked since its last write.
         for _ in range(2):
             with pytest.raises(LedgerError, match="is damaged"):
-                ledger.spent()
+                spent(ledger)
     with pytest.raises(LedgerError, match="is damaged"):
         Ledger(path)
 
@@ -168,11 +173,11 @@ def test_an_open_ledger_follows_other_commands_but_no_older_copy(path):
         other.withdraw("a")
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert serving.approvals("a") == []
-        serving.charge("d", "title", Cost(2.0, 0.0), DEFAULT, True)
-        assert other.spent().epsilon == 9
+        serving.charge("d", "title", Cost(2.0, 0.0), DEFAULT)
+        assert spent(other).epsilon == 9
         path.write_bytes(older)
         with pytest.raises(LedgerError, match="an older copy"):
-            serving.spent()
+            spent(serving)
     path.unlink()
     with pytest.raises(LedgerError, match="is missing"):
         Ledger(path)
@@ -184,7 +189,7 @@ def test_a_request_checks_only_the_rows_that_it_uses(path, monkeypatch):
     with closing(Ledger(path)) as ledger:
         monkeypatch.setattr(ledger_file, "_digest", lambda *given: hashed.append(given[0]) or digest(*given))
         with pytest.raises(Refusal):
-            ledger.charge("d", "title", Cost(9.0, 0.0), DEFAULT, True)
+            ledger.charge("d", "title", Cost(9.0, 0.0), DEFAULT)
         ledger.claim("a", "new", "request")
         ledger.settle("a", "new", b"reply", {})
         assert ledger.claim("a", "new", "request") == b"reply"
@@ -263,7 +268,7 @@ def test_a_torn_line_of_the_log_is_mended_as_the_message_says(old):
         old.ledger()
     append(old.log_file, b"\r\n")
     with closing(old.ledger()) as ledger:
-        assert ledger.spent().epsilon == STORED_EPSILON
+        assert spent(ledger).epsilon == STORED_EPSILON
 
 
 @pytest.mark.parametrize("name", ["north", "south"])
@@ -278,10 +283,10 @@ def test_a_ledger_of_the_first_format_opens_whole(tmp_path, name):
         assert [each.epsilon for each in ledger.charges()] == [pytest.approx(3), math.inf]
         study, slot, request, _ = before[2][4]
         assert from_bytes(ledger.claim(study, slot, request)).code is None
-        ledger.charge(studies[2], "title", Cost(1.0, 1e-5), DEFAULT, True)
+        ledger.charge(studies[2], "title", Cost(1.0, 1e-5), DEFAULT)
     with closing(folder.ledger()) as ledger:
         assert [ledger.began_in_first_format(study) for study in studies] == [True, True, False]
-        assert ledger.spent() == pytest.approx((4, 2e-5))
+        assert spent(ledger)[:2] == pytest.approx((4, 2e-5))
 
 
 def test_a_conversion_that_is_killed_or_fills_the_disk_leaves_the_first_format(old):
@@ -334,7 +339,7 @@ def test_no_flipped_bit_lowers_an_epsilon_of_the_first_format_by_much(old, finis
         shutil.copyfile(STORED / "north" / "ledger.sqlite", file)
         flip_epsilon(file, STORED_EPSILON, bit)
         with suppress(LedgerError), closing(old.ledger()) as ledger:
-            opened.append(ledger.spent().epsilon)
+            opened.append(spent(ledger).epsilon)
     assert min(opened) >= least_share * STORED_EPSILON
 
 
@@ -344,7 +349,7 @@ def test_damage_to_a_ledger_of_the_first_format_gives_its_charges_or_an_error(ol
         file.write_bytes(damaged)
         try:
             with closing(old.ledger()) as ledger:
-                assert ledger.spent() == pytest.approx((STORED_EPSILON, 1e-5), rel=1e-4)
+                assert spent(ledger)[:2] == pytest.approx((STORED_EPSILON, 1e-5), rel=1e-4)
                 assert len(ledger.charges()) == 2
         except LedgerError:
             errors += 1

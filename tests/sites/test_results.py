@@ -241,8 +241,8 @@ def test_private_studies_of_every_task_learn_and_spend_what_they_state(
     [findings] = sites.folders["north"].path.glob("models/*/findings.json")
     assert json.loads(findings.read_text())[0]["verdict"] == "yes"
     assert 7.5 < run.privacy["epsilon_spent"] <= 8 and run.summary["settings"]["folds"] == 1
-    for folder, entry in zip(sites.folders.values(), run.privacy["ledger"], strict=True):
-        assert folder.ledger().spent().epsilon == pytest.approx(entry["epsilon"])
+    for name, entry in zip(sites.folders, run.privacy["ledger"], strict=True):
+        assert sites.spent(name) == pytest.approx(entry["epsilon"])
     assert "seed" not in " ".join(run.privacy["not_covered"])
     if "glm" in words:
         terms = run.table("coefficients").set_index("term").estimate

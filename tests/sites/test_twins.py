@@ -6,7 +6,6 @@ values, so whatever else differs between their replies has gone past the noise.
 
 import itertools
 import math
-from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -99,8 +98,7 @@ def play(sites, study_file, earlier=None):
     found.planned += sum(
         from_bytes(asked).step in plan.side_counts for site, asked, _ in sites.heard if not site
     )
-    with closing(sites.folders["north"].ledger()) as ledger:
-        found.charged = ledger.spent().epsilon
+    found.charged = sites.spent()
     return found
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.privacy.lifetime import Lifetime, study_cost
 from fedsim.privacy.statement import epsilon_text
 from fedsim.settings.families import family_class
 from fedsim.sites.description import Description
@@ -10,8 +11,6 @@ from fedsim.sites.site.policy import DEFAULT
 from fedsim.study.questions import hides_ranges
 from fedsim.training.design import Design
 from fedsim.wording import listed
-
-_ROUNDING = 1.001
 
 
 def default_refusals(design: Design, sites: Sequence[Description]) -> Iterator[str]:
@@ -29,14 +28,15 @@ def default_refusals(design: Design, sites: Sequence[Description]) -> Iterator[s
             f"{'will' if certain else 'may'} leave."
         )
         return
-    epsilon, delta = 0.0, len(design.folds) * privacy.delta
+    folds = []
     for fold in design.folds:
         rows, turns = int(fold.sizes[0]), int(fold.cohorts.budgets(design.experiment.rounds).max())
-        epsilon += design.plan.for_client(rows, turns).epsilon(rows, turns, replaced=True)
-    if epsilon > DEFAULT.lifetime_epsilon * _ROUNDING or delta > DEFAULT.lifetime_delta * _ROUNDING:
+        folds.append((design.plan.for_client(rows, turns), rows, turns))
+    cost, unused = study_cost(folds), Lifetime(DEFAULT.lifetime_epsilon, DEFAULT.lifetime_delta)
+    if unused.after(cost) is None:
         yield (
-            f"{refuses}: all folds together cost ε = {epsilon_text(epsilon)} and δ = {delta:g}, and its "
-            f"lifetime limits are {DEFAULT.lifetime_epsilon:g} and {DEFAULT.lifetime_delta:g}."
+            f"{refuses}: all folds together cost ε = {epsilon_text(cost.epsilon)} and δ = {cost.delta:g}, "
+            f"and its lifetime limits are {unused.epsilon:g} and {unused.delta:g}."
         )
 
 

@@ -19,7 +19,7 @@ from fedsim.runtime.progress import notice
 from fedsim.sites.keys import read_key
 from fedsim.sites.messages import Code, Refusal, SiteReply, SiteRequest
 from fedsim.sites.roster import shared_secrets
-from fedsim.sites.site.consent import consent_to
+from fedsim.sites.site.consent import NO_ROSTER, consent_to
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.site.ledger import Approval, Ledger
 from fedsim.sites.site.ledger_file import LedgerError
@@ -32,6 +32,11 @@ from fedsim.store.records import from_bytes, to_bytes
 _BEGAN_EARLIER = (
     "This study began under an earlier fedsim, whose stored replies tell of single patients. They are not "
     "sent again. Ask the coordinator for a new study, such as one with another seed."
+)
+_MASKS_NEED_ROSTER = (
+    "Without noise only the masks protect this site's sums, and only among the true keys. Compare the "
+    "fingerprint that `check` shows with the other owners, and give it as --roster. To take part without "
+    f"that protection, give --roster {NO_ROSTER}."
 )
 
 
@@ -51,11 +56,12 @@ def approve(
     with closing(folder.ledger()) as ledger:
         consent = consent_to(study_file, ledger, fingerprint, small_groups)
         review = Review.of(study_file, folder.card, file, reading, folder.policy, consent)
-        if ledger.began_in_first_format(study_file.digest):
-            raise Refusal(Code.VERSION, _BEGAN_EARLIER)
+        _require_resumable(ledger, study_file.digest)
         for objection in review.objections(ledger):
             raise objection
         review.require_no_questions()
+        if study_file.masked and not (review.noised or consent.roster or fingerprint == NO_ROSTER):
+            raise Refusal(Code.ROSTER, _MASKS_NEED_ROSTER)
         plain = json.loads(json.dumps(reading))  # A recoding's keys may mix numbers and words.
         ledger.approve(study_file.digest, study_file.text, file.absolute(), digest, plain, consent)
         [approval] = ledger.approvals(study_file.digest)
@@ -101,7 +107,7 @@ class Respondent:
         if request.step == "join":  # It tells only sizes, so a study that another site refuses costs nothing.
             entry["content"] = strict(answer := steps.take(request, digest))
             return to_bytes(SiteReply(answer))
-        ledger.charge(study, review.study_file.title, review.cost, review.policy, review.noised)
+        ledger.charge(study, review.study_file.title, review.cost, review.policy)
         if stored := ledger.claim(study, slot, digest):
             entry["repeated"] = True
             return stored
@@ -119,8 +125,7 @@ class Respondent:
         """
         if not (approvals := self._ledger.approvals(study)):
             raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
-        if self._ledger.began_in_first_format(study):
-            raise Refusal(Code.VERSION, _BEGAN_EARLIER)
+        _require_resumable(self._ledger, study)
         terms = approvals[0], self._folder.policy
         if self._open is None or self._open[0] != terms:
             self._open = terms, self._open_study(*terms)
@@ -146,6 +151,14 @@ class Respondent:
         )
 
 
+def _require_resumable(ledger: Ledger, study: str) -> None:
+    """Refuse a study whose replies cannot be repeated. To compute them anew would release them twice."""
+    if ledger.began_in_first_format(study):
+        raise Refusal(Code.VERSION, _BEGAN_EARLIER)
+    if ledger.is_closed(study):
+        raise Refusal(Code.CLOSED, f"The study {study[:16]} is closed. Ask the coordinator for a new one.")
+
+
 def _well_formed(request: Any) -> bool:
     """Return whether a request's fields have exactly the right types.
 
@@ -155,7 +168,8 @@ def _well_formed(request: Any) -> bool:
         isinstance(request, SiteRequest)
         and (type(request.study), type(request.place)) == (str, list)
         and (request.query is None or isinstance(request.query, Query))
-        and all(type(number) is int for number in (request.fold, *request.place))
+        and len(request.place) <= 2
+        and all(type(number) is int and abs(number) < 2**63 for number in (request.fold, *request.place))
     )
 
 

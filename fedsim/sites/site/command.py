@@ -21,6 +21,7 @@ from fedsim.sites.commands import (
 
 if TYPE_CHECKING:
     from fedsim.sites.site.folder import SiteFolder
+    from fedsim.sites.site.ledger import Ledger
 
 
 def _open_folder(folder: Path) -> "SiteFolder":
@@ -148,15 +149,26 @@ def approve(
     return serve(folder)
 
 
+def _approved_study(site_ledger: "Ledger", code: str) -> str:
+    """Find the digest of the study with this code, among those that are approved or have begun."""
+    for entry in (*site_ledger.approvals(), *site_ledger.charges()):
+        if entry.study[:16] == code:
+            return entry.study
+    raise SettingsError(f"No approved study has the code '{code}'. `ledger` lists them.")
+
+
 def withdraw(code: str, folder: Path) -> str:
     """Answer no more requests of the study with this code. What it has spent stays spent."""
     with closing(_open_folder(folder).ledger()) as site_ledger:
-        if not (
-            studies := [approval.study for approval in site_ledger.approvals() if approval.study[:16] == code]
-        ):
-            raise SettingsError(f"No approved study has the code '{code}'. `ledger` lists them.")
-        site_ledger.withdraw(studies[0])
+        site_ledger.withdraw(_approved_study(site_ledger, code))
     return f"Withdrew from study {code}."
+
+
+def close(code: str, folder: Path) -> str:
+    """Delete a finished study's replies from the ledger. It can never resume, and its ε stays spent."""
+    with closing(_open_folder(folder).ledger()) as site_ledger:
+        site_ledger.close_study(_approved_study(site_ledger, code))
+    return f"Closed study {code}. Its models stay, and the log still lists its replies."
 
 
 def serve(folder: Path) -> str:
@@ -174,27 +186,25 @@ def serve(folder: Path) -> str:
 def ledger(folder: Path) -> str:
     """Show the approved studies, and the ε that this site has spent."""
     from fedsim.privacy.statement import epsilon_text
+    from fedsim.sites.site.ledger import budget_text
 
     site = _open_folder(folder)
     with closing(site.ledger()) as site_ledger:
         charges = site_ledger.charges()
         approved = [approval.study for approval in site_ledger.approvals()]
-        spent = site_ledger.spent()
+        closed = {charge.study for charge in charges if site_ledger.is_closed(charge.study)}
+        lifetime = site_ledger.lifetime(site.policy)
     lines = []
     for charge in charges:
         if math.isfinite(charge.epsilon):
             cost = f"ε = {epsilon_text(charge.epsilon)}, δ = {charge.delta:g}"
         else:
             cost = "no noise"
-        withdrawn = "" if charge.study in approved else " (withdrawn)"
-        lines.append(f"{charge.study[:16]}  {charge.time[:16]} UTC  {charge.title}: {cost}{withdrawn}")
+        ended = " (closed)" if charge.study in closed else "" if charge.study in approved else " (withdrawn)"
+        lines.append(f"{charge.study[:16]}  {charge.time[:16]} UTC  {charge.title}: {cost}{ended}")
     begun = {charge.study for charge in charges}
     lines += [f"{study[:16]}  approved, and not begun" for study in approved if study not in begun]
-    policy = site.policy
-    lines.append(
-        f"Spent ε = {epsilon_text(spent.epsilon)} of {policy.lifetime_epsilon:g}, and δ = {spent.delta:g} of "
-        f"{policy.lifetime_delta:g}."
-    )
+    lines.append(budget_text(lifetime))
     if any(math.isinf(charge.epsilon) for charge in charges):
         lines[-1] += " No ε bounds what the studies without noise released."
     return "\n".join([*lines, f"Every reply is listed in {site.log_file}."])
@@ -229,4 +239,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add_command(commands, serve, folder)
     add_command(commands, ledger, folder)
     add_command(commands, withdraw, folder).add_argument("code", metavar="CODE")
+    add_command(commands, close, folder).add_argument("code", metavar="CODE")
     return run_command(parser, arguments)

@@ -13,14 +13,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedsim.privacy.lifetime import Cost, Lifetime
 from fedsim.privacy.statement import epsilon_text
 from fedsim.sites.messages import Code, Refusal
 from fedsim.sites.site.ledger_file import LedgerFile
 from fedsim.sites.site.policy import Policy
 from fedsim.store.records import from_bytes, to_bytes
 
-_ROUNDING = 1 + 1e-9
-_CONSENT = "consent"
+_CONSENT, _DIVERGENCES, _CLOSED = "consent", "divergences", "closed"
+"""Keys in a study's state, beside those that its steps keep."""
 
 
 def timestamp() -> str:
@@ -47,13 +48,6 @@ class Approval:
     consent: Consent
 
 
-class Cost(NamedTuple):
-    """A study's ε and δ. Without noise, ε is infinite."""
-
-    epsilon: float
-    delta: float
-
-
 class Charge(NamedTuple):
     study: str
     time: str
@@ -71,6 +65,15 @@ class _ApprovalRow(NamedTuple):
     secret: bytes
     time: str
     withdrawn: bool
+
+
+def budget_text(lifetime: Lifetime) -> str:
+    """Say what the studies have spent together, and how much of the lifetime budget that is."""
+    spent, used = lifetime.spent, f"{lifetime.used:.0%} of" if lifetime.used <= 1 else "more than"
+    return (
+        f"Spent ε = {epsilon_text(spent.epsilon)} and δ = {spent.delta:g} in all, which uses {used} the "
+        f"lifetime budget of ε = {lifetime.epsilon:g} and δ = {lifetime.delta:g}."
+    )
 
 
 class Ledger:
@@ -163,32 +166,58 @@ class Ledger:
         """Return whether the study was charged before this ledger was converted from the first format."""
         return self._file.row("first_format_studies", study) is not None
 
-    def spent(self, without: str = "") -> Cost:
-        """Add up the ε and δ of the studies with noise. The sums hold however each study was chosen."""
-        noised = [
-            charge for charge in self.charges() if math.isfinite(charge.epsilon) and charge.study != without
+    def lifetime(self, policy: Policy) -> Lifetime:
+        """Return the policy's budget, with all the studies with noise that have been charged."""
+        charged = [
+            Cost(charge.epsilon, charge.delta, self.state(charge.study, _DIVERGENCES))
+            for charge in self.charges()
+            if math.isfinite(charge.epsilon)
         ]
-        return Cost(sum(charge.epsilon for charge in noised), sum(charge.delta for charge in noised))
+        return Lifetime(policy.lifetime_epsilon, policy.lifetime_delta, charged)
 
-    def require_room(self, study: str, cost: Cost, policy: Policy) -> None:
-        """Refuse a study that would take the site over its lifetime ε or δ."""
-        spent = self.spent(without=study)
-        limits = (policy.lifetime_epsilon, policy.lifetime_delta)
-        for name, asked, used, limit in zip("εδ", cost, spent, limits, strict=True):
-            if used + asked > limit * _ROUNDING:
-                raise Refusal(
-                    Code.LEDGER,
-                    f"The study costs {name} = {epsilon_text(asked)}, and {epsilon_text(used)} of this "
-                    f"site's lifetime {limit:g} is spent.",
-                )
+    def require_room(self, study: str, cost: Cost, policy: Policy) -> Lifetime:
+        """Return the budget with this study charged, or refuse it if it would be overdrawn."""
+        lifetime = self.lifetime(policy)
+        charged = lifetime if self._charged(study) else lifetime.after(cost)
+        if charged is None or charged.used > 1:  # The owner may have lowered the limits since.
+            raise Refusal(
+                Code.LEDGER,
+                f"The study costs ε = {epsilon_text(cost.epsilon)} and δ = {cost.delta:g}, for which this "
+                f"site's budget has no room. {budget_text(lifetime)}",
+            )
+        return charged
 
-    def charge(self, study: str, title: str, cost: Cost, policy: Policy, noised: bool) -> None:
+    def charge(self, study: str, title: str, cost: Cost, policy: Policy) -> None:
         """Charge a study's whole cost, once, before anything leaves."""
         with self._file.transaction():
-            if noised:
-                self.require_room(study, cost, policy)
-            if not self._charged(study):
-                self._file.put("charges", study, timestamp(), title, *cost)
+            if self._charged(study):
+                return
+            if math.isfinite(cost.epsilon):
+                divergences = self.require_room(study, cost, policy).charged[-1].divergences
+                self._file.put("state", study, _DIVERGENCES, to_bytes(divergences))
+            self._file.put("charges", study, timestamp(), title, cost.epsilon, cost.delta)
+
+    def require_space(self, policy: Policy) -> None:
+        """Refuse to store anything more in a ledger that has reached the policy's size."""
+        if self._file.size() >= policy.ledger_gigabytes * 1e9:
+            raise Refusal(
+                Code.LEDGER_FULL,
+                f"The ledger has reached the policy's ledger_gigabytes = {policy.ledger_gigabytes:g}. Raise "
+                "that, or delete a finished study's replies with `python -m fedsim.site close CODE`.",
+            )
+
+    def close_study(self, study: str) -> None:
+        """End a study for good, and delete its replies and state. Its charge and its consent stay."""
+        with self._file.transaction():
+            kept = {key: self.state(study, key) for key in (_CONSENT, _DIVERGENCES)} | {_CLOSED: True}
+            self._file.delete("replies", study)
+            self._file.delete("state", study)
+            for key, value in kept.items():
+                self._file.put("state", study, key, to_bytes(value))
+        self._file.shrink()
+
+    def is_closed(self, study: str) -> bool:
+        return bool(self.state(study, _CLOSED))
 
     def claim(self, study: str, slot: str, request: str) -> bytes | None:
         """Reserve a slot for the request with this digest, and return its stored reply, if any.
@@ -196,6 +225,8 @@ class Ledger:
         A slot goes to its first request for good. Another would get the same noise, and could cancel it.
         """
         with self._file.transaction():
+            if self.is_closed(study):  # Another command may have closed it during this request.
+                raise Refusal(Code.CLOSED)
             if (row := self._file.row("replies", study, slot)) is None:
                 self._file.put("replies", study, slot, request, None)
                 return None

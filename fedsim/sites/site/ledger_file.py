@@ -225,6 +225,18 @@ class LedgerFile:
             self._total += digest - self._digests[table].get(key, 0)
             self._digests[table][key] = digest
 
+    def size(self) -> int:
+        """Return the file's size in bytes."""
+        with _as_ledger_errors(self._path):
+            return self._path.stat().st_size
+
+    def shrink(self) -> None:
+        """Give the disk back the space of deleted rows."""
+        with self.transaction():
+            pass
+        with _as_ledger_errors(self._path), closing(self):
+            self._database.execute("VACUUM")
+
     def delete(self, table: str, study: str) -> None:
         """Delete a study's rows."""
         with self.transaction():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated
 
-from annotated_types import Ge, Interval
+from annotated_types import Ge, Gt, Interval
 
 from fedsim.errors import SettingsError, suggestion
 from fedsim.validation import PositiveInt, choice, validate
@@ -43,6 +43,10 @@ exact_scores = true
 lifetime_epsilon = 10.0
 lifetime_delta = 1e-4
 
+# The size at which the ledger takes no more. It stores every reply, so that a study can resume, until you
+# `close` that study.
+ledger_gigabytes = 4.0
+
 # The only columns that a study may use. Left out, it allows all.
 # columns = ["age", "sex", "outcome"]
 """
@@ -60,6 +64,7 @@ class Policy:
     exact_scores: bool
     lifetime_epsilon: Annotated[float, Ge(0)]
     lifetime_delta: Annotated[float, Interval(ge=0, lt=1)]
+    ledger_gigabytes: Annotated[float, Gt(0)]
     columns: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:

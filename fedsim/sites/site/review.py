@@ -17,6 +17,7 @@ from fedsim.data.tables.cells import Column, as_text
 from fedsim.data.tables.repairs import for_site
 from fedsim.errors import FedsimError
 from fedsim.privacy.groups import Records
+from fedsim.privacy.lifetime import Cost, study_cost
 from fedsim.privacy.plan import Over, PrivacyPlan
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class
@@ -24,7 +25,7 @@ from fedsim.sites.cards import Card
 from fedsim.sites.description import SiteRows, units_of
 from fedsim.sites.design import declared_fold, design_of, resolve_study_file
 from fedsim.sites.messages import Code, Refusal
-from fedsim.sites.site.ledger import Consent, Cost, Ledger
+from fedsim.sites.site.ledger import Consent, Ledger
 from fedsim.sites.site.policy import Policy
 from fedsim.sites.site.reading import read_as_agreed
 from fedsim.sites.small_groups import commonest, group_size, is_small, small_inputs
@@ -149,10 +150,7 @@ class Review:
     @cached_property
     def cost(self) -> Cost:
         """Compute the ε and δ of all folds together, for replacing one row, or one group's rows."""
-        if not self.noised:
-            return Cost(math.inf, 0.0)
-        spent = [plan.epsilon(rows, turns, replaced=True) for plan, rows, turns in self.plans]
-        return Cost(sum(spent), len(spent) * self.design.plan.settings.delta)
+        return study_cost(self.plans) if self.noised else Cost(math.inf, 0.0)
 
     def too_few_tested(self, positions: np.ndarray) -> bool:
         """Return whether a score on these rows would reveal a count under the minimum, or of zero."""
@@ -232,6 +230,7 @@ class Review:
                 "columns, or allow it for this study alone: give `approve` --allow-small-groups.",
             )
         try:
+            ledger.require_space(policy)
             if self.noised:
                 ledger.require_room(self.study_file.digest, self.cost, policy)
         except Refusal as refusal:

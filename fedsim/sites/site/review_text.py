@@ -2,13 +2,15 @@
 
 import textwrap
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from fedsim.data.dataset import Dataset
 from fedsim.privacy.statement import epsilon_text
 from fedsim.sites.keys import fingerprint
+from fedsim.sites.messages import Refusal
 from fedsim.sites.roster import roster_fingerprint
-from fedsim.sites.site.ledger import Ledger
+from fedsim.sites.site.ledger import Ledger, budget_text
 from fedsim.wording import counted, listed
 
 if TYPE_CHECKING:
@@ -66,15 +68,16 @@ def _roster_lines(review: "Review", ledger: Ledger) -> list[str]:
             "Until you have compared it, the hub could pose as the other sites, and unmask your sums."
         )
     points.append(
-        "Compare the fingerprint with each other owner, by telephone or in a meeting, and not through the "
-        "coordinator. If all see the same, give it to `approve` as --roster."
+        "Compare the fingerprint with the owner of every site in this list, by telephone or in a meeting, "
+        "and not through the coordinator. If you know them all, and all see the same, give it to `approve` "
+        "as --roster."
     )
     return [heading, *keys, *_points(points)]
 
 
 def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
     """Yield the sentences on what a study with noise costs this site."""
-    spent, grouped = ledger.spent(without=review.study_file.digest), review.design.plan.grouped
+    grouped = review.design.plan.grouped
     protected = "one group with all its rows" if grouped else "one row"
     holds = "whatever the hub and the other sites do"
     if review.consent.roster:
@@ -82,9 +85,11 @@ def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
         holds = f"whatever the hub does, even with the help of {others}"
     yield (
         f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "
-        f"{review.cost.delta:g} for {protected}, {holds}. Other studies have "
-        f"spent ε = {epsilon_text(spent.epsilon)} of the lifetime {review.policy.lifetime_epsilon:g}."
+        f"{review.cost.delta:g} for {protected}, {holds}."
     )
+    with suppress(Refusal):  # It is among the objections.
+        lifetime = ledger.require_room(review.study_file.digest, review.cost, review.policy)
+        yield f"With this study, the ledger would read: {budget_text(lifetime)}"
     yield f"The hub would learn that the file has {counted(review.size, 'group' if grouped else 'row')}."
     if not grouped:
         yield "If a patient can have several rows, ask for a study with dataset.group_column."

@@ -80,7 +80,8 @@ class Steps:
         _require(QUERIES.get(request.step) is kind and len(request.place) == 1)
         [number] = request.place
         _require(1 <= number <= kind.allowance(self._scopes[request.fold]))
-        _require(not self.review.noised or is_sum or query.public)
+        if self.review.noised:  # The ledger was charged for the design's folds alone.
+            _require(query.public or (is_sum and request.fold < len(design.folds)))
         _require(not request.by_site or (isinstance(query, SumQuery) and query.by_client))
         if query.takes == Takes.SITE:
             told = query.run(self, np.random.default_rng(0))
