@@ -86,11 +86,12 @@ class Lifetime:
 
     @property
     def spent(self) -> Cost:
-        """The least ε that the charged studies are known to have together, and its δ."""
+        """The ε and δ of the charged studies together: their sums, or less by composing them."""
         epsilon, delta, _ = _sum_of(self.charged)
         offsets = renyi.epsilon_offsets(self.delta - self._added.delta)
         composed = self._added.epsilon + max(0.0, float(np.min(self._filtered + offsets)))
-        if composed < epsilon or (delta > self.delta * _ROUNDING and math.isfinite(composed)):
+        is_tighter = len(self.charged) > 1 and composed < epsilon
+        if is_tighter or (delta > self.delta * _ROUNDING and math.isfinite(composed)):
             return Cost(composed, self.delta)
         return Cost(epsilon, delta)
 

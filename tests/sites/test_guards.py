@@ -177,7 +177,8 @@ def test_folds_are_charged_in_full_and_a_group_as_one_row(consortium, hospitals,
     assert run.privacy["delta"] == pytest.approx(3e-5)
     grouped = consortium({name: rows.assign(patient=rows.index // 2) for name, rows in hospitals().items()})
     run = grouped.run(*keys("ill"), *PRIVATE, "dataset.group_column=patient")
-    assert grouped.spent() == pytest.approx(run.privacy["group"]["epsilon"], rel=0.02) and grouped.spent() <= 2
+    assert grouped.spent() == pytest.approx(run.privacy["group"]["epsilon"], rel=0.02)
+    assert grouped.spent() <= 2
     assert run.privacy["group"]["rows"] is None and run.summary["sites"][0]["rows"] == 120
 
 

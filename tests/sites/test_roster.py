@@ -1,4 +1,4 @@
-"""Noise in shares among a confirmed roster, and what a hub that cheats gets. All parties are in this process."""
+"""Noise in shares among a confirmed roster, and what a hub that cheats gets, all in this process."""
 
 import itertools
 import json
@@ -197,8 +197,11 @@ def test_a_refusal_names_the_small_group_and_the_owner_allows_it_for_one_study(
     first, second = (sites.draft(*keys("ill"), *EXACT, f"seed={seed}") for seed in (0, 1))
     status, said = command(sites, capsys, "approve", first, sites.file("north"))
     assert status == 1 and "the gaps in 'age'" in said and "'odd' in 'pain'" in said
-    assert command(sites, capsys, "approve", first, sites.file("north"), "--allow-small-groups")[0] == 0
-    assert command(sites, capsys, "approve", second)[0] == 1
+    allowing = ["approve", first, sites.file("north"), "--allow-small-groups"]
+    assert "only the masks protect this site's sums" in command(sites, capsys, *allowing)[1]
+    assert command(sites, capsys, *allowing, "--roster", roster_fingerprint(first.roster))[0] == 0
+    status, said = command(sites, capsys, "approve", second)
+    assert status == 1 and "'odd' in 'pain'" in said
     for name in ("south", "west"):
         sites.approve(name, first)
     assert len(sites.carry_out(first).table("coefficients"))
