@@ -11,8 +11,7 @@ import pytest
 from fedsim.clients.private_scaling import NumberHistograms
 from fedsim.clients.target import TargetSums
 from fedsim.errors import SettingsError
-from fedsim.federation.flower.client_app import MASKED
-from fedsim.federation.flower.packing import TURN
+from fedsim.federation.flower.packing import MASKED, TURN
 from fedsim.privacy import discrete
 from fedsim.privacy.masks import Masks, MasksRemain, total_of
 from fedsim.sites.hub.sites import SiteClients

@@ -12,14 +12,14 @@ from safetensors.numpy import load
 
 from fedsim.federation.client import BUFFERS, Client, ClientState
 from fedsim.federation.flower.grids import IN_PROCESS, REFUSED
-from fedsim.federation.flower.packing import TURN, pack_result, unpack_instruction
+from fedsim.federation.flower.packing import MASKED, TURN, pack_result, unpack_instruction
 from fedsim.federation.flower.stages import stage_mod
 from fedsim.federation.rules import is_built_in
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.types import ArrayDict, Scalar
 
-STATE, MASKED = "fedsim.state", "fedsim.masked"
+STATE = "fedsim.state"
 THREADED_WORK = 3_000_000
 """Rows x epochs x weights. A smaller turn is mostly Flower's Python, which a second thread only slows."""
 

@@ -13,7 +13,7 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status, bytes_to_ndarray, ndarray_to_bytes
 
-TURN = "fedsim.turn"
+TURN, MASKED = "fedsim.turn", "fedsim.masked"
 _TENSORS, _EXAMPLES = "fedsim.tensors", "fedsim.examples"
 _FIRST_VERSION = b"\x93NUMPY\x01\x00"
 

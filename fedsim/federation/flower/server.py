@@ -1,7 +1,7 @@
 """The server's round: the strategy configures it, the clients reply, the strategy aggregates."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
@@ -28,6 +28,7 @@ from fedsim.federation.flower import compat
 from fedsim.federation.flower.central_dp import PrivateMean
 from fedsim.federation.flower.dp_wrappers import clipping_mods
 from fedsim.federation.flower.grids import REFUSED
+from fedsim.federation.flower.masked_sums import masked_exchange
 from fedsim.federation.flower.message_api import too_few_clients
 from fedsim.federation.flower.packing import pack_instructions, unpack_result
 from fedsim.federation.flower.stages import Totals, bare_totals, require_all
@@ -58,8 +59,8 @@ class ServerProgram:
     secret: Seed
     may_diverge: bool
     compression: Compress | None = None
-    masked_exchange: Callable[[Grid, list, int], list] | None = None
-    """At real sites, what takes the place of SecAgg+: it gives replies that add up to the sites' total."""
+    pairwise_masks: bool = False
+    """Whether a secure sum comes under the masks of real sites, and not by SecAgg+."""
 
 
 class NoReply(Exception):
@@ -275,7 +276,7 @@ class Server:
         if self._privacy.secure_sum is None:
             return _size(reply.parameters, reply.metrics)
         # SecAgg+ masks a number in 64 bits, and a real site in 128. The traffic in keys is left out.
-        width = 16 if self._program.masked_exchange else 8
+        width = 16 if self._program.pairwise_masks else 8
         return width * sum(array.size for array in parameters_to_ndarrays(reply.parameters))
 
     def _choose(self, weights: ArrayDict, server_round: int, cohort: _Cohort) -> list:
@@ -323,8 +324,8 @@ class Server:
 
         Masked messages carry no sizes, and updates in place of weights. The replies get both back.
         """
-        if self._program.masked_exchange:
-            results = self._program.masked_exchange(self._grid, instructions, server_round)
+        if self._program.pairwise_masks:
+            results = masked_exchange(self._grid, instructions, server_round)
         else:
             from fedsim.federation.flower.secagg import secure_exchange
 

@@ -10,10 +10,10 @@ import numpy as np
 from fedsim.clients.protocol import Clients, Terms
 from fedsim.clients.query import Query, Released, SumQuery
 from fedsim.errors import LinkError
+from fedsim.federation.flower.masked_sums import unmasked
 from fedsim.runtime.progress import notice
 from fedsim.sites.design import preparation_of
 from fedsim.sites.hub.comparing import compare_histograms, is_compared
-from fedsim.sites.hub.totals import unmasked
 from fedsim.sites.link.relay import RelayEngine
 from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
 from fedsim.sites.study_file import StudyFile

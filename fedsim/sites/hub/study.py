@@ -31,7 +31,6 @@ from fedsim.sites.design import (
 from fedsim.sites.hub import scores  # noqa: F401 - to import it lists its analysis
 from fedsim.sites.hub.comparing import compare_magnitudes
 from fedsim.sites.hub.sites import SiteClients, Sites
-from fedsim.sites.hub.totals import masked_exchange
 from fedsim.sites.queries import Join, KeepEncoding
 from fedsim.sites.study_file import StudyFile
 from fedsim.study.lifecycle import Study
@@ -107,7 +106,7 @@ class RealSites(Consortium):
     ) -> tuple[Simulation, None]:
         fold = federation.encoded.fold.index
         self._sites.ask(KeepEncoding(preparation_of(federation.encoded)), fold)
-        server = replace(federation.server, masked_exchange=masked_exchange)
+        server = replace(federation.server, pairwise_masks=True)
         return Simulation(self._sites.engine(fold), (), federation.strategy, server, hooks), None
 
 

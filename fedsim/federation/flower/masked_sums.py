@@ -1,4 +1,4 @@
-"""Adding up the sites' masked replies: to a sum, and to a round of training."""
+"""Adding up real sites' masked replies: to a sum, and to a round of training."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +9,7 @@ from flwr.common import Code, FitRes, Status, ndarrays_to_parameters
 from flwr.serverapp import Grid
 
 from fedsim.errors import LinkError
-from fedsim.federation.flower.client_app import MASKED
-from fedsim.federation.flower.packing import TURN, pack_instructions
+from fedsim.federation.flower.packing import MASKED, TURN, pack_instructions
 from fedsim.privacy.masks import MasksRemain, total_of
 from fedsim.store.records import from_bytes
 
@@ -29,10 +28,8 @@ def unmasked(replies: Sequence[bytes]) -> list[np.ndarray]:
 
 def masked_exchange(grid: Grid, instructions: list, server_round: int) -> list:
     """Send a round's instructions, and return a result for each site: the total for the first, then zeros."""
-    proxies, contents = (
-        [proxy for proxy, _ in instructions],
-        pack_instructions([ins for _, ins in instructions]),
-    )
+    proxies = [proxy for proxy, _ in instructions]
+    contents = pack_instructions([ins for _, ins in instructions])
     replies: Any = grid.send_and_receive(
         Message(content, proxy.node_id, MessageType.TRAIN, group_id=str(server_round))
         for proxy, content in zip(proxies, contents, strict=True)
