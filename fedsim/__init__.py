@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from fedsim.federation.flower.central_dp import CentralPrivacy as CentralPrivacy
     from fedsim.federation.flower.fednova import FedNova as FedNova
     from fedsim.federation.flower.scaffold import Scaffold as Scaffold
+    from fedsim.federation.rules import Batch as Batch
     from fedsim.federation.rules import ClientRule as ClientRule
     from fedsim.federation.rules import Turn as Turn
     from fedsim.models.neural.shap.shap_values import shap_values as shap_values
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Arrays": "data.arrays",
     "CentralPrivacy": "federation.flower.central_dp",
+    "Batch": "federation.rules",
     "ClientRule": "federation.rules",
     "Experiment": "settings.experiment",
     "Explain": "explain.settings",

@@ -58,16 +58,67 @@ class Turn:
     mean_gradient: ArrayDict = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one training step. fedsim makes it, and hands it to `ClientRule.batch_penalty`.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        The model in training.
+    x : Tensor of shape (rows, ...)
+        The rows, as the model took them.
+    y : Tensor of shape (rows,)
+        Each row's target, such as its class number.
+    outputs : Tensor
+        The model's outputs.
+    features : Tensor or None
+        The input of the model's last `Linear` layer, with its gradient. None if it has no such layer.
+
+    Examples
+    --------
+    >>> import fedsim, torch
+    >>> model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
+    >>> x = torch.ones(4, 2)
+    >>> batch = fedsim.Batch(model, x, torch.zeros(4), model(x), model[0](x))
+    >>> batch.features_under({"0.weight": torch.ones(3, 2), "0.bias": torch.zeros(3)})[0].tolist()
+    [2.0, 2.0, 2.0]
+    """
+
+    model: nn.Module
+    x: Tensor
+    y: Tensor
+    outputs: Tensor
+    features: Tensor | None
+
+    def features_under(self, weights: Mapping[str, Any]) -> Tensor | None:
+        """Compute the rows' features under other weights, in evaluation mode and with no gradient.
+
+        Parameters
+        ----------
+        weights : mapping of str to ndarray or Tensor
+            By name, as in `turn.start`. Those that it lacks are the model's own.
+
+        Returns
+        -------
+        Tensor or None
+            What `features` would be. The model stays as it is.
+        """
+        from fedsim.models.neural.inference import features_under  # It imports torch.
+
+        return features_under(self.model, weights, self.x)
+
+
 class ClientRule:
     """A strategy's part on the client.
 
     Override some of its methods, and give the strategy an instance as its `client_rule` attribute. Each turn
     gets a copy of the rule, so keep what must last in `turn.state`.
 
-    Only `losses` sees rows. Record-level privacy with local noise therefore refuses a rule that overrides it,
-    and allows the other methods, which see only what comes from noised gradients. docs/privacy.md lists what
-    the other guarantees refuse. A rule that overrides `losses`, `penalty` or `gradients` trains by autograd;
-    the other methods keep the fast paths.
+    Only `losses` and `batch_penalty` see rows. Record-level privacy with local noise therefore refuses a rule
+    that overrides them, and allows the other methods, which see only what comes from noised gradients.
+    docs/privacy.md lists what the other guarantees refuse. A rule that overrides those two, `penalty` or
+    `gradients` trains by autograd; the other methods keep the fast paths.
 
     Examples
     --------
@@ -132,6 +183,23 @@ class ClientRule:
         """
         return losses
 
+    def batch_penalty(self, batch: Batch, turn: Turn) -> Tensor | None:
+        """Called for each batch, to add a term that depends on its rows or features to its mean loss.
+
+        Parameters
+        ----------
+        batch : Batch
+            The model, the rows, and its outputs and features for them.
+        turn : Turn
+            The client, the round, and the client's state.
+
+        Returns
+        -------
+        Tensor or None
+            A scalar to differentiate; by default None, for no term.
+        """
+        return None
+
     def penalty(self, model: nn.Module, turn: Turn) -> Tensor | None:
         """Called for each batch, to add a term that does not depend on rows to its loss.
 
@@ -179,8 +247,8 @@ class ClientRule:
 
 
 def overrides(rule: ClientRule, method: str) -> bool:
-    """Say whether the rule's class overrides this method of `ClientRule`."""
-    return getattr(type(rule), method) is not getattr(ClientRule, method)
+    """Say whether the rule, or its class, overrides this method of `ClientRule`."""
+    return method in vars(rule) or getattr(type(rule), method) is not getattr(ClientRule, method)
 
 
 def is_built_in(rule: ClientRule) -> bool:
@@ -193,8 +261,8 @@ def is_built_in(rule: ClientRule) -> bool:
 
 def needs_autograd(rule: ClientRule | None) -> bool:
     """Say whether the rule changes losses or gradients, which the fast kernels cannot do."""
-    methods = ("losses", "penalty", "gradients")
-    return rule is not None and any(overrides(rule, method) or method in vars(rule) for method in methods)
+    methods = ("losses", "batch_penalty", "penalty", "gradients")
+    return rule is not None and any(overrides(rule, method) for method in methods)
 
 
 @dataclass(frozen=True)
@@ -245,6 +313,18 @@ class BoundRule:
 
     def losses(self, losses: Tensor, outputs: Tensor, labels: Tensor) -> Tensor:
         return self.rule.losses(losses, outputs, labels, self.turn)
+
+    def batch_penalty(
+        self, model: nn.Module, x: Tensor, y: Tensor, outputs: Tensor, features: Tensor | None
+    ) -> Tensor | None:
+        """Get the rule's term for this batch, and check that it is one number."""
+        term = self.rule.batch_penalty(Batch(model, x, y, outputs, features), self.turn)
+        if term is not None and getattr(term, "shape", None) != ():
+            raise SettingsError(
+                f"{type(self.rule).__name__}.batch_penalty must return a tensor with one number, or None, "
+                f"not {getattr(term, 'shape', type(term).__name__)}. Take the mean over the rows."
+            )
+        return term
 
     def penalty(self, model: nn.Module) -> Tensor | None:
         return self.rule.penalty(model, self.turn)

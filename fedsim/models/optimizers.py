@@ -1,4 +1,4 @@
-"""Adam and SGD as torch.optim defines them, on NumPy arrays or tensors, with their state in the open.
+"""Adam, AdamW and SGD as torch.optim defines them, on NumPy arrays or tensors, with their state in the open.
 
 torch.optim itself takes only tensors, and its first use imports torch._dynamo, which takes seconds.
 """
@@ -17,6 +17,11 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8
 STEPS = "steps"
 
 
+def is_adam(optimizer: Optimizer) -> bool:
+    """Say whether the optimizer keeps Adam's moments, as AdamW does too."""
+    return optimizer.name in ("adam", "adamw")
+
+
 def learning_rate(optimizer: Optimizer, turn: int) -> float:
     """Give the learning rate after `turn` decays."""
     return optimizer.lr * optimizer.decay**turn
@@ -24,7 +29,7 @@ def learning_rate(optimizer: Optimizer, turn: int) -> float:
 
 def moment_names(optimizer: Optimizer) -> tuple[str, ...]:
     """Name the optimizer's moments. The state holds "<moment>/<parameter>" for each, and the steps."""
-    if optimizer.name == "adam":
+    if is_adam(optimizer):
         return ("mean", "square")
     return ("velocity",) if optimizer.momentum else ()
 
@@ -60,9 +65,11 @@ def step(
     steps = int(state[STEPS][0])
     for name, direction in gradient.items():
         parameter = parameters[name]
-        if optimizer.weight_decay:
+        if optimizer.name == "adamw":
+            parameter *= 1 - rate * optimizer.weight_decay * penalised.get(name, 1)
+        elif optimizer.weight_decay:
             direction = direction + optimizer.weight_decay * penalised.get(name, 1) * parameter
-        if optimizer.name == "adam":
+        if is_adam(optimizer):
             mean, square = state[f"mean/{name}"], state[f"square/{name}"]
             mean += (1 - BETA_1) * (direction - mean)
             square *= BETA_2

@@ -18,7 +18,7 @@ class Optimizer:
 
     Parameters
     ----------
-    name : {"adam", "sgd"}, default="auto"
+    name : {"adam", "adamw", "sgd"}, default="auto"
         The optimizer.
     lr : float, default="auto"
         Learning rate, above 0.
@@ -28,6 +28,7 @@ class Optimizer:
         SGD's momentum, at least 0 and below 1. It has no effect with Adam.
     weight_decay : float, default="auto"
         L2 penalty, at least 0. For a table's default model, "auto" follows the rows that a model trains on.
+        AdamW shrinks the weights by this times the rate in each step instead, and its "auto" is 0.01.
     decay : float, default="auto"
         Each earlier turn of a client multiplies its rate by this. Above 0 and at most 1.
     keep_state : bool, default=True
@@ -43,7 +44,7 @@ class Optimizer:
     (0.1, None, 'auto')
     """
 
-    name: str = key(AUTO, Decides.BASELINE, AGREED, one_of("adam", "sgd"))
+    name: str = key(AUTO, Decides.BASELINE, AGREED, one_of("adam", "adamw", "sgd"))
     lr: Annotated[float, Interval(gt=0, lt=math.inf)] = key(AUTO, Decides.BASELINE, AGREED)
     batch_size: PositiveInt | None = key(AUTO, Decides.BASELINE, AGREED)
     momentum: Annotated[float, Interval(ge=0, lt=1)] = key(AUTO, Decides.BASELINE, AGREED)

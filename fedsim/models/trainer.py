@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class StepRule(Protocol):
-    """How a strategy changes each step of a torch module's training. Only autograd calls the last three."""
+    """How a strategy changes each step of a torch module's training. Only autograd calls the last four."""
 
     def correction(self) -> ArrayDict | None:
         """Give what to add to each gradient, by parameter. A trainer then calls `set_mean_gradient`."""
@@ -23,6 +23,11 @@ class StepRule(Protocol):
 
     def losses(self, losses: "Tensor", outputs: "Tensor", labels: "Tensor", /) -> "Tensor":
         """Change each example's loss, before class weights. Private steps do not call this."""
+
+    def batch_penalty(
+        self, model: "nn.Module", x: "Tensor", y: "Tensor", outputs: "Tensor", features: "Tensor | None", /
+    ) -> "Tensor | None":
+        """Give a term to add to the batch's mean loss, from its rows. Private steps do not call this."""
 
     def penalty(self, model: "nn.Module", /) -> "Tensor | None":
         """Give a term to add to the batch's mean loss. It sees no rows."""

@@ -153,6 +153,8 @@ def _fill(
         family_class(model),
     )
     name = experiment.optimizer.name
+    if name == "adamw":  # It takes Adam's rate. A recipe's L2 penalty is on another scale than its decay.
+        name, recipe["optimizer.weight_decay"] = "adam", 0.01
     if not is_auto(name) and name != recipe["optimizer.name"]:
         recipe |= {"optimizer.lr": recipe[f"rate of {name}"], "optimizer.momentum": 0.0}
     recipe["clients"] = named_clients(partition.target, partition.arguments) or recipe["clients"]
@@ -314,7 +316,7 @@ def without_idle_settings(experiment: ResolvedExperiment, notices: list[str]) ->
     if experiment.explain and not experiment.explain.floors:
         changes["explain"] = replace(experiment.explain, seeds=Explain.seeds)
     optimizer: Optimizer = experiment.optimizer
-    if optimizer.name == "adam" and optimizer.momentum:
+    if optimizer.name != "sgd" and optimizer.momentum:
         notices.append("optimizer.momentum has no effect with Adam.")
         changes["optimizer"] = replace(optimizer, momentum=0.0)
     return replace(experiment, **changes)

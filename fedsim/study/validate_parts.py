@@ -61,7 +61,7 @@ def _slow_path(encoded: EncodedFold) -> list[str]:
     if isinstance(encoded.design.dataset.rows, LazyRows):
         why = "its rows are augmented, or read as they are needed"
     elif not why and needs_autograd(rule):
-        why = f"the client rule of {experiment.strategy.name} overrides losses, penalty or gradients"
+        why = f"the client rule of {experiment.strategy.name} changes the loss or the gradients"
     if not why:
         return []
     return [

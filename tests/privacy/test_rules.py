@@ -200,6 +200,14 @@ class Reweighs(flower.FedAvg):
     client_rule = Rule()
 
 
+class SeesRows(flower.FedAvg):
+    class Rule(fedsim.ClientRule):
+        def batch_penalty(self, batch, turn):
+            return batch.features.mean()
+
+    client_rule = Rule()
+
+
 def with_batch_norm(n_features):
     return torch.nn.Sequential(torch.nn.BatchNorm1d(n_features), torch.nn.Linear(n_features, 1))
 
@@ -214,6 +222,7 @@ def with_batch_norm(n_features):
         ({"strategy": fedsim.Scaffold}, {"unit": "client"}, "release without noise"),
         ({"strategy": fedsim.Scaffold}, {"trust": "central"}, "one gradient sum"),
         ({"strategy": Reweighs}, {}, "make ε false"),
+        ({"strategy": SeesRows}, {}, "sees a batch's rows"),
         ({"model": with_batch_norm}, {}, "GroupNorm"),
         ({"model": with_batch_norm}, {"unit": "client"}, "GroupNorm"),
         ({}, {"trust": "secagg", "colluding": 4}, "no honest client"),

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 SHORT = ["folds=1", "rounds=10", "central_epochs=0", "explain=none"]
 
 
-@pytest.mark.parametrize(("page", "runs"), [("docs/extending.md", 12), ("README.md", 1)])
+@pytest.mark.parametrize(("page", "runs"), [("docs/extending.md", 13), ("README.md", 1)])
 def test_the_examples_run(tmp_path, monkeypatch, page, runs):
     text = (ROOT / page).read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)

@@ -121,6 +121,12 @@ def _check_against_privacy(strategy: Strategy, name: str, plan: PrivacyPlan) -> 
             f"The client rule of {name} changes the losses of a batch, which could tie one example's "
             "gradient to another's and make ε false. Use `penalty` or `gradients`, or privacy.unit=client."
         )
+    if rule and plan.by_record and overrides(rule, "batch_penalty"):
+        raise SettingsError(
+            f"The client rule of {name} sees a batch's rows, and could keep them or tie one example's "
+            "gradient to another's, which would make ε false. Use `penalty` or `gradients`, or "
+            "privacy.unit=client."
+        )
     if rule and not plan.by_record and overrides(rule, "finish"):
         raise SettingsError(
             f"The clients of {name} send more than their update, and under privacy.unit=client that would "

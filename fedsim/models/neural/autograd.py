@@ -15,7 +15,7 @@ from fedsim.models import optimizers
 from fedsim.models.neural import per_example
 from fedsim.models.neural.batches import epoch_batches, row_weights
 from fedsim.models.neural.build import in_training, load_weights, trainable, unpenalised, weights_of
-from fedsim.models.neural.inference import module_outputs
+from fedsim.models.neural.inference import module_outputs, outputs_and_features
 from fedsim.models.neural.per_example_checks import clipping_method, refuse_batch_statistics
 from fedsim.models.neural.torch_compat import is_batch_norm
 from fedsim.models.settings import Optimizer
@@ -171,14 +171,16 @@ class AutogradTrainer:
         ]
         for layer in batch_norms:
             layer.eval()
-        outputs = model(x)
+        # A first layer may work in place, and a rule needs the rows as they came.
+        outputs, features = outputs_and_features(model, x.clone()) if rule else (model(x), None)
         for layer in batch_norms:
             layer.train()
         losses = self._task.losses(outputs, targets)
         if rule:
             losses = rule.losses(losses, outputs, targets)
         loss = (losses * weights).mean()
-        loss.backward()
+        term = rule.batch_penalty(model, x, targets, outputs, features) if rule else None
+        (loss if term is None else loss + term).backward()
         return loss.item() * len(x)
 
 

@@ -1,12 +1,14 @@
-"""Running a torch module in evaluation mode, for its outputs or for what its task explains."""
+"""Running a torch module in evaluation mode, for its outputs, its features or what its task explains."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from fedsim.errors import SettingsError
 from fedsim.models.neural.batches import chunks
 from fedsim.tasks.task import Task
 
@@ -46,6 +48,29 @@ def module_outputs(model: nn.Module, x: np.ndarray) -> np.ndarray:
             batch = torch.from_numpy(np.array(rows[part], dtype)).to(device)
             parts.append(model(batch).reshape(len(batch), -1).cpu().numpy())
         return np.concatenate(parts)[: len(x)]
+
+
+def outputs_and_features(
+    model: nn.Module, x: torch.Tensor, weights: Mapping[str, torch.Tensor] | None = None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Run a model, with any other `weights`, and also give the input of the last Linear layer that ran."""
+    inputs: list[torch.Tensor | None] = [None]
+    with ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: inputs.extend(given)))
+        outputs = torch.func.functional_call(model, dict(weights), (x,)) if weights else model(x)
+    return outputs, inputs[-1]
+
+
+@torch.no_grad()
+def features_under(model: nn.Module, weights: Mapping[str, Any], x: torch.Tensor) -> torch.Tensor | None:
+    """Compute a model's features under other weights, in evaluation mode."""
+    if unknown := weights.keys() - model.state_dict().keys():
+        raise SettingsError(f"features_under got '{min(unknown)}', which is no weight of the model.")
+    tensors = {name: torch.as_tensor(weight, device=x.device) for name, weight in weights.items()}
+    with evaluating(model):
+        return outputs_and_features(model, x.clone(), tensors)[1]
 
 
 class AsType(nn.Module):

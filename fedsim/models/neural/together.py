@@ -210,7 +210,10 @@ class _Cohort:
                 ]
                 divisor, mu, rate, count = self._tensor(numbers)[:, :, None]
                 gradient = total / divisor + mu * (weights - anchors[indices])
-                gradient += optimizer.weight_decay * penalised * weights
+                if optimizer.name == "adamw":
+                    weights = weights * (1 - rate * optimizer.weight_decay * penalised)
+                else:
+                    gradient += optimizer.weight_decay * penalised * weights
                 flat[indices] = weights - rate * _direction(optimizer, gradient, moments, indices, count)
                 losses[indices] += loss
         arrays, kept = flat.cpu().numpy(), {name: moment.cpu().numpy() for name, moment in moments.items()}
@@ -307,7 +310,7 @@ def _direction(
 
     Each client has taken its own `count` of steps.
     """
-    if optimizer.name == "adam":
+    if optimizers.is_adam(optimizer):
         moments["mean"][indices] = mean = moments["mean"][indices].lerp(gradient, 1 - optimizers.BETA_1)
         moments["square"][indices] = square = moments["square"][indices].lerp(
             gradient**2, 1 - optimizers.BETA_2

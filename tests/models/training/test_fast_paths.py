@@ -20,6 +20,7 @@ from fedsim.tasks import cross_entropy
 from fedsim.types import Rows
 
 ADAM = {"name": "adam", "lr": 1e-3, "batch_size": 140, "weight_decay": 1e-2, "decay": 0.5}
+ADAMW = ADAM | {"name": "adamw", "weight_decay": 5.0}
 MOMENTUM = {"lr": 0.05, "batch_size": 37, "momentum": 0.8, "weight_decay": 1e-2}
 GAUSSIAN = Mechanism("gaussian", 0.3, 0.2)
 LAPLACE = Mechanism("laplace", 2.0, 0.1)
@@ -43,6 +44,11 @@ def test_steps_equal_the_plain_path(known, mechanism, settings, flat):
     moved = np.linalg.norm(flat(plain.weights) - flat(known.weights))
     assert np.linalg.norm(flat(fast.weights) - flat(plain.weights)) < 2e-3 * moved
     assert (fast.steps, fast.loss) == (plain.steps, pytest.approx(plain.loss, rel=1e-4))
+
+
+@pytest.mark.parametrize(("known", "batch_size"), [("ehms_mlp", 64), ("wide_mlp", 16)], indirect=["known"])
+def test_adamw_in_the_kernels_equals_the_plain_path(known, batch_size, flat):
+    test_steps_equal_the_plain_path(known, None, ADAMW | {"batch_size": batch_size}, flat)
 
 
 def test_probabilities_equal_the_plain_path_for_any_number_of_workers(known):

@@ -16,13 +16,15 @@ from fedsim.runtime.process import resolve_device
 
 OPTIMIZERS = [
     {"name": "adam", "lr": 0.01, "weight_decay": 0.1},
+    {"name": "adamw", "lr": 0.01, "weight_decay": 2.0},
     {"name": "sgd", "lr": 0.1},
     {"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.1},
 ]
 
 
 def torch_optimizer(model, name, **settings):
-    return {"adam": torch.optim.Adam, "sgd": torch.optim.SGD}[name](model.parameters(), **settings)
+    kinds = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+    return kinds[name](model.parameters(), **settings)
 
 
 def with_batch_norm():

@@ -32,7 +32,7 @@ def both(problem, mechanism, settings):
     [
         (None, ADAM),
         (None, MOMENTUM),
-        (Mechanism("gaussian", 0.3, 0.2), ADAM),
+        (Mechanism("gaussian", 0.3, 0.2), ADAM | {"name": "adamw", "weight_decay": 5.0}),
         (Mechanism("laplace", 2, 0.1), MOMENTUM),
     ],
 )

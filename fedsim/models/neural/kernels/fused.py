@@ -64,7 +64,8 @@ class FusedTrainer(ChunkedTrainer):
         optimizer = self._optimizer
         step = mlp_kernel.Step(
             batch_size=optimizer.batch_size or len(rows),
-            is_adam=optimizer.name == "adam",
+            is_adam=optimizers.is_adam(optimizer),
+            is_decoupled=optimizer.name == "adamw",
             rate=optimizers.learning_rate(optimizer, turn),
             momentum=optimizer.momentum,
             decays=optimizer.weight_decay * self._penalised,

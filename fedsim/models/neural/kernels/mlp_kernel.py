@@ -17,6 +17,8 @@ class Step(NamedTuple):
 
     batch_size: int
     is_adam: bool
+    is_decoupled: bool
+    """Weight decay shrinks the parameters, as in AdamW, and is no part of the gradient."""
     rate: float
     momentum: float
     decays: np.ndarray
@@ -38,8 +40,13 @@ def _update(
     for at in range(len(added)):
         total[at] += gradient[at] + mu * (parameters[at] - anchor[at])
         gradient[at] += added[at]
-    for at in range(len(parameters)):
-        gradient[at] += mu * (parameters[at] - anchor[at]) + decays[at] * parameters[at]
+    if step.is_decoupled:
+        for at in range(len(parameters)):
+            gradient[at] += mu * (parameters[at] - anchor[at])
+            parameters[at] *= single(1) - single(step.rate) * decays[at]
+    else:
+        for at in range(len(parameters)):
+            gradient[at] += mu * (parameters[at] - anchor[at]) + decays[at] * parameters[at]
     if step.is_adam:
         rate = single(step.rate / (1 - BETA_1 ** float(count)))
         correction = single(1 / math.sqrt(1 - BETA_2 ** float(count)))

@@ -56,6 +56,10 @@ def _step(
     if mu:
         for at in range(len(weights)):
             gradient[at] += mu * (weights[at] - centre[at])
+    if step.is_decoupled:
+        for at in range(len(weights)):
+            weights[at] *= single(1) - single(step.rate) * decay
+        decay *= single(0)
     if step.is_adam:
         for at in range(len(weights)):
             direction = gradient[at] + decay * weights[at]
