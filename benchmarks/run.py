@@ -23,6 +23,8 @@ RATIOS = {
     "wide": ("A step of a 784-200-200-10 network at batch 10", "fast_paths", "measure_wide"),
     "shap": ("SHAP for a row, at 200 samples", "shap_rows", "measure"),
     "private": ("A private MNIST round", "private_round", "measure"),
+    "lora": ("A private step of DistilBERT with LoRA", "pretrained", "measure_lora"),
+    "frozen": ("20 private rounds on a frozen ResNet-18", "pretrained", "measure_frozen"),
     "round": ("A round of 1,000 small clients", "engines", "measure_round"),
     "job": ("A small job, start to end", "engines", "measure_small_job"),
     "sites": ("A round at four real sites", "sites", "measure"),

@@ -8,6 +8,7 @@ from fedsim.privacy import secret
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FEDSIM_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
 RUN_KEY = secret.run_key
 
 

@@ -9,6 +9,7 @@ from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_anal
 from fedsim.privacy.statement import privacy_record
 from fedsim.settings.families import family_class
 from fedsim.training.design import Design, Fold
+from fedsim.training.federate import round_steps
 from fedsim.training.workspace import Workspace
 from fedsim.types import FEDERATED
 
@@ -25,6 +26,11 @@ class PrivacySpent(Analysis):
 
     def add_fold(self, trained: TrainedFold) -> None:
         self._ledger += ledger_entries(self.design, trained.fold, trained.trainings[FEDERATED][0].turns)
+        encoded = trained.encodings[FEDERATED]
+        if self.design.plan.by_record and "clipping" not in self.results.facts:
+            sgd = round_steps(encoded, self.design.plan, encoded.model)[0].sgd
+            clipping = getattr(encoded.model, "clipping", None)
+            self.results.facts["clipping"] = clipping and clipping(self.design.experiment.optimizer, sgd)
 
     def finish(self) -> None:
         design, groups = self.design, self.design.dataset.groups

@@ -14,6 +14,7 @@ from safetensors.numpy import load, save
 
 from fedsim.errors import StoreError
 from fedsim.runtime.progress import notice
+from fedsim.store.checksums import fault
 from fedsim.store.files import write_bytes
 from fedsim.types import ArrayDict
 
@@ -108,22 +109,44 @@ def recall(path: Path) -> Any:
         return None
 
 
-def write_weights(path: Path, weights: ArrayDict) -> None:
-    """Write weights as safetensors, with their order in the header."""
-    write_bytes(path, arrays_to_bytes(weights, {"fedsim": json.dumps({"order": list(weights), "facts": {}})}))
+def write_weights(path: Path, weights: ArrayDict, frozen: str = "") -> None:
+    """Write weights as safetensors, with their order in the header. `frozen` is from `write_frozen`."""
+    header = {"order": list(weights), "facts": {}} | ({"frozen": frozen} if frozen else {})
+    write_bytes(path, arrays_to_bytes(weights, {"fedsim": json.dumps(header)}))
+
+
+def write_frozen(folder: Path, weights: ArrayDict) -> str:
+    """Write the weights that all models in a folder share, and return their digest."""
+    content = arrays_to_bytes(weights)
+    digest = hashlib.sha256(content).hexdigest()
+    write_bytes(_frozen_file(folder, digest), content)
+    return digest
+
+
+def _frozen_file(folder: Path, digest: str) -> Path:
+    return folder / f"frozen-{digest[:12]}.safetensors"
 
 
 def read_weights(path: Path) -> ArrayDict:
-    """Read weights from any safetensors file. One from `write_weights` keeps its order."""
+    """Read weights from any safetensors file. One from `write_weights` brings its frozen part."""
     try:
         with safe_open(path, "np") as file:
             header = json.loads((file.metadata() or {}).get("fedsim", "{}"))
-            return {
+            weights = {
                 name: _widened(path, name)
                 if file.get_slice(name).get_dtype().startswith(("BF16", "F8"))
                 else file.get_tensor(name)
                 for name in header.get("order", file.keys())
             }
+        if "frozen" not in header:
+            return weights
+        shared = _frozen_file(path.parent, header["frozen"])
+        if problem := fault(shared, header["frozen"]):
+            raise StoreError(
+                f"The frozen part of {path} is in {shared.name} beside it, which {problem}. Copy that file "
+                "too, from the run's folder."
+            )
+        return load(shared.read_bytes()) | weights
     except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise StoreError(f"Cannot read {path} as a safetensors file: {error}") from error
 

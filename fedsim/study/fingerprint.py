@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import functools
 import hashlib
 import inspect
 import logging
@@ -9,6 +10,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping
 from enum import Enum
+from importlib.metadata import distributions
 from pathlib import Path, PurePath
 from types import CodeType, ModuleType
 from typing import Any
@@ -41,7 +43,8 @@ class Unreadable(Exception):
 def plugin_digests(plugin: Plugin, group: str) -> tuple[str, str]:
     """Digest a plug-in twice: the user's source files behind it, and all that it depends on."""
     target = plugin.load(group)
-    walk = _Walk(_package(_module_name(target)))
+    walk = _Walk()
+    walk.read_installed(_package(_module_name(target)))
     walk.add([target, dict(plugin.arguments)])
     sources = "".join(sorted(set(walk.sources.values())))
     source_digest = hashlib.sha256(sources.encode()).hexdigest()[:16] if sources else ""
@@ -65,6 +68,19 @@ def _is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Name the packages that pip has put into a folder, as with `--target`."""
+    records = (distribution.read_text("RECORD") or "" for distribution in distributions(path=[str(folder)]))
+    return frozenset(line.partition("/")[0] for record in records for line in record.splitlines())
+
+
+def _is_library(package: str) -> bool:
+    """Say whether an imported package was installed, and is no folder or file of the user's."""
+    file = Path(getattr(sys.modules.get(package), "__file__", None) or "")
+    return _is_installed(file) or (file.stem == "__init__" and package in _installed_in(file.parents[1]))
+
+
 def _user_search_path() -> list[Path]:
     """List the folders on the import path that hold no installed packages."""
     return [
@@ -77,11 +93,10 @@ def _user_search_path() -> list[Path]:
 class _Walk:
     """Digests the user's modules, the code as loaded, and every value that this code refers to.
 
-    The user's own code is whatever lies outside installed packages, and the package of the plug-in itself.
+    The user's own code is whatever lies outside installed packages.
     """
 
-    def __init__(self, plugin_package: str) -> None:
-        self.plugin_package = plugin_package
+    def __init__(self) -> None:
         self.digest = hashlib.sha256()
         self.sources: dict[Path, str] = {}
         self._modules: set[str] = set()
@@ -96,7 +111,18 @@ class _Walk:
         if package in _LIBRARIES or (package in sys.stdlib_module_names and package != "__main__"):
             return False
         file = getattr(sys.modules.get(module_name), "__file__", None) or ""
-        return package == self.plugin_package or not _is_installed(Path(file))
+        return not (_is_installed(Path(file)) or _is_library(package))
+
+    def read_installed(self, package: str) -> None:
+        """Digest the files of the plug-in's own package, if it is installed: a new copy may keep its version.
+
+        Their bytes will do. To parse and follow all the code of one like timm takes a minute.
+        """
+        if package in _LIBRARIES or not _is_library(package):
+            return
+        first = Path(sys.modules[package].__file__ or "")
+        for file in first.parent.rglob("*.py") if first.stem == "__init__" else [first]:
+            self.sources[file] = hashlib.sha256(file.read_bytes()).hexdigest()
 
     def _read(self, module_name: str, wanted_for: str) -> None:
         """Digest the source of a user's module, and of the user's modules that it refers to."""

@@ -26,7 +26,11 @@ def write_model(
 ) -> None:
     """Write a model's weights, and beside them what is needed to rebuild it."""
     stem, plugin = folder / "models" / f"fold{encoded.fold.index}-{model.name}", encoded.plugin
-    write_weights(stem.with_suffix(".safetensors"), encoded.fitted | weights)
+    weights, digest = encoded.fitted | weights, ""
+    if encoded.design.frozen_parts and (frozen := getattr(encoded.model, "frozen", None)):
+        digest = frozen.stored_in(stem.parent)
+        weights = {name: array for name, array in weights.items() if name not in frozen.weights}
+    write_weights(stem.with_suffix(".safetensors"), weights, digest)
     about = {
         "model": plugin.name if plugin.is_built_in("model") else f"the user's {plugin.name}",
         "arguments": run.settings["central_model" if encoded.baseline else "model"]["arguments"],

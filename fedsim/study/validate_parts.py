@@ -44,8 +44,18 @@ def check_parts(design: Design) -> tuple[list[str], list[str]]:
     experiment, dataset = design.experiment, design.dataset
     with borrowed_process(experiment.seed, experiment.device), open_engine("local", 1):
         encoded, warnings = _build_parts(design)
-        notices = _slow_path(encoded)
+        notices = [*_frozen_part(encoded), *_slow_path(encoded)]
     return notices, [*warnings, *design_warnings(design), *dataset.warnings]
+
+
+def _frozen_part(encoded: EncodedFold) -> list[str]:
+    """Return a notice that says how often a module's frozen part runs."""
+    if not (frozen := getattr(encoded.model, "frozen", None)):
+        return []
+    subject = f"The frozen part of the model {encoded.plugin.name}"
+    if frozen.cut:
+        return [f"{subject}, up to '{frozen.cut.first}', runs once for each row, with its dropout off."]
+    return [f"{subject} runs in each step, since {frozen.why_not_cached} (docs/pretrained.md)."]
 
 
 def _slow_path(encoded: EncodedFold) -> list[str]:
@@ -58,7 +68,7 @@ def _slow_path(encoded: EncodedFold) -> list[str]:
         build_strategy(experiment.strategy, model.layout(start).shared_of(start), experiment.clients)
     )
     why = model.why_slow
-    if isinstance(encoded.design.dataset.rows, LazyRows):
+    if isinstance(encoded.design.dataset.rows, LazyRows) and not getattr(model, "cut", None):
         why = "its rows are augmented, or read as they are needed"
     elif not why and needs_autograd(rule):
         why = f"the client rule of {experiment.strategy.name} changes the loss or the gradients"

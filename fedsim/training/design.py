@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -103,6 +104,8 @@ class Design:
     plan: PrivacyPlan
     key: bytes | None = field(default=None, repr=False)
     """Behind a simulation's noise, unless that comes from the seed."""
+    frozen_parts: dict[str, Any] = field(default_factory=dict, repr=False)
+    """Those of a user's module, which all its models share. They are found when it is first built."""
 
     def noise_seed(self, seed: int, plan: PrivacyPlan) -> Seed:
         """Return the seed or key behind a training's noise, Poisson batches and secret draws."""

@@ -75,7 +75,17 @@ class EncodedFold:
         where = (experiment.device, fast, design.workers)
         inputs = (self.encoder, getattr(self.encoder, "dtype", "float32"))
         spec = ModelSpec(self.task, self.encoder.input_shape, *where, self.fitted, self.private, *inputs)
-        return self.family.build(spec, generator(seed, "initial weights", self.fold.index))
+        model = self.family.build(spec, generator(seed, "initial weights", self.fold.index))
+        if self.plugin.is_built_in("model"):
+            return model
+        from fedsim.training.frozen_parts import with_frozen_part  # It imports torch.
+
+        def build_first() -> Model:
+            if (seed, self.fold.index) == (experiment.seed, 0):
+                return model
+            return self.family.build(spec, generator(experiment.seed, "initial weights", 0))
+
+        return with_frozen_part(model, build_first, design, self.baseline)
 
     @cached_property
     def model(self) -> Model:

@@ -1,6 +1,7 @@
 import itertools
 import math
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -199,3 +200,14 @@ def test_a_gpu_gives_the_same_values():
     model = seeded(mlp((5,), 1))
     on_cpu = shap_values(model, rows, background).values
     np.testing.assert_allclose(shap_values(model.cuda(), rows, background).values, on_cpu, atol=1e-3)
+
+
+def test_shaps_gradient_explainer_keeps_the_modes_that_cudnn_needs(monkeypatch):
+    modes = set()
+    model = torch.nn.Linear(2, 1).train()
+    model.register_forward_pre_hook(lambda layer, _: modes.add(layer.training))
+    # On a GPU, `evaluating` leaves an RNN in training mode.
+    monkeypatch.setattr("fedsim.models.neural.shap.library.evaluating", nullcontext)
+    rows = np.eye(2, dtype=np.float32)
+    library_values("gradient", model, rows, np.zeros(2, int), rows, 4, np.random.default_rng(0))
+    assert modes == {True}

@@ -14,9 +14,16 @@ from fedsim.data.lazy_rows import LazyRows
 from fedsim.models import optimizers
 from fedsim.models.neural import per_example
 from fedsim.models.neural.batches import epoch_batches, row_weights
-from fedsim.models.neural.build import in_training, load_weights, trainable, unpenalised, weights_of
+from fedsim.models.neural.build import (
+    in_training,
+    light_copy,
+    load_weights,
+    trainable,
+    unpenalised,
+    weights_of,
+)
 from fedsim.models.neural.inference import module_outputs, outputs_and_features
-from fedsim.models.neural.per_example_checks import clipping_method, refuse_batch_statistics
+from fedsim.models.neural.per_example_checks import clipping_method, refuse_batch_statistics, rows_at_once
 from fedsim.models.neural.torch_compat import is_batch_norm
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, StepRule
@@ -38,18 +45,20 @@ class AutogradTrainer:
     ) -> None:
         if sgd:
             refuse_batch_statistics(model)
-        self._template = copy.deepcopy(model).cpu()
+        self._template = light_copy(model).cpu()
         self._task = task
         self._optimizer = optimizer
         self._penalised = dict.fromkeys(unpenalised(model), 0)
         self._sgd = sgd
         self._device = device
         self._methods: dict[tuple[int, ...], per_example.Method] = {}
+        self._chunk_rows: dict[tuple[int, ...], int] = {}
 
     def clipping_method(self, input_shape: tuple[int, ...], dtype: str = "float32") -> per_example.Method:
         """Give the method for per-example gradients, which is found by trial once for each shape."""
         if input_shape not in self._methods:
             self._methods[input_shape] = clipping_method(self._template, self._task, input_shape, dtype)
+            self._chunk_rows[input_shape] = rows_at_once(self._template, input_shape, dtype)
         return self._methods[input_shape]
 
     def fit(
@@ -132,7 +141,7 @@ class AutogradTrainer:
 
     def _model(self, weights: ArrayDict) -> nn.Module:
         """Copy the template with these weights, on the device and in training mode."""
-        model = copy.deepcopy(self._template)
+        model = light_copy(self._template)
         load_weights(model, weights)
         return in_training(model.to(self._device))
 
@@ -150,10 +159,13 @@ class AutogradTrainer:
     ) -> tuple[ArrayDict, float]:
         """Sum a batch's clipped per-example gradients, and its losses."""
         method = self.clipping_method(batch.x.shape[1:], batch.x.dtype.name)
+        most_rows = self._chunk_rows[batch.x.shape[1:]]
         mechanism, total, loss = self._sgd or Mechanism("none"), dict[str, Tensor](), 0.0
         for part in (isinstance(batch.x, LazyRows) and batch.x.chunks()) or [slice(None)]:
             tensors = self._tensors(batch[part], class_weights)
-            sums, part_loss = per_example.clipped_sum(method, model, self._task, mechanism, tensors)
+            sums, part_loss = per_example.clipped_sum(
+                method, model, self._task, mechanism, tensors, most_rows
+            )
             total, loss = (
                 {name: total[name] + gradient for name, gradient in sums.items()} if total else sums,
                 loss + part_loss,

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from fedsim.errors import SettingsError
 from fedsim.models.neural.batches import chunks
@@ -33,6 +34,23 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
         for layer, rate in rates:
             layer.dropout = rate
+
+
+class DropoutOff(TorchFunctionMode):
+    """Turns off dropout in layers, functions and attention. The rest of training mode stays as it is."""
+
+    active = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, options = func.__name__, dict(kwargs or {})
+        if self.active and "dropout" in name:
+            return args[0]
+        if self.active and name == "scaled_dot_product_attention":
+            args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
+            options.pop("dropout_p", None)
+        if self.active and name == "multi_head_attention_forward":
+            options["training"] = False
+        return func(*args, **options)
 
 
 @torch.no_grad()

@@ -23,10 +23,13 @@ from fedsim.models.neural.build import (
     unpenalised,
     weights_of,
 )
+from fedsim.models.neural.cut import Cut, Head
 from fedsim.models.neural.fixed_features import FixedFeatures, fixed_features
+from fedsim.models.neural.frozen import FrozenPart, cached_features
 from fedsim.models.neural.inference import AsType, Readout, module_outputs
 from fedsim.models.neural.kernels.chunked import ChunkedTrainer
 from fedsim.models.neural.kernels.layers import Network, read_layers
+from fedsim.models.neural.per_example import METHOD_NAMES
 from fedsim.models.neural.per_example_checks import refuse_running_statistics
 from fedsim.models.neural.shap.expected_gradients import expected_gradients
 from fedsim.models.neural.shap.library import library_values
@@ -48,17 +51,26 @@ class NeuralModel:
     """A torch module as a `Model`. `module` is a template on the CPU, which is never changed.
 
     Where it has a `baseline`, that trains with the module, and its shifts are among the weights.
+    A study's models leave their `frozen` part in the template, and out of their weights.
     """
 
     module: nn.Module
     spec: ModelSpec
     baseline: TrainedBaseline | None = None
+    frozen: FrozenPart | None = None
 
     trains_on_sums = False
 
     @property
+    def cut(self) -> Cut | None:
+        """Where the cached features of the frozen part end, if it has any."""
+        return self.frozen.cut if self.frozen else None
+
+    @property
     def _layers(self) -> nn.Module:
-        """The module without its fixed stage."""
+        """The module without its fixed or cached stage."""
+        if self.cut:
+            return Head(self.module, self.cut)
         return self.module.precomputed() if isinstance(self.module, FixedFeatures) else self.module
 
     @property
@@ -72,13 +84,18 @@ class NeuralModel:
         zeros = np.zeros(len(self.baseline.task.baseline), np.float32)
         return weights | {SHIFTS: given[SHIFTS] if np.shape(given.get(SHIFTS, 0)) == zeros.shape else zeros}
 
+    @property
+    def _trained_inputs(self) -> tuple[tuple[int, ...], str]:
+        """The shape and the type of the rows that the trained part takes."""
+        return (self.cut.feature_shape, "float32") if self.cut else (self.spec.input_shape, self.spec.dtype)
+
     def start(self, given: ArrayDict | None, warmup: int, generator: np.random.Generator) -> ArrayDict:
         """Give the trained part's initial weights, or those `given`, after any warm-up."""
         weights = weights_of(self.module if given is None else self.restored(given))
         if warmup:
             weights = warm_up(self.module, weights, self.spec, warmup, generator)
         weights = self._with_shifts(weights, given or {})
-        return {name: weights[name] for name in self._trained_part.state_dict()}
+        return {name: weights[name] for name in self._trained_part.state_dict() if name in weights}
 
     def layout(self, start: ArrayDict) -> WeightLayout:
         """Sort the weights into trainable ones, buffers that change, and aliases of tied ones."""
@@ -96,7 +113,10 @@ class NeuralModel:
     def features(
         self, encode: Callable[[np.ndarray | slice], np.ndarray], positions: np.ndarray
     ) -> np.ndarray:
-        """Encode the rows, and pass them through the model's fixed stage if it has one."""
+        """Encode the rows, and pass them through the model's fixed or frozen stage if it has one."""
+        if self.frozen and self.cut:
+            x, spec = encode(slice(None)), self.spec
+            return cached_features(self.module, self.frozen, x, spec.device, spec.workers)[positions]
         if not isinstance(self.module, FixedFeatures):
             return encode(positions)
         cache = data_folder() / "features"
@@ -124,11 +144,11 @@ class NeuralModel:
     @cached_property
     def _network(self) -> Network | str:
         """Its layers, or why the kernels cannot train it."""
-        spec = self.spec
-        if spec.dtype != "float32":
+        input_shape, dtype = self._trained_inputs
+        if dtype != "float32":
             return "its rows are integers"
         try:
-            return read_layers(self._layers, spec.input_shape, type(spec.task) is Classification)
+            return read_layers(self._layers, input_shape, type(self.spec.task) is Classification)
         except NoFastPath as reason:
             return str(reason)
 
@@ -147,7 +167,7 @@ class NeuralModel:
         """About how many FLOPs a row takes in a step. The backward pass has twice the forward's."""
         from torch.utils.flop_counter import FlopCounterMode
 
-        if isinstance(self.module, FixedFeatures):
+        if self.cut or isinstance(self.module, FixedFeatures):
             return 6 * sum(weight.numel() for weight in trainable(self.module).values())
         with FlopCounterMode(display=False) as counter:
             module_outputs(self.module, np.zeros((1, *self.spec.input_shape), self.spec.dtype))
@@ -164,10 +184,15 @@ class NeuralModel:
     def check_private(self, optimizer: Optimizer, sgd: PrivateSgd | None) -> None:
         """Refuse a module that keeps statistics of the rows, or that cannot be clipped by example."""
         refuse_running_statistics(self.module)
+        if sgd:
+            self.clipping(optimizer, sgd)
+
+    def clipping(self, optimizer: Optimizer, sgd: PrivateSgd) -> str:
+        """Name the method for per-example gradients. The trial behind it refuses a module that mixes rows."""
         trainer = self.trainer(optimizer, sgd)
-        if sgd and isinstance(trainer, AutogradTrainer) and not isinstance(self.module, FixedFeatures):
-            # It refuses a module that mixes rows.
-            trainer.clipping_method(self.spec.input_shape, self.spec.dtype)
+        if isinstance(trainer, AutogradTrainer) and not isinstance(self.module, FixedFeatures):
+            return METHOD_NAMES[trainer.clipping_method(*self._trained_inputs)]
+        return "vmap" if trainer.path == "together" else "per layer"
 
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
         outputs = module_outputs(self.restored(weights), x)
@@ -206,14 +231,17 @@ class NeuralModel:
         module = copy.deepcopy(self.module)
         for layer in filter(is_dropout, module.modules()):
             vars(layer)["p"] = 0.0
-        return replace(self, module=module)
+        frozen = (
+            replace(self.frozen, cut=self.cut.without_dropout()) if self.frozen and self.cut else self.frozen
+        )
+        return replace(self, module=module, frozen=frozen)
 
     def with_canaries(
         self, start: ArrayDict, feature_shape: tuple[int, ...], count: int
     ) -> tuple[Model, ArrayDict]:
         module = WithCanaries(self._trained_part, feature_shape, count)
         weights = weights_of(module) | {f"model.{name}": array for name, array in start.items()}
-        return replace(self, module=module), weights
+        return replace(self, module=module, frozen=None), weights
 
 
 class WithCanaries(nn.Module):

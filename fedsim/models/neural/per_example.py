@@ -1,6 +1,7 @@
 """Per-example gradients of any torch module, and their clipped sum."""
 
 import logging
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from fedsim.models.neural.torch_compat import padding_by_side
 from fedsim.privacy.mechanism import LEAST_NORM, Mechanism
 from fedsim.tasks.task import Task
 
-_CHUNK_ROWS = 128
+CHUNK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,12 @@ Method = Callable[[nn.Module, Task, Tensor, Tensor, Tensor], tuple[dict[str, Gra
 
 
 def clipped_sum(
-    method: Method, model: nn.Module, task: Task, mechanism: Mechanism, batch: tuple[Tensor, Tensor, Tensor]
+    method: Method,
+    model: nn.Module,
+    task: Task,
+    mechanism: Mechanism,
+    batch: tuple[Tensor, Tensor, Tensor],
+    most_rows: int = CHUNK_ROWS,
 ) -> tuple[dict[str, Tensor], float]:
     """Sum the clipped gradients, and the losses, of the examples whose gradient is finite."""
     x, targets, weights = batch
@@ -54,7 +60,7 @@ def clipped_sum(
     loss = 0.0
     # Methods that store whole gradients keep a chunk's under 128 MB.
     rows_in_memory = max(1, 2**25 // sum(parameter.numel() for parameter in parameters.values()))
-    for part in chunks(len(x), _CHUNK_ROWS if method is by_layer else min(_CHUNK_ROWS, rows_in_memory)):
+    for part in chunks(len(x), most_rows if method is by_layer else min(most_rows, rows_in_memory)):
         gradients, losses = method(model, task, x[part], targets[part], weights[part])
         if not gradients:
             continue
@@ -82,7 +88,8 @@ def by_layer(
             calls.append((layer, inputs[0].detach(), output))
         return output.clone()  # An in-place activation must not change the recorded output.
 
-    hooks = [module.register_forward_hook(record) for module in model.modules() if is_known_layer(module)]
+    trained = [layer for layer in model.modules() if is_known_layer(layer) and trainable(layer)]
+    hooks = [layer.register_forward_hook(record) for layer in trained]
     try:
         losses = task.losses(model(x), targets) * weights
     finally:
@@ -95,14 +102,17 @@ def by_layer(
     for (layer, inputs, _), output_gradient in zip(calls, backward, strict=True):
         if len(inputs) != len(x):
             raise ValueError("A layer's input does not hold one example in each of its first rows.")
-        if isinstance(layer, nn.Conv2d):
-            weight, bias = _convolution_gradients(layer, inputs, output_gradient), output_gradient.sum((2, 3))
-        else:
+        if not isinstance(layer, nn.Conv2d):
             output_gradient = output_gradient.reshape(len(x), -1, output_gradient.shape[-1])
-            weight, bias = _linear_gradients(inputs, output_gradient), output_gradient.sum(1)
-        for parameter, gradients in ((layer.weight, weight), (layer.bias, Gradients(bias))):
-            if id(parameter) in names:
-                uses[names[id(parameter)]].append(gradients)
+        if id(layer.weight) in names:
+            uses[names[id(layer.weight)]].append(
+                _convolution_gradients(layer, inputs, output_gradient)
+                if isinstance(layer, nn.Conv2d)
+                else _linear_gradients(inputs, output_gradient)
+            )
+        if id(layer.bias) in names:
+            positions = (2, 3) if isinstance(layer, nn.Conv2d) else (1,)
+            uses[names[id(layer.bias)]].append(Gradients(output_gradient.sum(positions)))
     return {name: _sum_of_uses(parts) for name, parts in uses.items()}, losses.detach()
 
 
@@ -163,9 +173,10 @@ def by_opacus(
     """Compute per-example gradients with Opacus's hooks."""
     wrapped = opacus().GradSampleModule(model, loss_reduction="sum", strict=False)
     try:
-        # An input that needs a gradient keeps torch from warning about the backward hooks.
-        losses = task.losses(wrapped(x.clone().requires_grad_().clone()), targets) * weights
-        losses.sum().backward()
+        losses = task.losses(wrapped(x.clone()), targets) * weights
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook")  # No gradient need reach the rows.
+            losses.sum().backward()
         samples = {name: getattr(weight, "grad_sample", None) for name, weight in trainable(model).items()}
     finally:
         wrapped.to_standard_module()
@@ -188,3 +199,6 @@ def by_row(
         losses.append(loss.detach())
     stacked = (torch.stack(gradients).reshape(len(x), -1) for gradients in zip(*by_example, strict=True))
     return dict(zip(parameters, map(Gradients, stacked), strict=True)), torch.stack(losses)
+
+
+METHOD_NAMES: dict[Method, str] = {by_layer: "per layer", by_opacus: "Opacus", by_row: "per row"}

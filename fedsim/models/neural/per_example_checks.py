@@ -9,13 +9,21 @@ from torch import Tensor, nn
 
 from fedsim.errors import SettingsError
 from fedsim.models.neural import per_example
-from fedsim.models.neural.build import batch_norms, frozen_layers, in_training, trainable
-from fedsim.models.neural.torch_compat import is_dropout
+from fedsim.models.neural.build import (
+    batch_norms,
+    frozen_layers,
+    in_training,
+    light_copy,
+    made_up_rows,
+    trainable,
+)
+from fedsim.models.neural.inference import DropoutOff
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.runtime.seeds import seeded_globals
 from fedsim.tasks.task import Task
 
 _TRIAL_ROWS = 5
+_CHUNK_BYTES = 2**28
 _REMEDY = "Use GroupNorm or LayerNorm in its place, or privacy.unit=client."
 
 
@@ -55,12 +63,8 @@ def clipping_method(
         with torch.no_grad():
             for parameter in trainable(trial).values():
                 parameter.add_(0.01 * torch.randn_like(parameter))  # Zeros would hide the layers below.
-        x = torch.rand(_TRIAL_ROWS, *input_shape)
-        x = x if dtype == "float32" else x.round().to(getattr(torch, dtype))  # Any vocabulary has 0 and 1.
+        x = made_up_rows(_TRIAL_ROWS, input_shape, dtype)
         _refuse_shared_rows(trial, x)
-        for layer in trial.modules():
-            if is_dropout(layer):
-                layer.eval()
         expected = _trial_sum(per_example.by_row, trial, task, x)
         owners = [layer for layer in trial.modules() if trainable(layer, recurse=False)]
         if all(map(per_example.is_known_layer, owners)):
@@ -81,9 +85,32 @@ def clipping_method(
 
 
 def _trial_sum(method: per_example.Method, model: nn.Module, task: Task, x: Tensor) -> dict[str, Tensor]:
-    """Compute the clipped sum of synthetic rows by one method."""
+    """Compute the clipped sum of synthetic rows by one method. Dropout would differ between methods."""
     batch = x.clone(), torch.from_numpy(task.made_up_targets(len(x))), torch.ones(len(x))
-    return per_example.clipped_sum(method, model, task, Mechanism("gaussian", clip=1e-3), batch)[0]
+    with DropoutOff():
+        return per_example.clipped_sum(method, model, task, Mechanism("gaussian", clip=1e-3), batch)[0]
+
+
+def rows_at_once(model: nn.Module, input_shape: tuple[int, ...], dtype: str) -> int:
+    """Choose the rows of one pass, so that what autograd keeps of them stays under 256 MB."""
+    return int(np.clip(_CHUNK_BYTES // kept_bytes(model, input_shape, dtype), 4, per_example.CHUNK_ROWS))
+
+
+def kept_bytes(model: nn.Module, input_shape: tuple[int, ...], dtype: str) -> int:
+    """Measure the bytes that autograd keeps for each row, in a model on the CPU."""
+    trial, kept = in_training(light_copy(model)), {}
+    weights = {weight.untyped_storage().data_ptr() for weight in trial.parameters()}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    watching = torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor)
+    with seeded_globals(np.random.default_rng(0)), torch.enable_grad(), watching:
+        trial(made_up_rows(2, input_shape, dtype))
+    return max(1, sum(kept.values()) // 2)
 
 
 def _shared_state(model: nn.Module) -> dict[str, list[object]]:

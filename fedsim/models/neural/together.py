@@ -18,6 +18,7 @@ from fedsim.models.neural.autograd import AutogradTrainer
 from fedsim.models.neural.batches import chunks, epoch_batches, row_weights
 from fedsim.models.neural.build import in_training, trainable
 from fedsim.models.neural.kernels.dropout import dropout_seed
+from fedsim.models.neural.per_example_checks import kept_bytes
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, StepRule
 from fedsim.privacy.mechanism import Mechanism
@@ -29,8 +30,10 @@ from fedsim.types import ArrayDict, Rows
 
 MOST_WEIGHTS = 1_000_000
 """A larger model keeps a GPU busy by itself."""
-_EXAMPLE_GRADIENTS = 2**28
 _MOST_ROWS = 2**14
+_MEMORY_SHARE = 1 / 8
+"""Of the card's memory, for one pass. The backward pass and the clipping take a few times as much."""
+_BYTES_WITHOUT_A_CARD = 2**30
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,13 @@ def can_go_together(model: nn.Module, task: Task, input_shape: tuple[int, ...]) 
         except (RuntimeError, ValueError, TypeError):
             return False
     return torch.allclose(first, second, atol=1e-5)
+
+
+def _bytes_for_a_pass(device: str) -> int:
+    """Size a pass by the card's whole memory. What is free varies, and would change the rounding."""
+    if torch.device(device).type != "cuda":
+        return _BYTES_WITHOUT_A_CARD
+    return int(_MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory)
 
 
 def _seeded_outputs(module: nn.Module, x: Tensor) -> Tensor:
@@ -138,6 +148,7 @@ class _Cohort:
         self._shapes = {name: tuple(weight.shape) for name, weight in trainable(model).items()}
         self._sizes = [int(np.prod(shape)) for shape in self._shapes.values()]
         self._penalised = np.repeat([name not in unpenalised for name in self._shapes], self._sizes)
+        self._row_bytes = 0
 
     def stacked(self, by_client: Sequence[ArrayDict], prefix: str = "") -> Tensor:
         """Flatten each client's arrays into one row of a matrix."""
@@ -240,7 +251,8 @@ class _Cohort:
             for arrays in ([rows.x for rows in batches], [rows.y for rows in batches], weights)
         ]
         total, loss, clips = torch.zeros_like(flat), flat.new_zeros(len(flat)), mechanisms[0] is not None
-        at_once = min(_EXAMPLE_GRADIENTS // flat.shape[1], _MOST_ROWS) if clips else _MOST_ROWS
+        row_bytes = self._kept_bytes(padded[0].shape[2:]) + (4 * flat.shape[1] if clips else 0)
+        at_once = min(_bytes_for_a_pass(self._device) // row_bytes, _MOST_ROWS)
         for part in chunks(padded[0].shape[1], max(1, at_once // len(flat))):
             x, y, weight = (tensor[:, part] for tensor in padded)
             if clips:
@@ -252,6 +264,12 @@ class _Cohort:
                 )
             total, loss = total + gradients, loss + losses
         return total, loss
+
+    def _kept_bytes(self, input_shape: tuple[int, ...]) -> int:
+        """Measure, once, the bytes that autograd keeps for each row."""
+        if not self._row_bytes:
+            self._row_bytes = kept_bytes(copy.deepcopy(self.module).cpu(), input_shape, "float32")
+        return self._row_bytes
 
     def _padded(self, arrays: Sequence[np.ndarray]) -> Tensor:
         """Stack the clients' arrays, padded to one length with rows of zeros, whose weight is 0 too."""

@@ -19,9 +19,9 @@ from fedsim.runtime.seeds import seeded_globals
 
 Chain = list[tuple[str, nn.Module]]
 """Layers in the order in which they act. One with weights has its name in the model."""
-_INSPECTIONS = {"__get__", "__len__", "size", "dim", "numel"}
-_SHAPES = {"view", "reshape", "flatten", "squeeze", "contiguous", "float", "to"}
-_LAYERS: dict[str, Callable[..., nn.Module]] = {
+INSPECTIONS = {"__get__", "__len__", "size", "dim", "numel"}
+SHAPES = {"view", "reshape", "flatten", "squeeze", "contiguous", "float", "to"}
+LAYERS: dict[str, Callable[..., nn.Module]] = {
     "relu": lambda inplace=False: nn.ReLU(),
     "tanh": nn.Tanh,
     "dropout": lambda p=0.5, training=True, inplace=False: nn.Dropout(p) if training else nn.Identity(),
@@ -70,7 +70,7 @@ class _CallRecorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.__name__ not in _INSPECTIONS or isinstance(result, Tensor):
+        if func.__name__ not in INSPECTIONS or isinstance(result, Tensor):
             self.calls.append(_Call(func.__name__, args, kwargs or {}, result))
         return result
 
@@ -125,14 +125,14 @@ def _trace(model: nn.Module, x: Tensor) -> Chain:
     chain: Chain = []
     for call in recorder.calls:
         name = call.name.rstrip("_")
-        if name not in {*_SHAPES, *_LAYERS, "linear", "conv2d"}:
+        if name not in {*SHAPES, *LAYERS, "linear", "conv2d"}:
             raise NoFastPath(f"it uses {call.name.strip('_')}, which the kernels lack")
         if not call.arguments or call.arguments[0] is not x or not isinstance(call.result, Tensor):
             raise NoFastPath("its forward is not one chain of layers")
-        if name in _SHAPES:
+        if name in SHAPES:
             chain += _reshaping(x, call.result, call is recorder.calls[-1])
-        elif name in _LAYERS:
-            chain.append(("", _LAYERS[name](*call.arguments[1:], **call.options)))
+        elif name in LAYERS:
+            chain.append(("", LAYERS[name](*call.arguments[1:], **call.options)))
         else:
             chain.append(_calling_layer(model, call))
         x = call.result

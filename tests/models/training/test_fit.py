@@ -106,6 +106,9 @@ class Rule:
     def losses(self, losses, outputs, labels):
         return 3 * losses
 
+    def batch_penalty(self, *batch):
+        return None
+
     def penalty(self, model):
         return (model[0].weight ** 2).sum() / 8
 

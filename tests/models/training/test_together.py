@@ -1,6 +1,7 @@
 """Clients that train together, on the CPU, against each by itself on the plain path."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,11 +10,14 @@ from torch import nn
 
 import fedsim
 from fedsim.models.neural import together
+from fedsim.models.neural.build import weights_of
 from fedsim.models.neural.model import NeuralModel
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.runtime.batching import call_batched, map_batched
 from fedsim.study.run import prepare
+from fedsim.tasks.classification import Classification
+from fedsim.types import Rows
 
 ADAM = {"name": "adam", "lr": 1e-3, "batch_size": 16, "weight_decay": 1e-2, "decay": 0.5}
 MOMENTUM = {"lr": 0.05, "batch_size": 9, "momentum": 0.8, "weight_decay": 1e-2}
@@ -141,3 +145,16 @@ def test_auto_takes_a_gpu_only_for_work_that_gains_from_one(quick, monkeypatch, 
     monkeypatch.setattr("fedsim.runtime.process.resolve_device", lambda name: "cuda")
     monkeypatch.setattr("fedsim.study.validate_parts.check_parts", lambda design: ([], []))
     assert prepare(quick(**settings, device="auto")).identity.settings["device"] == device
+
+
+def test_a_pass_is_sized_by_the_cards_memory_and_the_models_activations(monkeypatch):
+    card = SimpleNamespace(total_memory=2**22)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    assert together._bytes_for_a_pass("cuda:0") == 2**19
+    monkeypatch.setattr(together, "_BYTES_WITHOUT_A_CARD", 2**19)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1000), torch.nn.Tanh(), torch.nn.Linear(1000, 1))
+    cohort, sizes = together._Cohort(model, Classification(("no", "yes")), "cpu"), []
+    cohort.module.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    rows = Rows(np.ones((1000, 2), np.float32), np.zeros(1000, np.int64), np.arange(1000))
+    cohort.sums(cohort.stacked([weights_of(model)]), [SimpleNamespace(class_weights=None)], [rows], [None])
+    assert 100 < max(sizes) <= 2**19 // 4000  # A row keeps 1,000 activations of 4 bytes.

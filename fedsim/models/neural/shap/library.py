@@ -1,6 +1,7 @@
 """shap's own explainers, behind the interface of our estimator."""
 
 import copy
+from typing import Self
 
 import numpy as np
 import torch
@@ -19,6 +20,10 @@ class _OneOutput(nn.Module):
         super().__init__()
         self.model = model
         self.output = output
+
+    def train(self, mode: bool = True) -> Self:
+        """Keep the modes that `evaluating` set. shap calls `eval()`, after which cuDNN refuses an RNN."""
+        return self
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.model(x).reshape(len(x), -1)[:, self.output, None]
@@ -45,7 +50,7 @@ def library_values(
         if np.isfinite(outputs).all() and np.isfinite(background_outputs).all():
             for target in np.unique(targets):
                 chosen = targets == target
-                one, seed = _OneOutput(model, int(target)).eval(), int(generator.integers(2**31))
+                one, seed = _OneOutput(model, int(target)), int(generator.integers(2**31))
                 of_target = _explain(method, one, rows[chosen], background, samples, seed)
                 values[chosen] = of_target.reshape(-1, *rows.shape[1:])
     with np.errstate(invalid="ignore"):
