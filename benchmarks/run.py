@@ -12,6 +12,7 @@ import sys
 from statistics import median
 
 import limits
+import link
 import sites
 from process import python
 
@@ -35,6 +36,9 @@ LIMITS = {
     "jobs": limits.jobs,
     "presets": limits.presets,
     "heart": sites.heart,
+    "line": link.studies,
+    "memory": link.memory,
+    "patience": link.patience,
 }
 
 

@@ -18,6 +18,7 @@ from engine_job import BATCH, FEATURES, HIDDEN, RATE, rows_of
 from fedsim.data.cache import data_folder
 
 SITES, ROUNDS = 4, 5
+HEART_KEYS = ["dataset.target=num", "dataset.missing={chol:[0]}", "dataset.positive=[1,2,3,4]"]
 OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -133,10 +134,16 @@ def measure():
         return {"fedsim": warm_rounds(folder, files), "stock SuperNodes": stock_rounds(folder, files)}
 
 
-def heart():
+def write_hospitals(folder):
     """It needs heart/heart_disease_uci.csv in the data folder; docs/heart.md says where that comes from."""
-    yield "The heart hospitals, rehearsed with", "Seconds", "A site's peak MB"
     rows = pd.read_csv(data_folder() / "heart" / "heart_disease_uci.csv", dtype=str, keep_default_na=False)
+    for site, own in rows.groupby("dataset"):
+        own.to_csv(folder / f"{site}.csv", index=False)
+    return sorted(folder.glob("*.csv"))
+
+
+def heart():
+    yield "The heart hospitals, rehearsed with", "Seconds", "A site's peak MB"
     for words in (
         "model=glm",
         "model=auto",
@@ -145,14 +152,6 @@ def heart():
         "privacy.epsilon=3 privacy.trust=secagg",
     ):
         with TemporaryDirectory() as name:
-            for site, own in rows.groupby("dataset"):
-                own.to_csv(Path(name, f"{site}.csv"), index=False)
-            given = [
-                *Path(name).glob("*.csv"),
-                "dataset.target=num",
-                "dataset.missing={chol:[0]}",
-                "dataset.positive=[1,2,3,4]",
-                *words.split(),
-            ]
+            given = [*write_hospitals(Path(name)), *HEART_KEYS, *words.split()]
             seconds, megabytes = rehearse(Path(name), *given)
         yield f"`{words}`", f"{seconds:.0f}", f"{megabytes:,.0f}"

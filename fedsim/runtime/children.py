@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 _GRACE_SECONDS = 5
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+"""In a process's environment, it holds NumPy and torch to one thread, whenever they are imported."""
 
 
 class Child:
@@ -27,11 +29,6 @@ class Child:
     def hear(self) -> Any:
         """Read its next message, or None if it has ended."""
         return json.loads(self._output.readline() or "null")
-
-    def ask(self, message: Any) -> Any:
-        """Send it one message, and read its reply."""
-        self.tell(message)
-        return self.hear()
 
     def dismiss(self) -> None:
         """Close its input, which makes it end."""

@@ -1,11 +1,11 @@
 """Where torch computes, and the process-wide state that a run borrows for that."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from threadpoolctl import threadpool_limits
 
 from fedsim.errors import SettingsError
@@ -16,17 +16,19 @@ from fedsim.runtime.seeds import generator, seeded_globals
 def borrowed_process(seed: int, device: str) -> Iterator[None]:
     """Set torch's and the process's global state for a run, and restore it afterwards.
 
-    Each operation gets one thread, so that the bits do not depend on the cores.
+    Each operation gets one thread, so that the bits do not depend on the cores. torch takes seconds and
+    hundreds of megabytes, so it is not imported here: import it first, if the block needs it.
     """
     with ExitStack() as restore:
         if device != "cpu":
             restore.enter_context(repeatable_gpu())
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)
+            restore.enter_context(torch.enable_grad())
         restore.enter_context(threadpool_limits(1))
-        restore.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
-        restore.enter_context(torch.enable_grad())
         restore.enter_context(seeded_globals(generator(seed, "run")))
         yield
 
@@ -34,6 +36,8 @@ def borrowed_process(seed: int, device: str) -> Iterator[None]:
 @contextmanager
 def repeatable_gpu() -> Iterator[None]:
     """Use deterministic GPU algorithms within the block. torch warns of an operation that has none."""
+    import torch
+
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.cuda.init()
     before = (
@@ -54,6 +58,8 @@ def resolve_device(name: str) -> str:
     """Check that the device exists, and turn "auto" into "cuda" if there is a GPU, or else "cpu"."""
     if name == "cpu":
         return name
+    import torch
+
     if not torch.cuda.is_available():
         if name == "auto":
             return "cpu"

@@ -192,7 +192,7 @@ def _given_schedule(experiment: Experiment) -> Recipe:
 
 
 def with_torch(resolved: Resolved) -> Resolved:
-    """Settle the model's arguments and the device. This imports torch, so the quicker checks come first."""
+    """Settle the model's arguments and the device. This may import torch, so quicker checks come first."""
     from fedsim.runtime.process import resolve_device
 
     notices = list(resolved.notices)

@@ -1,5 +1,6 @@
 """The two small files that a hub and a site swap once: the hub's invitation, and the site's card."""
 
+import ipaddress
 import ssl
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,6 +25,8 @@ class Invitation:
 
     def __post_init__(self) -> None:
         require_printable(self.host)
+        if parse_address(address_text(self.host, self.port)) != (self.host, self.port):
+            raise ValueError("its host is not written as the hub writes it")
         ssl.create_default_context(cadata=self.authority or "none")
 
 
@@ -55,6 +58,19 @@ def parse_address(text: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise SettingsError(f"An address must be HOST:PORT, such as hub.example.org:8443, not '{text}'.")
+
+
+def address_text(host: str, port: int) -> str:
+    """Join a host and a port to HOST:PORT, as `parse_address` reads it."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host means this very machine, wherever it is dialled."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def read_card(path: Path, kind: type[Content], command: str) -> Content:

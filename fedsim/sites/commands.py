@@ -20,6 +20,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingsError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
+    def print_help(self, file: Any = None) -> None:
+        print_result(self.format_help().rstrip())  # argparse's own fails where the code page has no ε.
+
 
 def add_command(commands: Any, function: Callable[..., str], *parents: Parser) -> Parser:
     """Add a subcommand with the function's name, and its docstring as the help."""

@@ -3,16 +3,17 @@
 import datetime
 import hashlib
 import ipaddress
-import os
 from pathlib import Path
 from typing import Any
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedsim.errors import StoreError
+from fedsim.store.files import write_bytes
 
 _PEM = serialization.Encoding.PEM
 _VALID = datetime.timedelta(days=5 * 365)
@@ -29,8 +30,7 @@ def new_key() -> ec.EllipticCurvePrivateKey:
 def write_key(path: Path, key: ec.EllipticCurvePrivateKey) -> None:
     """Write a private key to a file that only its owner can read."""
     text = key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
+    write_bytes(path, text, mode=0o600)
 
 
 def read_key(path: Path) -> ec.EllipticCurvePrivateKey:
@@ -54,6 +54,20 @@ def checked_public_text(text: str) -> str:
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise ValueError("not an elliptic-curve key")
     return public_text(key)
+
+
+def sign(key: ec.EllipticCurvePrivateKey, content: bytes) -> str:
+    return key.sign(content, ec.ECDSA(hashes.SHA256())).hex()
+
+
+def is_signed_by(public_key: str, content: bytes, signature: str) -> bool:
+    """Return whether `sign` made this signature of the content, with the private half of that key."""
+    key: Any = serialization.load_pem_public_key(public_key.encode())
+    try:
+        key.verify(bytes.fromhex(signature), content, ec.ECDSA(hashes.SHA256()))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
 
 
 def fingerprint(text: str) -> str:

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import sys
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,34 +16,68 @@ if TYPE_CHECKING:
 
 _TEXT_COLUMNS = dict.fromkeys(("feature", "term", "reference", "column"), str)
 _FORMULA_START = r"'*[=+\-@\t\r]"
+_WINDOWS_FILE_IN_USE = (5, 32)
+"""The codes of "access is denied" and of a sharing violation."""
+_PAUSES_FOR_HELD_FILE = (0.05, 0.1, 0.2, 0.5, 1, 2)
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Write a file atomically: it is either whole or as it was."""
+def write_bytes(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Write a file atomically: it is either whole or as it was. `mode` limits who may read it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with partial.open("wb") as file:
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
+        remedy = "Close the program that has it open, such as Excel" if _is_held(error) else "Fix this"
         raise StoreError(
-            f"Cannot write {path}: {error.strerror}. What was stored is intact. Fix this, or choose another "
+            f"Cannot write {path}: {error.strerror}. What was stored is intact. {remedy}, or choose another "
             "folder, and run the same command again."
         ) from error
+
+
+def _is_held(error: OSError) -> bool:
+    """Return whether Windows refused as it does when another program has the file open."""
+    return getattr(error, "winerror", None) in _WINDOWS_FILE_IN_USE
+
+
+def _replace(partial: Path, path: Path) -> None:
+    """Put a new file in its place, and wait a little if a program such as a virus scanner holds either."""
+    for pause in _PAUSES_FOR_HELD_FILE:
+        try:
+            partial.replace(path)
+            return
+        except OSError as error:
+            if not _is_held(error):
+                raise
+        time.sleep(pause)
+    partial.replace(path)
+
+
+def require_private_folders() -> None:
+    """Refuse a Python in which `make_private_folder` would leave a folder as readable as its parent."""
+    version = sys.version_info[:3]
+    if sys.platform == "win32" and (version < (3, 11, 10) or (3, 12) <= version < (3, 12, 4)):
+        raise StoreError(
+            "On Windows this Python cannot make a folder that only you can read, which the keys need. "
+            "Install Python 3.12.4 or later."
+        )
 
 
 def make_private_folder(path: Path) -> None:
     """Make a folder that only its owner can enter. Refuse one that exists and is not empty."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
+        if path.is_dir() and any(path.iterdir()):
             raise StoreError(f"{path} is not empty, and nothing in it is replaced. Choose another --folder.")
+        if sys.platform == "win32" and path.is_dir():
+            path.rmdir()  # Windows ignores chmod, and sets the access list only when it makes a folder.
+        path.mkdir(0o700, parents=True, exist_ok=True)
         path.chmod(0o700)
     except OSError as error:
         raise StoreError(f"Cannot make {path}: {error.strerror}. Choose another --folder.") from error

@@ -23,6 +23,7 @@ from fedsim.models.family import AuditedModel, Model, PrivateModel
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import NONE, built_option
+from fedsim.settings.families import family_class
 from fedsim.settings.model_choice import start_model
 from fedsim.settings.parts import callable_part
 from fedsim.study.questions import hides_target
@@ -42,6 +43,8 @@ _USELESS_COUNT = 0.5
 def check_parts(design: Design) -> tuple[list[str], list[str]]:
     """Build each part once, and refuse what cannot work. Returns notices and warnings."""
     experiment, dataset = design.experiment, design.dataset
+    if not family_class(experiment.model).learns_from_sums:
+        import torch  # noqa: F401 - so that `borrowed_process` sets its state
     with borrowed_process(experiment.seed, experiment.device), open_engine("local", 1):
         encoded, warnings = _build_parts(design)
         notices = [*_frozen_part(encoded), *_slow_path(encoded)]

@@ -1,9 +1,13 @@
-"""Made-up hospitals, and a study of them with every site in this process."""
+"""Made-up hospitals, a study of them with every site in this process, and a link on loopback."""
 
 import json
+import runpy
+import threading
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,18 +18,25 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from scipy.special import expit
 
 import fedsim
+from fedsim.sites.cards import Card
 from fedsim.sites.commands import compose_for_table
 from fedsim.sites.description import describe
 from fedsim.sites.hub.drafting import draft
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.hub.sites import Sites
 from fedsim.sites.hub.study import checked_study, run_at_sites
+from fedsim.sites.keys import new_key, public_text
+from fedsim.sites.link.limits import Limits
+from fedsim.sites.link.site_end import SiteEnd
 from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.answers import Respondent, approve, open_site
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.store.records import from_bytes
+from fedsim.study.source import fedsim_digest
 
 OPEN_POLICY = {"trust": ["local", "secagg", "none"], "allow_small_groups": True, "lifetime_epsilon": 1000}
+PATIENCE = 120
+"""The most seconds that a test waits."""
 
 
 def make_hospitals(sizes=(240, 160, 120), seed=0):
@@ -108,7 +119,7 @@ class Consortium:
         return study_file
 
     @contextmanager
-    def connected(self, study_file, forgetful=False):
+    def connected(self, study_file, forgetful=False, sent=None):
         """A `forgetful` site starts anew for each request, with only what is on its disk."""
         with ExitStack() as stack:
             folders = list(self.folders.values())
@@ -125,14 +136,14 @@ class Consortium:
                 self.heard += [(site, requests[site], replies[site]) for site in requests]
                 return replies
 
-            yield Sites(study_file, carry, 60)
+            yield Sites(study_file, carry, 60, sent)
 
-    def carry_out(self, study_file, output="out", report=False, forgetful=False):
+    def carry_out(self, study_file, output="out", report=False, forgetful=False, sent=None):
         study = checked_study(study_file, output=self.root / output, report=report, workers=1)
         with pytest.MonkeyPatch.context() as patch:
             if not report:  # Nor the owners', which take longer than the study.
                 patch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: None)
-            run_at_sites(study, lambda: self.connected(study_file, forgetful))
+            run_at_sites(study, lambda: self.connected(study_file, forgetful, sent))
         return fedsim.load(study.folder)
 
     def run(self, *words, **options):
@@ -157,6 +168,67 @@ class Consortium:
             name: frame[review.design.folds[fold].splits == 2]
             for (name, frame), review in zip(self.frames.items(), self.reviews, strict=True)
         }
+
+
+@dataclass
+class Link:
+    """A hub's open link, and the keys of the sites that it lists."""
+
+    folder: HubFolder
+    end: object
+    keys: dict
+    limits: Limits
+
+    def exchange(self, requests):
+        def waiting(silent, seconds):
+            assert seconds < PATIENCE
+
+        return self.end.exchange(requests, waiting)
+
+    @contextmanager
+    def site(self, name, answer=lambda request: request, release=None, **address):
+        """Serve in a thread. Yields what the site tells its owner, and its future."""
+        hub = replace(self.folder.invitation, **{"port": self.end.port} | address)
+        end = SiteEnd(hub, self.keys.get(name) or new_key(), release or fedsim_digest(), self.limits)
+        notices, stop = [], threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                yield notices, pool.submit(end.serve, answer, notices.append, stop)
+            finally:
+                stop.set()
+
+
+@pytest.fixture(scope="session")
+def open_link(tmp_path_factory):
+    """Opens a link for four sites on loopback, with a certificate for `host`. Keywords replace its limits."""
+
+    @contextmanager
+    def opened(host="127.0.0.1", **changes):
+        folder = HubFolder.create(tmp_path_factory.mktemp("hub"), host, 0)
+        keys = {name: new_key() for name in ("north", "south", "west", "east")}
+        for name, key in keys.items():
+            folder.add(Card(name, public_text(key.public_key())))
+        limits = Limits(**{"hold_seconds": 0.05} | changes)
+        with folder.link(folder.listed(list(keys)), ("127.0.0.1", 0), limits) as end:
+            yield Link(folder, end, keys, limits)
+
+    return opened
+
+
+@pytest.fixture(scope="session")
+def slow_line():
+    return runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "line.py"))["Line"]
+
+
+@pytest.fixture(scope="session")
+def until():
+    def wait_until(holds):
+        deadline = time.monotonic() + PATIENCE
+        while not holds():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    return wait_until
 
 
 @pytest.fixture

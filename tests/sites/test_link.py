@@ -1,41 +1,34 @@
-"""The commands, with a real SuperLink and a process for each site, on loopback."""
+"""The commands of the hub and the sites, with processes that talk on loopback."""
 
 import json
 import os
 import re
 import shutil
 import socket
-import ssl
 import subprocess
 import sys
 import threading
-import time
-from contextlib import ExitStack, chdir, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, chdir, closing
 from pathlib import Path
 
-import httpx
 import numpy as np
 import psutil
 import pytest
-from flwr.proto import fleet_pb2 as fleet
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supercore.routers.runtime.router import router as runtime_routes
-from flwr.superlink.routers.control.router import router as control_routes
-from flwr.superlink.routers.fleet.router import router as fleet_routes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 import fedsim
+from fedsim.federation.flower.engines import open_engine
+from fedsim.runtime.process import borrowed_process
 from fedsim.sites.hub.command import main as hub
 from fedsim.sites.hub.folder import HubFolder
-from fedsim.sites.keys import new_key, public_text
-from fedsim.sites.link.gate import SITE_PATHS
-from fedsim.sites.link.parcels import connect
+from fedsim.sites.keys import read_key
 from fedsim.sites.link.site_end import SiteEnd
+from fedsim.sites.site.answers import Respondent
 from fedsim.sites.site.command import main as site
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.study_file import read_study_file
-from fedsim.store.records import read_weights
+from fedsim.store.records import from_bytes, read_weights
+from fedsim.study.source import fedsim_digest
 
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(fedsim.__file__).parents[1])}
 
@@ -50,18 +43,9 @@ def start(stack, folder, *words):
     return process
 
 
-def until(holds):
-    deadline = time.monotonic() + 180
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def has_link(process):
-    """By its command, since a library may start a short-lived child of its own."""
-    with suppress(psutil.NoSuchProcess):
-        return any("superlink" in " ".join(each.cmdline()) for each in psutil.Process(process.pid).children())
-    return False
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def assert_same_model(ours, theirs):
@@ -71,16 +55,18 @@ def assert_same_model(ours, theirs):
     assert ours.scores.equals(theirs.scores)
 
 
-def test_a_rehearsal_gives_the_bits_of_one_process_and_tells_no_cell(consortium, hospitals, keys, tmp_path):
+def test_a_rehearsal_gives_the_bits_of_one_process_and_tells_no_cell(
+    consortium, hospitals, keys, tmp_path, until
+):
     frames = {name: frame.astype(object) for name, frame in hospitals((200, 150)).items()}
     frames["north"].loc[3, "pain"], frames["south"].loc[4, "age"] = "zqrare", "zqmalformed"
     sites, words = consortium(frames), [*keys("ill"), "model=mlp", "folds=1", "rounds=3", "explain.rows=20"]
     with ExitStack() as stack:
         process = start(stack, tmp_path, "hub", "rehearse", *map(sites.file, frames), *words)
-        until(lambda: process.poll() is not None or has_link(process))
+        until(lambda: process.poll() is not None or (tmp_path / "outputs").exists())
         children = psutil.Process(process.pid).children()
         assert process.wait(300) == 0, (tmp_path / "hub.txt").read_text()
-    assert len(children) == 3 and not any(each.is_running() for each in children)
+    assert len(children) >= 2 and not any(each.is_running() for each in children)
     [run] = map(fedsim.load, (tmp_path / "outputs").iterdir())
     assert_same_model(run, sites.run(*words))
     assert {"summary.json", "scores.csv", "report.html", "findings.json"} <= {
@@ -91,16 +77,14 @@ def test_a_rehearsal_gives_the_bits_of_one_process_and_tells_no_cell(consortium,
 
 
 def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
-    consortium, hospitals, keys, tmp_path, capsys
+    consortium, hospitals, keys, tmp_path, capsys, monkeypatch, until
 ):
     frames, words = (
         hospitals((200, 150)),
-        ["privacy.epsilon=4", "privacy.trust=secagg", "model=mlp", "rounds=16", "explain=none"],
+        ["privacy.epsilon=4", "privacy.trust=secagg", "model=mlp", "rounds=8", "explain=none"],
     )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     with chdir(tmp_path):
-        assert hub(["init", f"127.0.0.1:{port}"]) == 0
+        assert hub(["init", f"127.0.0.1:{free_port()}"]) == 0
         for name, frame in frames.items():
             frame.to_csv(f"{name}.csv", index=False)
             assert site(["init", name, "fedsim-hub/invitation.json", "--folder", name]) == 0
@@ -115,27 +99,51 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
                     == 0
                 )
         assert "What would leave:" in capsys.readouterr().out
-        assert hub(["run", "study.json", "--wait", "0.5"]) == 1
-        assert "No answer came from north and south within 0.5 s" in capsys.readouterr().err
+        assert hub(["run", "study.json", "--wait", "0.1"]) == 1
+        assert "No answer came from north and south within 0.1 s" in capsys.readouterr().err
+        # The hub changes its port after the approvals, which stay.
+        assert hub(["move", f"127.0.0.1:{free_port()}"]) == 0
+        for name in frames:
+            assert site(["move", "fedsim-hub/invitation.json", "--folder", name]) == 0
 
-    def has_answered(server_round):
-        log = tmp_path / "north" / "log.jsonl"
-        return log.exists() and f'"place": [{server_round}, 1]' in log.read_text()
+    computing, stop = threading.Lock(), threading.Event()
+    monkeypatch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: None)
 
-    with ExitStack() as stack:
-        north, _ = (start(stack, tmp_path, "site", "serve", "--folder", name) for name in frames)
+    def serve_in_thread(name, after_round=lambda number: None):
+        folder = SiteFolder(tmp_path / name)
+        with closing(folder.ledger()) as ledger:
+            respondent = Respondent(folder, ledger)
+
+            def answer(content):
+                with computing:
+                    reply, request = respondent.answer(content), from_bytes(content)
+                if request.step == "train":
+                    after_round(request.place[0])
+                return reply
+
+            SiteEnd(folder.invitation, read_key(folder.key_file), fedsim_digest()).serve(answer, print, stop)
+
+    def kill(number):
+        if number == 3 and north.poll() is None:
+            assert not [
+                port for port in psutil.Process(north.pid).net_connections() if port.status == "LISTEN"
+            ]
+            north.kill()
+            north.wait()
+            serving.append(pool.submit(serve_in_thread, "north"))
+        if number == 6:
+            first.kill()
+
+    with borrowed_process(0, "cpu"), open_engine("local", 1), ExitStack() as stack, chdir(tmp_path):
+        pool = stack.enter_context(ThreadPoolExecutor(2))
+        stack.callback(stop.set)
+        north = start(stack, tmp_path, "site", "serve", "--folder", "north")
         first = start(stack, tmp_path, "hub", "run", "study.json", "report=false")
-        until(lambda: has_answered(2))
-        assert not [each for each in psutil.Process(north.pid).net_connections() if each.status == "LISTEN"]
-        north.kill()
-        north.wait()
-        start(stack, tmp_path, "site", "serve", "--folder", "north")
-        until(lambda: has_answered(6))
-        [link] = psutil.Process(first.pid).children()
-        first.kill()
-        until(lambda: not link.is_running() or link.status() == psutil.STATUS_ZOMBIE)
-        assert not has_answered(16)
-        assert start(stack, tmp_path, "hub", "run", "study.json", "report=false").wait(300) == 0
+        serving = [pool.submit(serve_in_thread, "south", kill)]
+        until(lambda: first.poll() is not None or serving[0].done())
+        assert first.poll() and '"place": [6, 1]' in (tmp_path / "south" / "log.jsonl").read_text()
+        assert hub(["run", "study.json", "report=false", "--wait", "100"]) == 0
+    assert [thread.result() for thread in serving] == [None, None]
     [run] = map(fedsim.load, (tmp_path / "outputs").iterdir())
     # A hub that is never disturbed must ask just the same, and so get the stored replies.
     calm = consortium(frames)
@@ -146,61 +154,70 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
     assert [round(each.epsilon, 1) for each in SiteFolder(tmp_path / "north").ledger().charges()] == [4]
 
 
-def test_the_link_carries_empty_repeated_and_large_messages_whole(tmp_path):
-    folder, key, stop = HubFolder.create(tmp_path / "hub", "127.0.0.1", 0), new_key(), threading.Event()
+@pytest.mark.parametrize(("meant", "words"), [("127.0.1.1", "is 127.0.1.1"), (None, "is unknown")])
+def test_a_hub_does_not_listen_where_no_site_could_reach_it(
+    consortium, keys, monkeypatch, capsys, meant, words
+):
+    def look_up(host, port, **options):
+        if not meant:
+            raise socket.gaierror
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (meant, port))]
 
-    def waiting(silent, seconds):
-        assert seconds < 180
-
-    with folder.link([public_text(key.public_key())], ("127.0.0.1", 0)) as end, ExitStack() as stack:
-        far = SiteEnd("127.0.0.1", end.port, folder.invitation.authority, key, tmp_path / "node")
-        serving = threading.Thread(target=far.serve, args=(lambda asked: asked[::-1], print, stop))
-        serving.start()
-        stack.callback(serving.join)
-        stack.callback(stop.set)
-        for request in b"", b"ab", b"ab", np.random.default_rng(0).bytes(5_000_000):
-            assert end.exchange({0: request}, waiting) == {0: request[::-1]}
+    sites = consortium()
+    sites.hub.move("hub.test", 8443)
+    for folder in sites.folders.values():
+        sites.hub.add(folder.card)
+    (study := sites.root / "study.json").write_text(sites.draft(*keys("ill"), "model=glm").text, "utf-8")
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    assert hub(["run", str(study), "--folder", str(sites.hub.path)]) == 2
+    said = capsys.readouterr().err
+    assert f"hub.test {words}" in said and "--listen ADDRESS:8443" in said
 
 
-def test_without_a_key_nobody_joins_registers_or_submits_through_the_sites_port(tmp_path):
-    folder, known, stranger = HubFolder.create(tmp_path / "hub", "127.0.0.1", 0), new_key(), new_key()
-    authority = folder.invitation.authority
-    with folder.link([public_text(known.public_key())], ("127.0.0.1", 0)) as end:
+def test_a_damaged_card_key_or_certificate_is_named_at_once(consortium, capsys):
+    sites = consortium()
+    north, south, west = sites.folders.values()
+    shutil.copyfile(north.card_file, south.card_file)
+    north.card_file.write_bytes(north.card_file.read_bytes()[:60])
+    west.key_file.write_bytes(b"")
+    for folder, file in ((north, "card.json"), (south, "card.json"), (west, "site.key")):
+        for command in ("serve", "ledger"):
+            assert site([command, "--folder", str(folder.path)]) == 1
+            assert str(folder.path / file) in capsys.readouterr().err
+    (sites.hub.path / "hub.key").write_bytes(b"")
+    with pytest.raises(fedsim.FedsimError, match=r"hub\.key in .* is missing or damaged"):
+        sites.hub.link([], ("127.0.0.1", 0))
 
-        def call(method, kind, signer, named):
-            client = connect(
-                FleetHttpClient,
-                "127.0.0.1",
-                end.port,
-                authority,
-                NodeAuthHttpInterceptor(signer, signer.public_key()),
-            )
-            more = {"heartbeat_interval": 30} if method == "ActivateNode" else {}
-            return getattr(client, method)(kind(public_key=public_key_to_bytes(named.public_key()), **more))
 
-        for method, kind, signer, named in [
-            ("ActivateNode", fleet.ActivateNodeRequest, stranger, stranger),
-            ("ActivateNode", fleet.ActivateNodeRequest, stranger, known),
-            ("RegisterNode", fleet.RegisterNodeFleetRequest, stranger, stranger),
-            ("RegisterNode", fleet.RegisterNodeFleetRequest, known, stranger),
-        ]:
-            with pytest.raises(httpx.HTTPStatusError):
-                call(method, kind, signer, named)
-        assert call("ActivateNode", fleet.ActivateNodeRequest, known, known).node_id
+def test_a_serving_site_is_not_moved_and_a_wrong_file_is_no_invitation(consortium, tmp_path, capsys):
+    folder, other = consortium().folders["north"], HubFolder.create(tmp_path / "other", "127.0.0.1", 1)
+    before = folder.invitation
+    with folder.locked():
+        assert site(["move", str(other.invitation_file), "--folder", str(folder.path)]) == 1
+    assert "Stop it first" in capsys.readouterr().err
+    other.invitation_file.write_text(other.invitation_file.read_text().replace('"port": 1', '"port": 99999'))
+    for file in (folder.card_file, other.invitation_file):
+        assert site(["move", str(file), "--folder", str(folder.path)]) == 2
+    assert folder.invitation == before
 
-        routes = [route for each in (control_routes, fleet_routes, runtime_routes) for route in each.routes]
-        assert {"/v1/control/start-run", "/v1/control/register-node", *SITE_PATHS} <= {
-            each.path for each in routes
-        }
-        address, trusted = f"https://127.0.0.1:{end.port}", ssl.create_default_context(cadata=authority)
-        with httpx.Client(base_url=address, verify=trusted, trust_env=False) as keyless:
-            for route in routes:
-                headers = {"content-type": "application/protobuf"}
-                status = keyless.request(min(route.methods), route.path, headers=headers).status_code
-                assert status == (401 if route.path in SITE_PATHS else 404), route.path
-        other = HubFolder.create(tmp_path / "other", "127.0.0.1", 0).invitation.authority
-        with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
-            httpx.post(address, verify=ssl.create_default_context(cadata=other), trust_env=False)
+
+def test_a_glm_at_sites_imports_neither_torch_nor_numba(tmp_path):
+    script = f"""
+import pathlib, runpy, sys
+fixtures = runpy.run_path({str(Path(__file__).with_name("conftest.py"))!r})
+sites = fixtures["Consortium"](pathlib.Path.cwd(), fixtures["make_hospitals"]((200, 150)))
+sites.run(*fixtures["outcome_keys"]("ill"), "model=glm", "folds=1")
+print(sorted(sys.modules.keys() & {{"torch", "numba", "flwr"}}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)
+    assert done.stdout.strip() == b"['flwr']", done.stderr
+
+
+@pytest.mark.parametrize("party", ["site", "hub"])
+def test_the_help_prints_in_a_code_page_without_greek(party):
+    command, environment = [sys.executable, "-m", f"fedsim.{party}", "--help"], {"PYTHONIOENCODING": "cp1252"}
+    done = subprocess.run(command, env=ENVIRONMENT | environment, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"") and b"move" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import functools
 import inspect
 import logging
 import random
+import sys
 from collections import deque
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -11,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.common import Parameters
 
@@ -35,6 +35,21 @@ def _python_generator(state: tuple) -> random.Random:
     return rebuilt
 
 
+def _tensor(array: np.ndarray) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+def _is_tensor(value: object) -> bool:
+    """Say whether a value is a torch tensor, without importing torch for a study that needs none."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _is_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
 # For each type: how to take it apart into simpler ones, and how to put it together again.
 _FORMS: dict[type, tuple[Any, Any]] = {
     tuple: (list, tuple),
@@ -42,14 +57,13 @@ _FORMS: dict[type, tuple[Any, Any]] = {
     dict: (lambda value: [list(item) for item in value.items()], dict),
     deque: (lambda value: [list(value), value.maxlen], lambda parts: deque(*parts)),
     bytes: (lambda value: np.frombuffer(value, np.uint8), np.ndarray.tobytes),
-    torch.Tensor: (lambda value: value.numpy(), torch.from_numpy),
     Parameters: (lambda value: [value.tensors, value.tensor_type], lambda parts: Parameters(*parts)),
     ArrayRecord: (from_record, to_record),
     ConfigRecord: (dict, ConfigRecord),
     np.random.Generator: (lambda value: value.bit_generator.state, _numpy_generator),
     random.Random: (random.Random.getstate, _python_generator),
 }
-_REBUILD = {kind.__name__: rebuild for kind, (_, rebuild) in _FORMS.items()}
+_REBUILD = {kind.__name__: rebuild for kind, (_, rebuild) in _FORMS.items()} | {"Tensor": _tensor}
 
 
 def _enclosed(value: object) -> list[object]:
@@ -74,7 +88,7 @@ def _is_constant(value: object) -> bool:
 
 def _is_holder(value: object) -> bool:
     """Say whether a value is an object whose state is captured attribute by attribute."""
-    is_container = type(value) in _FORMS or isinstance(value, dict | list | torch.Tensor)
+    is_container = type(value) in _FORMS or isinstance(value, dict | list) or _is_tensor(value)
     return hasattr(value, "__dict__") and not (
         is_container
         or inspect.isroutine(value)
@@ -128,7 +142,7 @@ class StateKeeper:
             for name, value in vars(holder).items():
                 place = f"{path}.{name}"
                 unchanged = place in self._initial_values and self._initial_values[place] is value
-                if unchanged and _is_holder(value) and not isinstance(value, torch.nn.Module):
+                if unchanged and _is_holder(value) and not _is_module(value):
                     if id(value) not in holders:
                         holders.add(id(value))
                         stored[name] = {"attributes": attributes(value, place)}
@@ -150,11 +164,12 @@ class StateKeeper:
             if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf":
                 arrays[str(number)] = np.asarray(value)
                 return {"number": number, "scalar": kind is not np.ndarray}
-            foreign_tensor = kind is torch.Tensor and (value.requires_grad or not value.is_cpu)
+            if _is_tensor(value) and kind.__name__ == "Tensor" and value.is_cpu and not value.requires_grad:
+                return {"number": number, "form": "Tensor", "parts": data(value.numpy(), place)}
             foreign_generator = (
                 kind is np.random.Generator and type(value.bit_generator) is not np.random.PCG64
             )
-            if kind not in _FORMS or foreign_tensor or foreign_generator:
+            if kind not in _FORMS or foreign_generator:
                 raise Unstorable(f"{place.lstrip('.')} holds a {kind.__name__}")
             return {"number": number, "form": kind.__name__, "parts": data(_FORMS[kind][0](value), place)}
 

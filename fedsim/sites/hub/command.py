@@ -1,5 +1,6 @@
 """The coordinator's commands. Each imports what it needs, so that --help answers at once."""
 
+import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,10 +18,12 @@ from fedsim.sites.commands import (
     require_only,
     run_command,
 )
+from fedsim.store.files import require_private_folders
 from fedsim.validation import number
 
 if TYPE_CHECKING:
     from fedsim.settings.experiment import Experiment
+    from fedsim.sites.cards import Invitation
     from fedsim.sites.hub.folder import HubFolder
 
 
@@ -78,9 +81,23 @@ def init(address: str, folder: Path) -> str:
     from fedsim.sites.hub.folder import HubFolder
     from fedsim.sites.keys import fingerprint
 
+    require_private_folders()
     hub = HubFolder.create(folder, *parse_address(address))
     return (
         f"Send {hub.invitation_file} to each site. The hub's key is {fingerprint(hub.invitation.authority)}."
+    )
+
+
+def move(address: str, folder: Path) -> str:
+    """Give the hub new certificates, for a new HOST:PORT or the same. Its sites and studies stay."""
+    from fedsim.sites.cards import parse_address
+    from fedsim.sites.keys import fingerprint
+
+    hub = _open_hub(folder)
+    hub.move(*parse_address(address))
+    return (
+        f"Send {hub.invitation_file} to each site, whose owner gives it to `python -m fedsim.site move`. The "
+        f"hub's new key is {fingerprint(hub.invitation.authority)}."
     )
 
 
@@ -148,9 +165,28 @@ def study(words: list[str], folder: Path, out: Path) -> str:
     return closing
 
 
+def _invited_address(invitation: "Invitation") -> tuple[str, int]:
+    """Return the address that sites dial, unless listening there would keep them out."""
+    from fedsim.sites.cards import is_loopback
+
+    host, port = invitation.host, invitation.port
+    try:
+        meant = str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0])
+    except OSError:
+        meant = "unknown"
+    # Debian and Ubuntu map a machine's own name to 127.0.1.1.
+    if meant == "unknown" or (is_loopback(meant) and not is_loopback(host)):
+        raise SettingsError(
+            f"On this machine the name {host} is {meant}, so no other machine could reach a hub that listens "
+            f"there. Add --listen ADDRESS:{port}, with the address at which the sites' connections arrive; "
+            "0.0.0.0 stands for all of this machine's."
+        )
+    return host, port
+
+
 def run(study_path: Path, words: list[str], folder: Path, listen: str | None, wait: float) -> str:
     """Open the link, run a study that the sites have approved, and draw its report. It can resume."""
-    from fedsim.sites.cards import parse_address
+    from fedsim.sites.cards import address_text, parse_address
     from fedsim.sites.study_file import read_study_file
 
     require_only(words, _hub_keys(), f"The study file fixes all but {', '.join(_hub_keys())}.")
@@ -161,17 +197,19 @@ def run(study_path: Path, words: list[str], folder: Path, listen: str | None, wa
             raise SettingsError(
                 f"The site '{name}' has a new key since this study was written. Write it again."
             )
-    invitation = hub.invitation
-    address = parse_address(listen) if listen else (invitation.host, invitation.port)
+    address = parse_address(listen) if listen else _invited_address(hub.invitation)
 
+    from fedsim.sites.hub.replay import SentRequests
     from fedsim.sites.hub.sites import Sites
     from fedsim.sites.hub.study import checked_study, run_at_sites
 
+    sent = SentRequests(hub.requests_folder(study_file))
+
     @contextmanager
     def connect() -> Iterator[Sites]:
-        with hub.link_for_sites(study_file.sites, address) as end:
-            notice(f"Listening for the sites at {address[0]}:{end.port}.")
-            yield Sites(study_file, end.exchange, wait)
+        with hub.link(hub.listed(study_file.sites), address) as end:
+            notice(f"Listening for the sites at {address_text(address[0], end.port)}.")
+            yield Sites(study_file, end.exchange, wait, sent)
 
     checked = checked_study(study_file, **{key: getattr(hub_settings, key) for key in _hub_keys()})
     run_at_sites(checked, connect)
@@ -184,7 +222,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = Parser("python -m fedsim.hub", description=about)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     folder, wait = folder_option("hub"), Parser(add_help=False)
-    wait_help = "how long a site may take over one request (default: 600)"
+    wait_help = "how long a site may be silent, as when it computes (default: 600)"
     wait.add_argument("--wait", type=float, default=600, metavar="SECONDS", help=wait_help)
 
     command = add_command(commands, rehearse, wait)
@@ -193,6 +231,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--sites", type=Path, metavar="FOLDER", help="keep the sites' folders, with their reports, there"
     )
     add_command(commands, init, folder).add_argument("address", metavar="ADDRESS")
+    add_command(commands, move, folder).add_argument("address", metavar="ADDRESS")
     add_command(commands, add, folder).add_argument("card_file", type=Path, metavar="CARD")
     add_command(commands, remove, folder).add_argument("name", metavar="NAME")
 

@@ -1,19 +1,21 @@
-"""The hub's folder: its certificates, the sites' cards and the link's log."""
+"""The hub's folder: its certificates, the sites' cards, the requests that it has sent and the link's log."""
 
-from collections.abc import Mapping, Sequence
+import ssl
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fedsim.errors import SettingsError, StoreError, suggestion
 from fedsim.sites import keys
 from fedsim.sites.cards import Card, Invitation, read_card, write_card
+from fedsim.sites.link.gate import Gate, ListedSite
+from fedsim.sites.link.hub_end import HubEnd, open_link
+from fedsim.sites.link.limits import Limits
+from fedsim.sites.link.log import LinkLog
+from fedsim.sites.study_file import StudyFile
 from fedsim.store.files import make_private_folder, write_bytes
-
-if TYPE_CHECKING:
-    from fedsim.sites.link.hub_end import HubEnd
-    from fedsim.sites.link.limits import Limits
+from fedsim.study.source import fedsim_digest
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,13 @@ class HubFolder:
 
     @classmethod
     def create(cls, path: Path, host: str, port: int) -> "HubFolder":
-        authority, certificate, key = keys.hub_certificates(host)
         make_private_folder(path)
-        keys.write_key(path / "hub.key", key)
-        write_bytes(path / "authority.crt", authority.encode())
-        write_bytes(path / "hub.crt", certificate.encode())
-        write_card(path / "invitation.json", Invitation(host, port, authority))
+        _write_invitation(path, host, port)
         return cls(path)
+
+    def move(self, host: str, port: int) -> None:
+        """Replace the certificates and the invitation. The cards and the stored requests stay."""
+        _write_invitation(self.path, host, port)
 
     @property
     def invitation_file(self) -> Path:
@@ -45,34 +47,30 @@ class HubFolder:
     def invitation(self) -> Invitation:
         return read_card(self.invitation_file, Invitation, "hub init")
 
+    def requests_folder(self, study_file: StudyFile) -> Path:
+        """Return where a study's requests are stored. A site with a new key has answered none of them."""
+        sites = keys.fingerprint("".join(self.keys_of(study_file.sites))).replace(" ", "")
+        return self.path / "requests" / f"{study_file.code}-{sites[:8]}"
+
+    def listed(self, names: Sequence[str]) -> list[ListedSite]:
+        """List the sites with these names for a link, which `remove` then shuts them out of at once."""
+        files = {card.name: file.absolute() for file, card in self._cards().items()}
+        return [ListedSite(name, key, files[name]) for name, key in self.roster_of(names).items()]
+
     def link(
-        self, keys: Sequence[str], address: tuple[str, int], limits: "Limits | None" = None
-    ) -> "AbstractContextManager[HubEnd]":
-        """Open a link for the holders of these public keys, who need no cards."""
-        return self._link(keys, {}, address, limits)
-
-    def link_for_sites(
-        self, names: Sequence[str], address: tuple[str, int], limits: "Limits | None" = None
-    ) -> "AbstractContextManager[HubEnd]":
-        """Open a link for the sites with these names. `remove` shuts a site out of it at once."""
-        cards = {file: card for file, card in self._cards().items() if card.name in names}
-        return self._link(self.keys_of(names), cards, address, limits)
-
-    def _link(
-        self,
-        keys: Sequence[str],
-        cards: Mapping[Path, Card],
-        address: tuple[str, int],
-        limits: "Limits | None",
-    ) -> "AbstractContextManager[HubEnd]":
-        """Open a link with the hub's certificates, for these keys and cards."""
-        # These import Flower.
-        from fedsim.sites.link.hub_end import CardFile, Certificates, open_link
-        from fedsim.sites.link.limits import Limits
-
-        files = Certificates(*(self.path / name for name in ("authority.crt", "hub.crt", "hub.key")))
-        card_files = {card.key: CardFile(card.name, file.absolute()) for file, card in cards.items()}
-        return open_link(*address, files, keys, self.path, card_files, limits or Limits())
+        self, sites: Sequence[ListedSite], address: tuple[str, int], limits: Limits | None = None
+    ) -> AbstractContextManager[HubEnd]:
+        """Open a link for these sites, with the hub's certificate."""
+        tls, limits = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), limits or Limits()
+        try:
+            tls.load_cert_chain(self.path / "hub.crt", self.path / "hub.key")
+        except OSError as error:
+            raise StoreError(
+                f"hub.crt or hub.key in {self.path} is missing or damaged. Put a copy back, or make new ones "
+                "with `python -m fedsim.hub move HOST:PORT`."
+            ) from error
+        gate = Gate(sites, self.invitation.authority, fedsim_digest(), limits.body_bytes)
+        return open_link(address, tls, gate, limits, LinkLog(self.path / "link.log"))
 
     def _cards(self) -> dict[Path, Card]:
         return {file: read_card(file, Card, "site init") for file in (self.path / "sites").glob("*.json")}
@@ -104,3 +102,12 @@ class HubFolder:
                     f"This hub has no site '{name}'. {hint}`python -m fedsim.hub add` takes a site's card."
                 )
         return [known[name] for name in names]
+
+
+def _write_invitation(folder: Path, host: str, port: int) -> None:
+    """Write new certificates for this address, and the invitation that names them."""
+    authority, certificate, key = keys.hub_certificates(host)
+    keys.write_key(folder / "hub.key", key)
+    write_bytes(folder / "authority.crt", authority.encode())
+    write_bytes(folder / "hub.crt", certificate.encode())
+    write_card(folder / "invitation.json", Invitation(host, port, authority))

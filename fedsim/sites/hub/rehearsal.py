@@ -15,7 +15,7 @@ from fedsim.data.tables.files import check_file
 from fedsim.data.tables.repairs import sites_named
 from fedsim.errors import DataError, LinkError, SettingsError, suggestion
 from fedsim.keys import Place, keys_placed
-from fedsim.runtime.children import Child, child_process
+from fedsim.runtime.children import ONE_THREAD, Child, child_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.cards import check_name
@@ -23,6 +23,7 @@ from fedsim.sites.description import Description
 from fedsim.sites.hub.declaring import declare
 from fedsim.sites.hub.drafting import draft, study_order
 from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.link.gate import ListedSite
 from fedsim.sites.messages import MEANINGS
 from fedsim.store.files import make_private_folder
 from fedsim.store.folder import JOBS
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
     from fedsim.training.design import Design
 
 _LOOPBACK = "127.0.0.1"
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def rehearse(
         hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for number, (name, file) in enumerate(zip(names, files, strict=True)):
             log = root / f"site{number}.log"
-            child = stack.enter_context(child_process("fedsim.sites.site.rehearsed", log, _ONE_THREAD))
+            child = stack.enter_context(child_process("fedsim.sites.site.rehearsed", log, ONE_THREAD))
             stack.callback(child.process.kill)  # It has nothing to keep, and may be in the middle of a step.
             own = {"name": name, "file": str(file), "folder": str(root / f"site{number}")}
             child.tell(own | {"keys": keys, "invitation": asdict(hub.invitation)})
@@ -146,7 +146,7 @@ def rehearse(
             """Open the link on loopback, send each site's process its port, and yield the sites."""
             shutil.rmtree(study.folder / JOBS, ignore_errors=True)  # The sites of an earlier start are gone.
             _print_objections(sites, approved)
-            with hub.link(list(roster.values()), (_LOOPBACK, 0)) as end:
+            with hub.link([ListedSite(name, key) for name, key in roster.items()], (_LOOPBACK, 0)) as end:
 
                 def carry(requests: Mapping[int, bytes], waiting: Waiting) -> Mapping[int, bytes]:
                     def watching(silent: list[int], seconds: float) -> None:

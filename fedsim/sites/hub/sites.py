@@ -14,6 +14,7 @@ from fedsim.federation.flower.masked_sums import unmasked
 from fedsim.runtime.progress import notice
 from fedsim.sites.design import preparation_of
 from fedsim.sites.hub.comparing import compare_histograms, is_compared
+from fedsim.sites.hub.replay import SentRequests
 from fedsim.sites.link.relay import RelayEngine
 from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
 from fedsim.sites.study_file import StudyFile
@@ -31,11 +32,14 @@ _NOTICE_AFTER_SECONDS = 10
 class Sites:
     """Sends requests to a study's sites, and collects their answers.
 
-    `wait` is the time limit for one request, in seconds. It includes the site's work.
+    `wait` is how many seconds a site may be silent, as when it computes. A hub that can resume stores what
+    it has `sent`.
     """
 
-    def __init__(self, study_file: StudyFile, carry: Carrier, wait: float) -> None:
-        self.study_file, self._carry, self._wait = study_file, carry, wait
+    def __init__(
+        self, study_file: StudyFile, carry: Carrier, wait: float, sent: SentRequests | None = None
+    ) -> None:
+        self.study_file, self._carry, self._wait, self._sent = study_file, carry, wait, sent
         self._last_silent: list[int] = []
 
     def ask(
@@ -57,9 +61,11 @@ class Sites:
     def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
         """Send each site its request and return the answers. Raises `LinkError` if any site refuses."""
         names, self._last_silent = self.study_file.sites, []
-        requests = {site: to_bytes(request) for site, request in asked.items()}
-        sent = self._carry(requests, self._waiting)
-        replies: dict[int, SiteReply] = {site: from_bytes(sent[site]) for site in asked}
+        requests: Mapping[int, bytes] = {site: to_bytes(request) for site, request in asked.items()}
+        if self._sent:
+            requests = self._sent.as_first_sent(asked[min(asked)], requests)
+        received = self._carry(requests, self._waiting)
+        replies: dict[int, SiteReply] = {site: from_bytes(received[site]) for site in asked}
         if refused := [
             f"{names[site]} refused: {_meaning(reply.code)}." for site, reply in replies.items() if reply.code
         ]:
@@ -75,7 +81,8 @@ class Sites:
         if seconds > self._wait:
             raise LinkError(
                 f"No answer came from {names} within {self._wait:g} s (--wait). Each site must be running "
-                "`python -m fedsim.site serve`. Run the same command again to resume."
+                "`python -m fedsim.site serve`, of the same release as this hub. Run the same command again "
+                "to resume."
             )
         if seconds > _NOTICE_AFTER_SECONDS and silent != self._last_silent:
             self._last_silent = silent

@@ -1,4 +1,4 @@
-"""Flower's SuperLink as the way between a hub and real sites.
+"""The way between a hub and its sites: HTTPS, which the sites dial.
 
-Flower has no public API for a node that stays warm, so these modules use private names, as compat.py does.
+A site posts each reply, and the hub's response is its next request. So an exchange takes one round trip.
 """

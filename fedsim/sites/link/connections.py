@@ -1,26 +1,36 @@
-"""The link's connections, each with a deadline and counted from the moment that it is accepted.
+"""The hub's port: HTTP over TLS, with each connection counted and timed from the moment that it is accepted.
 
-uvicorn hears of a connection only after TLS, has no time limit for headers, and at its limit of connections
-refuses sites and strangers alike. So connections are accepted here, and uvicorn speaks HTTP on them.
+A stock server such as uvicorn hears of a connection only after TLS, has no time limit for headers, and at its
+limit of connections refuses sites and strangers alike. So connections are accepted here, and h11 parses them.
 """
 
 import asyncio
 import ipaddress
-import logging
 import socket
+import ssl
+import threading
 from collections import Counter
-from contextlib import suppress
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import Any, NamedTuple
 
-import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+import h11
 
-from fedsim.sites.link.limits import Limits
+from fedsim.errors import cause_of
+from fedsim.sites.link.limits import PIECE_BYTES, Limits
+from fedsim.sites.link.log import LinkLog
 
-_END_OF_HEADERS = b"\r\n\r\n"
-_LINGER_SECONDS, _LINGER_BYTES = 1.0, 65536
+_HEADER_PIECE_BYTES = 1024
+_LINGER_SECONDS = 1.0
 _ACCEPT_RETRY_SECONDS = 0.1
-_log = logging.getLogger(__name__)
+
+
+class Head(NamedTuple):
+    """An HTTP request without its body. The headers' names are in lower case."""
+
+    method: str
+    path: str
+    headers: Mapping[str, str]
 
 
 def network_of(address: str) -> str:
@@ -31,195 +41,180 @@ def network_of(address: str) -> str:
     return str(parsed.ipv4_mapped or ipaddress.ip_network((int(parsed), 64), strict=False))
 
 
-class Connection(asyncio.Protocol):
-    """One caller's connection. Until the gate calls `admit`, uvicorn gets one request's headers at most."""
+class Connection:
+    """One caller's connection. `site` is its number in the study, once it has shown a listed signature."""
 
-    def __init__(self, port: "Port", accepted: socket.socket, address: str) -> None:
+    def __init__(self, address: str, limits: Limits) -> None:
         self.address, self.network = address, network_of(address)
-        self.caller: str | None = None
-        self.closed = asyncio.Event()
-        self._port, self._socket, self._limits = port, accepted, port.limits
-        self._transport: Any = None
-        self._http: Any = None
-        self._held = b""
-        self._refused, self._discarded = False, 0
-        self._deadline = asyncio.get_running_loop().call_later(self._limits.stranger_seconds, self.drop)
+        self.site: int | None = None
+        self._limits, self._reader = limits, asyncio.StreamReader()
+        self._http = h11.Connection(h11.SERVER, limits.header_bytes)
+        self._writer: Any = None
 
-    def admit(self, caller: str) -> None:
-        """Read the body of this request, which has proved to come from `caller`."""
-        if self.closed.is_set():
-            return
-        self._drop_after(self._limits.request_seconds)
-        if self.caller is None:
-            self.caller = caller
-            self._port.make_room_for_caller(caller)
-            self._transport.resume_reading()
-            held, self._held = self._held, b""
-            if held:
-                self._http.data_received(held)
+    async def start_tls(self, accepted: socket.socket, tls: ssl.SSLContext) -> None:
+        loop, protocol = asyncio.get_running_loop(), asyncio.StreamReaderProtocol(self._reader)
+        transport, _ = await loop.connect_accepted_socket(lambda: protocol, accepted, ssl=tls)
+        self._writer = asyncio.StreamWriter(transport, protocol, self._reader, loop)
 
-    def refuse(self) -> None:
-        """Close the connection soon. Closing at once could reset it before the caller has read why."""
-        if self.closed.is_set():
-            return
-        self._refused, self._held = True, b""
-        self._drop_after(min(_LINGER_SECONDS, self._limits.stranger_seconds))
-        self._transport.resume_reading()
+    async def _next_event(self, piece_bytes: int) -> Any:
+        """Read until the parser has an event. Raises `ConnectionError` if the caller has hung up."""
+        while (event := self._http.next_event()) is h11.NEED_DATA:
+            async with asyncio.timeout(self._limits.silent_seconds):
+                piece = await self._reader.read(piece_bytes)
+            if not piece:
+                raise ConnectionResetError
+            self._http.receive_data(piece)
+        return event
 
-    def drop(self) -> None:
-        """Close now, whether or not TLS has begun."""
-        if self._transport is not None:
-            self._transport.abort()
-        else:
-            with suppress(OSError):  # The handshake then fails, and the event loop closes the socket.
-                self._socket.shutdown(socket.SHUT_RDWR)
-        self._forget()
+    async def read_head(self) -> Head:
+        """Read the next request as far as its headers."""
+        request = await self._next_event(_HEADER_PIECE_BYTES)
+        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+        return Head(request.method.decode(), request.target.decode(), headers)
 
-    def _drop_after(self, seconds: float) -> None:
-        self._deadline.cancel()
-        self._deadline = asyncio.get_running_loop().call_later(seconds, self.drop)
+    async def read_body(self) -> AsyncIterator[bytes]:
+        while isinstance(event := await self._next_event(PIECE_BYTES), h11.Data):
+            yield event.data
 
-    def _forget(self) -> None:
-        self._deadline.cancel()
-        self._held = b""
-        self.closed.set()
-        if self in self._port.connections:
-            self._port.connections.remove(self)
+    async def respond(
+        self,
+        status: int,
+        headers: Mapping[Any, str],
+        body: bytes = b"",
+        on_progress: Callable[[int], None] = lambda sent: None,
+    ) -> None:
+        """Send a response. `on_progress` is told how many bytes of its body have been sent."""
+        fields = [(str(name), str(value)) for name, value in headers.items()]
+        if status != 204:
+            fields.append(("content-length", str(len(body))))
+        head = self._http.send(h11.Response(status_code=status, headers=fields))
+        for start in range(0, len(body) or 1, PIECE_BYTES):
+            piece = body[start : start + PIECE_BYTES]
+            self._writer.write(head + self._http.send(h11.Data(piece)))
+            head = b""
+            async with asyncio.timeout(self._limits.silent_seconds):
+                await self._writer.drain()
+            on_progress(start + len(piece))
+        self._http.send(h11.EndOfMessage())  # After a stated length, this adds no byte.
 
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-        if self.closed.is_set():
-            transport.abort()
-            return
-        self._http = self._port.server.http_protocol(self)
-        self._http.connection_made(transport)
+    async def refuse(self, status: int, headers: Mapping[Any, str]) -> None:
+        """Send a last response, and linger. Closing at once could reset it before the caller has read why."""
+        await self.respond(status, {**headers, "connection": "close"})
+        with suppress(TimeoutError, asyncio.IncompleteReadError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                await self._reader.readexactly(PIECE_BYTES)
 
-    def data_received(self, data: bytes) -> None:
-        if self.closed.is_set():
-            return
-        if self._refused:
-            self._discarded += len(data)
-            if self._discarded > _LINGER_BYTES:
-                self.drop()
-        elif self.caller is not None:
-            self._http.data_received(data)
-        else:
-            self._read_headers(data)
+    def start_next_request(self) -> bool:
+        """Get ready for another request, and return whether one may follow."""
+        if self._http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            return False
+        self._http.start_next_cycle()
+        return True
 
-    def _read_headers(self, data: bytes) -> None:
-        """Buffer a stranger's bytes until the headers are whole, and pass only those to uvicorn."""
-        self._held += data
-        end = self._held.find(_END_OF_HEADERS, 0, self._limits.header_bytes)
-        if end >= 0:
-            end += len(_END_OF_HEADERS)
-            headers, self._held = self._held[:end], self._held[end:]
-            self._transport.pause_reading()
-            self._http.data_received(headers)
-        elif len(self._held) >= self._limits.header_bytes:
-            _log.warning("Closed a connection from %s: its headers are too long.", self.address)
-            self.drop()
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.transport.abort()
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._forget()
-        http, self._http, self._transport = self._http, None, None
-        if http is not None:
-            http.connection_lost(error)
 
-    def pause_writing(self) -> None:
-        self._http.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._http.resume_writing()
+Handler = Callable[[Connection, Head], Awaitable[None]]
 
 
 class Port:
     """A listening socket and its open connections, oldest first. A newcomer is never the one turned away."""
 
-    def __init__(self, server: "LimitedServer", listener: socket.socket) -> None:
-        self.server, self.limits, self._listener = server, server.limits, listener
-        self.connections: list[Connection] = []
-        self._handshakes: set[asyncio.Task[None]] = set()  # The event loop keeps no task alive.
+    def __init__(self, listener: socket.socket, tls: ssl.SSLContext, limits: Limits, log: LinkLog) -> None:
+        self._listener, self._tls, self._limits, self._log = listener, tls, limits, log
+        self._open: dict[Connection, asyncio.Task[None]] = {}
 
-    async def accept_all(self) -> None:
-        """Accept connections until cancelled, and start TLS on each."""
+    @contextmanager
+    def serving(self, handle: Handler) -> Iterator[asyncio.AbstractEventLoop]:
+        """Serve in a thread for the block, and yield its event loop."""
+        # Windows's default loop can close the listening socket when one caller resets (CPython gh-93821).
+        with closing(asyncio.SelectorEventLoop()) as loop:
+            loop.set_exception_handler(lambda _, context: self._log.write("A fault", context["message"]))
+            ended = asyncio.Event()
+            thread = threading.Thread(
+                target=loop.run_until_complete, args=(self._serve(handle, ended),), daemon=True
+            )
+            thread.start()
+            try:
+                yield loop
+            finally:
+                loop.call_soon_threadsafe(ended.set)
+                thread.join()
+
+    async def _serve(self, handle: Handler, ended: asyncio.Event) -> None:
+        accepting = asyncio.create_task(self._accept_all(handle))
+        await ended.wait()
+        accepting.cancel()
+        for connection in list(self._open):
+            self._drop(connection)
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()})
+
+    async def _accept_all(self, handle: Handler) -> None:
         self._listener.setblocking(False)
         while True:
             try:
                 accepted, address = await asyncio.get_running_loop().sock_accept(self._listener)
             except OSError as error:
-                _log.warning("Cannot accept a connection: %s", error)
+                self._log.write("Cannot accept a connection", str(error))
                 await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
             self._make_room_for_stranger()
-            self.connections.append(connection := Connection(self, accepted, address[0]))
-            self._handshakes.add(task := asyncio.create_task(self._start_tls(connection, accepted)))
-            task.add_done_callback(self._handshakes.discard)
+            connection = Connection(address[0], self._limits)
+            self._open[connection] = asyncio.create_task(self._converse(connection, accepted, handle))
             await asyncio.sleep(0)  # In a flood, accepting never waits, and nothing else would run.
 
-    async def _start_tls(self, connection: Connection, accepted: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
+    async def _converse(self, connection: Connection, accepted: socket.socket, handle: Handler) -> None:
+        """Pass a connection's requests to the handler, until one is refused or the caller is gone."""
         try:
-            await loop.connect_accepted_socket(lambda: connection, accepted, ssl=self.server.config.ssl)
+            async with asyncio.timeout(self._limits.stranger_seconds):
+                await connection.start_tls(accepted, self._tls)
+                head = await connection.read_head()
+            await handle(connection, head)
+            while connection.start_next_request():
+                async with asyncio.timeout(self._limits.silent_seconds):
+                    head = await connection.read_head()
+                await handle(connection, head)
         except OSError:
-            connection.drop()
+            pass  # It has hung up, stalled, or failed at TLS.
+        except h11.RemoteProtocolError:
+            self._log.write("Closed a connection with malformed or endless headers", connection.address)
+        except Exception as error:
+            self._log.write("A fault", cause_of(error))
+        finally:
+            self._open.pop(connection, None)
+            connection.close()
+
+    def _drop(self, connection: Connection) -> None:
+        self._open.pop(connection).cancel()
 
     def _make_room_for_stranger(self) -> None:
         """At the limit of strangers, drop the oldest of the network that has most.
 
         A site is a stranger until its first request. A flood from elsewhere pushes out only itself.
         """
-        strangers = [connection for connection in self.connections if connection.caller is None]
-        if len(strangers) >= self.limits.stranger_connections:
+        strangers = [connection for connection in self._open if connection.site is None]
+        if len(strangers) >= self._limits.stranger_connections:
             counts = Counter(connection.network for connection in strangers)
             oldest = max(strangers, key=lambda connection: counts[connection.network])
-            _log.warning("Closed a connection from %s: too many are open without a key.", oldest.address)
-            oldest.drop()
+            self._log.write("Closed a connection, as too many are open without a key", oldest.address)
+            self._drop(oldest)
 
-    def make_room_for_caller(self, caller: str) -> None:
-        """Drop a caller's oldest connections beyond its limit.
+    def admit(self, connection: Connection, site: int) -> None:
+        """Count a connection as a site's, and drop that site's oldest beyond its limit.
 
         A site that lost its network leaves dead connections behind.
         """
-        callers = [connection for connection in self.connections if connection.caller == caller]
-        for connection in callers[: -self.limits.caller_connections]:
-            connection.drop()
+        connection.site = site
+        of_site = [other for other in self._open if other.site == site]
+        for oldest in of_site[: -self._limits.site_connections]:
+            self._drop(oldest)
 
 
-class LimitedServer(uvicorn.Server):
-    """Serves an app over TLS within the limits. A request's `scope["state"]` has its `connection`."""
-
-    def __init__(self, app: Any, certificate: str, key: str, limits: Limits) -> None:
-        config = uvicorn.Config(
-            app,
-            ssl_certfile=certificate,
-            ssl_keyfile=key,
-            log_config=None,
-            access_log=False,
-            ws="none",
-            proxy_headers=False,
-            h11_max_incomplete_event_size=limits.header_bytes,
-            timeout_keep_alive=limits.idle_seconds,
-            timeout_graceful_shutdown=1,
-        )
-        super().__init__(config)
-        self.limits = limits
-        self._accepting: dict[Port, asyncio.Task[None]] = {}
-
-    def http_protocol(self, connection: Connection) -> H11Protocol:
-        """Make a connection's HTTP parser: h11, since uvicorn's other one takes headers of any size."""
-        return H11Protocol(self.config, self.server_state, {**self.lifespan.state, "connection": connection})
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets=[])
-        for listener in sockets or []:
-            listener.listen(self.config.backlog)
-            port = Port(self, listener)
-            self._accepting[port] = asyncio.create_task(port.accept_all())
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        for port, accepting in self._accepting.items():
-            accepting.cancel()
-            for connection in list(port.connections):
-                connection.drop()
-        await asyncio.wait(self._accepting.values())
-        await super().shutdown(sockets)
+def listen(host: str, port: int) -> socket.socket:
+    """Open a listening socket. Raises `OSError` if this machine has no such address, or the port is taken."""
+    family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+    listener = socket.create_server((host, port), family=family, backlog=2048)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each response waits 40 ms for an ACK
+    return listener

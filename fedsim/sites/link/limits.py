@@ -1,38 +1,25 @@
-"""The link's limits on size, time and connections, and the reasons for which it refuses a request."""
+"""The link's limits on size, time and connections."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 
-REASON_HEADER = "fedsim-refusal"
-DETAIL_HEADER = "fedsim-refusal-detail"
+PIECE_BYTES = 65536
+"""A body travels in pieces of this size. Time limits are for a piece, so a slow line only takes longer."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """A stranger is a connection that has not yet shown a listed site's signature, or the hub's token."""
+    """A stranger is a connection that has not yet shown a listed site's signature."""
 
     stranger_seconds: float = 10
     """From connecting, for TLS and the first request's headers together."""
     stranger_connections: int = 64
-    """On each port. One more closes the oldest of the address that has most."""
+    """One more closes the oldest of the address that has most."""
     header_bytes: int = 8192
     body_bytes: int = 512_000_000
-    """Of one request by a listed site. The Hessian of the largest GLM has 128 MB."""
-    request_seconds: float = 300
-    """From a request's headers to those of the next. Flower takes no signature that is older."""
-    idle_seconds: int = 60
-    caller_connections: int = 4
-    """For each listed site, and for the hub. One more closes its oldest."""
-
-
-class Reason(StrEnum):
-    """Only a caller who holds a listed key learns more than `UNKNOWN_KEY` or `NO_SUCH_PATH`."""
-
-    NO_SUCH_PATH = "no such path"
-    UNKNOWN_KEY = "unknown key"
-    REMOVED = "removed"
-    CLOCK = "clock"
-    """Its detail is by how many seconds the site's clock is ahead."""
-    NO_LENGTH = "no length"
-    TOO_LARGE = "too large"
-    """Its detail is the limit in bytes."""
+    """Of one reply by a listed site. The Hessian of the largest GLM has 128 MB."""
+    silent_seconds: float = 60
+    """How long a site's connection may carry nothing. A site that computes for longer dials again."""
+    hold_seconds: float = 5
+    """How long the hub keeps a site waiting for a request, before it says that there is none yet."""
+    site_connections: int = 4
+    """For each listed site. One more closes its oldest."""

@@ -1,17 +1,22 @@
 """A round's Flower messages as bytes, so that the simulator's server and client run unchanged over a link.
 
-Inside these bytes a site is its number in the study, whatever node it is on the link.
+Inside these bytes a site's node id is its number in the study.
 """
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from flwr.app import Context, Message, MessageType, RecordDict
+import numpy as np
+from flwr.app import Array, Context, Message, MessageType, RecordDict
 from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
+from safetensors import SafetensorError
+from safetensors.numpy import load
 
 from fedsim.federation.flower.compat import RUN_ID
 from fedsim.federation.flower.grids import ClientGrid, Node
+from fedsim.federation.flower.packing import from_tensor
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.sites.messages import FlowerMessage
 
@@ -25,6 +30,28 @@ def _to_bytes(content: RecordDict) -> bytes:
 
 def _from_bytes(content: bytes) -> RecordDict:
     return recorddict_from_proto(ProtoRecordDict.FromString(content))
+
+
+def message_values(content: bytes) -> dict[str, Any]:
+    """Decode a Flower message into dicts, lists, arrays and plain values, by which two can be compared."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: plain(value[name]) for name in sorted(value)}
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        if isinstance(value, Array):
+            return value.numpy()
+        if not isinstance(value, bytes):
+            return value
+        if value.startswith(np.lib.format.MAGIC_PREFIX):
+            return from_tensor(value)
+        try:
+            return plain(load(value))
+        except SafetensorError:
+            return value
+
+    return dict(plain(_from_bytes(content)))
 
 
 class RelayGrid(ClientGrid):

@@ -1,154 +1,175 @@
-"""A site's end: it dials the link, fetches requests and sends replies. It never fetches an app."""
+"""A site's end: it dials the hub, takes requests and sends replies. It opens no port."""
 
+import hashlib
+import ssl
 import threading
-import time
 from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import httpx
+import socksio
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, SUPERLINK_NODE_ID
-from flwr.proto import fleet_pb2 as fleet
-from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
-from flwr.proto.node_pb2 import Node
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from fedsim.errors import LinkError
-from fedsim.sites.link.limits import DETAIL_HEADER, REASON_HEADER, Reason
-from fedsim.sites.link.parcels import connect, pause, unwrap, wrap
-from fedsim.store.files import write_bytes
+from fedsim.sites.cards import Invitation, address_text
+from fedsim.sites.keys import fingerprint, public_text, sign
+from fedsim.sites.link.limits import PIECE_BYTES, Limits
+from fedsim.sites.link.proxies import proxy_for, proxy_trouble
+from fedsim.sites.link.wire import EXCHANGE, HELLO, Header, Reason, shown_release, signed_text
 
-_REDIAL_SECONDS = 1.0
+_REDIAL_SECONDS, _CONNECT_SECONDS = 1.0, 20.0
+_WAITING = "Waiting for the hub, which is not running or cannot be reached."
+
+
+class _Reply(NamedTuple):
+    request: str
+    content: bytes
+
+
+_NO_REPLY = _Reply("", b"")
+
+
+class _Refused(Exception):
+    """The hub, or whatever has its certificate, did not take a request."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        self.response = response
 
 
 class SiteEnd:
-    """A site's client of the link.
+    """A site's client of the `hub`, which takes it only if both run this `release`.
 
-    `node_file` keeps the node's number, without which a killed site could not log in for a minute.
+    Raises `SettingsError` if the machine names a proxy that cannot be used.
     """
 
     def __init__(
-        self, host: str, port: int, authority: str, key: EllipticCurvePrivateKey, node_file: Path
+        self, hub: Invitation, key: EllipticCurvePrivateKey, release: str, limits: Limits | None = None
     ) -> None:
-        signer = NodeAuthHttpInterceptor(key, key.public_key())
-        self._client = connect(FleetHttpClient, host, port, authority, signer)
-        self._public_key, self._node_file = public_key_to_bytes(key.public_key()), node_file
+        self._key, self._release, self._limits = key, release, limits or Limits()
+        self._key_name, self._hub_name = (
+            fingerprint(public_text(key.public_key())),
+            fingerprint(hub.authority),
+        )
+        self._address, self._proxy = address_text(hub.host, hub.port), proxy_for(hub.host, hub.port)
+        self._trusted = ssl.create_default_context(cadata=hub.authority)
+        self._session = ""
+        self._undelivered = _NO_REPLY
+        """The last reply, until the hub is known to have it. A lost connection then costs no new step."""
 
     def serve(
         self, answer: Callable[[bytes], bytes], notify: Callable[[str], None], stop: threading.Event
     ) -> None:
-        """Answer requests until `stop` is set, dialling again if the link is lost.
+        """Answer requests until `stop` is set, dialling again if the connection is lost.
 
         `notify` is called with a sentence whenever the connection's status changes.
         """
         last_status = ""
-        with closing(self._client):
-            while not stop.is_set():
-                try:
-                    node = self._log_in()
-                    last_status = "Connected to the hub."
-                    notify(last_status)
-                    self._answer_all(node, answer, stop)
-                except httpx.HTTPError as error:
-                    if (trouble := _trouble_text(error)) != last_status:
-                        last_status = trouble
-                        notify(last_status)
-                    stop.wait(_REDIAL_SECONDS)
+        while not stop.is_set():
+            try:
+                with self._client() as client:
+                    most_bytes = self._greet(client)
+                    notify(last_status := "Connected to the hub.")
+                    while not stop.is_set():
+                        self._exchange(client, answer, most_bytes)
+            except (httpx.HTTPError, socksio.SOCKSError, _Refused) as error:
+                if (trouble := self._trouble_text(error)) != last_status:
+                    notify(last_status := trouble)
+                stop.wait(_REDIAL_SECONDS)
 
-    def _log_in(self) -> Node:
-        """Activate this site's node on the link, or take up the one that is still active."""
-        request = fleet.ActivateNodeRequest(
-            public_key=self._public_key, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL
+    def _client(self) -> httpx.Client:
+        """Make a client that trusts only the hub's authority, and follows no redirect."""
+        silent_seconds = self._limits.silent_seconds
+        return httpx.Client(
+            base_url=f"https://{self._address}",
+            verify=self._trusted,
+            proxy=self._proxy,
+            trust_env=False,
+            # The wait for a response begins while the end of a reply still lies in this machine's buffers.
+            timeout=httpx.Timeout(2 * silent_seconds, connect=_CONNECT_SECONDS),
+            # It gives up an idle connection before the hub does, so that no reply is sent into a closing one.
+            limits=httpx.Limits(keepalive_expiry=silent_seconds / 2),
         )
-        try:
-            number = self._client.ActivateNode(request).node_id
-            write_bytes(self._node_file, str(number).encode())
-        except httpx.HTTPStatusError as error:
-            if REASON_HEADER in error.response.headers:
-                raise
-            number = self._stored_number()  # The link may still count this site as online.
-            if number is None:
-                raise
-        self._send_heartbeat(node := Node(node_id=number))
-        return node
 
-    def _stored_number(self) -> int | None:
-        """Read the node's stored number, or return None if the file is absent or damaged.
+    def _greet(self, client: httpx.Client) -> int:
+        """Join the hub's session, and return the most bytes that it takes in a reply."""
+        response = self._post(client, HELLO, _NO_REPLY)
+        if not (limit := response.headers.get(Header.LIMIT, "")).isdecimal():
+            raise _Refused(response)
+        self._session = response.headers.get(Header.SESSION, "")
+        if response.headers.get(Header.REQUEST) != self._undelivered.request:
+            self._undelivered = _NO_REPLY
+        return int(limit)
 
-        The next login writes it anew.
-        """
-        try:
-            number = int(self._node_file.read_bytes())
-        except (OSError, ValueError):
-            return None
-        return number if 0 <= number < 2**64 else None
-
-    def _send_heartbeat(self, node: Node) -> float:
-        self._client.SendNodeHeartbeat(
-            SendNodeHeartbeatRequest(node=node, heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL)
-        )
-        return time.monotonic()
-
-    def _answer_all(self, node: Node, answer: Callable[[bytes], bytes], stop: threading.Event) -> None:
-        idle_since = beaten = time.monotonic()
-        while not stop.wait(pause(time.monotonic() - idle_since)):
-            if time.monotonic() - beaten > HEARTBEAT_DEFAULT_INTERVAL / 2:
-                beaten = self._send_heartbeat(node)
-            for message in self._client.PullMessages(fleet.PullMessagesRequest(node=node)).messages_list:
-                self._reply(node, message.metadata, answer(unwrap(message)))
-                idle_since = time.monotonic()
-
-    def _reply(self, node: Node, answered: Any, content: bytes) -> None:
-        """Send a reply to the hub. Raises `LinkError` if it is too large."""
-        message, tree = wrap(content, answered.run_id, node.node_id, SUPERLINK_NODE_ID, answered)
-        try:
-            self._client.PushMessages(
-                fleet.PushMessagesRequest(node=node, messages_list=[message], message_object_trees=[tree])
+    def _exchange(self, client: httpx.Client, answer: Callable[[bytes], bytes], most_bytes: int) -> None:
+        """Deliver the last reply, and answer the request that comes back, if any."""
+        if (size := len(self._undelivered.content)) > most_bytes:
+            raise LinkError(
+                f"A reply of {size / 1e6:.0f} MB is more than the {most_bytes / 1e6:.0f} MB that the hub "
+                "takes, so this study cannot go on. Ask the coordinator for one with a smaller model or "
+                "fewer columns, and serve again."
             )
-        except httpx.HTTPStatusError as error:
-            if error.response.headers.get(REASON_HEADER) != Reason.TOO_LARGE:
-                raise
-            raise LinkError(  # Trying again would send the same bytes.
-                f"A reply of {len(content) / 1e6:.0f} MB is more than the {_detail(error) / 1e6:.0f} MB that "
-                "the hub takes, so this study cannot go on. Ask the coordinator for one with a smaller model "
-                "or fewer columns, and serve again."
-            ) from error
+        response = self._post(client, EXCHANGE, self._undelivered)
+        self._undelivered = _NO_REPLY
+        if name := response.headers.get(Header.REQUEST):
+            self._undelivered = _Reply(name, answer(response.content))
 
+    def _post(self, client: httpx.Client, path: str, reply: _Reply) -> httpx.Response:
+        content = reply.content
+        headers: dict[str, str] = {
+            Header.KEY: self._key_name,
+            Header.SESSION: self._session,
+            Header.RELEASE: self._release,
+            Header.REQUEST: reply.request,
+            Header.SHA256: hashlib.sha256(content).hexdigest(),
+            Header.LENGTH: str(len(content)),
+        }
+        headers[Header.SIGNATURE] = sign(self._key, signed_text(self._hub_name, path, headers))
+        # httpx's time limit is for each write, so one write of the whole body would have to be fast.
+        pieces = (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
+        response = client.post(path, content=pieces, headers=headers)
+        if not response.is_success:
+            raise _Refused(response)
+        return response
 
-def _detail(error: httpx.HTTPStatusError) -> int:
-    """Read the number that came with a refusal. No text of the hub's is shown to a site's owner."""
-    try:
-        return int(error.response.headers.get(DETAIL_HEADER, "")[:18])
-    except ValueError:
-        return 0
+    def _trouble_text(self, error: Exception) -> str:
+        if isinstance(error, _Refused):
+            return f"{self._why_refused(error.response)} Trying again."
+        if "certificate has expired" in str(error) or "certificate is not yet valid" in str(error):
+            return (
+                "By this machine's clock the hub's certificate is not valid. Check the date. If it is right, "
+                "the coordinator renews the certificate with `python -m fedsim.hub move`. Trying again."
+            )
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            return (
+                f"What answers at {self._address} is not the hub of the invitation, so nothing is sent. A "
+                "proxy or firewall that opens TLS must let this host through unopened. If the hub has a new "
+                "invitation, give it to `python -m fedsim.site move`. Trying again."
+            )
+        # A connection that ends after the hub has answered on it says nothing about the proxy.
+        if self._proxy and not isinstance(error, httpx.ReadError | httpx.RemoteProtocolError):
+            return f"{proxy_trouble(self._proxy, self._address, error)} Trying again."
+        return _WAITING
 
-
-def _why_refused(error: httpx.HTTPStatusError) -> str:
-    """Explain to the site's owner why the hub refused a request."""
-    reason = error.response.headers.get(REASON_HEADER)
-    if reason == Reason.CLOCK:
-        how = "over 5 seconds ahead of" if _detail(error) > 0 else "over 5 minutes behind"
-        return f"This machine's clock is {how} the hub's, so the hub refuses it. Set the clock that is wrong."
-    if reason == Reason.REMOVED:
-        return "The coordinator has removed this site from the hub. Ask them to add its card again."
-    if reason == Reason.UNKNOWN_KEY:
+    def _why_refused(self, response: httpx.Response) -> str:
+        """Explain why the hub refused a request. No text of the hub's is shown to a site's owner."""
+        reason = response.headers.get(Header.REFUSAL)
+        if reason == Reason.REMOVED:
+            return "The coordinator has removed this site from the hub. Ask them to add its card again."
+        if reason == Reason.UNKNOWN_KEY:
+            return (
+                "The hub does not let this site in: the study that it runs does not list this site's key. "
+                "Ask the coordinator whether it should."
+            )
+        if reason == Reason.OTHER_RELEASE:
+            return (
+                f"The hub runs release {shown_release(response.headers)} of fedsim, and this site "
+                f"{self._release}, so nothing is answered. Install the same release everywhere."
+            )
+        if reason == Reason.OTHER_SESSION:
+            return "The hub has been started anew."
+        if reason == Reason.OTHER_CONTENT:
+            return "A reply was damaged on its way to the hub."
         return (
-            "The hub does not let this site in: the study that it runs does not list this site's key. Ask "
-            "the coordinator whether it should."
+            f"The hub does not understand this site (HTTP {response.status_code}). Install the same release "
+            "of fedsim everywhere."
         )
-    return (
-        f"The hub does not let this site in yet (HTTP {error.response.status_code}). If the site was serving "
-        "a moment ago, that passes within a minute."
-    )
-
-
-def _trouble_text(error: httpx.HTTPError) -> str:
-    if isinstance(error, httpx.HTTPStatusError):
-        return f"{_why_refused(error)} Trying again."
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return f"What answers is not the hub of the invitation, so nothing is sent ({error}). Trying again."
-    return "Waiting for the hub, which is not running or cannot be reached."

@@ -18,6 +18,7 @@ from fedsim.sites.commands import (
     require_only,
     run_command,
 )
+from fedsim.store.files import require_private_folders
 
 if TYPE_CHECKING:
     from fedsim.sites.site.folder import SiteFolder
@@ -44,12 +45,26 @@ def init(name: str, invitation_file: Path, folder: Path) -> str:
     from fedsim.sites.keys import fingerprint
     from fedsim.sites.site.folder import SiteFolder
 
+    require_private_folders()
     invitation = read_card(invitation_file, Invitation, "hub init")
     site = SiteFolder.create(folder, name, invitation)
     return (
         f"Send {site.card_file} to the coordinator, and read {site.policy_file}.\n"
         f"Compare by telephone: this site's key is {fingerprint(site.card.key)}, and the hub's "
         f"({invitation.host}:{invitation.port}) is {fingerprint(invitation.authority)}."
+    )
+
+
+def move(invitation_file: Path, folder: Path) -> str:
+    """Take the hub's new invitation. The site's key, policy, approvals and ledger stay."""
+    from fedsim.sites.cards import Invitation, read_card
+    from fedsim.sites.keys import fingerprint
+
+    site, invitation = _open_folder(folder), read_card(invitation_file, Invitation, "hub move")
+    site.move(invitation)
+    return (
+        f"This site will dial {invitation.host}:{invitation.port}, which can then run every approved study.\n"
+        f"Before you serve, compare the hub's key by telephone: {fingerprint(invitation.authority)}."
     )
 
 
@@ -219,6 +234,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = add_command(commands, init, folder)
     command.add_argument("name", metavar="NAME")
     command.add_argument("invitation_file", type=Path, metavar="INVITATION")
+
+    add_command(commands, move, folder).add_argument("invitation_file", type=Path, metavar="INVITATION")
 
     command = add_command(commands, describe, folder)
     command.add_argument("file", metavar="FILE")

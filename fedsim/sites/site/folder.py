@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedsim.errors import StoreError
+from fedsim.errors import SettingsError, StoreError
 from fedsim.sites import keys
 from fedsim.sites.cards import Card, Invitation, check_name, read_card, write_card
 from fedsim.sites.site.ledger import Ledger, timestamp
@@ -30,6 +30,18 @@ class SiteFolder:
                 f"{self.path} is not a site's folder. Make one with `python -m fedsim.site init`, or name "
                 "yours with --folder."
             )
+        self._require_own_card()
+
+    def _require_own_card(self) -> None:
+        """Refuse a damaged card or key now, and not in the middle of a study."""
+        key = keys.public_text(keys.read_key(self.key_file).public_key())
+        with suppress(SettingsError):
+            if self.card.key == key:
+                return
+        raise StoreError(
+            f"{self.card_file} is damaged, or is not the card of the key beside it. Put back the copy that "
+            "you sent to the coordinator, who has it in the hub's folder `sites`."
+        )
 
     @classmethod
     def create(cls, path: Path, name: str, invitation: Invitation) -> "SiteFolder":
@@ -41,6 +53,11 @@ class SiteFolder:
         write_card(path / "invitation.json", invitation)
         write_card(path / "card.json", Card(name, keys.public_text(key.public_key())))
         return cls(path)
+
+    def move(self, invitation: Invitation) -> None:
+        """Dial the hub of this invitation from now on. Refuses while the site is serving."""
+        with self.locked():
+            write_card(self.path / "invitation.json", invitation)
 
     @property
     def card_file(self) -> Path:

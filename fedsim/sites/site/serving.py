@@ -8,9 +8,9 @@ from fedsim.sites.keys import read_key
 from fedsim.sites.link.site_end import SiteEnd
 from fedsim.sites.site.answers import open_site
 from fedsim.sites.site.folder import SiteFolder
+from fedsim.study.source import fedsim_digest
 
 
 def serve_site(folder: SiteFolder, hub: Invitation, stop: threading.Event) -> None:
-    key = read_key(folder.key_file)
     with open_site(folder) as site:
-        SiteEnd(hub.host, hub.port, hub.authority, key, folder.path / "node").serve(site.answer, notice, stop)
+        SiteEnd(hub, read_key(folder.key_file), fedsim_digest()).serve(site.answer, notice, stop)
