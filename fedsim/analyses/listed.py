@@ -2,5 +2,6 @@
 
 from fedsim.analyses import audit, coefficients, predictions, privacy_spent, rounds
 from fedsim.analyses.explanations import scenarios
+from fedsim.analyses.scores.private import analysis as private_scores
 
-__all__ = ["audit", "coefficients", "predictions", "privacy_spent", "rounds", "scenarios"]
+__all__ = ["audit", "coefficients", "predictions", "privacy_spent", "private_scores", "rounds", "scenarios"]

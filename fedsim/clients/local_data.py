@@ -7,7 +7,9 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
+from fedsim.data.dataset import Encoder
 from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.models.family import Model
 from fedsim.privacy.groups import Records
 from fedsim.runtime.seeds import Seed, generator
 from fedsim.tasks.task import Task
@@ -34,6 +36,8 @@ class LocalData:
     """By column, each category's key and how the client's table spells it."""
     groups: np.ndarray | None = None
     """Each training row's, where rows are grouped."""
+    model: Model | None = None
+    encoder: Encoder | None = None
     least: int = 1
     """The fewest rows, or groups, behind a count or a name that leaves it without noise."""
 

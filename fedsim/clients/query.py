@@ -19,6 +19,7 @@ from fedsim.privacy.plan import Over, SideBudget
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class, learns_from_sums
 from fedsim.store.records import storable
+from fedsim.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class Takes(Enum):
     """The training rows as they were read."""
     ENCODED = auto()
     """The training rows and the test rows, as model inputs."""
+    MODEL = auto()
+    """The training rows as model inputs, with the fold's untrained model and its encoder."""
     FEATURES = auto()
     """The training rows as the model's trainer takes them."""
     EXACT_INPUTS = auto()
@@ -80,7 +83,7 @@ class Takes(Enum):
 
     @property
     def needs_encoding(self) -> bool:
-        return self in (Takes.ENCODED, Takes.FEATURES, Takes.EXACT_INPUTS)
+        return self in (Takes.ENCODED, Takes.MODEL, Takes.FEATURES, Takes.EXACT_INPUTS)
 
 
 class When(IntEnum):
@@ -165,6 +168,11 @@ class SumQuery(Query):
         return None
 
     @classmethod
+    def zeroed_in(cls, task: Task) -> Mapping[str, float]:
+        """Give `zeroed` for a study of this task."""
+        return cls.zeroed
+
+    @classmethod
     def budget_key(cls) -> str:
         """Return the name under which the privacy plan pays for this sum."""
         return cls.budget_name or cls.name
@@ -209,6 +217,6 @@ def side_budgets(scope: Scope) -> dict[str, SideBudget]:
             key, count = query.budget_key(), query.allowance(scope)
             if key in budgets:
                 count += budgets[key].count
-            share, zeroed = query.shares[mechanism], query.zeroed.get(mechanism, 1.0)
+            share, zeroed = query.shares[mechanism], query.zeroed_in(scope.dataset.task).get(mechanism, 1.0)
             budgets[key] = SideBudget(count, share, zeroed, query.disclosure(scope), query.over)
     return budgets

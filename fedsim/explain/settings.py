@@ -10,6 +10,7 @@ from fedsim.validation import AUTO, MOST_SAMPLES, MOST_SEEDS, PositiveInt, one_o
 
 _METHODS = ("expected_gradients", "gradient", "kernel", "permutation")
 _POOLED, _NOT_YET = "it needs the pooled rows", "only simulations have it"
+_OF_TEST_ROWS = "under an ε sites always release the importances of their test rows"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +61,7 @@ class Explain:
     seeds: Annotated[int, Interval(ge=2, le=MOST_SEEDS)] = key(3, Decides.FEDERATED, Only(3, _POOLED))
     every: PositiveInt | None = key(None, Decides.FEDERATED, Only(None, _NOT_YET))
     mend: bool = key(False, Decides.FEDERATED, Only(False, "sites always share one background"))
-    private_importance: bool = key(False, Decides.FEDERATED, Only(False, _NOT_YET))
+    private_importance: bool = key(False, Decides.FEDERATED, Only(False, _OF_TEST_ROWS))
     show_rows: bool = key(AUTO, Decides.FEDERATED, Only(False, "no row leaves a site"))
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ _UNCOVERED_IN_SIMULATION = (
     "budget, so they must not be released together.",
     "The central model (MC) and the clients' own models (alone) are never private.",
     "Test scores, predictions, learning curves, SHAP values and the other stored tables are computed "
-    "without noise.",
+    "without noise, except those that are named private or noised.",
     "The split into folds and the partition are taken as public, although they depend on the labels.",
     "Choosing settings by looking at results (tuning) is outside ε.",
     "A simulation draws its noise in floating point, which ε takes as exact.",

@@ -24,6 +24,7 @@ from fedsim.report.sections import (
     partition,
     personal,
     privacy_cost,
+    private_scores,
     provenance,
     scores,
     strategies,
@@ -156,6 +157,7 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
     results = [
         scores.section(board, drawn),
         privacy_cost.section(panels, board, in_grid=bool(rows)),
+        private_scores.section(board),
         models.section(model_sets(groups), board),
         attacks.section(board),
         strategies.section(by_strategy, board),
@@ -166,6 +168,7 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
         coefficients.section(groups),
         *explanations.sections(groups),
         *(at_sites.section(group) for group in groups if group.at_sites),
+        *map(private_scores.importance_section, groups),
     ]
     if rows:  # A grid's first screen has room for only its tables, their findings and the guarantee.
         results = [grid.section(rows, board), *(replace(section, upfront=False) for section in results)]

@@ -18,10 +18,9 @@ _WHEN = {
     When.JOINING: "On joining",
     When.PREPARING: "Before training",
     When.ANALYSING: "After training",
-    When.SCORING: (
-        "Of the test rows, unless the site's policy withholds them or too few have one of the outcomes"
-    ),
+    When.SCORING: "Of the test rows",
 }
+_UNLESS_WITHHELD = ", unless the site's policy withholds them or too few have one of the outcomes"
 _NOTHING_ELSE = (
     "Nothing else. No score, count, mean or explanation leaves without noise, nor anything of the site's own "
     "model: they go into a report for its owner. Once the study is approved, no refusal or error depends on "
@@ -64,6 +63,8 @@ def _answers(design: Design, when: When) -> list[str]:
     plan, start = design.plan, _WHEN[when]
     if sums and plan.adds_noise:
         start += f", with {_own_noise(plan)}"
+    elif when == When.SCORING:
+        start += _UNLESS_WITHHELD
     text = f"{start}: {'; '.join(filter(None, disclosures.values()))}."
     if sums and plan.settings.trust == "secagg":
         text += " Sums leave under masks."

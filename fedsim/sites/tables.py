@@ -75,3 +75,14 @@ def score_tables(
         "site_scores.csv": spreads,
         "risk_bins.csv": bins,
     }
+
+
+def with_private_scores(by_file: dict[str, pd.DataFrame], private: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """Fill scores.csv and client_scores.csv, which are blank under an ε, from private_scores.csv."""
+    overall, by_site = by_file["scores.csv"].copy(), by_file["client_scores.csv"].copy()
+    for client, metric, value in private[["client", "metric", "estimate"]].itertuples(index=False):
+        if metric in overall and pd.isna(client):
+            overall[metric] = value
+        elif metric in overall:
+            by_site.loc[by_site["client"] == client, metric] = value
+    return by_file | {"scores.csv": overall, "client_scores.csv": by_site}

@@ -93,25 +93,32 @@ def _average_precision(negatives: np.ndarray, positives: np.ndarray) -> np.ndarr
     return np.where(false_positives[:, -1] > 0, area, math.nan)
 
 
-def _calibration_slope(counts: Resamples) -> np.ndarray:
+def calibration_slope(counts: Resamples, strata: np.ndarray | None = None) -> np.ndarray:
     """The slope of an unpenalised logistic fit of the labels on the log-odds. A resample moves it one step.
 
-    There is none where the log-odds separate the classes, or do not vary.
+    Each of the `strata`, which count from 0, has an intercept. There is no slope where the log-odds separate
+    the classes, or do not vary.
     """
     log_odds, labels = np.asarray(counts.rows.log_odds, float), counts.rows.labels
     negatives, positives = log_odds[labels == 0], log_odds[labels == 1]
     if positives.min(initial=np.inf) < negatives.max(initial=-np.inf) and negatives.min() < positives.max():
-        scale, weights = log_odds.std(), 1.0 if counts.rows.weights is None else counts.rows.weights
-        x, fit = np.stack([np.ones(len(labels)), (log_odds - log_odds.mean()) / scale]), np.zeros(2)
+        strata = np.zeros(len(labels), int) if strata is None else strata
+        shares = (np.bincount(strata, labels) / np.bincount(strata))[strata]
+        mixed = (shares > 0) & (shares < 1)  # A stratum of one class says nothing of the slope.
+        weights = mixed * (1.0 if counts.rows.weights is None else counts.rows.weights)
+        x, fitted, slope = (log_odds - log_odds.mean()) / log_odds.std(), np.zeros(len(labels)), 0.0
         for _ in range(_NEWTON_STEPS):
-            risks = expit(fit @ x)
-            (a, b), (_, d) = (x * (weights * risks * (1 - risks)) @ x.T).tolist()
-            inverse = np.array([[d, -b], [-b, a]]) / (a * d - b * b)
-            step = inverse @ (x @ (weights * (labels - risks)))
-            if math.hypot(*step) < 1e-5:  # The last step leaves about its square.
-                by_row = inverse[1] @ x * (labels - risks)
-                return np.asarray((fit[1] + counts.mean(by_row) * counts.total) / scale)
-            fit += step
+            risks = expit(fitted)
+            curvatures, residuals = weights * risks * (1 - risks), labels - risks
+            totals = np.bincount(strata, curvatures).clip(1e-300)
+            centred = x - (np.bincount(strata, curvatures * x) / totals)[strata]
+            if not (information := curvatures @ centred**2) > 1e-12 * curvatures.sum():
+                break
+            by_row = mixed * centred * residuals / information
+            shifts, step = np.bincount(strata, weights * residuals) / totals, weights @ by_row
+            if max(abs(step), np.abs(shifts).max()) < 1e-5:  # The last step leaves about its square.
+                return np.asarray((slope + counts.mean(by_row) * counts.total) / log_odds.std())
+            fitted, slope = fitted + shifts[strata] + step * centred, slope + step
     return np.full(len(counts.total), math.nan)
 
 
@@ -188,7 +195,7 @@ BRIER = _binary(
     guess=lambda counts: counts.shares.prod(axis=1),
 )
 SLOPE = _binary(
-    "calibration_slope", "calibration slope", None, _calibration_slope, (-math.inf, math.inf), folds="pooled"
+    "calibration_slope", "calibration slope", None, calibration_slope, (-math.inf, math.inf), folds="pooled"
 )
 MEAN_RISK = _binary(
     "mean_predicted", "mean risk", None, lambda counts: counts.mean(counts.positive), percent=True

@@ -130,6 +130,7 @@ def local_data(
 ) -> list[LocalData]:
     """Give each client its rows in the form that a query `takes`. Raw rows need nothing `encoded`."""
     dataset, (trained, tested) = design.dataset, zip(*holdings.values(), strict=True)
+    model = None
     if takes == Takes.TARGETS:
         rows = [
             Rows(np.empty((len(positions), 0)), dataset.targets[positions], dataset.ids[positions])
@@ -143,6 +144,8 @@ def local_data(
             rows = [encoded.exact_rows(positions) for positions in trained]
         elif takes == Takes.FEATURES:
             rows = encoded.rows(trained, encoded.model)
+        elif takes == Takes.MODEL:
+            rows, model = encoded.rows(trained), encoded.model
         else:
             rows = encoded.rows([*trained, *tested])
     train, test = rows[: len(holdings)], rows[len(holdings) :] or [rows[0][:0]] * len(holdings)
@@ -157,6 +160,8 @@ def local_data(
             table=dataset.preparation if isinstance(dataset.preparation, TablePreparation) else None,
             spellings=dataset.spellings,
             groups=None if dataset.groups is None else dataset.groups[trained[place]],
+            model=model,
+            encoder=encoded.encoder if encoded and model else None,
         )
         for place, client in enumerate(holdings)
     ]

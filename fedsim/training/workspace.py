@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from fedsim.clients.protocol import Clients
 from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.simulation import Simulation
@@ -26,6 +28,13 @@ class Consortium:
     def clients(self, design: Design, fold: Fold, engine: Engine) -> Clients:
         """Give a fold's clients, for queries."""
         return SimulatedClients.of_fold(design, fold, engine)
+
+    def test_records(self, fold: Fold) -> np.ndarray:
+        """Count each client's test rows, or the groups that privacy protects. They are public."""
+        tested = fold.by_client(TEST)
+        return np.array(
+            [len(rows if fold.groups is None else np.unique(fold.groups[rows])) for rows in tested]
+        )
 
     def whole_fold(self, design: Design) -> Fold:
         """Give the fold in which every row trains."""

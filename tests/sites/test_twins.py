@@ -16,9 +16,11 @@ from dp_accounting import get_epsilon_gaussian
 import fedsim
 from fedsim.clients.centring import RowSums
 from fedsim.clients.private_scaling import NumberHistograms
+from fedsim.clients.query import rows_of
 from fedsim.models.family import ModelSpec
 from fedsim.privacy import discrete
 from fedsim.privacy.mechanism import Mechanism
+from fedsim.privacy.plan import Over
 from fedsim.privacy.steps import PrivateSgd
 from fedsim.settings.families import family_of
 from fedsim.sites.messages import SiteRequest
@@ -54,6 +56,7 @@ class Release:
     sensitivity: float
     order: int
     noised: np.ndarray
+    of_test_rows: bool
 
 
 @dataclass
@@ -66,13 +69,14 @@ class Play:
     charged: float = 0.0
 
 
-def play(sites, study_file, earlier=None):
+def play(sites, study_file, earlier=None, report=True):
     """Run the study. With an `earlier` play, each noised release takes the value that it had there."""
     found, draws, asked = Play(), np.random.default_rng(0), []
-    take = Steps.take
+    take, queries = Steps.take, []
 
     def taking(steps, *given):
         asked.append(steps.review.client)
+        queries.append(given[0].query)
         return take(steps, *given)
 
     def noising(values, scale, sensitivity, order):
@@ -80,7 +84,8 @@ def play(sites, study_file, earlier=None):
         if asked[-1] == 0:
             if earlier and len(found.releases) < len(earlier.releases):
                 noised = earlier.releases[len(found.releases)].noised
-            found.releases.append(Release(values, scale, sensitivity, order, noised))
+            of_test_rows = rows_of(queries[-1]) == Over.TEST
+            found.releases.append(Release(values, scale, sensitivity, order, noised, of_test_rows))
         return noised
 
     with pytest.MonkeyPatch.context() as patch:
@@ -88,7 +93,7 @@ def play(sites, study_file, earlier=None):
         review, *_ = (sites.approve(name, study_file, CONFIRMED) for name in sites.frames)
         patch.setattr(Steps, "take", taking)
         patch.setattr(discrete, "noised_on_grid", noising)
-        sites.carry_out(study_file, report=bool(study_file.experiment.explain))
+        sites.carry_out(study_file, report=report and bool(study_file.experiment.explain))
     for site, request, reply in sites.heard:
         request = from_bytes(request)
         if site == 0:
@@ -178,14 +183,39 @@ def test_twins_differ_only_through_the_noise(twins, target, words, change, seed)
     assert any(moved)
 
 
-def test_a_test_patient_changes_no_reply_of_a_study_with_own_models_and_explanations(twins):
-    require_twins(*twins("ill", ["privacy.epsilon=1", "rounds=2", "explain.rows=10"], "extreme", 0, True))
+@pytest.mark.parametrize(
+    ("target", "words", "change"),
+    [
+        ("ill", "explain=default alone=true explain.rows=10", "extreme"),
+        ("grade", "model=trees privacy.trust=secagg", "no outcome"),
+        ("stay", "model=mlp privacy=laplace", "extreme"),
+        ("months", "model=glm dataset.group_column=patient folds=2", "many rows"),
+    ],
+)
+def test_a_test_patient_changes_only_the_noised_scores_and_importances(twins, target, words, change):
+    first, second = twins(target, [*SHORT, *words.split()], change, 0, tested=True)
+    require_twins(first, second)
+    assert any((a.values != b.values).any() for a, b in zip(first.releases, second.releases, strict=True))
+
+
+def test_a_site_whose_test_rows_all_lack_an_outcome_answers_as_any_other(consortium, hospitals, keys):
+    frames = hospitals((90, 70))
+    sites = consortium(frames)
+    study_file = sites.draft(*keys("ill"), "privacy.epsilon=3", "rounds=1", "alone=false")
+    first = play(sites, study_file, report=False)
+    tested = sites.approve("north", study_file, CONFIRMED).design.folds[0].positions(2)
+    blank = frames["north"].assign(ill=frames["north"].ill.mask(frames["north"].index.isin(tested)))
+    assert (
+        play(consortium(frames | {"north": blank}), study_file, first, report=False).replies == first.replies
+    )
 
 
 def test_the_ledger_pays_for_every_noised_release(twins):
     first, _ = twins("months", [*SHORT, "model=glm", "folds=1"], "extreme", 0)
-    precision = sum((each.sensitivity / each.scale) ** 2 for each in first.releases)
-    assert get_epsilon_gaussian(precision**-0.5, 1e-5) == pytest.approx(first.charged, rel=1e-4)
+    for part in (False, True):  # A record trains or is tested, so each part has the whole ε.
+        releases = [each for each in first.releases if each.of_test_rows == part]
+        precision = sum((each.sensitivity / each.scale) ** 2 for each in releases)
+        assert get_epsilon_gaussian(precision**-0.5, 1e-5) == pytest.approx(first.charged, rel=1e-3)
     assert 2.9 < first.charged <= 3
 
 

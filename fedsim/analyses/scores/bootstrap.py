@@ -56,15 +56,16 @@ def as_two_classes(predictions: ByTraining) -> ByTraining:
     if first.confidence is None:
         return predictions
     return {
-        key: _yes_or_no(rows.units, rows.labels == rows.predicted, np.asarray(rows.confidence))
+        key: _yes_or_no(rows, rows.labels == rows.predicted, np.asarray(rows.confidence))
         for key, rows in predictions.items()
     }
 
 
-def _yes_or_no(units: np.ndarray, happened: np.ndarray, risks: np.ndarray) -> Predictions:
+def _yes_or_no(rows: Predictions, happened: np.ndarray, risks: np.ndarray) -> Predictions:
     """Make two-class predictions from outcomes and their predicted risks."""
     risks = np.clip(risks, 1e-7, 1 - 1e-7)
-    return Predictions.of(units, happened.astype(np.int64), np.log(np.stack([1 - risks, risks], axis=1)))
+    logs = np.log(np.stack([1 - risks, risks], axis=1))
+    return replace(Predictions.of(rows.units, happened.astype(np.int64), logs), sites=rows.sites)
 
 
 def _at_horizon(predictions: ByTraining) -> ByTraining:
@@ -77,7 +78,7 @@ def _at_horizon(predictions: ByTraining) -> ByTraining:
     two_classes = {}
     for key, rows in _pooled(predictions).items():
         happened, weights = _outcomes_at_horizon(rows)
-        two_classes[key] = replace(_yes_or_no(rows.units, happened, rows.predicted), weights=weights).take(
+        two_classes[key] = replace(_yes_or_no(rows, happened, rows.predicted), weights=weights).take(
             weights > 0
         )
     return two_classes

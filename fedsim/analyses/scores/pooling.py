@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from fedsim.analyses.scores.bootstrap import guessing_metrics, resampled_scores
 from fedsim.analyses.scores.parts import Part, calibration_bins
 from fedsim.analyses.scores.score import NormalScore, Score, Scores
 from fedsim.analyses.scores.summaries import ALL_FOLDS, GUESS, PREDICTION_SD, restored_scores, rows_of_bins
+from fedsim.analyses.scores.within_sites import variance_of_mean
 from fedsim.tasks import metrics as known
 from fedsim.tasks.metrics import METRICS, Metric
 from fedsim.types import FEDERATED
@@ -127,10 +127,10 @@ def _mean_over_sites(sent: Sent, metric: Metric) -> Score:
     shares, difference_variances = weights / weights.sum(), {}
     if metric.guess and metric not in guessing_metrics():
         leads = [scores[metric] - scores[metric.guessing] for _, scores in defined]
-        difference_variances[GUESS] = _variance_of_mean(shares, [lead.variance for lead in leads])
+        difference_variances[GUESS] = variance_of_mean(shares, [lead.variance for lead in leads])
     return NormalScore(
         float(np.average([part.value for part in parts], weights=weights)),
-        _variance_of_mean(shares, [part.variance for part in parts]),
+        variance_of_mean(shares, [part.variance for part in parts]),
         GUESS if metric in guessing_metrics() else FEDERATED.label,
         difference_variances,
         metric=metric,
@@ -138,12 +138,6 @@ def _mean_over_sites(sent: Sent, metric: Metric) -> Score:
         events=sum(part.events for part in parts),
         rows=parts[0].rows and sum(part.rows or 0 for part in parts),
     )
-
-
-def _variance_of_mean(shares: np.ndarray, variances: ArrayLike) -> float:
-    """Compute the variance of a weighted mean over independent sites. A site that states none adds none."""
-    terms = shares**2 * np.asarray(variances)
-    return float(np.nansum(terms)) if np.isfinite(terms).any() else math.nan
 
 
 class _SiteColumns:
@@ -191,7 +185,7 @@ def _pooled_errors(sent: Sent, means: Scores) -> dict[Metric, Score]:
         # Chance in a site's bias moves its RMSE and its observed mean together.
         shared = -by_rmse * by_sd * sites.values(known.BIAS) * between / (rmse * sd)
         terms = terms + of_means + 2 * shared * sites.variances(known.BIAS)
-        return _variance_of_mean(sites.shares, np.maximum(terms, 0))
+        return variance_of_mean(sites.shares, np.maximum(terms, 0))
 
     with np.errstate(invalid="ignore", divide="ignore"):
         of_r2 = variance(-2 * rmse / sd**2, 2 * rmse**2 / sd**3)
@@ -213,7 +207,7 @@ def _pooled_slope(sent: Sent, means: Scores) -> Score:
     # A site's slope and its bias are taken as independent, as a regression's slope and mean are.
     variances = within**2 * sites.variances(known.VALUE_SLOPE) + between**2 * sites.variances(known.BIAS)
     with np.errstate(invalid="ignore", divide="ignore"):
-        variance = _variance_of_mean(sites.shares, variances) / spread**2
+        variance = variance_of_mean(sites.shares, variances) / spread**2
         return _restated(means[known.VALUE_SLOPE], covariance / spread, variance)
 
 

@@ -119,9 +119,8 @@ def rows_of_bins(bins: pd.DataFrame) -> Predictions:
     odds, labels = (rows["low"] + rows["high"]).to_numpy(float) / 2, rows["outcome"].to_numpy(np.int64)
     likelihoods = -np.logaddexp(0, np.where(labels == 1, -odds, odds))
     weights = None if (rows["weight"] == 1).all() else rows["weight"].to_numpy(float)
-    return Predictions(
-        units.to_numpy(), labels, flagged.to_numpy(np.int64), likelihoods, expit(odds), odds, weights=weights
-    )
+    by_row = (units.to_numpy(), labels, flagged.to_numpy(np.int64), likelihoods, expit(odds), odds)
+    return Predictions(*by_row, weights=weights, sites=rows["client"].to_numpy())
 
 
 def restored_scores(table: pd.DataFrame, task: str) -> dict[ModelId, Scores]:

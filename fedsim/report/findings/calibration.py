@@ -14,6 +14,7 @@ from fedsim.report.words import amount, capitalised, in_sentence, number
 from fedsim.stats.intervals import Estimate, proportion
 from fedsim.tasks.metrics import BIAS, MEAN_RISK, SLOPE, VALUE_SD
 from fedsim.types import FEDERATED, ModelId
+from fedsim.wording import counted, listed
 
 SLOPES = (0.8, 1.25)
 LEVEL_MARGIN = 0.2
@@ -95,8 +96,40 @@ def calibration_of(scores: Scores, tests: int = 1) -> Calibration:
 
 
 def overall(scored: Scored, model: ModelId = FEDERATED) -> Calibration:
-    """Judge a model's calibration on all test rows."""
-    return calibration_of(scored.scores(model), scored.settings)
+    """Judge a model's calibration on all test rows. Where they have sites, the slope is that within them."""
+    scores = scored.scores(model)
+    if _has_slope_within_sites(scored, model):
+        scores = Scores(scores | {scored.slope_metric: scored.slope_within_sites(model)})
+    return calibration_of(scores, scored.settings)
+
+
+def _has_slope_within_sites(scored: Scored, model: ModelId = FEDERATED) -> bool:
+    return scored.has_sites and scored.slope_within_sites(model).estimate().has_interval
+
+
+def _levels_off(scored: Scored) -> dict[str, Calibration]:
+    """Find the real sites at which the level of the predictions is clearly off. Overall those can cancel."""
+    by_site = scored.by_real_site if scored.has_sites else {}
+    judged = {
+        name: calibration_of(scores, scored.settings * len(by_site)) for name, scores in by_site.items()
+    }
+    return {
+        name: at_site._replace(on_slope=Answer.UNDECIDED)
+        for name, at_site in judged.items()
+        if at_site.on_level == Answer.OFF
+    }
+
+
+def _where_off(scored: Scored, off_at: dict[str, Calibration]) -> str:
+    """Word how the level is off at these sites."""
+    faults = [
+        f"{at_site.faults} at {f'site {name}' if name.isdecimal() else name}"
+        for name, at_site in off_at.items()
+        if scored.quotable is None or name in scored.quotable
+    ]
+    if unnamed := len(off_at) - len(faults):
+        faults.append(f"off at {counted(unnamed, 'site')} that cannot be shown here")
+    return listed(faults, 4)
 
 
 def risks(group: Group) -> str:
@@ -123,8 +156,11 @@ def calibration(board: Scoreboard) -> Iterator[Conclusion]:
     for group, scored in board.items():
         if not scored.has(FEDERATED):
             continue
-        checked = overall(scored)
-        evidence = f"{checked.level_text}, and {in_sentence(SLOPE, checked.slope)}, where 1 is ideal"
+        checked, off_at = overall(scored), _levels_off(scored)
+        slope = in_sentence(SLOPE, checked.slope) + (
+            " within sites" if _has_slope_within_sites(scored) else ""
+        )
+        evidence = f"{checked.level_text}, and {slope}, where 1 is ideal"
         if math.isnan(checked.observed):
             text = (
                 "cannot be checked: too few test rows were followed so long. An earlier dataset.horizon "
@@ -134,7 +170,9 @@ def calibration(board: Scoreboard) -> Iterator[Conclusion]:
             meaning = _SLOPE_MEANS.format("predictions" if checked.in_units else "risks")
             text = f"are {checked.faults}."
             if checked.on_slope == Answer.OFF:
-                text += meaning
+                text += f" They have {slope}.{meaning}" if scored.has_sites else meaning
+        elif off_at:
+            text = f"are {_where_off(scored, off_at)}. Over all sites they have {evidence}."
         elif checked.verdict == Answer.OK:
             text = f"match what happened: {evidence}, and {SLOPES[0]} to {SLOPES[1]} is accepted."
         elif checked.slope.has_interval:
@@ -147,7 +185,7 @@ def calibration(board: Scoreboard) -> Iterator[Conclusion]:
         by_level = checked.on_level == Answer.OFF != checked.on_slope
         level = checked.excess.shifted(checked.observed)
         yield Conclusion(
-            checked.verdict,
+            Answer.OFF if off_at else checked.verdict,
             (level if checked.in_units else level.within(0, 1)) if by_level else checked.slope,
             group=group,
             metric=(MEAN_RISK if by_level else SLOPE).name,

@@ -56,6 +56,8 @@ def remedy(group: Group, estimate: Estimate, room: float) -> str:
     times = ((estimate.high - estimate.low) / 2 / room) ** 2 if room > 0 else math.nan
     amount = f"About {max(2, math.ceil(times))} times as many" if times <= 100 else "Many more"
     hint = " (folds=5 tests every row)" if group.folds == 1 else ""
+    if group.at_sites and group.noisy and group.owner is None:
+        return f"{amount} test rows, or a larger ε, would settle it."
     seeds = ""
     if len(group.runs) > 1:
         seeds = ", or more seeds if they disagree,"

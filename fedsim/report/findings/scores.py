@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fedsim.analyses.scores.score import Scores
 from fedsim.report.findings.calibration import Calibration, overall, risks
 from fedsim.report.findings.finding import (
     Answer,
@@ -40,23 +41,31 @@ def useful(board: Scoreboard) -> Iterator[Conclusion]:
     for group, scored in board.items():
         if scored.has(FEDERATED):
             metric = scored.main_metric
-            estimate = scored.estimate(metric)
-            verdict, text = _against_guessing(scored)
+            scores = scored.against_guess_within_sites() if scored.has_sites else scored.scores()
+            estimate, (verdict, text) = scores[metric].estimate(), _against_guessing(scored, scores)
             brief = f"{metric.label} {level(metric, estimate.mean)}"
             yield Conclusion(verdict, estimate, group=group, metric=metric.name, text=text, brief=brief)
 
 
-def _against_guessing(scored: Scored) -> tuple[Answer, str]:
-    """Judge the federated model against guessing, and word the verdict."""
+def _against_guessing(scored: Scored, scores: Scores) -> tuple[Answer, str]:
+    """Judge the federated model against guessing by these scores, and word the verdict."""
     metric, group = scored.main_metric, scored.group
-    score, guess = scored.scores()[metric], scored.guess(metric)
+    score, guess = scores[metric], scores[metric.guessing].value
+    overall = in_sentence(metric, scored.estimate(metric))
+    if scored.has_sites and math.isnan(score.value):
+        return Answer.UNDECIDED, (
+            f"Over all sites the federated model has {overall}, but it may only tell the sites apart: too "
+            "few test rows can be compared within a site. More of each outcome at each site would settle it."
+        )
     # Each fold tests on the others' training rows, so with nothing to learn their luck is shared.
-    gap = compare(
-        score, scored.scores()[metric.guessing], tests=scored.settings, inflation=min(group.folds, 2)
-    )
+    gap = compare(score, scores[metric.guessing], tests=scored.settings, inflation=min(group.folds, 2))
     gain, to_perfect = gap.joint.times(metric.sign), abs(bool(metric.higher_is_better) - guess)
     little, guessing = USELESS_SHARE * to_perfect, f"where guessing gets {level(metric, guess)}"
-    evidence = f"{in_sentence(metric, score.estimate())}, {guessing}.{_in_plain_terms(scored)}"
+    judged = in_sentence(metric, score.estimate())
+    evidence = f"{judged}{' within sites' if scored.has_sites else ''}, {guessing}."
+    if judged != overall:
+        evidence += f" Over all sites together it has {overall}."
+    evidence += _in_plain_terms(scored)
     if gain.low > 0:
         return Answer.YES, f"The federated model beats guessing: {evidence}"
     # A model that blows up does so by wildly different amounts, which no interval bounds.
@@ -84,6 +93,8 @@ def _against_guessing(scored: Scored) -> tuple[Answer, str]:
 
 def _in_plain_terms(scored: Scored) -> str:
     """Add a score that a reader knows, such as accuracy, beside that of guessing."""
+    if scored.group.at_sites and scored.private:  # With its noise, a second score would need its interval.
+        return ""
     if scored.group.task == "survival":
         brier = risk_metric(scored.group)
         ours, guess = (level(brier, value) for value in (scored.estimate(brier).mean, scored.guess(brier)))

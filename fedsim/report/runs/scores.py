@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -22,8 +22,15 @@ from fedsim.analyses.scores.bootstrap import (
 )
 from fedsim.analyses.scores.parts import Part, score_parts
 from fedsim.analyses.scores.pooling import RealSite, overall_scores, read_sites
-from fedsim.analyses.scores.score import BootstrapScore, Scores
+from fedsim.analyses.scores.private.released import FoldSums, PrivateScores
+from fedsim.analyses.scores.score import BootstrapScore, Score, Scores
 from fedsim.analyses.scores.summaries import ALL_FOLDS, rows_of_bins
+from fedsim.analyses.scores.within_sites import (
+    FEWEST_IN_SITE,
+    against_site_guess,
+    mean_over_sites,
+    score_within_sites,
+)
 from fedsim.errors import StoreError
 from fedsim.report.runs.groups import Group, group_runs, seed_of
 from fedsim.report.words import MODELS
@@ -43,6 +50,8 @@ from fedsim.tasks.metrics import (
     METRICS,
     R2,
     RMSE,
+    SLOPE,
+    VALUE_SLOPE,
     Metric,
 )
 from fedsim.tasks.regression import quartiles
@@ -135,6 +144,9 @@ class Scored(ABC):
     def __init__(self, group: Group, settings: int = 1) -> None:
         self.group, self.settings = group, settings
         self._scores: dict[ModelId, Scores] = {}
+        self._slopes: dict[ModelId, Score] = {}
+        self.quotable: Container[str] | None = None
+        """If set, the only sites whose names and figures a finding on all rows may give."""
 
     @abstractmethod
     def has(self, model: ModelId) -> bool:
@@ -171,6 +183,50 @@ class Scored(ABC):
     def has_learning_curves(self) -> bool:
         """Whether the federated model was scored during training."""
         return False
+
+    @property
+    @abstractmethod
+    def has_sites(self) -> bool:
+        """Whether a table's test rows come from several real sites, within which a model is then judged."""
+
+    @abstractmethod
+    def against_guess_within_sites(self) -> Scores:
+        """The federated model's main metric within sites, and that of guessing by each site's outcomes."""
+
+    @abstractmethod
+    def slope_within_sites(self, model: ModelId) -> Score:
+        """A model's calibration slope with an intercept for each site."""
+
+    @cached_property
+    def by_real_site(self) -> dict[str, Scores]:
+        """The federated model's calibration at each real site that has scores, by the site's name."""
+        return {site.name: site.scores[FEDERATED] for site in self.sites if site.scores}
+
+    def joined_and_alone(self) -> tuple[Score, Score]:
+        """The main metric of the federated model and of the clients' own, within all clients together."""
+        metric = self.main_metric
+        both = [
+            site.scores
+            for site in self.sites
+            if site.has(metric)
+            and math.isfinite((site.scores[FEDERATED][metric] - site.scores[LOCAL_ONLY][metric]).value)
+        ]
+        joined, alone = (mean_over_sites([site[model] for site in both]) for model in (FEDERATED, LOCAL_ONLY))
+        return joined[metric], alone[metric]
+
+    @cached_property
+    def private(self) -> PrivateScores | None:
+        """The scores that follow from the first run's noised sums, if it has any."""
+        if not (folds := self.group.summary.get("private_scores")):
+            return None
+        table = self.group.runs[0].table("noised_sums")
+        assert table is not None
+        sums = [FoldSums.read(about, table) for about in folds]
+        return PrivateScores(sums, self.group.task, self.group.settings["threshold"])
+
+    @property
+    def slope_metric(self) -> Metric:
+        return VALUE_SLOPE if self.group.task == "regression" else SLOPE
 
     def scores(self, model: ModelId = FEDERATED) -> Scores:
         """A model's scores over all test rows."""
@@ -240,6 +296,44 @@ class ScoredFromRows(Scored):
             }
             scores[LOSS] = replace(loss, replicates=replicates)
         return scores
+
+    @cached_property
+    def has_sites(self) -> bool:
+        sites = self._tested[0].sites
+        return (
+            self.group.summary["data"]["kind"] == "table" and sites is not None and len(np.unique(sites)) > 1
+        )
+
+    def against_guess_within_sites(self) -> Scores:
+        threshold = self.group.settings["threshold"]
+        return against_site_guess(self.predictions(), self.scores(), self.main_metric, threshold)
+
+    def slope_within_sites(self, model: ModelId) -> Score:
+        if model not in self._slopes:
+            self._slopes[model] = score_within_sites(self.predictions(model), self.slope_metric)
+        return self._slopes[model]
+
+    @cached_property
+    def by_real_site(self) -> dict[str, Scores]:
+        predictions, natural = self.predictions(), self.group.settings["partition"] == "natural"
+        sites, sizes = np.unique(np.asarray(self._tested[0].sites), return_counts=True)
+        by_site = {}
+        for site in sites[sizes >= FEWEST_IN_SITE]:
+            at_site = {key: rows.take(rows.sites == site) for key, rows in predictions.items()}
+            name = self.group.summary["client_names"][site] if natural else f"site {site}"
+            tested = {key: rows for key, rows in at_site.items() if len(rows.labels)}
+            by_site[name] = model_scores(tested, (), few_rows=True)
+        return by_site
+
+    def joined_and_alone(self) -> tuple[Score, Score]:
+        joined, alone = {}, {}
+        for tested in self._tested:
+            federated = tested.predictions(FEDERATED)
+            for key, (rows, clients) in tested.predictions(LOCAL_ONLY).items():
+                all_rows, all_clients = federated[key]
+                alone[key] = replace(rows, sites=clients)
+                joined[key] = replace(all_rows, sites=all_clients).take(np.isin(all_clients, clients))
+        return score_within_sites(joined, self.main_metric), score_within_sites(alone, self.main_metric)
 
     @cached_property
     def sites(self) -> list[Part]:
@@ -314,6 +408,67 @@ class ScoredAtSites(Scored):
     def guessed_for(self, metric: Metric) -> str:
         return "all rows" if self._binary or metric is RMSE else "each site"
 
+    @property
+    def has_sites(self) -> bool:
+        return self.group.owner is None
+
+    def against_guess_within_sites(self) -> Scores:
+        return mean_over_sites([site.sent for site in self._real_sites if site.sent])
+
+    def slope_within_sites(self, model: ModelId) -> Score:
+        if self._bins.empty:
+            return self.against_guess_within_sites()[self.slope_metric]
+        return score_within_sites(self.predictions(), SLOPE)
+
+
+class ScoredPrivately(Scored):
+    """The scores that follow from real sites' noised sums. No score of a site's own model leaves it."""
+
+    @property
+    def _private(self) -> PrivateScores:
+        assert self.private
+        return self.private
+
+    def has(self, model: ModelId) -> bool:
+        return model == FEDERATED and bool(self._private.overall)
+
+    def _score(self, model: ModelId) -> Scores:
+        return self._private.overall if model == FEDERATED else Scores()
+
+    def predictions(self, model: ModelId = FEDERATED) -> dict[Training, Predictions]:
+        return {}
+
+    def has_predictions(self, model: ModelId) -> bool:
+        return False
+
+    @cached_property
+    def sites(self) -> list[Part]:
+        names = self.group.summary["client_names"]
+        parts = [self._private.part(names[client], client) for client in self._private.clients]
+        return sorted(parts, key=lambda site: -site.rows)
+
+    @property
+    def has_sites(self) -> bool:
+        return True
+
+    def against_guess_within_sites(self) -> Scores:
+        return self._private.within_sites
+
+    def slope_within_sites(self, model: ModelId) -> Score:
+        """Average the sites' slopes, if those that have one hold most of the rows."""
+        slope = self._private.within_sites[self.slope_metric]
+        return (
+            slope if 2 * slope.units > sum(site.rows for site in self.sites) else Scores()[self.slope_metric]
+        )
+
+    @cached_property
+    def main_metric(self) -> Metric:
+        """The usual metric, or the task's plain one where the sums do not give that."""
+        usual = super().main_metric
+        if usual in self.scores():
+            return usual
+        return AUROC if len(self.group.classes) == 2 else plain_metric(self.group)
+
 
 def _risk_bins(run: Run) -> pd.DataFrame:
     """Read the sites' counts in bins of risk."""
@@ -334,9 +489,13 @@ Scoreboard = dict[Group, Scored]
 def scoreboard(runs: Sequence[Run]) -> Scoreboard:
     """Group the runs, and give each group its scores."""
     groups = group_runs(runs)
-    return {
-        group: (ScoredAtSites if group.at_sites else ScoredFromRows)(group, len(groups)) for group in groups
-    }
+    return {group: _scored(group, len(groups)) for group in groups}
+
+
+def _scored(group: Group, settings: int) -> Scored:
+    if not group.at_sites:
+        return ScoredFromRows(group, settings)
+    return (ScoredPrivately if "private_scores" in group.summary else ScoredAtSites)(group, settings)
 
 
 def compared_metrics(groups: Iterable[Group]) -> list[Metric]:

@@ -8,6 +8,10 @@ from fedsim.report.runs.groups import Group
 
 def score_intervals(groups: Sequence[Group]) -> str:
     """Say what the intervals of these groups' scores cover."""
+    if groups[0].at_sites and "private_scores" in groups[0].summary:
+        return (
+            "Intervals are 95%. They hold the noise in the scores, and leave out the randomness of training."
+        )
     if groups[0].at_sites:
         return "Intervals are 95%, and leave out the randomness of training."
     kinds = {

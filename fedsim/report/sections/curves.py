@@ -190,21 +190,21 @@ def _draw_risk_curves(canvas: Canvas, curves: Sequence[Curve], board: Scoreboard
                 calibration, predicted, observed, marker="o", markersize=2.5, linewidth=0.9, **look
             )
             most = max(most, *predicted, *(estimate.high for estimate in observed))
-    ranking.plot([0, 1], [0, 1], color=style.GREY, linestyle=":", linewidth=1)
-    ranking.set(
-        title="ROC",
-        xlabel="false-positive rate",
-        ylabel="true-positive rate",
-        xlim=(-0.02, 1),
-        ylim=(0, 1.02),
-    )
+    roc_axes(ranking)
     style.risk_axes(calibration, most or 1, share < RARE)
     calibration.set(title="Calibration", xlabel="predicted risk", ylabel="observed")
-    _decision_axes(decision, thresholds, share)
+    decision_axes(decision, thresholds, share)
     style.legend_below(canvas)
 
 
-def _decision_axes(axes: Axes, thresholds: np.ndarray, share: float) -> None:
+def roc_axes(axes: Axes) -> None:
+    """Label a ROC curve, and add the diagonal of guessing."""
+    axes.plot([0, 1], [0, 1], color=style.GREY, linestyle=":", linewidth=1)
+    axes.set(title="ROC", xlabel="false-positive rate", ylabel="true-positive rate")
+    axes.set(xlim=(-0.02, 1), ylim=(0, 1.02))
+
+
+def decision_axes(axes: Axes, thresholds: np.ndarray, share: float) -> None:
     """Label a decision curve, and add acting on all rows and on none."""
     everyone = share - (1 - share) * thresholds / (1 - thresholds)
     axes.plot(thresholds, everyone, color=style.GREY, linestyle="-.", linewidth=1, label="act on all")

@@ -265,9 +265,10 @@ def released_section(groups: Sequence[Group]) -> Section:
     blocks: list[Block] = [Text("What left each site:", tuple(group.summary["released"]))]
     if group.owner is None:
         records = counted_records(group)
+        kept = "sent with noise" if "private_scores" in group.summary else "stayed at the site"
         rows = [
             {"site": site["name"], records: site["rows"], f"test {records}": site["tested"]}
-            | {"scores": "stayed at the site" if site["withheld"] else "sent"}
+            | {"scores": kept if site["withheld"] else "sent"}
             for site in group.summary["sites"]
         ]
         blocks.append(tabulate("sites", "The sites.", rows))

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
+from fedsim.analyses.scores.bootstrap import guessing_metrics
 from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIVE, Part
 from fedsim.analyses.scores.score import Score
 from fedsim.privacy.statement import epsilon_text
@@ -19,6 +20,7 @@ from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, Text, signed, tabulate
 from fedsim.report.runs.groups import Group
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
+from fedsim.report.sections.captions import score_intervals
 from fedsim.report.sections.curves import RARE
 from fedsim.report.words import MODELS, about, interval
 from fedsim.stats.intervals import proportion
@@ -138,15 +140,16 @@ def client_scores(group: Group, sites: Sequence[Part], collapsed: bool) -> Table
             "client": site.name,
             "model": MODELS.get(model, model.label),
             **{
-                metric.label: score.value if metric is OBSERVED else _shown(score)
+                metric.label: score.value if metric is OBSERVED and not group.noisy else _shown(score)
                 for metric, score in scores.items()
-                if group.has_risks or not metric.two_classes
+                if (group.has_risks or not metric.two_classes) and metric not in guessing_metrics()
             },
         }
         for site in sites
         for model, scores in site.scores.items()
     ]
-    caption = f"each client's scores. {_METHOD} A dash marks a score that the client's rows leave undefined."
+    method = score_intervals([group]) if group.at_sites else _METHOD
+    caption = f"each client's scores. {method} A dash marks a score that the client's rows leave undefined."
     if two:
         caption += (
             f" The positive class is “{group.classes[1]}”, from a probability of "
@@ -154,6 +157,7 @@ def client_scores(group: Group, sites: Sequence[Part], collapsed: bool) -> Table
         )
     if hidden := [site.who for site in sites if not site.scores]:
         caption += f" Too few rows to show: {listed(hidden)}."
+    rows = rows or [{"client": site.name, "caution": site.too_few} for site in sites]
     return tabulate(file_name("client_scores", group.label), about(group.label, caption), rows, collapsed)
 
 

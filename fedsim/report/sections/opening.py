@@ -123,7 +123,7 @@ def _hubs_lead(group: Group) -> str:
         f"({sum(site['rows'] for site in sites):,} {counted_records(group)}, {group.outcome}), with "
         f"{_folds([group])}. This page is made from what the sites sent."
     )
-    if any(not site["withheld"] for site in sites):
+    if "private_scores" in group.summary or any(not site["withheld"] for site in sites):
         text += " Brackets hold 95% intervals; a verdict on one of many sites allows for their number."
     if group.noisy:
         text += f"{_EPSILON}."

@@ -23,6 +23,7 @@ from fedsim.report.render.blocks import (
 from fedsim.report.runs.groups import Group, labels
 from fedsim.report.runs.scores import Scoreboard, Scored, compared_metrics, tabled_metrics
 from fedsim.report.runs.series import by_data
+from fedsim.report.sections import private_scores
 from fedsim.report.sections.captions import score_intervals
 from fedsim.report.sections.curves import Curve, curves_figure, risk_figures, rounds_table
 from fedsim.report.sections.joining import client_scores
@@ -65,6 +66,10 @@ _SCORES_STAY = (
     "sites: each owner has a report of how well the model does on their own patients, and whether joining "
     "paid. To see scores over all rows, simulate the study, or run it without noise."
 )
+_TOO_NOISY = (
+    "This page has no scores: the sites' test rows are too few for the noise at this ε. Each owner has a "
+    "report of how well the model does on their own patients. A simulation shows which ε would give scores."
+)
 _OVERALL = {
     "two classes": (
         "AUROC, AUPRC, the slope and the curves come from the sites' counts by outcome and predicted risk, "
@@ -85,8 +90,11 @@ def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
     """Build the section on scores. Another section draws the curves of the groups `shown_elsewhere`."""
     groups, first = list(board), next(iter(board.values()))
     if not first.has(FEDERATED):
-        return Section("Scores", [_SCORES_STAY] if first.group.noisy else [], upfront=True)
+        why = _TOO_NOISY if first.private else _SCORES_STAY
+        return Section("Scores", [why] if first.group.noisy else [], upfront=True)
     metrics, leading = tabled_metrics(groups), compared_metrics(groups)
+    if first.group.at_sites and first.private:
+        metrics = [metric for metric in metrics if metric in first.scores()]
     # What findings go by comes first.
     ranked = sorted((metric for metric in metrics if metric.guess), key=lambda metric: metric not in leading)
     blocks: list[Block] = [
@@ -118,6 +126,8 @@ def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
         blocks += _learning_curves(rest, board)
         named = [(group.label, group) for group in rest]
         blocks.append(rounds_table("scores_over_rounds", "The federated model over rounds.", named, board))
+    if first.group.at_sites:
+        blocks += private_scores.curves(first)
     if first.group.at_sites and not first.has(LOCAL_ONLY):  # Or else the section on joining has them.
         blocks.append(client_scores(first.group, first.sites, collapsed=False))
     return Section("Scores", [], blocks, questions=("useful", "calibration", "federated_vs_central"))
@@ -128,6 +138,11 @@ def _opening(scored: Scored) -> str:
     group = scored.group
     if not group.at_sites:
         return _OPENING
+    if scored.private:
+        return (
+            "Each site ran the federated model on test rows that it did not train on. "
+            f"{private_scores.method(scored)} Whether joining paid, only a site's own report can say."
+        )
     sites = [site for site in scored.sites if site.scores]
     rows = f"{sum(site.rows for site in sites):,} test rows of {listed([site.who for site in sites], 12)}"
     if group.owner is not None:

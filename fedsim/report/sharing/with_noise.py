@@ -27,7 +27,7 @@ _WITHHELD = [
     "assignments.parquet",
 ]
 _NOTES = [
-    "All scores, learning curves and verdicts, the explanations without noise, and any audit: they are "
+    "The exact scores, learning curves and verdicts, the explanations without noise, and any audit: they are "
     "computed from the rows without noise.",
     "The central model's and the clients' own results: those models are not private.",
     "The models of all folds but the first: each spends ε again.",
@@ -36,6 +36,10 @@ _NOTES = [
     "horizon that the settings do not give: they come from the rows without noise.",
     "The rows, the weights, the file's path, the data's checksums and the run's id.",
 ]
+_PRIVATE_TABLES = {
+    "private_scores": "client metric estimate low high records",
+    "private_importance": "feature importance low high noise_sd",
+}
 _WEAK_ABOVE = 10
 _OBSERVERS = {
     "local": "It holds against the server, the other clients and anyone who reads this copy.",
@@ -76,8 +80,8 @@ def copy_contents(run: Run) -> Contents:
     privacy |= {"statement": _statement(privacy), "not_covered": list(_not_covered(run))}
     headline = (
         "This run has differential privacy, so this copy holds only the settings and the table's layout, "
-        "which are taken as public, and what ε covers: any coefficients or noised importances of one private "
-        "model. It has no scores, since those have no noise and would tell of the test rows."
+        "which are taken as public, and what ε covers: any coefficients, noised scores or noised importances "
+        "of one private model. It has no exact scores, since those would tell of the test rows."
     )
     contents = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
     _add_estimates(contents, run, classes)
@@ -186,6 +190,10 @@ def _add_estimates(contents: Contents, run: Run, classes: set[int]) -> None:
                 f"The coefficients of {listed([repr(column) for column in unlisted])}, and the intercept: a "
                 "category's name is public only if dataset.bounds lists it."
             )
+    if len(run.summary.get("private_scores", ())) == 1:  # Each further fold spends ε again.
+        for name, columns in _PRIVATE_TABLES.items():
+            if (released := run.table(name)) is not None:
+                contents.tables[f"{name}.csv"] = only_columns(released, columns.split())
     explain = run.summary["settings"]["explain"]
     if explain and explain["private_importance"] and (stored := run.table("importance")) is not None:
         noised = stored[(stored["source"] == "private") & (stored["fold"] == 0)]

@@ -324,7 +324,8 @@ def _add_overall_and_clients(
     group, names = scored.group, scored.group.summary["client_names"]
     by_name = {site.name: site for site in scored.sites}
     clients = {int(client): by_name[names[client]] for client in shown}
-    subjects = {None, *(site.name for site in clients.values())}
+    scored.quotable = {site.name for site in clients.values()}
+    subjects = {None, *scored.quotable}
     for answered in answers({group: scored}, [question for question in QUESTIONS if question.name in _ASKED]):
         if conclusions := [
             conclusion for conclusion in answered.conclusions if conclusion.subject in subjects

@@ -71,7 +71,7 @@ def rehearse(words: list[str], sites: Path | None, wait: float) -> str:
         rehearsal.rehearse(files, experiment, keys, words, wait, sites_folder), experiment.report
     )
     if experiment.privacy.noisy and not sites_folder:
-        notice("Note: Under an ε the scores stay at the sites. To see their reports, add --sites FOLDER.")
+        notice("Note: Under an ε exact scores stay at the sites. To see their reports, add --sites FOLDER.")
     return closing
 
 

@@ -41,6 +41,8 @@ class SiteScores(Analysis):
         joined, scored = (dict(enumerate(clients.ask(query))) for query in (Join(), Scores()))
         sites = tables.site_facts(design.dataset.site_names, joined, scored)
         by_file = tables.score_tables(design, sites, scored)
+        if "private_scores.csv" in results.tables:
+            by_file = tables.with_private_scores(by_file, *results.tables["private_scores.csv"])
         if design.experiment.explain and not all(site["withheld"] for site in sites):
             by_file |= tables.explanation_tables(self._explanations(design.experiment.explain.background))
         results.tables |= {file: [table] for file, table in by_file.items() if len(table)}

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from fedsim.clients.magnitudes import Magnitudes
 from fedsim.clients.protocol import Clients
 from fedsim.clients.query import Scope
@@ -96,6 +98,9 @@ class RealSites(Consortium):
 
     def clients(self, design: Design, fold: Fold, engine: Engine) -> Clients:
         return SiteClients(self._sites, design, fold)
+
+    def test_records(self, fold: Fold) -> np.ndarray:
+        return np.asarray([site["rows"] for site in self._joined] - fold.sizes)
 
     def whole_fold(self, design: Design) -> Fold:
         whole, rows = super().whole_fold(design), [site["rows"] for site in self._joined]

@@ -34,8 +34,8 @@ trust = ["local", "secagg"]
 # unless you approve that one study with --allow-small-groups. true allows it in every study.
 allow_small_groups = false
 
-# Whether a study without noise may have scores and summed explanations of the test rows. Under an ε they
-# never leave, whatever this says.
+# Whether a study without noise may have scores and summed explanations of the test rows. Under an ε only
+# noised ones leave, whatever this says.
 exact_scores = true
 
 # What all studies with noise may spend together, for one row or group, for as long as this folder is kept.
