@@ -31,7 +31,7 @@ POLICY = 'trust = ["local", "secagg", "none"]\nallow_small_groups = true\n'
 
 class Studied(NamedTuple):
     seconds: float
-    exchanges: int
+    requests: int
     hub_megabytes: float
     site_megabytes: float
 
@@ -84,16 +84,16 @@ def study(settings, delay=0.0, rate=float("inf")):
             process.stderr.readline()  # It is waiting for the hub.
         words = [folder / "study.json", "--folder", folder / "fedsim-hub", f"output={folder / 'outputs'}"]
         hub = python("-m", "fedsim.hub", "run", *words)
-        exchanges = (sites[0] / "log.jsonl").read_text().count("\n")
-        return Studied(hub.seconds, exchanges, hub.megabytes, max(map(peak_megabytes, processes)))
+        requests = (sites[0] / "log.jsonl").read_text().count("\n")
+        return Studied(hub.seconds, requests, hub.megabytes, max(map(peak_megabytes, processes)))
 
 
 def studies():
-    yield "The heart study, with", "Exchanges", "Seconds on loopback", "50 ms each way and 10 Mbit/s", "Ratio"
+    yield "The heart study, with", "Requests", "Seconds on loopback", "50 ms each way and 10 Mbit/s", "Ratio"
     for settings in ("model=glm", "model=glm privacy.epsilon=3"):
         near, far = study(settings), study(settings, 0.05, TEN_MBIT)
         times = (f"{near.seconds:.1f}", f"{far.seconds:.1f}", f"{far.seconds / near.seconds:.2f}")
-        yield f"`{settings}`", str(near.exchanges), *times
+        yield f"`{settings}`", str(near.requests), *times
 
 
 def memory():

@@ -41,17 +41,28 @@ def seeded_globals(source: np.random.Generator) -> Iterator[None]:
     The globals are shared between threads: only one thread may be inside at a time.
     """
     seed = int(source.integers(2**32))
-    with lock_kept(), ExitStack() as restore:
+    with lock_kept(), globals_restored():
+        for device in _gpu_generators():
+            device.manual_seed(seed)
+        reseed_globals(seed)
+        yield
+
+
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    """Put the global generators of `random`, NumPy and torch back after the block."""
+    with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         if torch := sys.modules.get("torch"):
-            devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-            for torch_generator in (torch.default_generator, *devices):
+            for torch_generator in (torch.default_generator, *_gpu_generators()):
                 restore.callback(torch_generator.set_state, torch_generator.get_state())
-            for device in devices:
-                device.manual_seed(seed)
-        reseed_globals(seed)
         yield
+
+
+def _gpu_generators() -> tuple:
+    torch = sys.modules.get("torch")
+    return tuple(torch.cuda.default_generators) if torch and torch.cuda.is_initialized() else ()
 
 
 def reseed_globals(seed: int) -> None:

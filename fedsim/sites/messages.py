@@ -1,11 +1,14 @@
 """What a hub asks and what a site answers: records of arrays and plain values, from which no code is run."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from fedsim.errors import FedsimError
 from fedsim.store.records import storable
+
+_LENGTH_BYTES = 8
 
 
 class Code(StrEnum):
@@ -92,3 +95,17 @@ class SiteRequest:
 class SiteReply:
     answer: Any = None
     code: str | None = None
+
+
+def bundle(messages: Iterable[bytes]) -> bytes:
+    """Join the requests, or the replies, that cross the link together. Each follows its length."""
+    return b"".join(part for message in messages for part in (len(message).to_bytes(_LENGTH_BYTES), message))
+
+
+def unbundle(content: bytes) -> Iterator[bytes]:
+    """Split what `bundle` has joined."""
+    end = 0
+    while end < len(content):
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(content[end:start])
+        yield content[start:end]

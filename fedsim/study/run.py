@@ -1,6 +1,7 @@
 """The pipeline of a study, from the user's file to the stored tables and the report."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -126,16 +127,15 @@ def _train_and_analyse(
     """Prepare, train, store and analyse each fold, and return the analyses' results."""
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
     from fedsim.study.outputs import write_model
-    from fedsim.training.prepare import prepare_fold
     from fedsim.training.train import train_models, train_personal
 
     results = Results()
     analyses = [analysis(design, workspace, results) for analysis in analyses_for(design)]
     with bar("Folds", len(design.folds)) as advance:
-        for fold in design.folds:
-            clients = workspace.consortium.clients(design, fold, workspace.engine)
-            encodings = prepare_fold(design, fold, clients)
-            trainings = train_models(encodings, workspace, listener)
+        train = partial(train_models, workspace=workspace, listener=listener)
+        for fold, clients, encodings, trainings in workspace.consortium.train_folds(
+            design, workspace.engine, train
+        ):
             personal = train_personal(encodings[FEDERATED], trainings[FEDERATED][0], workspace)
             encodings = {**encodings, **dict.fromkeys(personal, encodings[FEDERATED])}
             trainings = {**trainings, **{model: [training] for model, training in personal.items()}}

@@ -1,8 +1,9 @@
 """Where a study's work runs and is kept, and how it reaches its clients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,9 +13,13 @@ from fedsim.federation.flower.simulation import Simulation
 from fedsim.store.checksums import Stamps
 from fedsim.store.jobs import Jobs
 from fedsim.training.design import Design, Fold, whole_fold
+from fedsim.training.encode import Encodings
 from fedsim.training.federate import Federation
+from fedsim.training.prepare import prepare_fold
 from fedsim.training.simulated import SimulatedClients
 from fedsim.types import TEST, TRAIN, VALIDATION, Rows
+
+Trained = TypeVar("Trained")
 
 
 class Consortium:
@@ -35,6 +40,15 @@ class Consortium:
         return np.array(
             [len(rows if fold.groups is None else np.unique(fold.groups[rows])) for rows in tested]
         )
+
+    def train_folds(
+        self, design: Design, engine: Engine, train: Callable[[Encodings], Trained]
+    ) -> Iterator[tuple[Fold, Clients, Encodings, Trained]]:
+        """Prepare and `train` each fold, and yield it with its clients, encodings and trainings."""
+        for fold in design.folds:
+            clients = self.clients(design, fold, engine)
+            encodings = prepare_fold(design, fold, clients)
+            yield fold, clients, encodings, train(encodings)
 
     def whole_fold(self, design: Design) -> Fold:
         """Give the fold in which every row trains."""

@@ -28,6 +28,7 @@ from fedsim.sites.hub.study import checked_study, run_at_sites
 from fedsim.sites.keys import new_key, public_text
 from fedsim.sites.link.limits import Limits
 from fedsim.sites.link.site_end import SiteEnd
+from fedsim.sites.messages import bundle, unbundle
 from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.answers import Respondent, approve, open_site
 from fedsim.sites.site.folder import SiteFolder
@@ -85,6 +86,7 @@ class Consortium:
     frames: dict
     folders: dict = field(default_factory=dict)
     heard: list = field(default_factory=list)
+    round_trips: int = 0
 
     def __post_init__(self):
         self.hub = HubFolder.create(self.root / "hub", "127.0.0.1", 0)
@@ -131,10 +133,17 @@ class Consortium:
                 with closing(folders[site].ledger()) as ledger:
                     return Respondent(folders[site], ledger).answer(request)
 
-            def carry(requests, waiting):
-                replies = {site: answer(site, request) for site, request in requests.items()}
-                self.heard += [(site, requests[site], replies[site]) for site in requests]
-                return replies
+            def carry(bundles, waiting):
+                self.round_trips += 1
+                heard = [
+                    (site, request, answer(site, request))
+                    for site, content in bundles.items()
+                    for request in unbundle(content)
+                ]
+                self.heard += heard
+                return {
+                    site: bundle(reply for sender, _, reply in heard if sender == site) for site in bundles
+                }
 
             yield Sites(study_file, carry, 60, sent)
 

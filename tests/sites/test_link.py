@@ -23,6 +23,7 @@ from fedsim.sites.hub.command import main as hub
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.keys import read_key
 from fedsim.sites.link.site_end import SiteEnd
+from fedsim.sites.messages import unbundle
 from fedsim.sites.site.answers import Respondent
 from fedsim.sites.site.command import main as site
 from fedsim.sites.site.folder import SiteFolder
@@ -116,7 +117,7 @@ def test_a_killed_site_and_then_a_killed_hub_end_with_the_undisturbed_result(
 
             def answer(content):
                 with computing:
-                    reply, request = respondent.answer(content), from_bytes(content)
+                    reply, request = respondent.answer_bundle(content), from_bytes(next(unbundle(content)))
                 if request.step == "train":
                     after_round(request.place[0])
                 return reply

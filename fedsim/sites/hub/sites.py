@@ -11,12 +11,14 @@ from fedsim.clients.protocol import Clients, Terms
 from fedsim.clients.query import Query, Released, SumQuery
 from fedsim.errors import LinkError
 from fedsim.federation.flower.masked_sums import unmasked
+from fedsim.runtime.batching import call_batched, is_batching
 from fedsim.runtime.progress import notice
+from fedsim.runtime.seeds import globals_restored
 from fedsim.sites.design import preparation_of
 from fedsim.sites.hub.comparing import compare_histograms, is_compared
 from fedsim.sites.hub.replay import SentRequests
 from fedsim.sites.link.relay import RelayEngine
-from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest
+from fedsim.sites.messages import MEANINGS, Code, FlowerMessage, SiteReply, SiteRequest, bundle, unbundle
 from fedsim.sites.study_file import StudyFile
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.training.design import Design, Fold
@@ -25,7 +27,7 @@ from fedsim.wording import listed
 
 Waiting = Callable[[list[int], float], None]
 Carrier = Callable[[Mapping[int, bytes], Waiting], Mapping[int, bytes]]
-"""Takes each site's request there, and its reply back. It tells `Waiting` who is silent, and for how long."""
+"""Takes each site's requests there, and its replies back. It tells `Waiting` who is silent, and how long."""
 _NOTICE_AFTER_SECONDS = 10
 
 
@@ -33,7 +35,7 @@ class Sites:
     """Sends requests to a study's sites, and collects their answers.
 
     `wait` is how many seconds a site may be silent, as when it computes. A hub that can resume stores what
-    it has `sent`.
+    it has `sent`. Within `map_batched`, the callers' requests share their round trips.
     """
 
     def __init__(
@@ -60,11 +62,15 @@ class Sites:
 
     def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
         """Send each site its request and return the answers. Raises `LinkError` if any site refuses."""
-        names, self._last_silent = self.study_file.sites, []
+        names = self.study_file.sites
         requests: Mapping[int, bytes] = {site: to_bytes(request) for site, request in asked.items()}
         if self._sent:
             requests = self._sent.as_first_sent(asked[min(asked)], requests)
-        received = self._carry(requests, self._waiting)
+        if is_batching():
+            with globals_restored():  # The other callers seed them meanwhile.
+                received = call_batched(self._exchange, requests)
+        else:
+            [received] = self._exchange([requests])
         replies: dict[int, SiteReply] = {site: from_bytes(received[site]) for site in asked}
         if refused := [
             f"{names[site]} refused: {_meaning(reply.code)}." for site, reply in replies.items() if reply.code
@@ -74,6 +80,14 @@ class Sites:
                 "command again to resume."
             )
         return {site: reply.answer for site, reply in replies.items()}
+
+    def _exchange(self, batch: list[Mapping[int, bytes]]) -> list[dict[int, bytes]]:
+        """Carry several callers' requests in one round trip, and return each caller's replies by site."""
+        self._last_silent = []
+        sites = sorted({site for requests in batch for site in requests})
+        bundles = {site: bundle(requests[site] for requests in batch if site in requests) for site in sites}
+        replies = {site: unbundle(content) for site, content in self._carry(bundles, self._waiting).items()}
+        return [{site: next(replies[site]) for site in requests} for requests in batch]
 
     def _waiting(self, silent: list[int], seconds: float) -> None:
         """Say which sites are silent, and give up once the time limit has passed."""

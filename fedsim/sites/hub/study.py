@@ -1,5 +1,6 @@
 """A study at real sites: the checks of its study file, and the sites as the clients of `run_study`."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.simulation import Simulation
+from fedsim.runtime.batching import map_batched
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.resolve import Resolved
@@ -39,10 +41,14 @@ from fedsim.study.lifecycle import Study
 from fedsim.study.run import run_study
 from fedsim.study.validate_parts import blank_histograms, check_federation, design_warnings
 from fedsim.training.design import Design, Fold
-from fedsim.training.encode import EncodedFold
+from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import Federation
-from fedsim.training.workspace import Consortium
+from fedsim.training.prepare import prepare_fold
+from fedsim.training.workspace import Consortium, Trained
+from fedsim.types import FEDERATED
 from fedsim.wording import listed
+
+_VALUES_IN_STEP, _SUMS_BY_INPUT = 10_000_000, 10_000
 
 
 def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -> Study:
@@ -76,7 +82,7 @@ def _design_for(resolved: Resolved, dataset: Dataset, sizes: Iterable[Sequence[i
 
 
 def run_at_sites(study: Study, connect: Callable[[], AbstractContextManager[Sites]]) -> None:
-    """Run a study at its sites. A resumed hub asks again for what it has not stored, and they repeat it."""
+    """Run a study at its sites. A resumed hub asks again for what it has not finished, and they repeat it."""
     run_study(study, RealSites(connect))
 
 
@@ -102,6 +108,21 @@ class RealSites(Consortium):
     def test_records(self, fold: Fold) -> np.ndarray:
         return np.asarray([site["rows"] for site in self._joined] - fold.sizes)
 
+    def train_folds(
+        self, design: Design, engine: Engine, train: Callable[[Encodings], Trained]
+    ) -> Iterator[tuple[Fold, Clients, Encodings, Trained]]:
+        """Prepare all folds in step, and train small ones in step too, so that they share their round trips.
+
+        A site's masks depend on the encodings and models that it has been given to keep. With one stage after
+        the other, every site has the same ones at each sum, also when the hub resumes.
+        """
+        folds = design.folds
+        clients = [self.clients(design, fold, engine) for fold in folds]
+        encodings = map_batched(lambda fold: prepare_fold(design, fold, clients[fold.index]), folds)
+        in_step = len(folds) > 1 and _is_small(encodings[0][FEDERATED])
+        trainings = map_batched(train, encodings) if in_step else map(train, encodings)
+        return zip(folds, clients, encodings, trainings, strict=True)
+
     def whole_fold(self, design: Design) -> Fold:
         whole, rows = super().whole_fold(design), [site["rows"] for site in self._joined]
         return DeclaredFold(whole.index, whole.splits, whole.owners, whole.cohorts, declared=rows)
@@ -113,6 +134,16 @@ class RealSites(Consortium):
         self._sites.ask(KeepEncoding(preparation_of(federation.encoded)), fold)
         server = replace(federation.server, pairwise_masks=True)
         return Simulation(self._sites.engine(fold), (), federation.strategy, server, hooks), None
+
+
+def _is_small(encoded: EncodedFold) -> bool:
+    """Return whether a site can hold the rows and the reply of every fold at once."""
+    design, inputs = encoded.design, math.prod(encoded.encoder.input_shape)
+    start = encoded.start(encoded.model, design.experiment.seed, warm=False)
+    weights = sum(array.size for array in start.values())
+    # A Hessian is the square of the weights, and the histograms of a tree's level grow with the inputs.
+    reply = max(weights**2, inputs * _SUMS_BY_INPUT) if encoded.model.trains_on_sums else weights
+    return len(design.folds) * (int(encoded.fold.sizes.max()) * inputs + reply) <= _VALUES_IN_STEP
 
 
 def _with_their_rosters(design: Design, study_file: StudyFile, joined: Sequence[dict[str, Any]]) -> Design:

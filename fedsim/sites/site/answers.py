@@ -17,7 +17,7 @@ from fedsim.privacy.steps import BudgetSpent
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.sites.keys import read_key
-from fedsim.sites.messages import Code, Refusal, SiteReply, SiteRequest
+from fedsim.sites.messages import Code, Refusal, SiteReply, SiteRequest, bundle, unbundle
 from fedsim.sites.roster import shared_secrets
 from fedsim.sites.site.consent import NO_ROSTER, consent_to
 from fedsim.sites.site.folder import SiteFolder
@@ -72,6 +72,10 @@ class Respondent:
     def __init__(self, folder: SiteFolder, ledger: Ledger) -> None:
         self._folder, self._ledger = folder, ledger
         self._open: tuple[Any, Steps] | None = None
+
+    def answer_bundle(self, content: bytes) -> bytes:
+        """Answer the requests that came together, in their order."""
+        return bundle(map(self.answer, unbundle(content)))
 
     def answer(self, content: bytes) -> bytes:
         """Answer one request of the hub's, and log the reply before returning it.

@@ -13,4 +13,4 @@ from fedsim.study.source import fedsim_digest
 
 def serve_site(folder: SiteFolder, hub: Invitation, stop: threading.Event) -> None:
     with open_site(folder) as site:
-        SiteEnd(hub, read_key(folder.key_file), fedsim_digest()).serve(site.answer, notice, stop)
+        SiteEnd(hub, read_key(folder.key_file), fedsim_digest()).serve(site.answer_bundle, notice, stop)

@@ -152,7 +152,7 @@ class Steps:
             federation = Federation(encoded, model, encoded.start(model, seed), design.plan, seed)
             [rows] = encoded.rows([fold.positions(TRAIN)], model)
             site_data = LocalData(client, fold.index, self._secret, rows, rows[:0], fold.records(client))
-            self._training = {fold.index: TrainingNode(federation.client(site_data))}
+            self._training[fold.index] = TrainingNode(federation.client(site_data))
         node, key, server_round = self._training[fold.index], f"client {fold.index} train", request.place[0]
         if self.review.study_file.masked:
             cohort, noise = fold.cohorts.asked(server_round), design.plan.multiplier
@@ -182,6 +182,7 @@ class Steps:
 
     def keep_model(self, weights: ArrayDict) -> None:
         self.kept[f"model {self._fold.index}"] = weights
+        self._training.pop(self._fold.index, None)  # It holds the fold's encoded rows.
 
     @cached_property
     def _federated_models(self) -> list[Trained]:

@@ -1,4 +1,4 @@
-"""A hub that resumes with other arithmetic sends the requests that it stored, and spends nothing more."""
+"""A hub's requests: folds share their round trips, and a resumed hub sends what it has stored."""
 
 from contextlib import closing
 
@@ -9,9 +9,12 @@ from fedsim.errors import LinkError
 from fedsim.federation.flower.simulation import Simulation
 from fedsim.sites.hub import sites as hub_sites
 from fedsim.sites.hub.replay import SentRequests, equal_but_for_rounding
+from fedsim.sites.hub.study import RealSites
 from fedsim.sites.messages import SiteRequest
 from fedsim.sites.queries import KeepModel
+from fedsim.sites.site.answers import Respondent
 from fedsim.store.records import from_bytes, read_weights, to_bytes
+from fedsim.training.workspace import Consortium
 
 STUDIES = {
     "private GLM": ["model=glm", "rounds=4", "privacy.epsilon=3", "privacy.trust=secagg"],
@@ -78,6 +81,45 @@ def test_a_hub_with_other_last_digits_finishes_and_spends_nothing_more(
     kept = from_bytes(first[-1][1]).query.weights
     for name, array in read_weights(run.folder / "models" / "fold0-MF.safetensors").items():
         np.testing.assert_allclose(array, kept[name], rtol=1e-4, atol=1e-6)
+
+
+def test_masked_folds_in_step_resume_after_a_round_trip_that_reached_one_site(
+    consortium, hospitals, keys, monkeypatch
+):
+    sites, answer = consortium(hospitals((200, 150))), Respondent.answer
+    words = ["model=mlp", "folds=3", "rounds=3", "privacy.epsilon=3", "privacy.trust=secagg"]
+    study_file = sites.approved(*keys("ill"), *words, "explain=none", "alone=false")
+
+    def break_at_south(respondent, content):
+        request = from_bytes(content)
+        if respondent._folder == sites.folders["south"] and (request.fold, request.place) == (1, [2, 1]):
+            raise KeyboardInterrupt
+        return answer(respondent, content)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("fedsim.federation.loop.CHECKPOINT_SECONDS", 0)
+        patch.setattr(Respondent, "answer", break_at_south)
+        sites.carry_out(study_file, sent=SentRequests(sites.root / "requests"))
+    next((sites.root / "out").glob("*/*/checkpoint-*fold2*")).unlink()  # So the folds are now out of step.
+    run = sites.carry_out(study_file, sent=SentRequests(sites.root / "requests"))
+    assert run.summary["status"] == "complete"
+
+
+@pytest.mark.parametrize("words", [["model=glm"], ["model=mlp", "rounds=6", "participation=0.7"]])
+def test_folds_in_step_take_fewer_round_trips_for_the_same_requests(consortium, keys, monkeypatch, words):
+    def carried_out():
+        sites = consortium()
+        sites.run(*keys("ill"), *words, "folds=3", "explain=none", "alone=false")
+        return sites
+
+    in_step = carried_out()
+    monkeypatch.setattr(RealSites, "train_folds", Consortium.train_folds)
+    in_turn = carried_out()
+    assert sorted(in_step.heard) == sorted(in_turn.heard)
+    steps = {
+        (request.step, *request.place) for request in (from_bytes(asked) for _, asked, _ in in_turn.heard)
+    }
+    assert in_step.round_trips <= in_turn.round_trips - 2 * sum(step == "train" for step, *_ in steps) + 2
 
 
 def test_a_request_that_differs_by_more_is_not_sent_and_the_software_is_named(tmp_path, monkeypatch):
