@@ -87,6 +87,7 @@ explain:
   rows: auto
   floors: auto
   seeds: 3
+  faithfulness: auto
   every: null
   mend: false
   private_importance: false

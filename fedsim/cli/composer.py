@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -86,6 +87,8 @@ class Composer:
                 self._restore_choice(tree, group, choices[group])
 
         values = [setting for setting in combination if not self._is_choice(setting)]
+        if any(setting.key.startswith("explain.method.") for setting in values):
+            values = _with_method_as_target(tree, values)
         for setting in sorted(values, key=lambda setting: not _names_target(setting)):
             adds = setting.sign.startswith("+") and setting.key.partition(".")[0] in tree
             if adds or _has(tree, setting.key) or _names_target(setting):
@@ -139,7 +142,7 @@ class Composer:
             hint = suggestion(name, tree[group])
         else:
             hint = suggestion(key, [*tree, *self._groups])
-        if name and group in PLUGIN_GROUPS:
+        if (name and group in PLUGIN_GROUPS) or key.startswith("explain.method."):
             hint += f" To pass a new argument, write +{setting}."
         return f"There is no key '{key}'. {hint}"
 
@@ -184,8 +187,20 @@ def _is_ours(group: str, node: Any) -> bool:
 
 def names_foreign_code(tree: Tree) -> bool:
     nested = any(key.count(".") > 1 and key.endswith("._target_") for key in _keys(tree))
-    callbacks = bool(tree.get("hooks") or tree.get("on_round"))
+    callbacks = bool(tree.get("hooks") or tree.get("on_round") or "." in str(tree["explain"].get("method")))
     return nested or callbacks or not all(_is_ours(group, tree[group]) for group in PLUGIN_GROUPS)
+
+
+def _with_method_as_target(tree: Tree, values: list[Setting]) -> list[Setting]:
+    """Make `explain.method` a group with a `_target_`, so that it can take arguments."""
+    if not isinstance(method := tree["explain"]["method"], dict):
+        tree["explain"]["method"] = {"_target_": method}
+    return [
+        replace(setting, key="explain.method._target_")
+        if setting.key == "explain.method" and isinstance(setting.value, str)
+        else setting
+        for setting in values
+    ]
 
 
 def _names_target(setting: Setting) -> bool:

@@ -32,6 +32,8 @@ def to_experiment(tree: Tree) -> Experiment:
     settings["privacy"] = Privacy(**_checked("privacy.", tree["privacy"], _names(Privacy)))
     explain = _checked("explain.", tree["explain"], ["enabled", *_names(Explain)])
     enabled = flag("explain.enabled", explain.pop("enabled", True))
+    if isinstance(explain.get("method"), dict):
+        explain["method"] = _plugin("explain.method", explain["method"])
     checked = Explain(**explain)
     settings["explain"] = checked if enabled else None
     return Experiment(**settings)

@@ -9,15 +9,25 @@ import numpy as np
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Query, Scope, SumQuery, Takes, When, listed_query
 from fedsim.errors import SettingsError
-from fedsim.explain.attributions import sample
+from fedsim.explain.attributions import UserMethod, sample
 from fedsim.explain.backgrounds import SHARED
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
-from fedsim.explain.settings import Explain
+from fedsim.explain.settings import Explain, built_in_method
 from fedsim.models.family import Model
+from fedsim.settings.parts import callable_part
+from fedsim.settings.plugins import Plugin
 from fedsim.settings.protocols import Hook
 from fedsim.types import ArrayDict, ClientRows, Request
 
+EXPLAINER_INTERFACE = "(model, rows, background, target, generator)"
 _IMPORTANCE_SAMPLES = 16
+
+
+def method_of(settings: Explain) -> str | UserMethod:
+    """Name the built-in method, or build the user's explainer."""
+    return built_in_method(settings) or callable_part(
+        Plugin.of(settings.method), "explainer", EXPLAINER_INTERFACE
+    )
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class LocalShap(Query):
             return {"ids": wanted.ids}
         if background is None:
             background = rows.x[sample(len(rows), settings.background, local.draws("local background"))]
-        explain = self.model.explainer(self.weights, settings.method, settings.samples)
+        explain = self.model.explainer(self.weights, method_of(settings), settings.samples)
         return {"ids": wanted.ids, **vars(explain(wanted, background, draws))}
 
 

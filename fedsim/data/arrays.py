@@ -24,6 +24,7 @@ from fedsim.data.tables.outcome_guards import outcome_questions
 from fedsim.data.tables.outliers import outlier_warnings
 from fedsim.data.tables.site_units import Magnitude, constant_questions
 from fedsim.data.tables.twins import groups_of_copies, twins_question
+from fedsim.data.vocabulary import token_names
 from fedsim.errors import DataError, suggestion
 from fedsim.validation import flag
 
@@ -60,6 +61,9 @@ class Arrays:
     scale : bool, default=True
         False takes rows of any shape, such as colour images or tokens, and hands them to the model as they
         are: integers as integers, and all else as float32. A large `numpy.memmap` is read as it is needed.
+    vocabulary : tokenizer, mapping or sequence of str, default=None
+        For rows of tokens, with `scale=False`: a tokenizer, each token's number, or the tokens in order.
+        Explanations then name them.
 
     Examples
     --------
@@ -83,6 +87,7 @@ class Arrays:
     event: ArrayLike | None = None
     horizon: float | None = None
     scale: bool = True
+    vocabulary: Any = None
     name: ClassVar[str] = "arrays"
 
     def __post_init__(self) -> None:
@@ -92,6 +97,12 @@ class Arrays:
             raise DataError("Arrays with scale=False scales nothing, so only 'y' can have bounds.")
         check_task(self.task, self.event is not None, self.horizon)
         shape = self._values().shape
+        if self.vocabulary is not None and (
+            self.scale or len(shape) != 2 or self._values().dtype.kind not in "iu"
+        ):
+            raise DataError(
+                "Arrays takes a vocabulary only for integers of the shape (rows, tokens), with scale=False."
+            )
         for key in ("y", "sites", "groups", "test", "event"):
             given = getattr(self, key)
             if (given is not None or key == "y") and np.shape(given) != shape[:1]:
@@ -146,6 +157,8 @@ class Arrays:
             names = self._features(x.shape[1]) if x.ndim == 2 else None
             if names is None and self.features is not None:
                 raise DataError("Arrays takes features only where x has the shape (rows, features).")
+            if self.vocabulary is not None:
+                shared["vocabulary"] = token_names(self.vocabulary, lazy.extremes)
             return unscaled_dataset(
                 self.name, lazy, targets, task, names, warnings=as_warnings(doubts), **shared
             )
@@ -187,7 +200,10 @@ class Arrays:
     def _features(self, count: int) -> list[str]:
         """Give the names of the `count` columns of `x`."""
         given = getattr(self.x, "columns", None) if self.features is None else self.features
-        names = [f"x{place}" for place in range(count)] if given is None else [str(name) for name in given]
+        stem = "x" if self.vocabulary is None else "position "
+        names = (
+            [f"{stem}{place}" for place in range(count)] if given is None else [str(name) for name in given]
+        )
         if len(names) != count or len(set(names)) != count:
             raise DataError(f"Arrays needs {count} different names in features, one for each column of x.")
         return names

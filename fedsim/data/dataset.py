@@ -85,6 +85,8 @@ class Dataset:
     """By column, each category's key and how the table mostly spells it."""
     for_new_rows: Mapping[str, Any] = field(default_factory=dict)
     """What a stored run needs to read another file as this one was read."""
+    vocabulary: tuple[str, ...] = ()
+    """Where rows are tokens, each one's name."""
     questions: tuple[Question, ...] = ()
     """Those that `dataset.confirm` leaves open. A study does not start with any."""
     given: Mapping[str, Any] | None = None
@@ -135,7 +137,7 @@ class Dataset:
             self.class_weights,
             self.preparation.to_json(),
         )
-        digest = hashlib.sha256(json.dumps(names).encode())
+        digest = hashlib.sha256(json.dumps((*names, *self.vocabulary)).encode())
         content = self._row_hashes if self.kind == "table" else self.rows
         if isinstance(content, LazyRows):
             content = np.frombuffer(f"{content.digest} {content.augmented}".encode(), np.uint8)

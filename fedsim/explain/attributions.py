@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,9 @@ class Attributions:
 
 Explainer = Callable[[Rows, np.ndarray, np.random.Generator], Attributions]
 """Explains one trained model's outputs at some rows, against a background of model inputs."""
+
+UserMethod = Callable[..., Any]
+"""A user's explainer: (model, rows, background, target, generator) -> values of the rows' shape."""
 
 
 def sample(total: int, size: int | None, generator: np.random.Generator) -> np.ndarray:

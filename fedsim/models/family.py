@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 import numpy as np
 
 from fedsim.errors import SettingsError, TrainingError
-from fedsim.explain.attributions import Explainer
+from fedsim.explain.attributions import Explainer, UserMethod
 from fedsim.models.recipes import Recipe, Situation
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Trainer
@@ -137,7 +137,7 @@ class Model(Protocol):
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
         """Compute the raw outputs, (rows, outputs), for encoded rows."""
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+    def explainer(self, weights: ArrayDict, method: str | UserMethod, samples: int) -> Explainer:
         """Make the function that computes SHAP values at these weights."""
 
     def restored(self, weights: ArrayDict, training: bool = False) -> Any:

@@ -75,6 +75,7 @@ def refuse_idle_keys(experiment: Experiment) -> None:
         raise SettingsError(f"start cannot apply to model={model.name}, {family.why_no_start}. Leave it out.")
     for key in ("method", "samples"):
         if explain and family.has_exact_shap and (value := getattr(explain, key)) != getattr(Explain(), key):
+            value = Plugin.of(value).name if key == "method" else value
             raise SettingsError(
                 f"explain.{key}={value} cannot apply to model={model.name}, whose SHAP values are exact. "
                 f"Leave explain.{key} out."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
-from fedsim.explain.settings import Explain
+from fedsim.explain.settings import Explain, built_in_method
 from fedsim.models.recipes import Recipe, Situation
 from fedsim.models.settings import Optimizer
 from fedsim.partition.flower_datasets import named_clients
@@ -171,10 +171,23 @@ def _fill(
         "hooks": named_hooks(experiment.hooks),
         "optimizer": replace(experiment.optimizer, **_filled(experiment.optimizer, "optimizer.", recipe)),
         "privacy": replace(privacy, **_filled(privacy, "privacy.", recipe)),
-        "explain": explain and replace(explain, **_filled(explain, "explain.", recipe)),
+        "explain": explain and _filled_explain(explain, recipe, notices),
     }
     given = {field.name: getattr(experiment, field.name) for field in fields(Experiment)}
     return ResolvedExperiment(**(given | top_level))
+
+
+def _filled_explain(explain: Explain, recipe: Recipe, notices: list[str]) -> Explain:
+    """Fill in the `explain` keys, and make a Plugin of the user's explainer."""
+    floors = recipe["explain.floors"] if is_auto(explain.floors) else explain.floors
+    recipe = {**recipe, "explain.faithfulness": floors}
+    if explain.method == "integrated_gradients":
+        recipe["explain.samples"] = 50  # One line to integrate along needs far fewer than many.
+    elif not built_in_method(explain):
+        if not is_auto(explain.samples):
+            notices.append("explain.samples has no effect with an explainer of your own.")
+        explain = replace(explain, method=Plugin.of(explain.method), samples=1)
+    return replace(explain, **_filled(explain, "explain.", recipe))
 
 
 def _training_rows(experiment: Experiment, dataset: "Dataset") -> int:

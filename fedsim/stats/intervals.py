@@ -85,3 +85,24 @@ def auroc_interval(area: float, positives: int, negatives: int) -> Estimate:
     variance += (negatives - 1) * (2 * area**2 / (1 + area) - area**2)
     half_width = Z95 * math.sqrt(max(variance, 0) / (positives * negatives))
     return Estimate(area, area - half_width, area + half_width).within(0, 1)
+
+
+def crossed_mean(values: ArrayLike, rows: ArrayLike, trainings: ArrayLike) -> Estimate:
+    """Give the mean of values that each belong to one row and one training, with its t interval.
+
+    The variance is the sum of those clustered by row and by training, with Satterthwaite's degrees of
+    freedom. With one training, the interval leaves out the randomness of training.
+    """
+    array = np.asarray(values, dtype=float)
+    if len(np.unique(rows)) < 2:
+        return Estimate(float(array.mean()) if len(array) else math.nan)
+    mean, parts = float(array.mean()), []
+    for clusters in (rows, trainings):
+        totals = np.bincount(np.unique(clusters, return_inverse=True)[1], array - mean) / len(array)
+        if (count := len(totals)) > 1:
+            parts.append((count / (count - 1) * float(totals @ totals), count - 1))
+    if not (variance := sum(part for part, _ in parts)):
+        return Estimate(mean, mean, mean)
+    freedom = 1 / sum((part / variance) ** 2 / degrees for part, degrees in parts)
+    half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    return Estimate(mean, mean - half, mean + half)

@@ -35,6 +35,9 @@ def upgraded_summary(stored: Mapping[str, Any]) -> dict[str, Any]:
     settings.setdefault("metric", "f1_macro" if settings["dataset"]["name"] == "ehms" else "auto")
     settings.setdefault("central_model", copy.deepcopy(settings["model"]))
 
+    if settings["explain"]:
+        settings["explain"].setdefault("faithfulness", False)
+
     data = summary["data"]
     if "for_new_rows" not in data:
         data["for_new_rows"] = {"file": _file_options(data["reading"])}

@@ -12,6 +12,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
+from fedsim.explain.settings import Explain, built_in_method
 from fedsim.keys import Decides, keys_deciding
 from fedsim.privacy import secret
 from fedsim.privacy.settings import ADAPTIVE, Privacy
@@ -80,6 +81,14 @@ def _described(plugin: Plugin) -> dict[str, Any]:
     return described
 
 
+def _explain_settings(explain: Explain) -> dict[str, Any]:
+    """Describe the `explain` keys as JSON data. A user's explainer has its name and its `arguments`."""
+    if built_in_method(explain):
+        return asdict(explain)
+    described = _described(Plugin.of(explain.method))
+    return {**vars(explain), "method": described["name"], "arguments": described["arguments"]}
+
+
 def _digest(content: Any) -> str:
     """Hash JSON data to ten hex digits."""
     # Through text and back, so that 1 and 1.0 are one value.
@@ -108,7 +117,7 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
         "central_balance_classes": baseline.balance_classes,
         "alone_epochs": baseline.rounds * baseline.local_epochs if experiment.alone else 0,
         "privacy": asdict(experiment.privacy),
-        "explain": experiment.explain and asdict(experiment.explain),
+        "explain": experiment.explain and _explain_settings(experiment.explain),
     }
 
     code: dict[str, str] = {}
@@ -125,8 +134,10 @@ def identify(resolved: Resolved, source: Plugin, dataset: "Dataset") -> Identity
     }
     warnings = []
     parts |= {f"hooks.{name}": hook for name, hook in dict(experiment.hooks).items()}
+    if experiment.explain and not built_in_method(experiment.explain):
+        parts["explain.method"] = Plugin.of(experiment.explain.method)
     for key, plugin in parts.items():
-        group = key.partition(".")[0]
+        group = "explainer" if key == "explain.method" else key.partition(".")[0]
         if plugin.is_built_in(group):
             continue
         try:

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from fedsim.errors import SettingsError, StoreError
+from fedsim.explain.settings import built_in_method
 from fedsim.settings import client_options
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import check_arguments, refuse_idle_keys
@@ -39,6 +40,8 @@ def check_settings(experiment: Experiment) -> None:
         client_options.checked_option(experiment, group)
     for hook in named_hooks(experiment.hooks).values():
         hook.find("hook")
+    if experiment.explain and not built_in_method(experiment.explain):
+        Plugin.of(experiment.explain.method).find("explainer")
     if experiment.on_round is not None:
         Plugin.of(experiment.on_round).find("on_round")
     if start_digest(experiment.start):

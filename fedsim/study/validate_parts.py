@@ -2,16 +2,19 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from fedsim.clients.explanations import EXPLAINER_INTERFACE, method_of
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.private_scaling import OCTAVE_BINS, NumberHistograms, private_encoder
 from fedsim.clients.query import Released, SumQuery
 from fedsim.clients.target import TargetHistogram
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.errors import SettingsError
+from fedsim.explain.settings import SHAP_METHODS
 from fedsim.federation.attacks import Tamper, attackers, poisoned
 from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.refusals import check_strategy, refuse_idle_strategy
@@ -26,6 +29,7 @@ from fedsim.settings.client_options import NONE, built_option
 from fedsim.settings.families import family_class
 from fedsim.settings.model_choice import start_model
 from fedsim.settings.parts import callable_part
+from fedsim.settings.plugins import Plugin
 from fedsim.study.questions import hides_target
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
@@ -88,7 +92,23 @@ def _build_parts(design: Design) -> tuple[EncodedFold, list[str]]:
         _check_hook(name, callable_part(plugin, "hook", _HOOK_INTERFACE))
     encoded = _federated_encoding(design)
     _check_start(encoded)
-    return encoded, check_module(encoded) + check_federation(encoded)
+    warnings = check_module(encoded) + check_federation(encoded)
+    _check_explainer(encoded)
+    return encoded, warnings
+
+
+def _check_explainer(encoded: EncodedFold) -> None:
+    """Try an explainer that may not suit the model, on two rows and the start weights."""
+    experiment, model = encoded.design.experiment, encoded.model
+    if not experiment.explain or experiment.explain.method in SHAP_METHODS:
+        return
+    if callable(method := method_of(experiment.explain)):
+        _check_interface(
+            f"The explainer {Plugin.of(experiment.explain.method).name}", method, EXPLAINER_INTERFACE
+        )
+    [rows] = encoded.rows([encoded.fold.positions(TRAIN)[:_TRIAL_ROWS]])
+    explain = model.explainer(encoded.fitted | encoded.start(model, experiment.seed, warm=False), method, 2)
+    explain(rows[:2], rows.x[: experiment.explain.background], generator(0, "explainer's trial"))
 
 
 def _check_start(encoded: EncodedFold) -> None:
@@ -208,14 +228,19 @@ def _federated_encoding(design: Design) -> EncodedFold:
     return replace(exact, encoder=private)
 
 
-def _check_hook(name: str, hook: object) -> None:
-    """Refuse a hook with the wrong signature, or a wrong `every`."""
+def _check_interface(subject: str, part: Callable[..., object], interface: str) -> None:
+    """Refuse a callable that cannot take the arguments of an interface."""
     try:
-        inspect.signature(hook).bind(*_HOOK_INTERFACE.split(","))  # type: ignore[arg-type]
+        inspect.signature(part).bind(*interface.split(","))
     except TypeError as error:
         raise SettingsError(
-            f"The hook {name} has the wrong interface ({error}): it is called with {_HOOK_INTERFACE}."
+            f"{subject} has the wrong interface ({error}): it is called with {interface}."
         ) from None
+
+
+def _check_hook(name: str, hook: Callable[..., object]) -> None:
+    """Refuse a hook with the wrong signature, or a wrong `every`."""
+    _check_interface(f"The hook {name}", hook, _HOOK_INTERFACE)
     if (every := getattr(hook, "every", None)) is not None:
         whole(f"The attribute `every` of the hook {name}", every)
 
@@ -352,7 +377,8 @@ def check_module(encoded: EncodedFold) -> list[str]:
         module_checks.check_tokens(module, name, x[:2], extremes)
     module_checks.check_ending(module, name, x)
     warnings = []
-    if explain and explain.method in ("expected_gradients", "gradient"):
+    by_gradients = explain and explain.method in ("expected_gradients", "gradient", "integrated_gradients")
+    if by_gradients and not dataset.holds_integers:
         blind = encoded.encoder.to_columns(module_checks.without_gradient(module, x)[None])[0]
         if names := [f"'{dataset.features[place]}'" for place in np.flatnonzero(blind)]:
             shown = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")

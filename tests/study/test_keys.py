@@ -38,9 +38,9 @@ OTHER_VALUES = {
     **{"privacy.neighbours": "zero_out", "privacy.trust": "central", "privacy.colluding": 1},
     **{"privacy.half_weight": 9, "privacy.accounting": "basic", "privacy.preprocessing": "exact"},
     **{"privacy.noise_source": "seed", "privacy.audit": True},
-    **{"explain.method": "permutation", "explain.samples": 7, "explain.background": 7, "explain.rows": 7},
+    **{"explain.method": "mine.explainer", "explain.samples": 7, "explain.background": 7, "explain.rows": 7},
     **{"explain.floors": True, "explain.seeds": 2, "explain.every": 1, "explain.mend": True},
-    **{"explain.private_importance": True, "explain.show_rows": True},
+    **{"explain.private_importance": True, "explain.show_rows": True, "explain.faithfulness": True},
 }
 UNTRAINED = ("engine", "ray_address", "privacy.audit", "explain.")
 """These need a cluster, or act only once the models are trained."""

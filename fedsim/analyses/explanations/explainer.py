@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedsim.clients.explanations import LocalShap
+from fedsim.clients.explanations import LocalShap, method_of
 from fedsim.clients.protocol import Clients, answer
 from fedsim.explain.attributions import Attributions, sample
-from fedsim.explain.settings import Explain
+from fedsim.explain.settings import Explain, built_in_method
 from fedsim.runtime import progress, seeds
 from fedsim.stats.agreement import row_measures, summarise
 from fedsim.stats.comparisons import CENTRAL_POOLED, FEDERATED_POOLED
@@ -29,6 +29,7 @@ _FIELDS = ("values", "base_values", "outputs")
 _FLOOR_ROWS = 400
 _JOB_POINTS = {"table": 2**21, "array": 2**16, "image": 2**13}
 _JOB_ROWS = {"gradient": 512, "kernel": 32, "permutation": 32}
+_USER_JOB_ROWS = {"table": 512, "array": 16, "image": 16}
 Pieces = list[tuple[np.ndarray, Attributions]]
 """Explanations of some rows, each beside those rows' places."""
 
@@ -71,7 +72,7 @@ class FoldExplainer:
         count = len(self.explained)
         # Floors explain their rows some 17 times. Where explaining is what a run's time goes on, a third of
         # the rows keeps that under twice the cost of the three scenarios.
-        cheap = dataset.kind == "table" and settings.method == "expected_gradients"
+        cheap = dataset.kind == "table" and settings.method in ("expected_gradients", "integrated_gradients")
         size = min(_FLOOR_ROWS, count if cheap else -(-count // 3))
         self.sampled = self.explained[sample(count, size, self.generator("floor rows"))]
         self._rows: dict[ModelId, Rows] = {}
@@ -82,6 +83,12 @@ class FoldExplainer:
     def key(self, label: str, timed_as: str = "explain") -> str:
         """Make a job's key. Its time is counted under `timed_as`."""
         return f"{timed_as}-fold{self.fold.index}-{label}"
+
+    def test_rows(self, model: ModelId) -> Rows:
+        """Give all the fold's test rows, as a model takes them."""
+        if model not in self._rows:
+            [self._rows[model]] = self.encodings[model].rows([self.positions])
+        return self._rows[model]
 
     def pooled(
         self, label: str, model: ModelId, weights: ArrayDict, places: np.ndarray, timed_as: str = "explain"
@@ -102,10 +109,8 @@ class FoldExplainer:
         """Explain rows at the server, each against its owner's background."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
-            if model not in self._rows:
-                [self._rows[model]] = self.encodings[model].rows([self.positions])
-            rows, generator, settings = self._rows[model], self.generator(job), self.settings
-            explainer = self.encodings[model].model.explainer(weights, settings.method, settings.samples)
+            rows, generator, settings = self.test_rows(model), self.generator(job), self.settings
+            explainer = self.encodings[model].model.explainer(weights, method_of(settings), settings.samples)
             shares = {owner: part[owners[part] == owner] for owner in np.unique(owners[part])}
             return [
                 (owned, explainer(rows[owned], rows.x[backgrounds[owner]], generator))
@@ -114,7 +119,9 @@ class FoldExplainer:
 
         return self._in_jobs(key, model, places, explain)
 
-    def personal(self, label: str, weights: Sequence[ArrayDict], places: np.ndarray) -> FoldValues:
+    def personal(
+        self, label: str, weights: Sequence[ArrayDict], places: np.ndarray, timed_as: str = "explain"
+    ) -> FoldValues:
         """Explain each client's own model, against the background that `local` gives it."""
 
         def explain(part: np.ndarray, job: str) -> Pieces:
@@ -126,7 +133,7 @@ class FoldExplainer:
             held = zip(queries, clients.local_data(queries[0], encoded), strict=True)
             return self._pieces([answer(query, local, clients.terms, 0, job) for query, local in held])
 
-        return self._in_jobs(self.key(label), FEDERATED, places, explain)
+        return self._in_jobs(self.key(label, timed_as), FEDERATED, places, explain)
 
     def _pieces(self, replies: Sequence[ArrayDict]) -> Pieces:
         """Turn the clients' replies into explanations beside their rows' places."""
@@ -137,7 +144,12 @@ class FoldExplainer:
         ]
 
     def local(
-        self, label: str, weights: ArrayDict, places: np.ndarray, background: np.ndarray | None = None
+        self,
+        label: str,
+        weights: ArrayDict,
+        places: np.ndarray,
+        background: np.ndarray | None = None,
+        timed_as: str = "explain",
     ) -> FoldValues:
         """Explain rows on the clients, against this `background` or else each client's own."""
 
@@ -145,7 +157,7 @@ class FoldExplainer:
             query = LocalShap(self.federated.model, self.settings, weights, self.ids[part], background)
             return self._pieces(self.federation.ask(query, self.federated, purpose=job))
 
-        return self._in_jobs(self.key(label), FEDERATED, places, explain)
+        return self._in_jobs(self.key(label, timed_as), FEDERATED, places, explain)
 
     def _in_jobs(
         self, key: str, model: ModelId, places: np.ndarray, explain: Callable[[np.ndarray, str], Pieces]
@@ -165,10 +177,12 @@ class FoldExplainer:
             arrays["values"] = self.encodings[model].encoder.to_columns(arrays["values"]).astype(np.float32)
             return arrays
 
-        step = max(1, _JOB_POINTS[self.dataset.kind] // self.settings.samples)
-        step = min(step, _JOB_ROWS.get(self.settings.method, step))
+        method, kind = built_in_method(self.settings), self.dataset.kind
+        step = max(1, _JOB_POINTS[kind] // self.settings.samples)
+        step = min(step, _JOB_ROWS.get(method, step)) if method else _USER_JOB_ROWS[kind]
         of_control = shared_as(model, self.design, self.workspace)
-        shared_by = {CENTRAL: self.workspace.central_id, FEDERATED: ""}.get(model, of_control)
+        of_central = self.workspace.central_id if method else ""  # That id knows no explainer's code.
+        shared_by = {CENTRAL: of_central, FEDERATED: ""}.get(model, of_control)
         share = shared_by and hashlib.sha256(f"{shared_by} {self.settings}".encode()).hexdigest()[:16]
         parts = []
         with progress.bar(
@@ -203,7 +217,7 @@ def importance(values: np.ndarray) -> np.ndarray:
 class FoldExplanations:
     """One fold's explanations and tables, kept until the last fold is done.
 
-    `positions` and `clients` are those of the explained rows.
+    `positions` and `clients` are those of the explained rows. `by_seed` has the floors' explanations.
     """
 
     def __init__(self, explainer: FoldExplainer) -> None:
@@ -213,6 +227,7 @@ class FoldExplanations:
         self.test_rows = pd.DataFrame({"row_id": explainer.ids, "client": explainer.clients})
         self.floor_rows, self.background_rows = len(explainer.sampled), len(explainer.background)
         self.scenarios: dict[str, FoldValues] = {}
+        self.by_seed: dict[ModelId, list[np.ndarray]] = {}
         self.gaps: dict[str, GapAndFloor] = {}
         self.tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
         self.warnings: list[str] = []

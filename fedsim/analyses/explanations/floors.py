@@ -46,7 +46,7 @@ def add_floors(
     by_seed = {
         model: [training.weights for training in trainings[model]] for model in POOLED if model in trainings
     }
-    values = {
+    explanations.by_seed = values = {
         model: [_replicate(explainer, explanations, model, *numbered) for numbered in enumerate(seed_weights)]
         for model, seed_weights in (by_seed | controls.weights).items()
     }

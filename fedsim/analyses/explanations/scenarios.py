@@ -1,5 +1,6 @@
 """The three scenarios of one fold, their drift over the rounds, and the shared backgrounds."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -7,8 +8,10 @@ import pandas as pd
 
 from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
 from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer, FoldExplanations, importance
+from fedsim.analyses.explanations.faithfulness import add_faithfulness
 from fedsim.analyses.explanations.floors import add_floors
 from fedsim.analyses.explanations.tables import explanation_tables
+from fedsim.analyses.explanations.tokens import token_importance, vocabulary_of
 from fedsim.clients.explanations import BackgroundSummary, ImportanceShares
 from fedsim.clients.protocol import Clients
 from fedsim.explain.backgrounds import FEWEST_ROWS, SHARED
@@ -43,6 +46,7 @@ class RowExplanations(Analysis):
     def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
         super().__init__(design, workspace, results)
         self._folds: list[FoldExplanations] = []
+        self._vocabulary: Sequence[str] = ()
 
     @classmethod
     def applies(cls, design: Design) -> bool:
@@ -54,6 +58,7 @@ class RowExplanations(Analysis):
             trained.encodings, trained.trainings, trained.clients, controls, self.workspace
         )
         self._folds.append(explained)
+        self._vocabulary = self._vocabulary or vocabulary_of(trained.encodings[FEDERATED])
 
     def finish(self) -> None:
         """Join all folds' explanations into the stored tables."""
@@ -62,6 +67,9 @@ class RowExplanations(Analysis):
         tables, results.facts["explanations"], warnings = explanation_tables(
             settings, self.design.dataset, self._folds
         )
+        if self._vocabulary:
+            given = (self.design.dataset, self._folds, self._vocabulary, settings.show_rows)
+            tables["token_importance.csv"] = token_importance(*given)
         results.tables |= {file: [table] for file, table in tables.items()}
         results.warnings += warnings
 
@@ -95,6 +103,8 @@ def explain_fold(
             )
     if settings.floors:
         add_floors(explainer, explanations, trainings, controls)
+    if settings.faithfulness and len(explanations.features) > 1:
+        add_faithfulness(explainer, explanations, trainings, controls)
     if settings.every:
         kept = {
             observation.round: observation.arrays

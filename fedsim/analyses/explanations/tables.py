@@ -9,7 +9,8 @@ import pandas as pd
 
 from fedsim.analyses.explanations.explainer import FoldExplanations, GapAndFloor
 from fedsim.data.dataset import Dataset
-from fedsim.explain.settings import Explain
+from fedsim.explain.settings import SHAP_METHODS, Explain, built_in_method
+from fedsim.settings.plugins import Plugin
 from fedsim.stats import verdict as method
 from fedsim.stats.agreement import gini_correlation
 from fedsim.stats.comparisons import CENTRAL_GAP, FEDERATED_POOLED, FLOOR_OF
@@ -45,16 +46,21 @@ def explanation_tables(
         tables["feature_values.parquet"] = pd.DataFrame({"row_id": dataset.ids[positions], "values": values})
 
     warnings = [warning for fold in folds for warning in fold.warnings] + _unexplained(folds)
-    residual = _median_residual_share(folds)
+    # A user's values need not add up to anything.
+    residual = _median_residual_share(folds) if built_in_method(settings) else None
     if residual is not None and residual > _LARGE_RESIDUAL:
         warnings.append(
-            f"SHAP values and base value miss the model's output by a median {residual:.0%} of the outputs' "
+            f"Attributions and base value miss the model's output by a median {residual:.0%} of the outputs' "
             "standard deviation. Raise explain.samples for more exact values. If that does not help, the "
             "model has a step with no gradient, such as an embedding: use explain.method=permutation."
         )
-    facts = dataset.task.explained_words() | {
-        "method": settings.method,
-        "samples": settings.samples,
+    words = dataset.task.explained_words() | (
+        {} if built_in_method(settings) else {"unit": "the explainer's units"}
+    )
+    facts = words | {
+        "method": Plugin.of(settings.method).name,
+        "is_shap": settings.method in SHAP_METHODS,
+        "samples": settings.samples if built_in_method(settings) else None,
         "background": max(fold.background_rows for fold in folds),
         "rows_explained": sum(len(fold.positions) for fold in folds),
         "rows_total": sum(len(fold.test_rows) for fold in folds),

@@ -60,6 +60,11 @@ class Unscaled:
         summed = values if (axis := self._channel_axis) is None else values.sum(axis=1 + axis)
         return summed.reshape(len(values), math.prod(self.feature_shape))
 
+    def from_columns(self, by_feature: np.ndarray) -> np.ndarray:
+        """Repeat one value for each feature over the channels, into a row's shape."""
+        shaped, axis = by_feature.reshape(self.feature_shape), self._channel_axis
+        return np.broadcast_to(shaped if axis is None else np.expand_dims(shaped, axis), self.input_shape)
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": "unscaled", "input_shape": self.input_shape, "dtype": self.dtype}
 

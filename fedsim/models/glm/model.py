@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedsim.errors import SettingsError
-from fedsim.explain.attributions import Attributions, Explainer
+from fedsim.explain.attributions import Attributions, Explainer, UserMethod
 from fedsim.models.family import WeightLayout
 from fedsim.models.glm import newton, sums
 from fedsim.models.glm.sums import INTERCEPTS, SLOPES, linear
@@ -64,7 +64,7 @@ class GlmModel:
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
         return sums.linear(weights, x.reshape(len(x), self.inputs))
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+    def explainer(self, weights: ArrayDict, method: str | UserMethod, samples: int) -> Explainer:
         return linear_explainer(self.task, weights)
 
     def restored(self, weights: ArrayDict, training: bool = False) -> Any:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedsim.explain.attributions import Explainer
+from fedsim.explain.attributions import Explainer, UserMethod
 from fedsim.models.family import ModelSpec
 from fedsim.models.glm.model import linear_explainer
 from fedsim.models.neural.architectures.mlp import logistic
@@ -18,7 +18,7 @@ from fedsim.types import ArrayDict
 class CentredLinear(NeuralModel):
     """A linear torch model with exact SHAP values."""
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+    def explainer(self, weights: ArrayDict, method: str | UserMethod, samples: int) -> Explainer:
         return linear_explainer(self.spec.task, weights)
 
 

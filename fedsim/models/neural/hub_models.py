@@ -1,6 +1,8 @@
 """Taking a model as Hugging Face's libraries make it. Hooks do that, so that its layers keep their names."""
 
 import inspect
+import sys
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -31,3 +33,20 @@ def _mask_padding(
 def take_logits(model: nn.Module, inputs: Any, output: Any) -> Tensor:
     """Reduce a model's output to its `logits`, as a forward hook."""
     return output.logits
+
+
+def model_vocabulary(model: nn.Module | None) -> tuple[str, ...]:
+    """Name a Hugging Face model's tokens, by its tokenizer if that is on this machine, or else by number.
+
+    Any other model has none.
+    """
+    config = getattr(model, "config", None)
+    if not (size := getattr(config, "vocab_size", 0)):
+        return ()
+    names: dict[int, str] = {}
+    if (source := getattr(config, "name_or_path", "")) and "transformers" in sys.modules:
+        with suppress(OSError, ValueError, TypeError, ImportError):
+            options = {"local_files_only": True, "trust_remote_code": False}
+            tokenizer = sys.modules["transformers"].AutoTokenizer.from_pretrained(source, **options)
+            names = {number: token for token, number in tokenizer.get_vocab().items()}
+    return tuple(names.get(number, f"token {number}") for number in range(size))

@@ -62,7 +62,8 @@ def module_outputs(model: nn.Module, x: np.ndarray) -> np.ndarray:
         rows = x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype)
         dtype = x.dtype if x.dtype.kind in "iu" else np.float32
         parts = []
-        for part in chunks(len(rows), _CHUNK_ROWS):
+        is_narrow_table = x.ndim == 2 and x.dtype.kind == "f" and x.shape[1] <= _CHUNK_ROWS
+        for part in chunks(len(rows), 8 * _CHUNK_ROWS if is_narrow_table else _CHUNK_ROWS):
             batch = torch.from_numpy(np.array(rows[part], dtype)).to(device)
             parts.append(model(batch).reshape(len(batch), -1).cpu().numpy())
         return np.concatenate(parts)[: len(x)]
@@ -111,3 +112,8 @@ class Readout(nn.Module):
 
     def forward(self, outputs: torch.Tensor) -> torch.Tensor:
         return self.task.explained(outputs)
+
+
+def read_out(task: Task, model: nn.Module, inputs: Any, outputs: torch.Tensor) -> torch.Tensor:
+    """Do as `Readout` does, as a forward hook. The result is (rows, outputs)."""
+    return task.explained(outputs.reshape(len(outputs), -1))

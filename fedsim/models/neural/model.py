@@ -4,14 +4,14 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from fedsim.data.cache import data_folder
-from fedsim.explain.attributions import Attributions, Explainer
+from fedsim.explain.attributions import Attributions, Explainer, UserMethod
 from fedsim.models.family import Model, ModelSpec, ServerStep, WeightLayout
 from fedsim.models.neural.autograd import AutogradTrainer
 from fedsim.models.neural.baseline import TrainedBaseline
@@ -26,13 +26,15 @@ from fedsim.models.neural.build import (
 from fedsim.models.neural.cut import Cut, Head
 from fedsim.models.neural.fixed_features import FixedFeatures, fixed_features
 from fedsim.models.neural.frozen import FrozenPart, cached_features
-from fedsim.models.neural.inference import AsType, Readout, module_outputs
+from fedsim.models.neural.inference import AsType, Readout, module_outputs, read_out
 from fedsim.models.neural.kernels.chunked import ChunkedTrainer
 from fedsim.models.neural.kernels.layers import Network, read_layers
 from fedsim.models.neural.per_example import METHOD_NAMES
 from fedsim.models.neural.per_example_checks import refuse_running_statistics
 from fedsim.models.neural.shap.expected_gradients import expected_gradients
+from fedsim.models.neural.shap.integrated_gradients import embedded_gradients, integrated_gradients
 from fedsim.models.neural.shap.library import library_values
+from fedsim.models.neural.shap.user_explainer import user_values
 from fedsim.models.neural.torch_compat import is_dropout
 from fedsim.models.neural.tracing import NoFastPath
 from fedsim.models.optimizers import GradientStep
@@ -200,22 +202,46 @@ class NeuralModel:
             return outputs
         return self.baseline.log_hazards(outputs, self._with_shifts({}, weights)[SHIFTS])
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
-        """Make the SHAP explainer: fedsim's expected gradients, or one of shap's own."""
-        spec = self.spec
-        before = [] if spec.dtype == "float32" else [AsType(spec.dtype)]
-        module = nn.Sequential(*before, self.restored(weights), Readout(spec.task))
+    def explainer(self, weights: ArrayDict, method: str | UserMethod, samples: int) -> Explainer:
+        """Make the explainer: by expected or integrated gradients, by one of shap's, or by the user's."""
+        spec, module = self.spec, self.restored(weights)
         no_rows = np.zeros((0, *spec.input_shape), spec.dtype)
-        offset = spec.task.explained_offset(module_outputs(self.module, no_rows).shape[1])
+        offset = spec.task.explained_offset(module_outputs(module, no_rows).shape[1])
+        takes_rows_as_they_are = callable(method) or (
+            method == "integrated_gradients" and spec.dtype != "float32"
+        )
+        if takes_rows_as_they_are:  # A hook keeps the layers' names, by which Grad-CAM finds its own.
+            module.register_forward_hook(partial(read_out, spec.task))
+        else:
+            before = [] if spec.dtype == "float32" else [AsType(spec.dtype)]
+            module = nn.Sequential(*before, module, Readout(spec.task))
 
-        def explain(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
-            x, background = (np.asarray(array, np.float32) for array in (rows.x, background))
-            arguments = (module, x, spec.task.explained_index(rows.y), background, samples, generator)
+        def attributions(rows: Rows, background: np.ndarray, generator: np.random.Generator) -> Attributions:
+            dtype = spec.dtype if takes_rows_as_they_are else "float32"
+            x, background = (np.asarray(array, dtype) for array in (rows.x, background))
+            given = (module, x, spec.task.explained_index(rows.y), background)
+            if callable(method):
+                return user_values(method, *given, generator)
+            if takes_rows_as_they_are:
+                return embedded_gradients(*given, samples)
+            if method == "integrated_gradients":
+                return integrated_gradients(*given, samples, workers=spec.workers, fast=spec.fast)
             if method == "expected_gradients":
-                return expected_gradients(*arguments, workers=spec.workers, fast=spec.fast).shifted(offset)
-            return library_values(method, *arguments).shifted(offset)
+                return expected_gradients(*given, samples, generator, workers=spec.workers, fast=spec.fast)
+            return library_values(method, *given, samples, generator)
 
-        return explain
+        return lambda rows, background, generator: attributions(rows, background, generator).shifted(offset)
+
+    def randomised(self, weights: ArrayDict, generator: np.random.Generator) -> ArrayDict:
+        """Draw each trained matrix and filter anew, at its own scale. Biases and frozen weights stay."""
+        layout = self.layout(weights)
+        drawn = [
+            generator.normal(0, np.sqrt(np.mean(array**2, dtype=float)), array.shape)
+            if array.ndim > 1
+            else array
+            for array in layout.shared_of(weights).values()
+        ]
+        return layout.assembled(drawn, {})
 
     def restored(self, weights: ArrayDict, training: bool = False) -> nn.Module:
         """Copy the module with these weights onto the device; with `training`, only its trained part."""

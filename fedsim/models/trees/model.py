@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.data.encoding.table_encoder import TableEncoder
-from fedsim.explain.attributions import Attributions, Explainer
+from fedsim.explain.attributions import Attributions, Explainer, UserMethod
 from fedsim.models.family import ModelSpec, WeightLayout
 from fedsim.models.settings import Optimizer
 from fedsim.models.trainer import Fit, Trainer
@@ -64,7 +64,7 @@ class TreesModel:
     def outputs(self, weights: ArrayDict, x: np.ndarray) -> np.ndarray:
         return with_baseline(self.spec.task, weights, self.restored(weights)(x))
 
-    def explainer(self, weights: ArrayDict, method: str, samples: int) -> Explainer:
+    def explainer(self, weights: ArrayDict, method: str | UserMethod, samples: int) -> Explainer:
         """Make the exact interventional SHAP explainer of the ensemble."""
         ensemble, task = self.restored(weights), self.spec.task
         values_of = tree_values if self.spec.fast else library_values

@@ -200,7 +200,7 @@ def _obstacle(setting: Explained, subject: str) -> str:
     if not setting.group.settings["explain.floors"]:
         return "that needs explain.floors=true"
     if subject == "local" or len(setting.table("control_pairs", subject=subject)):
-        return "one side's SHAP values are all zero"
+        return "one side's attributions are all zero"
     if setting.facts["controls"]:
         return "a control could not be trained, as the warnings say"
     gap = setting.distance(CENTRAL_GAP).mean

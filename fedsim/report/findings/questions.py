@@ -12,6 +12,7 @@ from fedsim.report.findings import axes
 from fedsim.report.findings.audit import audit
 from fedsim.report.findings.calibration import calibration
 from fedsim.report.findings.controls import causes_in_short, explanations
+from fedsim.report.findings.faithfulness import faithfulness, privacy_faithfulness
 from fedsim.report.findings.finding import Answer, Conclusion
 from fedsim.report.findings.joining import joining
 from fedsim.report.findings.privacy_cost import privacy_cost
@@ -62,10 +63,19 @@ QUESTIONS = (
     ReportQuestion("privacy_cost", "What does privacy cost?", (Answer.WORSE, Answer.SAME), privacy_cost),
     ReportQuestion(
         "explanations",
-        "What changes the model's explanations (SHAP values) beyond chance?",
+        "What changes the model's explanations beyond chance?",
         (Answer.BEYOND, Answer.WITHIN),
         explanations,
         lead=causes_in_short,
+    ),
+    ReportQuestion(
+        "faithfulness",
+        "Are the explanations faithful: do the features that they rank first move the model's output?",
+        (Answer.YES, Answer.NO),
+        faithfulness,
+    ),
+    ReportQuestion(
+        "privacy_faithfulness", "Does privacy make them less faithful?", _RANKS, privacy_faithfulness
     ),
     ReportQuestion(
         "audit",

@@ -21,6 +21,8 @@ class Explained:
     def __init__(self, group: Group) -> None:
         self.group, self.label, self.scored = group, group.label, ScoredFromRows(group)
         self.facts: dict[str, Any] = group.summary["explanations"]
+        self.term = "SHAP" if self.facts.get("is_shap", True) else "attribution"
+        """What the values are called, as in "mean |SHAP|"."""
         self.features: list[str] = group.summary["features"]
         self.classes: list[str] = group.classes or [group.summary["target"]]
         self.image_shape: list[int] | None = group.summary["data"]["image_shape"] or None

@@ -126,7 +126,7 @@ class Group:
         """The settings that no recipe filled in."""
         listed = {key for run in self.runs for key in run.summary["chosen"]}
         given = {key for key in self.settings if key.partition(".")[0] in ("dataset", "strategy")}
-        return frozenset(listed | given | {"partition"}) - {"seed"}
+        return frozenset(listed | given | {"partition", "explain.arguments"}) - {"seed"}
 
     def table(self, name: str) -> pd.DataFrame | None:
         """The runs' tables of this name as one, with a `seed` column; None if no run has it."""

@@ -118,7 +118,7 @@ def _explanations(label: str, grid: Grid) -> list[TableBlock]:
             }
             rows.append({"defence": defence, "another seed": floor if floor.mean >= 0 else None, **distances})
     caption = (
-        "how far each attack moves the federated model's SHAP values: the median cosine distance from the "
+        "how far each attack moves the federated model's explanations: the median cosine distance from the "
         "same defence with no attack, for the same rows, background and initial weights. With "
         "explain.floors, 'another seed' is the distance between two trainings with no attack. Brackets "
         "hold 95% intervals over folds and seeds."

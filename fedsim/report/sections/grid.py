@@ -135,7 +135,7 @@ def _explanations_table(rows: Sequence[Row]) -> TableBlock:
         for row in rows
     ]
     caption = (
-        "The median cosine distance of its SHAP values from those without noise: 0 is alike, 1 unrelated."
+        "The median cosine distance of its explanations from those without noise: 0 is alike, 1 unrelated."
     )
     return tabulate("grid_explanations", caption, lines)
 
@@ -169,7 +169,7 @@ def _draw(
                     places = [epsilons.index(epsilon) + shift for epsilon in curve]
                     style.with_bars(axes, places, list(curve.values()), **looks[_kind(row)])
         column[0].axhline(scored.guess(metric), color=style.GREY, ls=":", lw=1, label="guessing")
-        for axes, measure in zip(column, (metric.label, "SHAP distance"), strict=False):
+        for axes, measure in zip(column, (metric.label, "Explanations' distance"), strict=False):
             axes.set_title(style.safe_text(f"{name}: {measure}", 28), fontsize=9)
             axes.set_xticks(range(len(epsilons)), [epsilon_text(epsilon) for epsilon in epsilons])
             axes.set(xlabel="ε", xlim=(-0.4, len(epsilons) - 0.6))

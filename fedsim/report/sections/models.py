@@ -122,10 +122,10 @@ def _agreements(label: str, agreements: Mapping[Pair, ModelAgreement]) -> TableB
         for pair, agreed in agreements.items()
     ]
     caption = (
-        "how far two federated models' SHAP values agree, for the same rows and background. The distance is "
+        "how far two federated models' explanations agree, for the same rows and background. The distance is "
         "the median over rows, and a seed floor is that between two trainings of one model. Same sign is the "
         "share of a row's shared top features that push the same way. The rank correlation is Spearman's, of "
-        "the features' mean |SHAP|. Models can predict alike and still credit different, correlated features."
+        "the features' importance. Models can predict alike and still credit different, correlated features."
     )
     intervals = interval_note([Explained(pair.group) for pair in agreements])
     return tabulate(file_name("model_agreement", label), about(label, caption), rows, intervals=intervals)

@@ -105,7 +105,7 @@ def _explanations(explained: Explained) -> TableBlock:
         for client, name in explained.clients.items()
         if distances.size().get(client, 0) >= FEWEST_SHOWN
     ]
-    caption = "both models' SHAP values against each client's own background: the median cosine distance."
+    caption = "both models' explanations against each client's own background: the median cosine distance."
     return tabulate(
         file_name("personal_explanations", explained.label), about(explained.label, caption), rows
     )

@@ -24,7 +24,9 @@ _GROUPS = {
         mechanism epsilon noise_multiplier delta clip quantile unit neighbours trust colluding half_weight
         accounting preprocessing audit noise_source
     """,
-    "explain": "method samples background rows floors seeds every mend private_importance show_rows",
+    "explain": """
+        method samples background rows floors seeds faithfulness every mend private_importance show_rows
+    """,
 }
 _MODEL = """
     activation bins channels components depth drawings dropout hidden l2 mean min_gain min_leaf normalise rate

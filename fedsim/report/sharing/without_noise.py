@@ -179,7 +179,9 @@ def _add_explanations(contents: Contents, run: Run, group: Group, patients: Pati
     if explained["fold"].nunique() < group.folds or explained["rows"].min() <= patients.rows_of_too_few:
         contents.notes.append(f"The explanations: a fold's may rest on fewer than {FEWEST} rows, or groups.")
         return
-    facts = pick(run.summary["explanations"], "method samples background rows_explained rows_total")
+    facts = pick(
+        run.summary["explanations"], "method is_shap unit samples background rows_explained rows_total"
+    )
     contents.summary["explanations"] = stored_task(contents.summary).explained_words() | facts
     for name, columns in _EXPLANATIONS.items():
         if (table := run.table(name)) is not None:

@@ -1,5 +1,6 @@
 """Expected gradients for inputs that are already checked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,8 @@ from fedsim.models.neural.shap.paths import Paths, Points
 from fedsim.models.neural.tracing import NoFastPath
 from fedsim.runtime.threads import spread
 
+PointsOf = Callable[[np.ndarray], Points]
+
 
 def expected_gradients(
     model: nn.Module,
@@ -28,19 +31,37 @@ def expected_gradients(
     fast: bool = True,
 ) -> Attributions:
     """Estimate SHAP values of output `targets[i]` at `rows[i]`. NaN and infinity are passed on."""
+
+    def paths(background_outputs: np.ndarray) -> PointsOf:
+        order = np.lexsort((background_outputs.max(axis=1), background_outputs.argmax(axis=1)))
+        return Paths(order, samples, generator).points
+
+    return path_gradients(model, rows, targets, background, samples, paths, workers, fast)
+
+
+def path_gradients(
+    model: nn.Module,
+    rows: np.ndarray,
+    targets: np.ndarray,
+    background: np.ndarray,
+    samples: int,
+    paths: Callable[[np.ndarray], PointsOf],
+    workers: int,
+    fast: bool,
+) -> Attributions:
+    """Average gradients along lines from the background. `paths` chooses the points, by its outputs."""
     with evaluating(model):
         autograd = Autograd(model, background)
         outputs, background_outputs = autograd.outputs(rows), autograd.outputs(background)
         layers = dense_layers(model, rows.shape[1:]) if fast else None
         engine = Dense(layers, background) if layers else autograd
-        order = np.lexsort((background_outputs.max(axis=1), background_outputs.argmax(axis=1)))
-        paths = Paths(order, samples, generator)
+        points = paths(background_outputs)
         values = np.empty(rows.shape, rows.dtype)
         parts = chunks(len(rows), max(1, engine.batch // samples))
 
         def fill(part: slice) -> None:
             with np.errstate(over="ignore", invalid="ignore"):
-                values[part] = engine.values(rows[part], targets[part], paths.points(rows[part]))
+                values[part] = engine.values(rows[part], targets[part], points(rows[part]))
 
         spread(fill, parts, workers if engine.thread_safe else 1)
     with np.errstate(invalid="ignore"):

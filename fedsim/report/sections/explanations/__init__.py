@@ -9,6 +9,7 @@ from fedsim.report.runs.series import by_data
 from fedsim.report.sections.explanations.attributions import attribution_maps, importance_maps, shap_figures
 from fedsim.report.sections.explanations.distributions import class_table, client_table, distribution_figures
 from fedsim.report.sections.explanations.drift import drift_section
+from fedsim.report.sections.explanations.faithfulness import faithfulness_section
 from fedsim.report.sections.explanations.importance import (
     base_value_tables,
     importance_across,
@@ -22,6 +23,7 @@ from fedsim.report.sections.explanations.sweeps import (
     narrowing_section,
     privacy_section,
 )
+from fedsim.report.sections.explanations.tokens import leading_tokens, token_blocks
 from fedsim.report.sections.explanations.verdicts import (
     cause_blocks,
     method_texts,
@@ -51,6 +53,7 @@ def sections(groups: Sequence[Group]) -> list[Section]:
     return [
         _differences(settings, by_source, detailed),
         _reasons(by_source, detailed),
+        *faithfulness_section(settings),
         *privacy_section(settings),
         *heterogeneity_section(settings),
         *narrowing_section(settings),
@@ -86,6 +89,10 @@ def _reasons(by_source: Sequence[tuple[str, list[Explained]]], detailed: bool) -
             for setting in shown:
                 blocks += attribution_maps(setting, setting.first_seed_rows(), setting.label)
             blocks.append(importance_maps(shown))
+        elif len(same[0].table("token_importance")):
+            for setting in same[:_SIDE_BY_SIDE]:
+                findings += leading_tokens(setting)
+                blocks += token_blocks(setting)
         else:
             findings += [about(label, sentence) for sentence in leading_sentence(same)]
             blocks += importance_blocks(same) if detailed else importance_across(label, same)

@@ -12,7 +12,7 @@ from fedsim.report.render.blocks import Figure
 from fedsim.report.render.style import BLUE, GREY, VERMILION, name_rows, safe_text
 from fedsim.report.runs.explanations import Explained, matrix
 from fedsim.report.sections.explanations.importance import leading
-from fedsim.report.words import about, number
+from fedsim.report.words import about, capitalised, number
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.stats.comparisons import FEDERATED_POOLED, SCENARIOS
 from fedsim.wording import counted, file_name
@@ -34,7 +34,9 @@ def shap_figures(setting: Explained) -> list[Figure]:
             inputs = inputs[inputs.index.isin(rows["row_id"])]
     if not scenarios or inputs.empty:
         return []
-    return [_beeswarm(setting, scenarios, inputs, top), _waterfall(setting, scenarios, inputs)]
+    beeswarm = _beeswarm(setting, scenarios, inputs, top)
+    # A user's values need not add up to the output.
+    return [beeswarm, _waterfall(setting, scenarios, inputs)] if setting.facts["samples"] else [beeswarm]
 
 
 def _beeswarm(
@@ -74,7 +76,7 @@ def _beeswarm(
                     show=False,
                 )
             axes.set_title(SCENARIOS[name])
-            axes.set_xlabel("SHAP value", fontsize="medium")
+            axes.set_xlabel(f"{capitalised(setting.term)} value", fontsize="medium")
             axes.tick_params(labelleft=axes is line[0])
             axes.tick_params("y", length=0)
         for axes in canvas.axes:
@@ -189,7 +191,7 @@ def attribution_maps(setting: Explained, lines: Mapping[str, pd.DataFrame], labe
     caption = (
         f"attribution maps for {what} of each class shown (seed {setting.first_seed}). Red "
         "pixels raise the explained output and blue ones lower it. Each map is scaled to its own largest "
-        "|SHAP|, since cosine distance ignores scale too."
+        f"|{setting.term}|, since cosine distance ignores scale too."
     )
     size = (1.2 + 0.58 * max(len(ids), 3), 0.3 + 0.6 * len(shown))
     return [Figure(file_name("attribution_maps", label), about(label, caption), draw, size)]
@@ -214,7 +216,7 @@ def importance_maps(settings: Sequence[Explained]) -> Figure:
                 )
                 axes.set(xticks=[], yticks=[], title=SCENARIOS[name], visible=not np.isnan(mean).all())
                 axes.spines[:].set_visible(True)
-            canvas.colorbar(image, ax=line, label=safe_text(setting.label or "Mean |SHAP|", 24))
+            canvas.colorbar(image, ax=line, label=safe_text(setting.label or f"Mean |{setting.term}|", 24))
 
-    caption = f"Each pixel's mean |SHAP|, in {settings[0].facts['unit']}, over folds and seeds."
+    caption = f"Each pixel's mean |{settings[0].term}|, in {settings[0].facts['unit']}, over folds and seeds."
     return Figure("importance_maps", caption, draw, (5.5, 1.8 * len(settings)))

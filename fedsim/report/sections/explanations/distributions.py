@@ -31,7 +31,7 @@ _LEVELS = np.linspace(0, 1, 201)
 _FOLDS_NAMED = 10
 _FRACTION_STEPS = 5
 _PMFS = {
-    "overlap": ("Features shared", "How many of a row's top ℓ features by |SHAP| two explanations share."),
+    "overlap": ("Features shared", "How many of a row's top ℓ features by size two explanations share."),
     "sign": ("Shared, and same sign", "How many of the shared top ℓ features also agree in sign."),
     "sign_fraction": (
         "Fraction with same sign",
@@ -191,7 +191,7 @@ def client_table(settings: Sequence[Explained]) -> list[TableBlock]:
     caption = (
         "Does each client see the same reasons? For every client, the largest first: the median cosine "
         "distance between its own explanations of its rows and the global ones, and its top features by "
-        f"mean |SHAP| if it has {_FEWEST_ROWS} rows or more. The floor is for its rows assigned at random: "
+        f"importance if it has {_FEWEST_ROWS} rows or more. The floor is for its rows assigned at random: "
         f"a client far smaller than the others can exceed it by its size alone. {interval_note(settings)}"
     )
     return [tabulate("distance_by_client", caption, rows)] if rows else []

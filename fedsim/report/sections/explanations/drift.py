@@ -151,7 +151,7 @@ def _rank_figure(setting: Explained) -> list[Figure]:
         for at, feature in enumerate(name for name in top if name in by_round):
             label = style.safe_text(feature, 26)
             axes.plot(by_round[feature], label=label, marker=style.MARKERS[at], **nth_line(at))
-        axes.set(ylabel="Rank by mean |SHAP|", ylim=(axes.get_ylim()[1] + 0.3, 0.5))
+        axes.set(ylabel=f"Rank by mean |{setting.term}|", ylim=(axes.get_ylim()[1] + 0.3, 0.5))
         ticks = MaxNLocator(6, integer=True).tick_values(1, axes.get_ylim()[0])
         axes.set_yticks([1, *(tick for tick in ticks if 1 < tick < axes.get_ylim()[0])])
         _round_axis(axes)

@@ -56,7 +56,9 @@ def leading_sentence(settings: Sequence[Explained]) -> list[str]:
         f"{name} ({min(way)})" if len(way) == 1 and any(way) else name
         for name, way in zip(top, ways, strict=True)
     ]
-    return [f"{subject} most on {listed(named)}, by mean |SHAP| in {settings[0].facts['unit']}."]
+    return [
+        f"{subject} most on {listed(named)}, by mean |{settings[0].term}| in {settings[0].facts['unit']}."
+    ]
 
 
 class Direction(NamedTuple):
@@ -86,7 +88,7 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
     top = leading(settings, TOP)
     if not top:
         return []
-    estimates = {setting: _estimates(setting, top) for setting in settings}
+    term, estimates = settings[0].term, {setting: _estimates(setting, top) for setting in settings}
     largest = max(
         setting.importance(name).mean().max() for setting in settings for name in estimates[setting]
     )
@@ -104,7 +106,7 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
             for at, feature in enumerate(top):
                 mark = safe_text(direction(setting, feature).mark, 14)
                 axes.text(1.02, at, mark, transform=axes.get_yaxis_transform(), va="center")
-            axes.set_xlabel("Mean |SHAP|")
+            axes.set_xlabel(f"Mean |{setting.term}|")
             axes.grid(axis="x")
             title(axes, setting.label)
         # An interval over two folds is many times its mean, and would squeeze every bar.
@@ -115,7 +117,7 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
         legend_below(canvas)
 
     caption = (
-        f"The top {counted(len(top), 'feature')} by mean |SHAP|, in {settings[0].facts['unit']}, in the "
+        f"The top {counted(len(top), 'feature')} by mean |{term}|, in {settings[0].facts['unit']}, in the "
         f"federated models' order. Local combines the clients' importances by size. {interval_note(settings)}"
     )
     if any(len(setting.table("directions")) for setting in settings):
@@ -130,7 +132,9 @@ def importance_blocks(settings: Sequence[Explained]) -> list[Block]:
         for setting, stored in estimates.items()
         for feature in top
     ]
-    table = tabulate("importance", f"Mean |SHAP| of the top features. {interval_note(settings)}", rows, True)
+    table = tabulate(
+        "importance", f"Mean |{term}| of the top features. {interval_note(settings)}", rows, True
+    )
     return [Figure("importance", caption, draw, (7.0, 1.3 + 0.27 * len(top))), table]
 
 
@@ -162,7 +166,7 @@ def importance_across(label: str, settings: Sequence[Explained]) -> list[Block]:
         canvas.colorbar(entries, label="Share, %")
 
     caption = (
-        "each feature's share of the federated model's mean |SHAP|, as a mean over folds and seeds. "
+        f"each feature's share of the federated model's mean |{settings[0].term}|, over folds and seeds. "
         "Lines that look alike lean on the same features."
     )
     name, caption = file_name("importance_by_setting", label), about(label, caption)
@@ -212,7 +216,7 @@ def rank_blocks(settings: Sequence[Explained]) -> list[Block]:
             "Model": SCENARIOS[name],
             "Trainings": len(stored[setting][name]),
             "Feature": feature,
-            "Mean |SHAP|": importance,
+            f"Mean |{settings[0].term}|": importance,
             "Rank": Shown(Estimate(rank, best, worst), f"{rank} [{best}, {worst}]"),
         }
         for setting, by_model in ranked.items()
@@ -220,8 +224,9 @@ def rank_blocks(settings: Sequence[Explained]) -> list[Block]:
         for feature, best, worst, importance, rank in table.itertuples()
     ]
     caption = (
-        "The top features' ranks by mean |SHAP| over the models of all seeds and folds, which is steadier "
-        "than one model's. Each interval holds a rank 95 times in 100, over trainings on these data."
+        f"The top features' ranks by mean |{settings[0].term}| over the models of all seeds and folds, which "
+        "is steadier than one model's. Each interval holds a rank 95 times in 100, over trainings on "
+        "these data."
     )
     figure = Figure("importance_ranks", caption, draw, (7.0, 1.3 + 0.24 * len(top)))
     return [figure, tabulate("importance_ranks", caption, rows, collapsed=True)]

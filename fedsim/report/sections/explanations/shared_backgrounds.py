@@ -116,7 +116,7 @@ def _tables(shared: dict[Explained, pd.DataFrame]) -> list[Block]:
         ),
         tabulate(
             "mending_importance",
-            "The cosine distance to the global mean |SHAP|: of one client's importances, on average, and "
+            "The cosine distance to the global importance: of one client's importances, on average, and "
             "of all clients' combined at the server. The gap is that of one client with its own rows. "
             f"{note}",
             overall,

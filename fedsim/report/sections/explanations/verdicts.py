@@ -27,8 +27,9 @@ from fedsim.stats.wording import ANSWERS, MAIN_FEATURES
 from fedsim.wording import listed
 
 _SCENARIOS = Text(
-    "SHAP splits a model's output for one row among the features, starting from the base value: the mean "
-    "output over some reference rows, the background. The same test rows are explained in up to three ways:",
+    "An explanation, such as SHAP, credits the features with a model's output for one row. It starts from "
+    "the base value: the output over some reference rows, the background. The same test rows are explained "
+    "in up to three ways:",
     (
         "Central (MC_DT): the model trained on all rows in one place, with a background from all test rows.",
         "Federated (MF_DT): the federated model, with that same background.",
@@ -44,7 +45,7 @@ _FLOORS = Text(
         "central.",
         "Background floor: the same test rows are assigned at random to clients of the same sizes. It is the "
         "yardstick for local vs global.",
-        "Estimator floor: only the SHAP estimator's own random draws differ.",
+        "Estimator floor: only the explainer's own random draws differ.",
     ),
 )
 _NO_FLOORS = Text(
@@ -68,7 +69,7 @@ _BAND_HEIGHT = 0.7
 _SPELT_OUT = 2
 _MEASURES = {"overlap@5": 5, "sign@5": 5, "sign_fraction@5": 1, "overlap@15": 15}
 _QUESTION = (
-    "Does the federated model give other reasons for its predictions (SHAP values) than the model trained on "
+    "Does the federated model give other reasons for its predictions than the model trained on "
     "all rows in one place?"
 )
 _NOT_THE_CAUSE = (
@@ -91,12 +92,13 @@ def _facts(setting: Explained) -> list[str]:
     facts = setting.facts
     explained, total = facts["rows_explained"], facts["rows_total"]
     rows = f"All {total:,}" if explained == total else f"A random sample of {explained:,} of the {total:,}"
-    budget = joined(f"{facts['samples']:,} samples a row", f"up to {facts['background']:,} background rows")
+    samples = f"{facts['samples']:,} samples a row" if facts["samples"] else ""
+    budget = joined(samples, f"up to {facts['background']:,} background rows")
     sampled = facts.get("floor_rows") or 0
     residuals = [run.summary["explanations"].get("median_residual_share") for run in setting.group.runs]
     worst = max((share for share in residuals if isinstance(share, float)), default=None)
     return [
-        f"SHAP values are in {facts['unit']}. {facts['output_rule']}",
+        f"{capitalised(setting.term)} values are in {facts['unit']}. {facts['output_rule']}",
         f"{rows} test rows are explained, by {facts['method'].replace('_', ' ')} ({budget}).",
         *([f"Floors and drift use {sampled:,} of those rows."] if 0 < sampled < explained else []),
         *([] if setting.group.settings["central_epochs"] else [_NO_CENTRAL]),
@@ -108,7 +110,7 @@ def _facts(setting: Explained) -> list[str]:
 def _residual(share: float) -> str:
     """Word the estimator's error in coarse steps, so that a sweep's settings can share the sentence."""
     bound = next((f"under {limit:.0%}" for limit in (0.01, 0.05) if share < limit), f"{share:.0%}")
-    return f"Base value plus SHAP values misses the output by a median of {bound} of the outputs' SD."
+    return f"Base value plus attributions misses the output by a median of {bound} of the outputs' SD."
 
 
 def cause_blocks(settings: Sequence[Explained]) -> list[Block]:
@@ -254,7 +256,7 @@ def _draw_distance(axes: Axes, setting: Explained, gap: str, at: int) -> None:
 def verdict_findings(settings: Sequence[Explained]) -> list[str]:
     """Word how the two reported models' explanations compare, as Trindade et al. do, with no cause."""
     if not gaps_in(settings):
-        return ["The explanations cannot be compared: in every row, one side's SHAP values are all zero."]
+        return ["The explanations cannot be compared: in every row, one side's attributions are all zero."]
     if all(len(setting.features) == 1 for setting in settings):
         return ["With one feature, explanations can differ only in sign: their ranking cannot be compared."]
     asked = [setting for setting in settings if setting.group.settings["central_epochs"]]
@@ -270,7 +272,7 @@ def _answer(setting: Explained) -> str:
     gap = gap_finding(setting, CENTRAL_GAP)
     distance = number(gap.estimate.mean)
     if gap.verdict == Answer.UNDEFINED:
-        return about(setting.label, "cannot be told, since one side's SHAP values are all zero.")
+        return about(setting.label, "cannot be told, since one side's attributions are all zero.")
     if gap.verdict == Answer.UNMEASURED:
         need = "whether that is more than chance needs explain.floors=true"
         return about(setting.label, f"they lie {distance} apart; {need}.")
