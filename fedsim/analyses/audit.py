@@ -17,6 +17,7 @@ from fedsim.models.family import PROBE, AuditedModel
 from fedsim.privacy import noise_fit
 from fedsim.privacy.audit import CONFIDENCE, best_bound, membership_roc, shown_epsilon
 from fedsim.privacy.plan import PrivacyPlan
+from fedsim.privacy.stages import epsilon_of_stage
 from fedsim.runtime.seeds import generator
 from fedsim.settings.client_options import WITHOUT_FAULTS
 from fedsim.settings.experiment import Experiment
@@ -225,9 +226,9 @@ class PrivacyAudit(Analysis):
         """Add the audit to privacy.json, and warn if its lower bound exceeds the stated ε."""
         privacy = self.results.privacy
         privacy |= self._result.record(self.design.plan, privacy["ledger"])
-        if shown_epsilon(privacy) > privacy["epsilon_spent"]:
+        if shown_epsilon(privacy) > epsilon_of_stage(privacy):
             self.results.warnings.append(
                 f"The audit's lower bound on ε, {shown_epsilon(privacy):.3g}, is above the stated "
-                f"{privacy['epsilon_spent']:.3g}. Chance does this at most 6 times in 100. Do not rely "
+                f"{epsilon_of_stage(privacy):.3g}. Chance does this at most 6 times in 100. Do not rely "
                 "on this ε until an audit with another seed has cleared it."
             )

@@ -35,6 +35,12 @@ class RowPredictions(Analysis):
                 "rate destroyed it. Such rows are scored as even guesses."
             )
 
+    def finish(self) -> None:
+        """Store the rows' digests, by which a study that starts from these models knows what they saw."""
+        dataset = self.design.dataset
+        digests = pd.DataFrame({"row_id": dataset.ids, "digest": dataset.row_digests})
+        self.results.tables["row_digests.parquet"].append(digests)
+
 
 def assignments(design: Design, fold: Fold) -> pd.DataFrame:
     """Make a fold's rows of assignments.parquet: each row's split, client and target."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
+from fedsim.privacy.stages import with_earlier_stages
 from fedsim.privacy.statement import privacy_record
 from fedsim.settings.families import family_class
 from fedsim.training.design import Design, Fold
@@ -35,9 +36,8 @@ class PrivacySpent(Analysis):
     def finish(self) -> None:
         design, groups = self.design, self.design.dataset.groups
         largest_group = 1 if groups is None else int(np.unique(groups, return_counts=True)[1].max())
-        self.results.privacy = privacy_record(
-            design.plan, self._ledger, largest_group, list(_uncovered(design))
-        )
+        record = privacy_record(design.plan, self._ledger, largest_group, list(_uncovered(design)))
+        self.results.privacy = with_earlier_stages(record, design.start_history.charged)
 
 
 def ledger_entries(design: Design, fold: Fold, turns: dict[int, int]) -> list[dict[str, int]]:
@@ -80,7 +80,10 @@ def _uncovered(design: Design) -> Iterator[str]:
             "it names, and which is each column's reference, are read from the rows without noise."
         )
     if experiment.start:
-        yield "The start weights are taken as public. If they were trained on these rows, ε does not hold."
+        yield (
+            "The start weights are taken as public, but for any earlier stage that ε counts. If they were "
+            "trained on these rows in another way, ε does not hold."
+        )
     if experiment.personal.target != "none":
         yield "The personal models. Each learns from its client's rows without noise, and must stay there."
     if experiment.validation:

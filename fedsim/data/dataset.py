@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.doubts import Question
-from fedsim.data.lazy_rows import LazyRows
+from fedsim.data.lazy_rows import LazyRows, digests_of
 from fedsim.tasks.task import Task
 from fedsim.types import Rows
 
@@ -138,7 +138,7 @@ class Dataset:
             self.preparation.to_json(),
         )
         digest = hashlib.sha256(json.dumps((*names, *self.vocabulary)).encode())
-        content = self._row_hashes if self.kind == "table" else self.rows
+        content = self.row_digests if self.kind == "table" else self.rows
         if isinstance(content, LazyRows):
             content = np.frombuffer(f"{content.digest} {content.augmented}".encode(), np.uint8)
         for array in (content, self.targets, self.ids, self.sites, self.groups, self.test):
@@ -148,7 +148,10 @@ class Dataset:
         return digest.hexdigest()
 
     @cached_property
-    def _row_hashes(self) -> np.ndarray:
+    def row_digests(self) -> np.ndarray:
+        """A 64-bit digest of each row's features."""
+        if self.kind != "table":
+            return self.rows.row_digests if isinstance(self.rows, LazyRows) else digests_of(self.rows)
         return pd.util.hash_pandas_object(self.rows, index=False).to_numpy()
 
     def take(self, positions: np.ndarray | slice) -> Any:

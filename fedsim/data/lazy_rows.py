@@ -4,7 +4,7 @@ import hashlib
 import math
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,19 @@ Reader = Callable[[np.ndarray, bool], np.ndarray]
 """Gives the rows at some places. With True they are augmented anew, by the global generators."""
 
 
+def digests_of(rows: np.ndarray) -> np.ndarray:
+    """Digest each row of an array to 64 bits."""
+    return np.frombuffer(b"".join(hashlib.sha256(row.tobytes()).digest()[:8] for row in rows), "<u8")
+
+
 @dataclass(frozen=True, eq=False)
 class LazyRows:
     """Rows that are read on demand. Index them like an array, and read them with `np.asarray`.
 
     That always gives the same values.
 
-    `digest` is that of all rows of the source, and `extremes` their least and largest value.
+    `digest` is that of all rows of the source, and `extremes` their least and largest value. `row_digests`
+    are there if the rows do not fit in memory.
     """
 
     read: Reader
@@ -36,6 +42,7 @@ class LazyRows:
     augmented: bool = False
     digest: str = ""
     extremes: tuple[float, float] = (0, 0)
+    row_digests: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +84,7 @@ class LazyRows:
 
         A fault thus shows before training, and the run's id depends on the rows.
         """
-        digest, low, high = hashlib.sha256(), math.inf, -math.inf
+        digest, low, high, by_row = hashlib.sha256(), math.inf, -math.inf, []
         with bar("Reading rows", len(self)) as advance:
             for part in self.chunks():
                 rows = np.asarray(self[part])
@@ -87,9 +94,12 @@ class LazyRows:
                         "unscaled rows go to the model as they are. Fill them in."
                     )
                 digest.update(rows.data)
+                by_row.append(digests_of(rows[:0] if self.fits_memory else rows))
                 low, high = min(low, rows.min().item()), max(high, rows.max().item())
                 advance(len(rows))
-        return replace(self, digest=digest.hexdigest(), extremes=(low, high))
+        return replace(
+            self, digest=digest.hexdigest(), extremes=(low, high), row_digests=np.concatenate(by_row)
+        )
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Deleter:
 
     `replacements` index the `background` by (row, draw). Occlusion has `occluders` of its own: to know the
     very replacements would give it an edge that no explainer has. `feature_of_input` numbers each of a
-    row's inputs by its feature.
+    row's inputs by its feature, or -1 if it has none and always stays.
     """
 
     predict: Predict
@@ -89,7 +89,7 @@ class Deleter:
 
     def _outputs(self, rows: np.ndarray, deleted: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """Compute the mean output over the draws, (rows, masks), for masks of deleted features."""
-        by_input = deleted[:, :, None, self.feature_of_input]
+        by_input = deleted[:, :, None, self.feature_of_input] & (self.feature_of_input >= 0)
         inputs = np.where(by_input, self.background[draws[rows, None]], self.x[rows, None, None])
         sources = np.repeat(rows, math.prod(inputs.shape[1:3]))
         return self.predict(inputs.reshape(-1, *self.x.shape[1:]), sources).reshape(inputs.shape[:3]).mean(2)

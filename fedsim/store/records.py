@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,9 +110,12 @@ def recall(path: Path) -> Any:
         return None
 
 
-def write_weights(path: Path, weights: ArrayDict, frozen: str = "") -> None:
-    """Write weights as safetensors, with their order in the header. `frozen` is from `write_frozen`."""
-    header = {"order": list(weights), "facts": {}} | ({"frozen": frozen} if frozen else {})
+def write_weights(path: Path, weights: ArrayDict, **notes: Any) -> None:
+    """Write weights as safetensors, with their order in the header.
+
+    Of the `notes` there, `frozen` is a digest from `write_frozen`.
+    """
+    header = {"order": list(weights), "facts": {}} | {key: note for key, note in notes.items() if note}
     write_bytes(path, arrays_to_bytes(weights, {"fedsim": json.dumps(header)}))
 
 
@@ -129,9 +133,9 @@ def _frozen_file(folder: Path, digest: str) -> Path:
 
 def read_weights(path: Path) -> ArrayDict:
     """Read weights from any safetensors file. One from `write_weights` brings its frozen part."""
-    try:
+    header = read_header(path)
+    with _reading(path):
         with safe_open(path, "np") as file:
-            header = json.loads((file.metadata() or {}).get("fedsim", "{}"))
             weights = {
                 name: _widened(path, name)
                 if file.get_slice(name).get_dtype().startswith(("BF16", "F8"))
@@ -147,6 +151,18 @@ def read_weights(path: Path) -> ArrayDict:
                 "too, from the run's folder."
             )
         return load(shared.read_bytes()) | weights
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Read what `write_weights` noted. Any other safetensors file has nothing."""
+    with _reading(path), safe_open(path, "np") as file:
+        return dict(json.loads((file.metadata() or {}).get("fedsim", "{}")))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, SafetensorError, ValueError, TypeError) as error:
         raise StoreError(f"Cannot read {path} as a safetensors file: {error}") from error
 

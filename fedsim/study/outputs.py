@@ -9,6 +9,7 @@ from fedsim.analyses.analysis import Results
 from fedsim.store.files import write_json, write_table
 from fedsim.store.records import write_weights
 from fedsim.study.identity import Identity
+from fedsim.study.start_history import history_after
 from fedsim.training.encode import EncodedFold
 from fedsim.types import ArrayDict, ModelId
 
@@ -30,7 +31,8 @@ def write_model(
     if encoded.design.frozen_parts and (frozen := getattr(encoded.model, "frozen", None)):
         digest = frozen.stored_in(stem.parent)
         weights = {name: array for name, array in weights.items() if name not in frozen.weights}
-    write_weights(stem.with_suffix(".safetensors"), weights, digest)
+    history = history_after(encoded.design, encoded.fold, model, run)
+    write_weights(stem.with_suffix(".safetensors"), weights, frozen=digest, history=history)
     about = {
         "model": plugin.name if plugin.is_built_in("model") else f"the user's {plugin.name}",
         "arguments": run.settings["central_model" if encoded.baseline else "model"]["arguments"],

@@ -65,6 +65,7 @@ def prepare(experiment: Experiment) -> "Study":
 
     Checks run in the order of their cost, and so do imports: a mistake in a setting need not wait for torch.
     """
+    start = getattr(experiment, "start", None)  # As given: an equation becomes an argument of the model.
     check_settings(experiment)
     source, dataset, notices = load_dataset(experiment)
 
@@ -83,15 +84,16 @@ def prepare(experiment: Experiment) -> "Study":
     require_no_questions(dataset, plan, folds[0])
     designed = design.settle(resolved, dataset, folds, plan)
 
-    from fedsim.study import device, lifecycle, validate_parts
+    from fedsim.study import device, lifecycle, start_history, validate_parts
 
     designed = device.on_faster_device(designed)
     identity = identify(designed.resolved, source, dataset)
     if designed.experiment.privacy.needs_secret:
         designed = replace(designed, key=secret.run_key(identity.id))
+    designed, of_start = start_history.with_start_history(designed, start, identity)
     on_paths, warnings = validate_parts.check_parts(designed)
     notices += [*designed.resolved.notices, *on_paths]
-    return lifecycle.Study(designed, identity, notices, [*warnings, *identity.warnings])
+    return lifecycle.Study(designed, identity, notices, [*of_start, *warnings, *identity.warnings])
 
 
 @memory_explained()

@@ -21,6 +21,7 @@ from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.groups import Records
 from fedsim.privacy.plan import Over, PrivacyPlan, client_sampling
 from fedsim.privacy.secret import derived_key
+from fedsim.privacy.stages import StartHistory
 from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.settings.experiment import ResolvedExperiment
@@ -104,6 +105,7 @@ class Design:
     plan: PrivacyPlan
     key: bytes | None = field(default=None, repr=False)
     """Behind a simulation's noise, unless that comes from the seed."""
+    start_history: StartHistory = field(default_factory=StartHistory)
     frozen_parts: dict[str, Any] = field(default_factory=dict, repr=False)
     """Those of a user's module, which all its models share. They are found when it is first built."""
 

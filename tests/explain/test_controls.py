@@ -43,7 +43,7 @@ SMALL = {
     "central_epochs": 2,
     "patience": None,
     "alone": False,
-    "explain": Explain(samples=40, background=40, rows=40, floors=True, seeds=3),
+    "explain": Explain(samples=40, background=40, rows=40, floors=True, seeds=3, faithfulness=False),
     "report": False,
     "workers": 1,
 }
@@ -64,7 +64,9 @@ def verdicts(run):
 
 def test_nothing_is_blamed_where_clients_are_alike_and_steps_are_equal(study):
     run = study(
-        rounds=6, central_epochs=3, explain=Explain(samples=120, background=120, rows=40, floors=True)
+        rounds=6,
+        central_epochs=3,
+        explain=Explain(samples=120, background=120, rows=40, floors=True, faithfulness=False),
     )
     assert verdicts(run) == dict.fromkeys(
         ["federation", "schedule", "averaging", "heterogeneity", "local"], "within"

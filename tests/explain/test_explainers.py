@@ -61,7 +61,9 @@ def test_text_is_explained_by_token_as_captum_does_at_the_embedding(quick):
     settings = {"dataset": fedsim.Arrays(TOKENS, LABELS, scale=False, vocabulary=WORDS), "model": BagOfWords}
     settings |= {"optimizer": fedsim.Optimizer(lr=0.1), "rounds": 6}
     ours, theirs = (
-        fedsim.run(quick(explain=Explain(method=method, background=1), report=report, **settings))
+        fedsim.run(
+            quick(explain=Explain(method=method, background=1, floors=False), report=report, **settings)
+        )
         for method, report in (("integrated_gradients", True), (at_the_embedding, False))
     )
     np.testing.assert_allclose(values_of(ours), values_of(theirs), atol=1e-4)

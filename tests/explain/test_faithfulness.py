@@ -104,12 +104,12 @@ def findings(question, *runs):
     [("expected_gradients", "yes", False), (true_ranking, "yes", True), (random_ranking, "no", False)],
 )
 def test_the_true_ranking_is_faithful_and_a_random_one_is_not(planted, method, verdict, ignores_the_model):
-    run = planted(explain=Explain(method=method, floors=False, faithfulness=True), folds=3, central_epochs=8)
+    run = planted(explain=Explain(method=method, floors=False, faithfulness=True), folds=5, central_epochs=8)
     [finding] = findings("faithfulness", run)
     assert finding["verdict"] == verdict
     assert ("ignore the model" in finding["text"]) == ignores_the_model
     table = run.table("faithfulness")
-    assert list(table) == ["fold", "scenario", "metric", "value"] and len(table.dropna()) == 3 * 3 * 3
+    assert list(table) == ["fold", "scenario", "metric", "value"] and len(table.dropna()) == 5 * 3 * 3
     gains = table.query("scenario == 'MF_DT' and metric != 'randomisation'")["value"]
     assert gains.mean() == pytest.approx(finding["estimate"])
 

@@ -155,7 +155,9 @@ def test_baselines_keep_the_model_that_they_have_without_privacy(study):
 
 
 def test_a_start_from_a_plain_run_keeps_the_usual_model(study):
-    plain = study(rounds=1)
+    plain = study(
+        rounds=1, dataset=fedsim.Arrays(np.random.default_rng(0).normal(size=(80, 30)), np.arange(80) % 2)
+    )
     private = study(start=plain.folder / "models" / "fold0-MF.safetensors", privacy=Privacy(epsilon=3))
     assert private.summary["settings"]["model"]["name"] == plain.summary["settings"]["model"]["name"]
 

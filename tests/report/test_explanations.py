@@ -81,6 +81,7 @@ def explained(stored, plant):
             features=features,
             summary={"data.image_shape": image_shape},
             explain=fedsim.Explain(
+                faithfulness=False,
                 samples=4,
                 background=4,
                 rows=None,
@@ -259,7 +260,7 @@ def test_a_real_run_with_every_option_fills_every_section(tmp_path):
     options = {"mend": True, "every": 1, "private_importance": True, "show_rows": False}
     experiment = fedsim.Experiment(
         privacy=fedsim.Privacy(epsilon=100, trust="central"),
-        explain=fedsim.Explain(samples=8, background=8, rows=20, seeds=2, **options),
+        explain=fedsim.Explain(samples=8, background=8, rows=20, seeds=2, faithfulness=False, **options),
         folds=1,
         rounds=2,
         central_epochs=1,

@@ -146,7 +146,7 @@ def test_widths_or_an_mlps_start_weights_bring_the_mlp(study):
 @pytest.mark.parametrize("privacy", [fedsim.Privacy(), fedsim.Privacy(epsilon=3)])
 def test_start_weights_bring_their_runs_model_and_not_one_of_the_same_shapes(study, privacy):
     # These tensors have the names and shapes of near_linear's, whose activation is tanh.
-    first = study(model=fedsim.Plugin("mlp", hidden=[32], dropout=0), rounds=1)
+    first = study(model=fedsim.Plugin("mlp", hidden=[32], dropout=0), rounds=1, privacy=privacy)
     second = study(start=first.folder / "models/fold0-MF.safetensors", privacy=privacy, rounds=1)
     assert second.summary["settings"]["model"] == first.summary["settings"]["model"]
 

@@ -142,12 +142,17 @@ def _curves(
 
 
 def _feature_of_input(encoded: EncodedFold) -> np.ndarray:
-    """Number each model input by the feature that it belongs to, in a row's shape."""
+    """Number each model input by the feature that it belongs to, in a row's shape. A site's has none: -1."""
     encoder, features = encoded.encoder, len(encoded.design.dataset.features)
     if encoded.design.dataset.kind == "table":
         [inputs] = encoder.input_shape
         units = (np.eye(min(256, inputs - first), inputs, first) for first in range(0, inputs, 256))
-        return np.concatenate([encoder.to_columns(unit).argmax(axis=1) for unit in units])
+        return (
+            np.concatenate([encoder.to_columns(unit) @ np.arange(1, features + 1) for unit in units]).astype(
+                int
+            )
+            - 1
+        )
     numbers = np.arange(features)
     return (
         encoder.from_columns(numbers)

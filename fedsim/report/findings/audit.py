@@ -7,9 +7,10 @@ from decimal import ROUND_FLOOR
 from typing import Any
 
 from fedsim.privacy.audit import shown_epsilon
+from fedsim.privacy.stages import epsilon_of_stage
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.finding import Answer, Conclusion, Finding
-from fedsim.report.runs.groups import Group, seed_of, spent_by
+from fedsim.report.runs.groups import Group, seed_of
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.words import joined
 from fedsim.results import Run
@@ -55,7 +56,7 @@ def audits(groups: Sequence[Group]) -> list[Audit]:
     results = []
     for group in groups:
         for run in (run for run in group.runs if run.privacy.get("epsilon_lower_bound") is not None):
-            privacy, fit, stated = run.privacy, _fit(run), spent_by(run)
+            privacy, fit, stated = run.privacy, _fit(run), epsilon_of_stage(run.privacy)
             estimate, verdict = Estimate(math.nan, shown_epsilon(privacy), stated), Answer.UNDECIDED
             if fit:
                 ends = fit["epsilon_low"], fit["epsilon_high"]
@@ -89,8 +90,8 @@ def audit(board: Scoreboard) -> Iterator[Conclusion]:
 
 def _text(result: Audit) -> str:
     """Word an audit's verdict and its evidence."""
-    privacy, fit, stated = result.run.privacy, result.fit, epsilon_text(spent_by(result.run))
-    if math.isinf(spent_by(result.run)):
+    privacy, fit, stated = result.run.privacy, result.fit, epsilon_text(epsilon_of_stage(result.run.privacy))
+    if math.isinf(epsilon_of_stage(result.run.privacy)):
         return "No ε is stated, so an audit has nothing to object to."
     least = epsilon_text(shown_epsilon(privacy), ROUND_FLOOR)
     text = f"Guessing canaries shows only that ε is at least {least}. "

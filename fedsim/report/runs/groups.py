@@ -113,9 +113,10 @@ class Group:
 
     @cached_property
     def epsilon(self) -> float:
-        """The ε asked for, or spent where the noise was given in its place; infinite without noise."""
+        """The ε asked for, or spent where noise was given or stages add up; infinite without noise."""
         asked = math.inf if self.mechanism == "none" else self.settings.get("privacy.epsilon")
-        return max(map(spent_by, self.runs)) if asked is None else float(asked)
+        in_stages = self.summary["settings"].get("start") and "earlier_stages" in self.runs[0].privacy
+        return max(map(spent_by, self.runs)) if asked is None or in_stages else float(asked)
 
     @property
     def noisy(self) -> bool:
