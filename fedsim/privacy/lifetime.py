@@ -97,6 +97,8 @@ class Lifetime:
 
     def after(self, cost: Cost) -> "Lifetime | None":
         """Return the budget with one more study as its last charge, or None if there is no room for that."""
-        ways = [cost] if self._filtered.any() else [cost, cost._replace(divergences=None)]
+        ways = [] if cost.divergences is None else [cost]
+        if not self._filtered.any():
+            ways.append(cost._replace(divergences=None))
         budgets = (replace(self, charged=[*self.charged, way]) for way in ways)
         return next((budget for budget in budgets if budget.used <= 1), None)
