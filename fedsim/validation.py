@@ -18,7 +18,11 @@ from fedsim.errors import SettingsError, suggestion
 # docs/scaling.md states these limits.
 MOST_RUNS = 10_000
 MOST_ROUNDS = 100_000
+MOST_FOLDS = 1_000
+MOST_ROWS_IN_FOLDS = 100_000_000
+MOST_LAYERS = 100
 MOST_WEIGHTS = 100_000_000
+MOST_TREE_BINS = 20_000_000
 MOST_SAMPLES = 1_000_000
 MOST_SEEDS = 100
 

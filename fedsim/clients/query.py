@@ -216,6 +216,8 @@ def side_budgets(scope: Scope) -> dict[str, SideBudget]:
         if issubclass(query, SumQuery) and query.shares:
             key, count = query.budget_key(), query.allowance(scope)
             if key in budgets:
+                if budgets[key].over != query.over:  # One of the two parts would not be charged.
+                    raise TypeError(f"The sums that share the budget '{key}' must be over the same rows.")
                 count += budgets[key].count
             share, zeroed = query.shares[mechanism], query.zeroed_in(scope.dataset.task).get(mechanism, 1.0)
             budgets[key] = SideBudget(count, share, zeroed, query.disclosure(scope), query.over)

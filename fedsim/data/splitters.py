@@ -9,6 +9,7 @@ from fedsim.data.dataset import Dataset
 from fedsim.errors import SettingsError
 from fedsim.runtime.seeds import Seed, generator
 from fedsim.types import TEST, TRAIN, UNUSED, VALIDATION
+from fedsim.validation import MOST_ROWS_IN_FOLDS
 
 _SINGLE_SPLIT_PARTS = 5
 STOPPING_SHARE = 0.1
@@ -117,10 +118,20 @@ def _tested(rows: np.ndarray) -> np.ndarray:
     return np.where(rows, TEST, TRAIN).astype(np.int8)
 
 
+def _require_room(rows: int, folds: int) -> None:
+    """Refuse more folds than fit in memory, where each has a split and a client for every row."""
+    if rows * folds > MOST_ROWS_IN_FOLDS:
+        raise SettingsError(
+            f"folds={folds} of {rows:,} rows is above the limit of {MOST_ROWS_IN_FOLDS:,} for folds x rows. "
+            f"Use at most folds={MOST_ROWS_IN_FOLDS // rows}."
+        )
+
+
 def split_folds(
     dataset: Dataset, folds: int, validation: float, seed: int, splitter: Splitter = SPLITTERS["random"]
 ) -> list[np.ndarray]:
     """For each fold, the split of each row. The `validation` share comes from the training rows alone."""
+    _require_room(len(dataset), folds)
     splits = splitter(dataset, folds, generator(seed, "folds"))
     if validation:
         for fold, split in enumerate(splits):
@@ -131,6 +142,7 @@ def split_folds(
 
 def split_own_rows(dataset: Dataset, site: int, folds: int, seed: int) -> list[np.ndarray]:
     """Split the rows of the real site with this number, just as a simulation of all sites' rows does."""
+    _require_room(len(dataset), folds)
     places = _line_up_site(dataset, np.arange(len(dataset)), site, _seed_of_sites(generator(seed, "folds")))
     parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
     return [_tested(places % parts == fold) for fold in range(folds)]
@@ -164,6 +176,7 @@ def _line_up_site(dataset: Dataset, rows: np.ndarray, site: int, seed: int) -> n
 
 def split_by_position(records: int, folds: int, seed: Seed) -> list[np.ndarray]:
     """Split records into folds at random, without looking at any value."""
+    _require_room(records, folds)
     parts = generator(seed, "folds").permutation(records) % (folds if folds > 1 else _SINGLE_SPLIT_PARTS)
     return [_tested(parts == fold) for fold in range(folds)]
 

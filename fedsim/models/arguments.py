@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from fedsim.errors import SettingsError
-from fedsim.validation import MOST_WEIGHTS, number, whole
+from fedsim.validation import MOST_LAYERS, MOST_WEIGHTS, number, whole
 
 MOST_COMPONENTS = 500
 
@@ -15,6 +15,8 @@ def widths(key: str, value: Any) -> None:
     """Check a list of hidden layers' widths."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise SettingsError(f"{key} must be a list of layer widths, such as [64,32], not {value!r}.")
+    if len(value) > MOST_LAYERS:
+        raise SettingsError(f"{key} has {len(value):,} layers, which is above the limit of {MOST_LAYERS}.")
     for width in value:
         whole(f"Each width in {key}", width)
     check_size([1, *value, 1])

@@ -106,6 +106,9 @@ class StagedStep(ServerStep, Protocol):
     def unfinished(self, shared: ArrayDict) -> bool:
         """Whether the round needs another exchange."""
 
+    def require_room(self, shared: ArrayDict, rows: int, masked_clients: int = 1) -> None:
+        """Refuse a training on so many rows whose sums could grow too large. Masked ones are all held."""
+
 
 class Model(Protocol):
     """One architecture for one spec. All that it learns is in its weights, which are saved as they are."""

@@ -25,7 +25,16 @@ from fedsim.settings.protocols import (
     PartitionerLike,
     StrategyLike,
 )
-from fedsim.validation import AUTO, MOST_ROUNDS, NonNegativeInt, PositiveInt, one_of, optional, path
+from fedsim.validation import (
+    AUTO,
+    MOST_FOLDS,
+    MOST_ROUNDS,
+    NonNegativeInt,
+    PositiveInt,
+    one_of,
+    optional,
+    path,
+)
 
 OWN_CODE = "a site runs only its installed code"
 _MADE_UP = "it is a fault that a simulation makes up"
@@ -201,7 +210,7 @@ class Experiment:
     rounds: _Repeats = key(AUTO, _FEDERATED, AGREED)
     local_epochs: _Repeats = key(AUTO, _FEDERATED, AGREED)
     central_epochs: _RepeatsOrZero = key(AUTO, _ALL, Only(0, "it needs the pooled rows"))
-    folds: PositiveInt = key(AUTO, _ALL, AGREED)
+    folds: Annotated[int, Interval(ge=1, le=MOST_FOLDS)] = key(AUTO, _ALL, AGREED)
     split: str = key("random", _ALL, Only("random", _NOT_YET), one_of("random", "site", "time"))
     metric: str = key(AUTO, _ALL, AGREED, _metric)
     threshold: Annotated[float, Interval(gt=0, lt=1)] = key(0.5, _ALL, AGREED)

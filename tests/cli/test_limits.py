@@ -20,6 +20,8 @@ TOO_MUCH = {
     "warmup=1000000000": "limit of 100,000",
     "model.hidden=[100000,100000]": "limit of 100,000,000",
     "model=mlp model.hidden=[1000000000]": "limit of 100,000,000",
+    f"model=mlp model.hidden=[{'4,' * 100}4]": "101 layers, which is above the limit of 100",
+    "folds=1000000000": "folds is 1,000,000,000, which is above the limit of 1,000",
     "explain.samples=1000000000": "limit of 1,000,000",
     "explain.seeds=1000000000": "limit of 100",
 }

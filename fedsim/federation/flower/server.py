@@ -193,10 +193,11 @@ class Server:
 
     def _totals(self, step: StagedStep, weights: ArrayDict, server_round: int) -> Totals:
         """Collect one stage's sums over all clients, through secure aggregation if the plan says so."""
-        terms, unmask = self._privacy.secure_sum, self._privacy.mean
+        terms, unmask, like = self._privacy.secure_sum, self._privacy.mean, step.sums_like(weights)
         if not (terms and unmask):
-            return bare_totals(self._grid, list(self._proxies), weights, server_round)
-        ins, like = FitIns(self._parameters(weights), {ROUND: server_round}), step.sums_like(weights)
+            return bare_totals(self._grid, list(self._proxies), weights, like, server_round)
+        step.require_room(weights, int(sum(self._program.sizes)), masked_clients=len(self._proxies))
+        ins = FitIns(self._parameters(weights), {ROUND: server_round})
         with seeded_globals(draws := self._draws(server_round)):
             instructions = [(proxy, ins) for proxy in self._proxies.values()]
             replies = [reply for _, reply in self._exchange_securely(instructions, server_round, terms)]

@@ -17,6 +17,7 @@ from fedsim.store.records import arrays_to_bytes
 from fedsim.types import ArrayDict
 
 STAGE = "fedsim.stage"
+MOST_HELD_BYTES = 256_000_000
 
 
 class Totals(NamedTuple):
@@ -42,19 +43,30 @@ def stage_mod(client: Client) -> Any:
     return mod
 
 
-def bare_totals(grid: Grid, clients: Sequence[int], weights: ArrayDict, server_round: int) -> Totals:
-    """Ask all clients for one stage's sums, and add them up without masks."""
-    packed = arrays_to_bytes(weights)
+def bare_totals(
+    grid: Grid, clients: Sequence[int], weights: ArrayDict, totals: ArrayDict, server_round: int
+) -> Totals:
+    """Ask all clients for one stage's sums, and add them to `totals`, which are zeros in their shape.
+
+    Large sums are asked of a few clients at a time, so that memory does not grow with their number.
+    """
+    packed, bytes_up, replied = arrays_to_bytes(weights), 0, 0
     content = RecordDict({STAGE: ConfigRecord({"weights": packed, "round": server_round})})
+    at_once = max(1, MOST_HELD_BYTES // sum(array.nbytes for array in totals.values()))
+    for first in range(0, len(clients), at_once):
+        for sent in _stage_sums(grid, clients[first : first + at_once], content, server_round):
+            for name, array in load(sent).items():
+                totals[name] += array
+            bytes_up, replied = bytes_up + len(sent), replied + 1
+    require_all(replied, len(clients), server_round)
+    return Totals(totals, bytes_up, len(packed) * len(clients))
+
+
+def _stage_sums(grid: Grid, clients: Sequence[int], content: RecordDict, server_round: int) -> list[bytes]:
     replies: Any = grid.send_and_receive(
         Message(content, client, MessageType.TRAIN, group_id=str(server_round)) for client in clients
     )
-    sent = [reply.content[STAGE]["sums"] for reply in replies if reply.has_content()]
-    require_all(len(sent), len(clients), server_round)
-    totals: ArrayDict = {}
-    for sums in map(load, sent):
-        totals = {name: array + totals.get(name, 0) for name, array in sums.items()}
-    return Totals(totals, sum(map(len, sent)), len(packed) * len(clients))
+    return [reply.content[STAGE]["sums"] for reply in replies if reply.has_content()]
 
 
 def require_all(replied: int, asked: int, server_round: int) -> None:

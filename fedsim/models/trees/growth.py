@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsim.errors import SettingsError
 from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.trees.bins import counts_like, edges_between, narrowed, whole_ranges
 from fedsim.models.trees.ensemble import INPUT, LEFT, TREE, Ensemble, new_leaves
 from fedsim.models.trees.histograms import COUNT, CURVATURE, GRADIENT
 from fedsim.tasks.survival import SHIFTS
 from fedsim.types import ArrayDict
+from fedsim.validation import MOST_TREE_BINS
 
 _NOTHING = np.zeros((0, 1), np.int64)
 _LEAST_CURVATURE = 1e-3
@@ -62,12 +64,28 @@ class Growth:
             "sums": np.zeros(1 + max(1, len(shared["asked"])) * slots * 3 + 2 * len(shared.get(SHIFTS, ())))
         }
 
+    def require_room(self, shared: ArrayDict, rows: int, masked_clients: int = 1) -> None:
+        """Refuse bins with which a level's histograms could be too large, once those bins are known."""
+        if not len(shared["base"]):
+            return
+        # One child of each split is asked for, if the other has the rows for two leaves.
+        nodes = max(1, min(2**self.depth // 4, rows // (3 * self.min_leaf)))
+        bins = int(Ensemble.of(shared).bins.first_slots[-1])
+        if (size := nodes * bins * masked_clients) > MOST_TREE_BINS:
+            masked = f" x {masked_clients} clients under privacy.trust=secagg" if masked_clients > 1 else ""
+            raise SettingsError(
+                f"A level of a tree could need {size:,} bins ({nodes:,} nodes x {bins:,} bins of all inputs"
+                f"{masked}), which is above the limit of {MOST_TREE_BINS:,}. Lower model.bins or model.depth, "
+                "or use fewer columns."
+            )
+
     def __call__(
         self, shared: ArrayDict, total: ArrayDict, state: ArrayDict, turn: int
     ) -> tuple[ArrayDict, ArrayDict]:
         """Use one exchange's totals: to narrow the bins, or once they are known to grow a level."""
         if not len(shared["base"]):
             changes, state = self._find_bins(shared, total["sums"], state)
+            self.require_room(shared | changes, rows=int(total["sums"][0]))
             return shared | changes, state
         sums, by_interval = np.split(total["sums"], [len(total["sums"]) - 2 * len(shared.get(SHIFTS, ()))])
         changes, state = self._grow(shared, sums, state)
