@@ -57,3 +57,8 @@ def test_scaling_is_scikit_learns_on_the_training_rows_alone():
 def test_mistakes_are_named(make, message):
     with pytest.raises(FedsimError, match=message):
         make()
+
+
+def test_more_folds_than_fit_in_memory_are_refused():
+    with pytest.raises(FedsimError, match=r"above the limit of 100,000,000 .* at most folds=500\."):
+        split_folds(arrays(200_000), 501, 0, 0)

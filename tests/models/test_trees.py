@@ -11,6 +11,8 @@ import fedsim
 from fedsim import Explain, Optimizer, Plugin, Privacy, Table
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_encoder import CUTS
+from fedsim.federation.flower.grids import LocalGrid
+from fedsim.federation.flower.stages import STAGE
 from fedsim.models.trees.shapley import library_values, tree_values
 from fedsim.store.files import read_json
 from fedsim.study.run import prepare
@@ -184,3 +186,31 @@ def test_a_sweep_over_families_gives_one_comparison(quick, tmp_path):
     assert gaps.verdict["trees", "glm"] == "better" and len(gaps) == 3
     apart = pd.read_csv(tables / "model_agreement.csv").set_index(["model", "against"])["cosine distance"]
     assert apart["trees", "mlp"] < apart["trees", "glm"], "only the GLM misses the curve in potassium"
+
+
+def test_large_replies_are_added_up_a_few_at_a_time_to_the_same_trees(trees, tmp_path, monkeypatch):
+    settings = {"clients": 5, "rounds": 2, "central_epochs": 0}
+    at_once, held, deliver = trees(**settings), [], LocalGrid.deliver
+
+    def delivering(grid, messages):
+        replies = deliver(grid, messages)
+        held.append([len(reply.content[STAGE]["sums"]) for reply in replies if STAGE in reply.content])
+        return replies
+
+    monkeypatch.setattr(LocalGrid, "deliver", delivering)
+    monkeypatch.setattr("fedsim.federation.flower.stages.MOST_HELD_BYTES", 20_000)
+    in_parts = trees(**settings, output=tmp_path / "in parts")
+    assert {1, 2, 5} <= set(map(len, held)) and all(len(sizes) <= 1 or sum(sizes) < 21_000 for sizes in held)
+    np.testing.assert_array_equal(in_parts.predict(GAPPY), at_once.predict(GAPPY))
+
+
+@pytest.mark.parametrize(
+    ("limit", "trust", "cause"), [(1000, "local", r"\d+ nodes x"), (5000, "secagg", "x 5 clients under")]
+)
+def test_trees_whose_levels_could_be_too_large_are_refused_before_the_first(
+    trees, monkeypatch, limit, trust, cause
+):
+    monkeypatch.setattr("fedsim.models.trees.growth.MOST_TREE_BINS", limit)
+    monkeypatch.setattr("fedsim.models.trees.growth._best_splits", None)
+    with pytest.raises(fedsim.FedsimError, match=f"{cause}.*above the limit of {limit:,}"):
+        trees(clients=5, central_epochs=0, privacy=Privacy(trust=trust))

@@ -1,12 +1,15 @@
 """Made-up hospitals, a study of them with every site in this process, and a link on loopback."""
 
 import json
+import os
 import runpy
+import sqlite3
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +21,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from scipy.special import expit
 
 import fedsim
+from fedsim.data.cache import sha256
+from fedsim.report.__main__ import main as report_command
 from fedsim.sites.cards import Card
 from fedsim.sites.commands import compose_for_table
 from fedsim.sites.description import describe
@@ -32,6 +37,7 @@ from fedsim.sites.messages import bundle, unbundle
 from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.answers import Respondent, approve, open_site
 from fedsim.sites.site.folder import SiteFolder
+from fedsim.sites.site.reading import read_as_agreed
 from fedsim.store.records import from_bytes
 from fedsim.study.source import fedsim_digest
 
@@ -78,6 +84,49 @@ def key_of(name):
     return ec.derive_private_key(zlib.crc32(name.encode()), ec.SECP256R1())
 
 
+def once_for_each_content(read, key_of_call):
+    """Reading a small table is most of a short study's time, and the tests read the same ones many times."""
+    results = {}
+
+    def remembered(*given):
+        if (key := repr(key_of_call(*given))) not in results:
+            results[key] = read(*given)
+        return results[key]
+
+    return remembered
+
+
+read_once = once_for_each_content(
+    read_as_agreed, lambda study_file, file, reading: (study_file.digest, sha256(file), reading)
+)
+describe_once = once_for_each_content(
+    describe, lambda name, keys, least: (name, keys | {"path": sha256(keys["path"])}, least)
+)
+compose_once = once_for_each_content(compose_for_table, tuple)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_sites():
+    """Sites read each content once, and wait for no disk: no test cuts the power."""
+    connect = sqlite3.connect
+
+    def unsynced(*given, **options):
+        database = connect(*given, **options)
+        with suppress(sqlite3.DatabaseError, UnicodeDecodeError):  # Some tests damage the file.
+            database.execute("PRAGMA synchronous = OFF")
+        return database
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fedsim.sites.site.review.read_as_agreed", read_once)
+        patch.setattr(sqlite3, "connect", unsynced)
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+def draw_in_this_process(module, folder):
+    assert report_command([folder]) == 0
+
+
 @dataclass
 class Consortium:
     """`heard` has every request and reply, as they would cross the link."""
@@ -87,6 +136,8 @@ class Consortium:
     folders: dict = field(default_factory=dict)
     heard: list = field(default_factory=list)
     round_trips: int = 0
+    draw_report: Callable = draw_in_this_process
+    """Takes the place of the process that draws an owner's report."""
 
     def __post_init__(self):
         self.hub = HubFolder.create(self.root / "hub", "127.0.0.1", 0)
@@ -105,8 +156,8 @@ class Consortium:
         self.folders[name].policy_file.write_text("".join(lines))
 
     def draft(self, *words):
-        experiment, keys = compose_for_table(words)
-        described = [describe(name, keys | {"path": self.file(name)}, 5)[0] for name in self.frames]
+        experiment, keys = compose_once(words)
+        described = [describe_once(name, keys | {"path": self.file(name)}, 5)[0] for name in self.frames]
         roster = {name: folder.card.key for name, folder in self.folders.items()}
         return draft(experiment, keys, described, roster)[0]
 
@@ -147,10 +198,13 @@ class Consortium:
 
             yield Sites(study_file, carry, 60, sent)
 
-    def carry_out(self, study_file, output="out", report=False, forgetful=False, sent=None):
+    def carry_out(
+        self, study_file, output="out", report=False, owners_reports=False, forgetful=False, sent=None
+    ):
         study = checked_study(study_file, output=self.root / output, report=report, workers=1)
         with pytest.MonkeyPatch.context() as patch:
-            if not report:  # Nor the owners', which take longer than the study.
+            patch.setattr("fedsim.sites.site.copies.run_module", self.draw_report)
+            if not (report or owners_reports):  # They take longer than the study.
                 patch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: None)
             run_at_sites(study, lambda: self.connected(study_file, forgetful, sent))
         return fedsim.load(study.folder)

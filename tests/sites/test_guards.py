@@ -15,6 +15,7 @@ from fedsim.clients.scaling import ColumnSummaries
 from fedsim.clients.target import ClassCounts, TargetSums
 from fedsim.errors import DataError, LinkError, SettingsError
 from fedsim.privacy.steps import PrivateSgd
+from fedsim.runtime.children import run_module
 from fedsim.sites.messages import Refusal, SiteRequest
 from fedsim.sites.queries import Explanations, InputMoments, Join
 from fedsim.sites.site.answers import approve, open_site
@@ -91,8 +92,9 @@ def test_a_site_withholds_its_scores_and_the_report_says_so(consortium, keys, po
     assert west["verdict"] == "undecided" and "withheld its scores" in west["text"]
 
 
-def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, keys):
-    sites = consortium()
+def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, hospitals, keys):
+    sites = consortium(hospitals((240, 160)))
+    sites.draw_report = run_module
     run = sites.run(*keys("ill"), "model=glm", "privacy.epsilon=3", "rounds=2", report=True)
     assert run.scores.auroc.isna().all() and json.loads((run.folder / "findings.json").read_text()) == []
     assert run.summary["tables"] == ["client_scores.csv", "coefficients.csv", "history.csv", "scores.csv"]

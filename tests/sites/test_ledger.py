@@ -13,7 +13,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from dp_accounting import get_sigma_gaussian
 
+from fedsim.errors import LinkError
+from fedsim.privacy import renyi
+from fedsim.privacy.accounting import Releases
 from fedsim.privacy.lifetime import Cost
 from fedsim.sites.messages import Refusal, SiteRequest
 from fedsim.sites.queries import Join
@@ -354,3 +358,71 @@ def test_damage_to_a_ledger_of_the_first_format_gives_its_charges_or_an_error(ol
         except LedgerError:
             errors += 1
     assert 40 < errors < 120
+
+
+def test_a_ledger_of_the_first_format_goes_on_in_the_filter_after_a_restart(old):
+    divergences = renyi.divergences("gaussian", [Releases(get_sigma_gaussian(3, 1e-5), 1)])
+    with pytest.raises(Refusal, match="has no room"):
+        for number in range(9):
+            with closing(old.ledger()) as ledger:
+                ledger.charge(f"study {number}", "title", Cost(3, 1e-5, divergences), old.policy)
+    with closing(old.ledger()) as ledger:
+        assert number == 4 and len(ledger.charges()) == 2 + 4
+        assert 9 < spent(ledger).epsilon <= 10
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(f"lifetime_delta = {value}" for value in ("5", "1", "-1e-4", "nan", "inf", "true")),
+        *(
+            "lifetime_epsilon = nan",
+            "lifetime_epsilon = -1",
+            "ledger_gigabytes = 0",
+            "ledger_gigabytes = nan",
+        ),
+    ],
+)
+def test_a_limit_that_bounds_nothing_is_refused(old, line, capsys):
+    old.policy_file.write_text(line)
+    assert site_command(["ledger", "--folder", str(old.path)]) == 2
+    assert f"The policy's {line.split()[0]}" in capsys.readouterr().err
+
+
+def test_a_full_ledger_refuses_and_closing_a_study_makes_room_for_the_next(
+    consortium, hospitals, keys, capsys
+):
+    sites = consortium(hospitals((90, 70)))
+    north = sites.folders["north"]
+    words = [
+        *keys("ill"),
+        "privacy.epsilon=2",
+        "model=mlp",
+        "model.hidden=[64,64]",
+        "rounds=6",
+        "explain=none",
+    ]
+    first, second = (sites.approved(*words, "alone=false", f"seed={seed}") for seed in (0, 1))
+    sites.carry_out(first)
+    size = (north.path / "ledger.sqlite").stat().st_size
+    sites.set_policy("north", ledger_gigabytes=1.3 * size / 1e9)
+    with pytest.raises(LinkError, match="north refused: its ledger has reached the size"):
+        sites.carry_out(second)
+    with closing(north.ledger()) as ledger:
+        before = spent(ledger)
+
+    assert site_command(["close", first.code, "--folder", str(north.path)]) == 0
+    assert (north.path / "ledger.sqlite").stat().st_size < size
+    sites.carry_out(second)
+    with closing(north.ledger()) as ledger:
+        assert spent(ledger) == before and 2 < before.epsilon < 3
+    assert site_command(["ledger", "--folder", str(north.path)]) == 0
+    assert capsys.readouterr().out.count("(closed)") == 1
+
+    # Its replies are gone, so to answer again would draw new noise for free.
+    with pytest.raises(LinkError, match="north refused: its owner has closed this study"):
+        sites.carry_out(first, output="again")
+    with pytest.raises(Refusal, match="is closed"):
+        sites.approve("north", first)
+    with closing(north.ledger()) as ledger, pytest.raises(Refusal, match="closed this study"):
+        ledger.claim(first.digest, "train 0 [1, 1]", "request")

@@ -1,6 +1,7 @@
 """What a study at sites finds, against the same rows pooled."""
 
 import json
+import os
 
 import numpy as np
 import pandas as pd
@@ -229,6 +230,8 @@ def test_private_studies_of_every_task_learn_and_spend_what_they_state(
     consortium, keys, hospitals, seeded_noise, target, words
 ):
     sites = consortium(hospitals((1500, 1200)))
+    draw = sites.draw_report
+    sites.draw_report = lambda module, folder: f"{os.sep}north{os.sep}" in folder and draw(module, folder)
     run = sites.run(
         *keys(target),
         LISTED,

@@ -6,7 +6,10 @@ values, so whatever else differs between their replies has gone past the noise.
 
 import itertools
 import math
+from collections import Counter, defaultdict
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -16,9 +19,10 @@ from dp_accounting import get_epsilon_gaussian
 import fedsim
 from fedsim.clients.centring import RowSums
 from fedsim.clients.private_scaling import NumberHistograms
-from fedsim.clients.query import rows_of
+from fedsim.clients.query import QUERIES, SumQuery, rows_of
 from fedsim.models.family import ModelSpec
-from fedsim.privacy import discrete
+from fedsim.privacy import discrete, renyi
+from fedsim.privacy.lifetime import Cost
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.privacy.plan import Over
 from fedsim.privacy.steps import PrivateSgd
@@ -26,11 +30,12 @@ from fedsim.settings.families import family_of
 from fedsim.sites.messages import SiteRequest
 from fedsim.sites.queries import KeepEncoding
 from fedsim.sites.site.answers import approve, open_site
+from fedsim.sites.site.review import Review
 from fedsim.sites.site.steps import Steps
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.regression import Regression
-from fedsim.types import Rows
+from fedsim.types import TEST, TRAIN, Rows
 
 SHORT = ("privacy.epsilon=3", "rounds=2", "explain=none", "alone=false")
 TARGETS = ("ill", "grade", "stay", "months")
@@ -51,70 +56,102 @@ CHANGES = ("extreme", "empty cells", "no outcome", "many rows")
 
 @dataclass
 class Release:
+    request: SiteRequest
     values: np.ndarray
     scale: float
     sensitivity: float
     order: int
     noised: np.ndarray
-    of_test_rows: bool
+
+    @property
+    def parts(self):
+        """The parts of its fold whose records it is over."""
+        over = rows_of(self.request.query)
+        return {Over.TRAINING, Over.TEST} if over == Over.ALL else {over}
 
 
 @dataclass
 class Play:
     """All that north sent. Twins have the same keys, and so the same masks."""
 
+    review: Review
     releases: list = field(default_factory=list)
     replies: list = field(default_factory=list)
-    planned: int = 0
-    charged: float = 0.0
+    charged: Cost | None = None
+    patient: list = field(default_factory=list)
+    """In each fold, the part that holds the patient who differs."""
 
 
-def play(sites, study_file, earlier=None, report=True):
+def play(sites, study_file, earlier=None):
     """Run the study. With an `earlier` play, each noised release takes the value that it had there."""
-    found, draws, asked = Play(), np.random.default_rng(0), []
-    take, queries = Steps.take, []
+    draws, asked, take = np.random.default_rng(0), [], Steps.take
 
-    def taking(steps, *given):
-        asked.append(steps.review.client)
-        queries.append(given[0].query)
-        return take(steps, *given)
+    def taking(steps, request, digest):
+        asked.append((steps.review.client, request))
+        return take(steps, request, digest)
 
     def noising(values, scale, sensitivity, order):
-        noised = values + draws.normal(0, scale, len(values))
-        if asked[-1] == 0:
-            if earlier and len(found.releases) < len(earlier.releases):
-                noised = earlier.releases[len(found.releases)].noised
-            of_test_rows = rows_of(queries[-1]) == Over.TEST
-            found.releases.append(Release(values, scale, sensitivity, order, noised, of_test_rows))
+        noised, (site, request) = values + draws.normal(0, scale, len(values)), asked[-1]
+        if site == 0:
+            if earlier and len(played.releases) < len(earlier.releases):
+                noised = earlier.releases[len(played.releases)].noised
+            played.releases.append(Release(request, values, scale, sensitivity, order, noised))
         return noised
 
+    sites.draw_report = lambda *_: None  # Another process does that, from the stored tables.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("secrets.token_bytes", lambda size: bytes(range(size)))
-        review, *_ = (sites.approve(name, study_file, CONFIRMED) for name in sites.frames)
+        review, *_ = [sites.approve(name, study_file, CONFIRMED) for name in sites.frames]
+        played = Play(review)
         patch.setattr(Steps, "take", taking)
         patch.setattr(discrete, "noised_on_grid", noising)
-        sites.carry_out(study_file, report=report and bool(study_file.experiment.explain))
-    for site, request, reply in sites.heard:
-        request = from_bytes(request)
-        if site == 0:
-            found.replies.append((request.step, request.place, reply))
-    for plan, rows, turns in review.plans:
-        found.planned += plan.noisy_steps(rows, turns)[1] + turns * plan.adaptive
-    found.planned += sum(
-        from_bytes(asked).step in plan.side_counts for site, asked, _ in sites.heard if not site
+        sites.carry_out(study_file, owners_reports=study_file.experiment.alone)
+    played.replies = [(from_bytes(request), reply) for site, request, reply in sites.heard if site == 0]
+    with closing(sites.folders["north"].ledger()) as ledger:
+        [played.charged] = ledger.lifetime(review.policy).charged
+    return played
+
+
+def require_noise(played):
+    """Each sum that was asked for drew noise once, and training as often as its plan says."""
+    sums = [request for request, _ in played.replies if isinstance(request.query, SumQuery)]
+    planned = sum(
+        plan.noisy_steps(rows, turns)[1] + turns * plan.adaptive for plan, rows, turns in played.review.plans
     )
-    found.charged = sites.spent()
-    return found
+    drawn = Counter(release.request.step for release in played.releases)
+    assert drawn == Counter(request.step for request in sums) + Counter(train=planned), (
+        "a release has no noise"
+    )
+
+
+def precisions_of(played):
+    """Add up (sensitivity / scale)² of what was released, for each fold and each of its parts."""
+    by_part = defaultdict(Counter)
+    for release in played.releases:
+        for part in release.parts:
+            by_part[release.request.fold][part] += (release.sensitivity / release.scale) ** 2
+    return [list(parts.values()) for parts in by_part.values()]
 
 
 def require_twins(first, second):
-    assert len(first.releases) == len(second.releases) == first.planned, "a release has no noise"
+    require_noise(first)
     for ours, theirs in zip(first.releases, second.releases, strict=True):
         assert (ours.scale, ours.sensitivity) == (theirs.scale, theirs.sensitivity)
+        is_count = ours.request.step == "train" and ours.sensitivity == 1
         # An adaptive clip's count is in votes, of which a patient has one in each sum.
-        bound = 2 * len(ours.values) if ours.sensitivity == 1 else ours.sensitivity
-        assert np.linalg.norm(ours.values - theirs.values, ours.order) <= bound * (1 + 1e-4)
-    assert first.replies == second.replies, "a reply depends on the patient"
+        bound = 2 * len(ours.values) if is_count else ours.sensitivity
+        change = np.linalg.norm(ours.values - theirs.values, ours.order)
+        assert change <= bound * (1 + 1e-4), f"{ours.request.step} moves by more than its sensitivity"
+        if first.patient[ours.request.fold] not in ours.parts:
+            assert change <= bound * 1e-6, f"{ours.request.step} depends on rows that it is not charged to"
+    ours, theirs = ([(asked.step, asked.place, reply) for asked, reply in p.replies] for p in (first, second))
+    assert ours == theirs, "a reply depends on the patient"
+
+    plan, rows, turns = first.review.plans[0]
+    is_sampled = plan.noisy_steps(rows, turns)[0] < 1
+    if plan.settings.mechanism == "gaussian" and not (is_sampled or plan.adaptive):
+        paid = 2 * first.charged.divergences[0] / renyi.ORDERS[0]
+        assert sum(map(max, precisions_of(first))) <= paid * (1 + 1e-6), "the ledger has not paid for all releases"
 
 
 def with_patients(frame):
@@ -140,21 +177,28 @@ def twin_of(frame, row, change, target, grouped):
     return frame
 
 
-@pytest.fixture
-def twins(consortium, hospitals, keys):
-    """Plays a study on a drawn table and on its twin, whose changed patient is among the training rows."""
+@pytest.fixture(scope="module")
+def first_play(consortium, hospitals, keys):
+    def played(target, words):
+        sizes = (90, 70, 60) if "privacy.colluding=1" in words else (90, 70)  # Two add the whole noise each.
+        frames = {name: with_patients(frame) for name, frame in hospitals(sizes).items()}
+        sites = consortium(frames)
+        return frames, play(sites, sites.draft(*keys(target), *words))
+
+    return played
+
+
+@pytest.fixture(scope="module")
+def twins(consortium, first_play):
+    """Plays a study on a table and on its twin, whose patient trains in the first fold or is `tested`."""
 
     def play_both(target, words, change, seed, tested=False):
-        grouped = any("group_column" in word for word in words)
-        sizes = (90, 70, 60) if "privacy.colluding=1" in words else (90, 70)  # Two add the whole noise each.
-        frames = {name: with_patients(frame) for name, frame in hospitals(sizes, seed).items()}
-        sites = consortium(frames)
-        study_file = sites.draft(*keys(target), *words)
-        first = play(sites, study_file)
-        review = sites.approve("north", study_file, CONFIRMED)
-        row = np.random.default_rng(seed).choice(review.design.folds[0].positions(2 if tested else 0))
+        frames, first = first_play(target, words)
+        design, grouped = first.review.design, any("group_column" in word for word in words)
+        row = np.random.default_rng(seed).choice(design.folds[0].positions(TEST if tested else TRAIN))
+        first.patient = [Over.TEST if fold.splits[row] == TEST else Over.TRAINING for fold in design.folds]
         other = consortium(frames | {"north": twin_of(frames["north"], row, change, target, grouped)})
-        return first, play(other, study_file, first)
+        return first, play(other, first.review.study_file, first)
 
     return play_both
 
@@ -175,53 +219,67 @@ def drawn_studies():
     yield "stay", "model=near_linear fast=false dataset.group_column=patient", "no outcome", 28
 
 
-@pytest.mark.parametrize(("target", "words", "change", "seed"), list(drawn_studies()))
-def test_twins_differ_only_through_the_noise(twins, target, words, change, seed):
-    first, second = twins(target, [*SHORT, *words.split()], change, seed)
-    require_twins(first, second)
-    moved = [(a.values != b.values).any() for a, b in zip(first.releases, second.releases, strict=True)]
-    assert any(moved)
+TRAINED = list(drawn_studies())
+TESTED = [
+    ("ill", "explain=default alone=true explain.rows=10", "extreme", 0, True),
+    ("grade", "model=trees privacy.trust=secagg", "no outcome", 0, True),
+    ("stay", "model=mlp privacy=laplace", "extreme", 0, True),
+    ("months", "model=glm dataset.group_column=patient folds=2", "many rows", 0, True),
+]
+"""A study that asks a new query belongs in one of these two lists."""
+NOT_AT_SITES = {"whitening", "importance"}
+"""The first is for images, and the second holds a model, which no request can."""
 
 
-@pytest.mark.parametrize(
-    ("target", "words", "change"),
-    [
-        ("ill", "explain=default alone=true explain.rows=10", "extreme"),
-        ("grade", "model=trees privacy.trust=secagg", "no outcome"),
-        ("stay", "model=mlp privacy=laplace", "extreme"),
-        ("months", "model=glm dataset.group_column=patient folds=2", "many rows"),
-    ],
-)
-def test_a_test_patient_changes_only_the_noised_scores_and_importances(twins, target, words, change):
-    first, second = twins(target, [*SHORT, *words.split()], change, 0, tested=True)
-    require_twins(first, second)
-    assert any((a.values != b.values).any() for a, b in zip(first.releases, second.releases, strict=True))
+@pytest.fixture(scope="module")
+def checked(twins):
+    """Holds a study's twins to the rule, and gives the queries that this has put to the test."""
+
+    @cache
+    def check(target, words, change, seed, tested=False):
+        given = {word.partition("=")[0]: word for word in (*SHORT, *words.split())}
+        first, second = twins(target, list(given.values()), change, seed, tested)
+        require_twins(first, second)
+        pairs = zip(first.releases, second.releases, strict=True)
+        assert any((ours.values != theirs.values).any() for ours, theirs in pairs)
+        with_patient = [ours for ours in first.releases if first.patient[ours.request.fold] in ours.parts]
+        plain = {request.step for request, _ in first.replies if not isinstance(request.query, SumQuery)}
+        return plain | {release.request.step for release in with_patient}
+
+    return check
 
 
-def test_a_site_whose_test_rows_all_lack_an_outcome_answers_as_any_other(consortium, hospitals, keys):
-    frames = hospitals((90, 70))
-    sites = consortium(frames)
-    study_file = sites.draft(*keys("ill"), "privacy.epsilon=3", "rounds=1", "alone=false")
-    first = play(sites, study_file, report=False)
-    tested = sites.approve("north", study_file, CONFIRMED).design.folds[0].positions(2)
-    blank = frames["north"].assign(ill=frames["north"].ill.mask(frames["north"].index.isin(tested)))
-    assert (
-        play(consortium(frames | {"north": blank}), study_file, first, report=False).replies == first.replies
-    )
+@pytest.mark.parametrize("study", TRAINED + TESTED, ids=lambda study: "-".join(map(str, study)))
+def test_twins_differ_only_through_the_noise(checked, study):
+    checked(*study)
 
 
-def test_the_ledger_pays_for_every_noised_release(twins):
-    first, _ = twins("months", [*SHORT, "model=glm", "folds=1"], "extreme", 0)
-    for part in (False, True):  # A record trains or is tested, so each part has the whole ε.
-        releases = [each for each in first.releases if each.of_test_rows == part]
-        precision = sum((each.sensitivity / each.scale) ** 2 for each in releases)
-        assert get_epsilon_gaussian(precision**-0.5, 1e-5) == pytest.approx(first.charged, rel=1e-3)
-    assert 2.9 < first.charged <= 3
+def test_the_twins_cover_every_query_that_a_site_answers_under_an_epsilon(checked):
+    answered = {name for name, query in QUERIES.items() if query.public or getattr(query, "shares", None)}
+    covered = set().union(*(checked(*study) for study in TRAINED + TESTED))
+    assert covered - {"train"} == answered - NOT_AT_SITES
+
+
+def test_a_site_whose_test_rows_all_lack_an_outcome_answers_as_any_other(consortium, first_play):
+    frames, first = first_play("ill", ["privacy.epsilon=3", "rounds=1", "alone=false"])
+    north, tested = frames["north"], first.review.design.folds[0].positions(TEST)
+    blank = north.assign(ill=north.ill.mask(north.index.isin(tested)))
+    second = play(consortium(frames | {"north": blank}), first.review.study_file, first)
+    assert [reply for _, reply in second.replies] == [reply for _, reply in first.replies]
+
+
+def test_an_independent_accountant_finds_the_ledgers_epsilon_in_what_was_released(first_play):
+    _, played = first_play("months", [*SHORT, "model=glm", "folds=1"])
+    [(training, test)] = precisions_of(played)
+    for precision in (training, test):  # A record trains or is tested, so each part has the whole ε.
+        assert get_epsilon_gaussian(precision**-0.5, 1e-5) == pytest.approx(played.charged.epsilon, rel=1e-3)
+    assert played.charged.divergences == pytest.approx(renyi.ORDERS * max(training, test) / 2)
+    assert 2.9 < played.charged.epsilon <= 3
 
 
 @pytest.mark.parametrize("trust", ["local", "secagg"])
 @pytest.mark.parametrize("skipped", ["statistics", "target", "centring", "groups", "gradients", "count"])
-def test_the_twins_catch_any_one_step_that_skips_its_noise(twins, monkeypatch, skipped, trust):
+def test_the_twins_catch_any_one_step_that_skips_its_noise(first_play, monkeypatch, skipped, trust):
     noised, take, steps = Mechanism.noised, Steps.take, []
 
     def skipping(mechanism, total, generator):
@@ -231,9 +289,15 @@ def test_the_twins_catch_any_one_step_that_skips_its_noise(twins, monkeypatch, s
     monkeypatch.setattr(Steps, "take", lambda *given: steps.append(given[1].step) or take(*given))
     monkeypatch.setattr(Mechanism, "noised", skipping)
     words = [*SHORT, "rounds=1", "model=glm", f"privacy.trust={trust}", "privacy.clip=adaptive"]
-    first, second = twins("stay", [*words, "dataset.group_column=patient"], "extreme", 1)
+    _, played = first_play("stay", [*words, "dataset.group_column=patient"])
     with pytest.raises(AssertionError, match="a release has no noise"):
-        require_twins(first, second)
+        require_noise(played)
+
+
+def test_the_twins_catch_a_sum_that_reads_rows_which_it_is_not_charged_to(twins, monkeypatch):
+    monkeypatch.setattr("fedsim.sites.site.steps.rows_of", lambda query: Over.ALL)
+    with pytest.raises(AssertionError, match="depends on rows that it is not charged to"):
+        require_twins(*twins("ill", SHORT, "extreme", 1, tested=True))
 
 
 def test_the_twins_catch_a_value_that_leaves_beside_the_noise(twins, monkeypatch):
@@ -269,7 +333,7 @@ def test_no_choice_of_scales_lets_a_row_pass_unclipped(path, mechanism):
 def test_a_failure_of_the_owners_report_does_not_reach_the_hub(consortium, keys, monkeypatch, capsys):
     monkeypatch.setattr("fedsim.sites.site.steps.write_owners_report", lambda *_: float("zqcell"))
     sites = consortium()
-    sites.run(*keys("ill"), *SHORT, report=True)
+    sites.run(*keys("ill"), *SHORT, owners_reports=True)
     assert [answer for _, answer in sites.answers("scores")] == [{"withheld": "privacy"}] * 3
     assert "own report" in capsys.readouterr().err
 

@@ -75,8 +75,8 @@ class Growth:
             masked = f" x {masked_clients} clients under privacy.trust=secagg" if masked_clients > 1 else ""
             raise SettingsError(
                 f"A level of a tree could need {size:,} bins ({nodes:,} nodes x {bins:,} bins of all inputs"
-                f"{masked}), which is above the limit of {MOST_TREE_BINS:,}. Lower model.bins or model.depth, "
-                "or use fewer columns."
+                f"{masked}), which is above the limit of {MOST_TREE_BINS:,}. Lower model.bins or "
+                "model.depth, or use fewer columns."
             )
 
     def __call__(
