@@ -1,5 +1,6 @@
 import gc
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -62,12 +63,13 @@ def real_data():
     return Path(folder)
 
 
-@pytest.fixture(scope="module", params=["local", pytest.param("ray", marks=pytest.mark.ray)])
-def engine(request):
-    from fedsim.federation.flower.engines import open_engine
+@pytest.fixture(scope="session")
+def free_port():
+    def find():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            return probe.getsockname()[1]
 
-    with open_engine(request.param, workers=2) as opened:
-        yield opened
+    return find
 
 
 @pytest.fixture

@@ -1,23 +1,85 @@
 """Runs on every engine."""
 
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import fedsim
 from fedsim import Privacy
+from fedsim.clients import protocol
 from fedsim.clients.explanations import UserHook
+from fedsim.clients.local_data import LocalData
+from fedsim.errors import TrainingError
+from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.grids import LocalEngine
+from fedsim.federation.flower.query_app import QueryNode, collect_answers
+from fedsim.federation.flower.ray_session import unprobing_home
+from fedsim.models.family import ModelSpec
+from fedsim.models.neural.build import weights_of
+from fedsim.models.neural.model import NeuralModel
+from fedsim.privacy.plan import WITHOUT_PRIVACY
 from fedsim.runtime.process import borrowed_process
 from fedsim.store.jobs import Jobs
 from fedsim.store.records import from_bytes, to_bytes
 from fedsim.study.run import prepare
+from fedsim.tasks.classification import Classification
 from fedsim.training.federate import federate
 from fedsim.training.prepare import prepare_fold
 from fedsim.training.simulated import SimulatedClients
 from fedsim.training.train import train_model
 from fedsim.training.workspace import Workspace
-from fedsim.types import FEDERATED, TEST, TRAIN, Request
+from fedsim.types import FEDERATED, TEST, TRAIN, Request, Rows
+
+RAY = pytest.param("ray", marks=pytest.mark.ray)
+PLUGINS = """
+import os
+
+class Oops(Exception):
+    pass
+
+def hook(model, rows, request, generator):
+    if request.round == 1:
+        raise Oops("on purpose")
+    if request.round == 2:
+        os._exit(1)
+    return {"rows": len(rows.train), "process": os.getpid()}
+"""
+
+
+@contextmanager
+def cluster(home, port):
+    start = ["start", "--head", "--block", f"--port={port}", "--num-cpus=2", "--include-dashboard=false"]
+    head = subprocess.Popen(
+        [sys.executable, "-m", "ray.scripts.scripts", *start, "--node-ip-address=127.0.0.1"],
+        env=os.environ | unprobing_home(home) | {"PYTHONUNBUFFERED": "1"},
+        cwd=home,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        assert any("Ray runtime started" in line for line in head.stdout)
+        yield f"127.0.0.1:{port}"
+    finally:
+        head.terminate()
+        head.communicate(timeout=60)
+
+
+@pytest.fixture(scope="module", params=["local", RAY])
+def engine(request, tmp_path_factory, free_port):
+    """Ray's is on a named cluster of two cores. test_ray.py has a study that starts Ray by itself."""
+    with ExitStack() as stack:
+        address = None
+        if request.param == "ray":
+            address = stack.enter_context(cluster(tmp_path_factory.mktemp("home"), free_port()))
+        yield stack.enter_context(open_engine(request.param, workers=2, address=address))
 
 
 @pytest.fixture
@@ -101,3 +163,30 @@ def test_a_client_that_raises_ends_the_run(engine, train_on):
     with pytest.raises(Exception, match="planted") as raised:
         train_on(engine, hooks=[hook])
     assert "lient 1" in str(raised.value) + "".join(getattr(raised.value, "__notes__", []))
+
+
+@pytest.mark.parametrize("engine", [RAY], indirect=True)
+def test_a_named_cluster_runs_code_that_only_the_working_folder_has(engine, tmp_path, monkeypatch):
+    """It comes last, since it kills a worker."""
+    monkeypatch.chdir(tmp_path)
+    Path("far_plugins.py").write_text(PLUGINS)
+    hook, oops = (fedsim.Plugin(f"far_plugins.{name}").load("hook") for name in ("hook", "Oops"))
+    Path("far_plugins.py").unlink()  # as on another machine
+    model = nn.Linear(2, 1)
+    rows = Rows(np.zeros((9, 2), np.float32), np.zeros(9, np.int64), np.arange(9))
+    model, weights = NeuralModel(model, ModelSpec(Classification(("no", "yes")), (2,))), weights_of(model)
+    clients = [LocalData(client, 0, 0, rows[: client + 1], rows) for client in range(5)]
+
+    def ask(server_round):
+        query = UserHook("mine", hook, model, weights, Request(0, server_round))
+        answering = partial(protocol.answer, query, terms=protocol.Terms(WITHOUT_PRIVACY, 3), number=1)
+        return collect_answers(engine.connect([QueryNode(answering, each) for each in clients]), range(5), 1)
+
+    answers = ask(0)
+    assert [answer["rows"] for answer in answers] == [1, 2, 3, 4, 5]
+    assert os.getpid() not in [answer["process"] for answer in answers]
+    with pytest.raises(oops) as raised:
+        ask(1)
+    assert 'far_plugins.py", line 9' in raised.value.__notes__[0]
+    with pytest.raises(TrainingError, match="A Ray worker failed"):
+        ask(2)
