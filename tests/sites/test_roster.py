@@ -220,3 +220,15 @@ def test_a_roster_needs_one_sound_key_for_each_site(consortium, keys, change):
     change(study["roster"])
     with pytest.raises(SettingsError, match="damaged"):
         parse_study_file(json.dumps(study), "study.json")
+
+
+def test_masks_cancel_although_another_fold_got_further_at_one_site(consortium, keys):
+    """So it is when a hub is killed while its requests are on their way."""
+    honest, sites = consortium(), consortium()
+    honest.run(*keys("ill"), *SHARED, "folds=2")
+    study_file = sites.approved(*keys("ill"), *SHARED, "folds=2")
+    asked = [from_bytes(request) for _, request, _ in honest.heard]
+    ahead = next(request for request in asked if (request.step, request.fold) == ("prepare", 1))
+    assert reply_of(sites, "north", ahead).code is None
+    [total] = total_of([masked_sum(sites, name, study_file) for name in sites.frames])
+    assert total.shape == (2, 129)

@@ -151,7 +151,9 @@ def require_twins(first, second):
     is_sampled = plan.noisy_steps(rows, turns)[0] < 1
     if plan.settings.mechanism == "gaussian" and not (is_sampled or plan.adaptive):
         paid = 2 * first.charged.divergences[0] / renyi.ORDERS[0]
-        assert sum(map(max, precisions_of(first))) <= paid * (1 + 1e-6), "the ledger has not paid for all releases"
+        assert sum(map(max, precisions_of(first))) <= paid * (1 + 1e-6), (
+            "the ledger has not paid for all releases"
+        )
 
 
 def with_patients(frame):

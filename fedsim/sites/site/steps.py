@@ -36,8 +36,6 @@ from fedsim.training.train import train_model
 from fedsim.training.workspace import Workspace
 from fedsim.types import TEST, TRAIN, ArrayDict, ModelId
 
-_KEPT_REQUESTS = "kept requests"
-
 
 def _require(planned: Any) -> None:
     if not planned:
@@ -84,10 +82,10 @@ class Steps:
             _require(query.public or (is_sum and request.fold < len(design.folds)))
         _require(not request.by_site or (isinstance(query, SumQuery) and query.by_client))
         if query.takes == Takes.SITE:
-            told = query.run(self, np.random.default_rng(0))
+            reply = query.run(self, np.random.default_rng(0))
             if self.kept:
-                self.kept[_KEPT_REQUESTS] = [*(self._recall(_KEPT_REQUESTS) or []), digest]
-            return told
+                self.kept[f"kept requests {request.fold}"] = [*self._kept_requests(request.fold), digest]
+            return reply
         # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
         terms = Terms(design.plan, self._fold.sizes.mean(), design.experiment.clients, request.by_site)
         own = answer(query, self._data_for(query, request.encoding), terms, number)
@@ -95,6 +93,13 @@ class Steps:
             return own
         noise = terms.release(query, number).client_noise.scale if design.plan.enabled else 0.0
         return self._masked([own], request, digest, range(design.experiment.clients), noise)
+
+    def _kept_requests(self, fold: int) -> list[str]:
+        """List the digests of the requests that gave the site something to keep for this fold.
+
+        Those of other folds have no part in its replies, and may come in another order after a resume.
+        """
+        return self._recall(f"kept requests {fold}") or []
 
     def _masked(
         self,
@@ -112,7 +117,7 @@ class Steps:
         client, members = self.review.client, sorted(cohort)
         _require(client in members)
         slot = [request.study, request.step, request.fold, request.place]
-        context = [*slot, digest, self._recall(_KEPT_REQUESTS), members, f"{noise:.2e}"]
+        context = [*slot, digest, self._kept_requests(request.fold), members, f"{noise:.2e}"]
         secrets = {peer: self._peers[peer] for peer in members if peer != client}
         masks = Masks(client, secrets, hashlib.sha256(json.dumps(context).encode()).digest())
         return to_bytes(masks.hide(arrays))
