@@ -31,6 +31,7 @@ validation: 0.0
 target_score: null
 balance_classes: auto
 alone: auto
+table_one: auto
 start: null
 warmup: 0
 seed: 0

@@ -3,5 +3,15 @@
 from fedsim.analyses import audit, coefficients, predictions, privacy_spent, rounds
 from fedsim.analyses.explanations import scenarios
 from fedsim.analyses.scores.private import analysis as private_scores
+from fedsim.analyses.table_one import analysis as table_one
 
-__all__ = ["audit", "coefficients", "predictions", "privacy_spent", "private_scores", "rounds", "scenarios"]
+__all__ = [
+    "audit",
+    "coefficients",
+    "predictions",
+    "privacy_spent",
+    "private_scores",
+    "rounds",
+    "scenarios",
+    "table_one",
+]

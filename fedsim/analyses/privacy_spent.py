@@ -79,6 +79,11 @@ def _uncovered(design: Design) -> Iterator[str]:
             "The estimates in coefficients.csv follow from the first fold's private model. Which categories "
             "it names, and which is each column's reference, are read from the rows without noise."
         )
+    if experiment.table_one:
+        yield (
+            "The exact figures beside the private Table 1 and curves. Its categories, unless dataset.bounds "
+            "lists them, are read from the rows without noise, as real sites would declare them."
+        )
     if experiment.start:
         yield (
             "The start weights are taken as public, but for any earlier stage that ε counts. If they were "

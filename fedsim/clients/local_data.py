@@ -40,6 +40,8 @@ class LocalData:
     encoder: Encoder | None = None
     least: int = 1
     """The fewest rows, or groups, behind a count or a name that leaves it without noise."""
+    least_summed: int = 1
+    """The fewest behind a cell of a table that leaves it without noise: 1 where small groups are allowed."""
 
     @property
     def size(self) -> int:

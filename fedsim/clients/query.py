@@ -104,6 +104,8 @@ class Query(ABC):
     name: ClassVar[str]
     takes: ClassVar[Takes] = Takes.RAW
     when: ClassVar[When] = When.PREPARING
+    over: ClassVar[Over] = Over.TRAINING
+    """The rows that it is over. It finds them in `LocalData.train`, whichever they are."""
     public: ClassVar[bool] = False
     """Whether, under an ε, its answer is the same for any table of one layout and size."""
     runs_model: ClassVar[bool] = False
@@ -141,8 +143,6 @@ class Released(NamedTuple):
 class SumQuery(Query):
     """A sum over a client's rows. Under an ε it leaves with noise, and its allowance is paid for."""
 
-    over: ClassVar[Over] = Over.TRAINING
-    """The rows that it is over. It finds them in `LocalData.train`, whichever they are."""
     budget_name: ClassVar[str] = ""
     """The name under which privacy.json lists its cost, if not its own."""
     shares: ClassVar[Mapping[str, float]] = {}
@@ -180,7 +180,7 @@ class SumQuery(Query):
 
 def rows_of(query: Query) -> Over:
     """Say which of a client's rows a query finds in `LocalData.train`."""
-    return query.over if isinstance(query, SumQuery) else Over.TRAINING
+    return query.over
 
 
 HISTOGRAM_ZEROED = {"gaussian": 0.5**0.5, "laplace": 0.5}

@@ -69,6 +69,8 @@ class Dataset:
     features: tuple[str, ...]
     ids: np.ndarray
     preparation: Preparation
+    target: str = "(outcome)"
+    """The name of a table's target column."""
     image_shape: tuple[int, int] | None = None
     pixel_scaling: tuple[float, float] = (0.0, 1.0)
     sites: np.ndarray | None = None

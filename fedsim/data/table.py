@@ -292,6 +292,7 @@ class Table:
             preparation=TablePreparation(columns, public, SCHEMA_NOTE, cuts_outliers=True),
             sites=sites,
             site_names=site_names,
+            target=target,
             groups=groups,
             times=None if time is None else times_of(frame, time, notation),
             subgroups={
@@ -299,7 +300,8 @@ class Table:
                 for name in named.subgroups
             },
             file_sha256=digest,
-            spellings={c.name: roles.spellings(frame[c.name]) for c in columns if c.kind == "category"},
+            spellings={c.name: roles.spellings(frame[c.name]) for c in columns if c.kind == "category"}
+            | {c.name: roles.yes_no_spellings(frame[c.name]) for c in columns if c.kind == "yes/no"},
             for_new_rows=self._for_new_rows(table, rows),
             reading=_reading(table, described, doubts),
             questions=tuple(after_repairs(question, table) for question in _open_questions(doubts, named)),

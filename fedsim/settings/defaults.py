@@ -106,6 +106,7 @@ def _plain(at: Situation, family: type[Family]) -> Iterator[Recipe]:
         "patience": None,
         "balance_classes": False,
         "alone": (at.dataset == "table" or at.personal) and at.split != "site",
+        "table_one": at.dataset == "table" and not at.privacy.enabled,
         "optimizer.decay": 1.0,
         # For a user who names another optimizer than the recipe does.
         "rate of adam": 1e-3,

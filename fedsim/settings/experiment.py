@@ -157,6 +157,9 @@ class Experiment:
         Weight the loss against the classes' sizes.
     alone : bool, default="auto"
         Also train each client by itself. "auto" does so for a `Table`.
+    table_one : bool, default="auto"
+        Describe the rows in a Table 1, by site and by outcome, and for survival in Kaplan-Meier curves.
+        "auto" does so for a `Table`, but not under privacy, where they take a share of ε.
     start : path or None, default=None
         A safetensors file of start weights, such as a run's `models/fold0-MF.safetensors`. Unless you name
         a model, the study trains the built-in network that the run stored beside them.
@@ -221,6 +224,7 @@ class Experiment:
     on_round: OnRoundLike | None = key(None, Decides.NOTHING, Only(None, _PER_ROUND), _plugin)
     balance_classes: bool = key(AUTO, Decides.BASELINE, AGREED)
     alone: bool = key(AUTO, _FEDERATED, AGREED)
+    table_one: bool = key(AUTO, _FEDERATED, AGREED)
     start: str | os.PathLike[str] | None = key(None, _ALL, Only(None, _NO_WEIGHTS), optional(path))
     warmup: _RepeatsOrZero = key(0, _ALL, AGREED)
     seed: NonNegativeInt = key(0, _ALL, AGREED)

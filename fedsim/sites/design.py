@@ -16,7 +16,7 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.bounds import declared_part
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_fitting import TablePreparation
-from fedsim.data.tables.cells import Column
+from fedsim.data.tables.cells import Column, as_text, key_of
 from fedsim.data.tables.missing_codes import codes_by_column
 from fedsim.federation.sampling import Cohorts
 from fedsim.privacy.groups import Records, RowCap
@@ -86,6 +86,15 @@ def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
         features=tuple(study_file.columns),
         ids=none,
         preparation=TablePreparation(columns, public, cuts_outliers=True),
+        target=study_file.table["target"],
+        spellings={
+            name: {
+                key_of(as_text(value)): as_text(value)
+                for value in bounds.get(name) or study_file.values.get(name, ())
+            }
+            for name, kind in study_file.columns.items()
+            if kind == "category"
+        },
         sites=none,
         site_names=tuple(study_file.sites),
         groups=none if study_file.table.get("group_column") else None,

@@ -33,6 +33,8 @@ FORMAT = 1
 KINDS = ("number", "date", "yes/no", "category")
 _GROUPS = ("model", "strategy", "optimizer", "privacy", "explain")
 _KEYS = [name for name in agreed_keys(Experiment) if name not in _GROUPS]
+_ADDED_KEYS: dict[str, Any] = {"table_one": False}
+"""The values that stand for the keys which a study file of an earlier release lacks."""
 TABLE_KEYS = agreed_keys(Table)
 """The `dataset` keys that hold at every site."""
 FILE_KEYS = [name for name in keys_placed(Table, Place.SITE) if name != "path"]
@@ -110,7 +112,7 @@ class StudyFile:
     @cached_property
     def experiment(self) -> Experiment:
         """Build and check the study's Experiment. It can name only built-in models and listed strategies."""
-        settings = self.settings
+        settings = _ADDED_KEYS | self.settings
         (model, for_model), (strategy, for_strategy) = (
             (settings[group]["name"], settings[group]["arguments"]) for group in ("model", "strategy")
         )
@@ -145,6 +147,10 @@ class StudyFile:
         refuse_idle_keys(experiment)
         refuse_simulation_keys(experiment)
         return experiment
+
+    def resolves_to(self, experiment: Experiment) -> bool:
+        """Say whether these resolved settings are those that the coordinator's fedsim made."""
+        return plain_settings(experiment) == _ADDED_KEYS | self.resolved
 
 
 def plain_settings(experiment: Experiment) -> dict[str, Any]:

@@ -61,12 +61,18 @@ def cumulative_incidence(
     return np.append(0, risk.round(14))[passed], np.append(0, variance)[passed]
 
 
-def incidence_band(risk: np.ndarray, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Give a cumulative incidence's 95% interval, on the scale of log(-log(1 - risk)). NaN at 0 and at 1."""
+def incidence_band(
+    risk: np.ndarray, variance: np.ndarray, at_risk: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give a cumulative incidence's 95% interval, on the scale of log(-log(1 - risk)).
+
+    With no event yet, or no survivor, that scale has no width, and the rule of three stands in.
+    """
     with np.errstate(all="ignore"):
         power = np.exp(Z95 * np.sqrt(variance) / ((risk - 1) * np.log1p(-risk)))
-        inside = np.where((risk > 0) & (risk < 1), 1 - risk, np.nan)
-        return 1 - inside ** (1 / power), 1 - inside**power
+        low, high = 1 - (1 - risk) ** (1 / power), 1 - (1 - risk) ** power
+    unseen, at_ends = np.minimum(3 / np.maximum(at_risk, 1), 1), [risk == 0, risk == 1]
+    return np.select(at_ends, [0, 1 - unseen], low), np.select(at_ends, [unseen, 1], high)
 
 
 def censoring_weights(

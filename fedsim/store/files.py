@@ -14,7 +14,7 @@ from fedsim.errors import StoreError
 if TYPE_CHECKING:
     import pandas as pd
 
-_TEXT_COLUMNS = dict.fromkeys(("feature", "term", "reference", "column"), str)
+_TEXT_COLUMNS = dict.fromkeys(("feature", "term", "reference", "column", "variable", "outcome"), str)
 _FORMULA_START = r"'*[=+\-@\t\r]"
 _WINDOWS_FILE_IN_USE = (5, 32)
 """The codes of "access is denied" and of a sharing violation."""
@@ -132,7 +132,9 @@ def read_table(path: Path) -> "pd.DataFrame":
     try:
         if path.suffix == ".parquet":
             return pd.read_parquet(path)
-        table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=_TEXT_COLUMNS)
+        # A variable's level is its category. Elsewhere a level is one of confidence.
+        texts = _TEXT_COLUMNS | ({"level": str} if "variable" in pd.read_csv(path, nrows=0) else {})
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""], dtype=texts)
     except (OSError, ValueError) as error:
         raise StoreError(f"Cannot read {path}: {error}") from error
     return _replace_in_text(table, f"^'({_FORMULA_START})", r"\1")

@@ -17,6 +17,7 @@ _ADDED_SETTINGS = {
     "target_score": None,
     "split": "random",
     "stragglers": 0.0,
+    "table_one": False,
     "personal": _NO_PLUGIN,
     "attack": _NO_PLUGIN,
     "compression": _NO_PLUGIN,

@@ -151,6 +151,14 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
     if experiment.model.is_built_in("model"):  # Its arguments may come from a start's run.
         check_arguments(experiment.model)
     check_input(experiment.model, dataset.row_shape, experiment.privacy.enabled)
+    if experiment.table_one and not isinstance(dataset.preparation, TablePreparation):
+        raise SettingsError(
+            "table_one describes the columns of a table, and these rows have none. Leave it out."
+        )
+    if experiment.table_one and experiment.privacy.enabled and experiment.privacy.unit == "client":
+        raise SettingsError(
+            "table_one counts patients, and privacy.unit=client weighs every client the same. Leave one out."
+        )
     centring = family_class(experiment.model).centring(experiment.privacy.enabled)
     if centring in (Centring.TABLE, Centring.STEPS) and dataset.kind != "table":
         raise SettingsError(

@@ -66,7 +66,7 @@ class Release:
     @property
     def parts(self):
         """The parts of its fold whose records it is over."""
-        over = rows_of(self.request.query)
+        over = rows_of(self.request.query) if self.request.query else Over.TRAINING
         return {Over.TRAINING, Over.TEST} if over == Over.ALL else {over}
 
 
@@ -215,7 +215,7 @@ def drawn_studies():
     yield "ill", "privacy.epsilon=1000 dataset.group_column=patient privacy.clip=adaptive", "many rows", 29
     yield "ill", "model=mlp privacy.trust=secagg privacy.colluding=1 privacy.clip=adaptive", "extreme", 30
     yield "ill", "privacy=laplace", "extreme", 24
-    yield "months", "privacy=laplace dataset.group_column=patient", "many rows", 25
+    yield "months", "privacy=laplace dataset.group_column=patient table_one=true", "many rows", 25
     yield "ill", "model=mlp model.dropout=0.3 strategy=scaffold optimizer.batch_size=16", "extreme", 26
     yield "grade", "model=logistic strategy=fednova optimizer.batch_size=16", "no outcome", 27
     yield "stay", "model=near_linear fast=false dataset.group_column=patient", "no outcome", 28
@@ -224,8 +224,8 @@ def drawn_studies():
 TRAINED = list(drawn_studies())
 TESTED = [
     ("ill", "explain=default alone=true explain.rows=10", "extreme", 0, True),
-    ("grade", "model=trees privacy.trust=secagg", "no outcome", 0, True),
-    ("stay", "model=mlp privacy=laplace", "extreme", 0, True),
+    ("grade", "model=trees privacy.trust=secagg table_one=true", "no outcome", 0, True),
+    ("stay", "model=mlp privacy=laplace table_one=true", "extreme", 0, True),
     ("months", "model=glm dataset.group_column=patient folds=2", "many rows", 0, True),
 ]
 """A study that asks a new query belongs in one of these two lists."""
@@ -271,7 +271,7 @@ def test_a_site_whose_test_rows_all_lack_an_outcome_answers_as_any_other(consort
 
 
 def test_an_independent_accountant_finds_the_ledgers_epsilon_in_what_was_released(first_play):
-    _, played = first_play("months", [*SHORT, "model=glm", "folds=1"])
+    _, played = first_play("months", [*SHORT, "model=glm", "folds=1", "table_one=true"])
     [(training, test)] = precisions_of(played)
     for precision in (training, test):  # A record trains or is tested, so each part has the whole ε.
         assert get_epsilon_gaussian(precision**-0.5, 1e-5) == pytest.approx(played.charged.epsilon, rel=1e-3)

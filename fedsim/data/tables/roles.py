@@ -118,6 +118,14 @@ def spellings(cells: pd.Series) -> dict[str, str]:
     return {key: name if np.isnan(number) else key for (key, name), number in reversed(ranked) if key}
 
 
+def yes_no_spellings(cells: pd.Series) -> dict[str, str]:
+    """Map "0" and "1" to how a column of yes and no spells them."""
+    values = Values(cells)
+    commonest_last = np.argsort(values.counts, kind="stable")
+    pairs = ((values.keys[place], values.spellings[place]) for place in commonest_last)
+    return {f"{TRUTH[key]:.0f}": key if key.isdigit() else tidy(text) for key, text in pairs if key in TRUTH}
+
+
 def event_words(names: Sequence[str]) -> np.ndarray | None:
     """Mark the values that mean the event, if words such as "Dead" and "Censored" leave no doubt."""
     keys = [key_of(name) for name in names]

@@ -26,7 +26,7 @@ _NOISE_ONLY = (
     "privacy.audit",
     "privacy.colluding",
 )
-NOT_FEDERATED = ("explain", "central_", "alone", "hooks")
+NOT_FEDERATED = ("explain", "central_", "alone", "hooks", "table_one")
 """The starts of the keys that do not bear on the federated model."""
 
 

@@ -28,6 +28,8 @@ _ESCAPES = {
     "∞": r"$\infty$",
     "±": r"$\pm$",
     "×": r"$\times$",
+    "≈": r"$\approx$",
+    "\u00a0": "~",
     "≥": r"$\geq$",
     "≤": r"$\leq$",
     "−": "$-$",
@@ -38,7 +40,7 @@ _ESCAPES = {
 
 def escape(text: str) -> str:
     """Escape plain text for LaTeX."""
-    line = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
+    line = re.sub(r"(?:[^\S\u00a0]|[\x00-\x1f\x7f])+", " ", text)
     line = re.sub(r"(?<![^\s\[(])-(?=\d)", "−", line)  # A minus sign, not a hyphen.
     return re.sub("-(?=-)", "-\0", line).translate(str.maketrans({**_ESCAPES, "\0": "{}"}))
 

@@ -57,12 +57,9 @@ class RiskGroup(NamedTuple):
         after the group's last follow-up, unless all have had the event by then.
         """
         risk, variance = cumulative_incidence(self.rows.labels, np.asarray(self.rows.events), times)
-        share, (high, low) = 1 - risk, 1 - np.array(incidence_band(risk, variance))
-        # With no event yet, or no survivor, that scale has no width: the rule of three stands in.
-        unseen = np.minimum(3 / np.maximum(self.at_risk(times), 1), 1)
-        low = np.where(share == 1, 1 - unseen, np.where(share == 0, 0, low))
-        high = np.where(share == 1, 1, np.where(share == 0, min(3 / len(self.rows.labels), 1), high))
-        return np.where((self.at_risk(times) > 0) | (share == 0), [share, low, high], np.nan)
+        at_risk = np.where(risk == 1, len(self.rows.labels), self.at_risk(times))
+        low, high = incidence_band(risk, variance, at_risk)
+        return np.where(at_risk > 0, [1 - risk, 1 - high, 1 - low], np.nan)
 
     def at_risk(self, times: np.ndarray) -> np.ndarray:
         """Count the rows still followed at each time."""

@@ -14,7 +14,7 @@ from fedsim.settings.plugins import BUILT_IN
 _SETTINGS = """
     clients participation sampling dropout stragglers rounds local_epochs central_epochs folds split metric
     threshold patience stop_on validation target_score balance_classes alone warmup seed engine device fast
-    central_balance_classes alone_epochs
+    central_balance_classes alone_epochs table_one
 """
 _OPTIMIZER = "name lr batch_size momentum weight_decay decay keep_state"
 _GROUPS = {

@@ -9,7 +9,7 @@ from fedsim.report.render.page import write_page
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group, group_runs, seed_of, value_text
 from fedsim.report.runs.scores import plain_metric
-from fedsim.report.sections import coefficients, private_scores
+from fedsim.report.sections import coefficients, patients, private_scores
 from fedsim.report.sections.curves import Curve, curves_figure
 from fedsim.report.sections.explanations import at_sites
 from fedsim.report.sections.explanations.importance import importance_blocks, leading_sentence
@@ -37,6 +37,7 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
         *contents.sections,
         _learning_curves(group),
         private_scores.copied_section(group),
+        patients.section([group]),
         coefficients.section([group]),
         _importance(group),
         _settings(group),

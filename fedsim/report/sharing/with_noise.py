@@ -12,6 +12,7 @@ from fedsim.report.render.blocks import Section, Text
 from fedsim.report.sharing.coefficients import private_coefficients
 from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST, Patients
+from fedsim.report.sharing.table_one import add_private_table_one
 from fedsim.results import Run
 from fedsim.wording import listed
 
@@ -85,6 +86,7 @@ def copy_contents(run: Run) -> Contents:
     )
     contents = Contents(summary, privacy, [*_WITHHELD, *_estimate_files(run)], headline, list(_NOTES))
     _add_estimates(contents, run, classes)
+    add_private_table_one(contents, run)
     gaps = Text("What ε does not cover:", tuple(privacy["not_covered"]))
     contents.sections.append(Section("The privacy guarantee", privacy["statement"], [gaps], upfront=True))
     return contents

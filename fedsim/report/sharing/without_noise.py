@@ -21,6 +21,7 @@ from fedsim.report.sections.scores import meanings
 from fedsim.report.sharing.coefficients import common_coefficients, number_columns
 from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST, Patients, ScoredParts
+from fedsim.report.sharing.table_one import add_exact_table_one
 from fedsim.report.words import MODELS
 from fedsim.results import Run
 from fedsim.tasks.metrics import METRICS
@@ -49,6 +50,7 @@ _KNOWN_TABLES = """
     drift_ranks feature_values gap_features history hooks importance membership mending predictions risk_bins
     risk_groups row_agreement scores seed_importance shap site_distances site_importance site_scores
     subgroup_scores validation_scores verdicts
+    table_one table_one_by_outcome kaplan_meier proportional_hazards
 """
 _ROWS_OF_A_DIRECTION = 20
 """Runs that store no `support` named a category in directions.csv only if it had so many rows."""
@@ -76,7 +78,9 @@ _NO_SCORES = (
 
 def copy_contents(run: Run) -> Contents:
     """Choose what the copy of a run without noise holds."""
-    return _of_real_sites(run) if "sites" in run.summary else _of_simulation(run)
+    contents = _of_real_sites(run) if "sites" in run.summary else _of_simulation(run)
+    add_exact_table_one(contents, run)
+    return contents
 
 
 def _of_simulation(run: Run) -> Contents:

@@ -29,7 +29,8 @@ from fedsim.sites.site.ledger import Consent, Ledger
 from fedsim.sites.site.policy import Policy
 from fedsim.sites.site.reading import read_as_agreed
 from fedsim.sites.small_groups import commonest, group_size, is_small, small_inputs
-from fedsim.sites.study_file import OWNER_KEYS, StudyFile, plain_settings
+from fedsim.sites.study_file import OWNER_KEYS, StudyFile
+from fedsim.stats.suppression import SMALLEST_CELL
 from fedsim.training.design import Design, Fold
 from fedsim.types import TEST, TRAIN
 from fedsim.wording import listed
@@ -76,7 +77,7 @@ class Review:
                 "with someone else. Ask the coordinator to add this site's card, and write the study again.",
             )
         resolved = resolve_study_file(study_file, workers=1)
-        if plain_settings(resolved.experiment) != study_file.resolved:
+        if not study_file.resolves_to(resolved.experiment):
             raise Refusal(
                 Code.VERSION,
                 "The study's `resolved` settings are not those that this fedsim makes of its `settings`. It "
@@ -190,8 +191,8 @@ class Review:
         if self.noised or least == 1:
             return []
         family = family_class(design.experiment.model)
-        # Two fits on different rows also give away the sums over the rows in which they differ.
-        differenced = len(design.folds) > 1 or family.has_coefficients
+        # Two sums over different rows also give away those over the rows in which they differ.
+        differenced = len(design.folds) > 1 or family.has_coefficients or design.experiment.table_one
         splits = (TRAIN, TEST) if differenced else (TRAIN,)
         parts = [fold.positions(split) for fold in design.folds for split in splits]
         encoder = dataset.fit_encoder(np.arange(len(dataset)))
@@ -211,6 +212,17 @@ class Review:
             "the histograms behind the scaling": design.plan.enabled,
         }
         return [words for words, holds in risks.items() if holds]
+
+    def least_summed(self, by_site: bool) -> int:
+        """Give the fewest rows behind a cell of a table that leaves.
+
+        Leave for small groups does not hold for a site's own column where masks would else hide its cells,
+        or where the published table would show cells under the policy's minimum.
+        """
+        least = self.policy.min_cell
+        if by_site and (self.study_file.masked or least > SMALLEST_CELL):
+            return least
+        return 1 if self.policy.allow_small_groups or self.consent.small_groups else least
 
     def objections(self, ledger: Ledger) -> Iterator[Refusal]:
         """Yield a Refusal for each rule of the policy that the study breaks."""

@@ -88,7 +88,9 @@ class Steps:
             return reply
         # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
         terms = Terms(design.plan, self._fold.sizes.mean(), design.experiment.clients, request.by_site)
-        own = answer(query, self._data_for(query, request.encoding), terms, number)
+        site_data = self._data_for(query, request.encoding)
+        site_data = replace(site_data, least_summed=self.review.least_summed(request.by_site))
+        own = answer(query, site_data, terms, number)
         if not (isinstance(query, SumQuery) and self.review.study_file.masked) or request.by_site:
             return own
         noise = terms.release(query, number).client_noise.scale if design.plan.enabled else 0.0

@@ -1,0 +1,1 @@
+"""Table 1, the patients' characteristics by site and by outcome, and their Kaplan-Meier curves."""
