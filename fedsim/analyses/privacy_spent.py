@@ -84,6 +84,8 @@ def _uncovered(design: Design) -> Iterator[str]:
             "The exact figures beside the private Table 1 and curves. Its categories, unless dataset.bounds "
             "lists them, are read from the rows without noise, as real sites would declare them."
         )
+    if design.dataset.subgroups:
+        yield "The subgroups' names and bands are read from the rows without noise."
     if experiment.start:
         yield (
             "The start weights are taken as public, but for any earlier stage that ε counts. If they were "

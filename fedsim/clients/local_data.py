@@ -38,6 +38,8 @@ class LocalData:
     """Each training row's, where rows are grouped."""
     model: Model | None = None
     encoder: Encoder | None = None
+    subgroups: Mapping[str, pd.Series] = field(default_factory=dict)
+    """By column, each training row's subgroup, indexed by the row's id."""
     least: int = 1
     """The fewest rows, or groups, behind a count or a name that leaves it without noise."""
     least_summed: int = 1

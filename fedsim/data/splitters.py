@@ -63,19 +63,24 @@ class SiteSplitter:
     def __call__(self, dataset: Dataset, folds: int, draws: np.random.Generator) -> list[np.ndarray]:
         """Share the sites among folds of about equal size."""
         assert dataset.sites is not None
-        sizes = np.bincount(dataset.sites)
-        if folds > len(sizes):
-            raise SettingsError(
-                f"With split=site, folds={folds} needs as many sites, and there are {len(sizes)}. Use at "
-                f"most folds={len(sizes)}."
-            )
-        held = np.zeros(folds if folds > 1 else min(_SINGLE_SPLIT_PARTS, len(sizes)), int)
-        names, parts = draws.permutation(len(held)), np.empty(len(sizes), int)
-        # From the largest down, each site joins the part that has the fewest rows.
-        for site in np.lexsort((draws.permutation(len(sizes)), -sizes)):
-            parts[site] = names[held.argmin()]
-            held[held.argmin()] += sizes[site]
+        parts = folds_of_sites(np.bincount(dataset.sites), folds, draws)
         return [_tested(parts[dataset.sites] == fold) for fold in range(folds)]
+
+
+def folds_of_sites(sizes: np.ndarray, folds: int, draws: np.random.Generator) -> np.ndarray:
+    """Give the fold that tests each site. With one fold, most sites get a number that no fold has."""
+    if folds > len(sizes):
+        raise SettingsError(
+            f"With split=site, folds={folds} needs as many sites, and there are {len(sizes)}. Use at most "
+            f"folds={len(sizes)}."
+        )
+    held = np.zeros(folds if folds > 1 else min(_SINGLE_SPLIT_PARTS, len(sizes)), int)
+    names, parts = draws.permutation(len(held)), np.empty(len(sizes), int)
+    # From the largest down, each site joins the part that has the fewest rows.
+    for site in np.lexsort((draws.permutation(len(sizes)), -sizes)):
+        parts[site] = names[held.argmin()]
+        held[held.argmin()] += sizes[site]
+    return parts
 
 
 class TimeSplitter:

@@ -46,8 +46,17 @@ def _bands(parsed: pd.Series, dates: bool) -> tuple[np.ndarray, list[str]]:
     else:
         x = parsed.to_numpy(np.float64)
         spread = np.ptp(quartiles.to_numpy()) or np.nanstd(x)
-        edges = np.unique(quartiles.round(1 - int(np.floor(np.log10(spread)))))
+        edges = round_cuts(quartiles.to_numpy(), spread)
         shown = [f"{edge:.12g}" for edge in edges]
-    names = [f"{low} to under {high}" for low, high in pairwise(shown)]
     codes = np.where(np.isnan(x), -1, np.searchsorted(edges, x, side="right"))
-    return codes, [f"under {shown[0]}", *names, f"{shown[-1]} or more"]
+    return codes, band_names(shown)
+
+
+def round_cuts(cuts: np.ndarray, spread: float) -> np.ndarray:
+    """Round the cuts between bands to two digits of their `spread`."""
+    return np.unique(cuts.round(1 - int(np.floor(np.log10(spread)))))
+
+
+def band_names(cuts: list[str]) -> list[str]:
+    between = [f"{low} to under {high}" for low, high in pairwise(cuts)]
+    return [f"under {cuts[0]}", *between, f"{cuts[-1]} or more"]

@@ -140,7 +140,7 @@ class Table:
     event: Hashable | None = key(None, _ALL, AGREED)
     horizon: float | None = key(None, _ALL, Place.DRAFT)
     time_column: Hashable | None = key(None, _ALL, _NOT_YET)
-    subgroups: Hashable | Collection[Hashable] | None = key(None, _ALL, _NOT_YET)
+    subgroups: Hashable | Collection[Hashable] | None = key(None, _ALL, AGREED)
     missing: Hashable | Collection[Hashable] | Mapping[str, Collection[Hashable]] | None = key(
         None, _ALL, AGREED
     )

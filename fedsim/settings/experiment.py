@@ -11,7 +11,7 @@ from annotated_types import Interval
 
 from fedsim.errors import SettingsError
 from fedsim.explain.settings import Explain
-from fedsim.keys import AGREED, Decides, Only, Place, check_keys, key
+from fedsim.keys import AGREED, Agreed, Decides, Only, Place, check_keys, key
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
 from fedsim.settings.plugins import Plugin
@@ -214,7 +214,7 @@ class Experiment:
     local_epochs: _Repeats = key(AUTO, _FEDERATED, AGREED)
     central_epochs: _RepeatsOrZero = key(AUTO, _ALL, Only(0, "it needs the pooled rows"))
     folds: Annotated[int, Interval(ge=1, le=MOST_FOLDS)] = key(AUTO, _ALL, AGREED)
-    split: str = key("random", _ALL, Only("random", _NOT_YET), one_of("random", "site", "time"))
+    split: str = key("random", _ALL, Agreed(("random", "site"), _NOT_YET), one_of("random", "site", "time"))
     metric: str = key(AUTO, _ALL, AGREED, _metric)
     threshold: Annotated[float, Interval(gt=0, lt=1)] = key(0.5, _ALL, AGREED)
     patience: PositiveInt | None = key(AUTO, _ALL, Only(None, _PER_ROUND))

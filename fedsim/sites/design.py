@@ -12,19 +12,24 @@ import numpy as np
 import pandas as pd
 
 from fedsim.analyses import listed  # noqa: F401 - it lists the analyses, and the queries that ε pays for
+from fedsim.clients.magnitudes import Magnitudes
+from fedsim.clients.query import Query, Takes, rows_of
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.bounds import declared_part
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.splitters import folds_of_sites
 from fedsim.data.tables.cells import Column, as_text, key_of
 from fedsim.data.tables.missing_codes import codes_by_column
 from fedsim.federation.sampling import Cohorts
 from fedsim.privacy.groups import Records, RowCap
 from fedsim.privacy.plan import Over
+from fedsim.runtime.seeds import generator
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import Resolved, resolve
 from fedsim.sites.study_file import StudyFile
+from fedsim.sites.subgroups import agreed_subgroups
 from fedsim.store.files import strict
 from fedsim.study.identity import Identity, identify
 from fedsim.tasks.registry import stored_task
@@ -78,9 +83,11 @@ def declared_table(study_file: StudyFile, files: str = "") -> DeclaredTable:
     }
     used = pd.DataFrame(columns=study_file.used_columns)
     none, missing = np.zeros(0, np.int64), codes_by_column(study_file.table.get("missing"), used, None)
+    rows = pd.DataFrame({column.name: np.zeros(0) for column in columns})
     return DeclaredTable(
         name="table",
-        rows=pd.DataFrame({column.name: np.zeros(0) for column in columns}),
+        rows=rows,
+        subgroups=agreed_subgroups(study_file, rows),
         targets=np.zeros((0, 2)) if task.name == "survival" else none,
         task=task,
         features=tuple(study_file.columns),
@@ -117,10 +124,29 @@ def resolve_study_file(study_file: StudyFile, **party_settings: Any) -> Resolved
     return resolve(replace(study_file.experiment, **party_settings), declared_table(study_file))
 
 
+def held_out_sites(experiment: ResolvedExperiment, fold: int) -> tuple[int, ...]:
+    """List the sites that a fold tests and does not train on. No site's size has a part in that."""
+    if experiment.split != "site":
+        return ()
+    tested_in = folds_of_sites(
+        np.ones(experiment.clients, int), experiment.folds, generator(experiment.seed, "folds")
+    )
+    return tuple(np.flatnonzero(tested_in == fold).tolist())
+
+
+def asked_sites(query: Query, fold: Fold) -> list[int]:
+    """List the sites that answer a query in a fold: those that have the rows that it is about."""
+    cohorts, over = fold.cohorts, rows_of(query)
+    if query.takes == Takes.SITE or isinstance(query, Magnitudes) or over == Over.ALL or not cohorts.held_out:
+        return list(range(cohorts.clients))
+    return list(cohorts.held_out) if over == Over.TEST else cohorts.members.tolist()
+
+
 def declared_fold(experiment: ResolvedExperiment, index: int, sizes: Sequence[int]) -> DeclaredFold:
     """Make a fold without rows, in which the sites have these numbers of training records."""
     drawing = {key: getattr(experiment, key) for key in ("clients", "participation", "sampling", "seed")}
-    cohorts = Cohorts(**drawing, fold=index)
+    cohorts = Cohorts(**drawing, fold=index, held_out=held_out_sites(experiment, index))
+    sizes = [0 if site in cohorts.held_out else size for site, size in enumerate(sizes)]
     return DeclaredFold(index, np.zeros(0, np.int8), np.zeros(0, np.int64), cohorts, declared=sizes)
 
 

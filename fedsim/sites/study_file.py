@@ -33,7 +33,7 @@ FORMAT = 1
 KINDS = ("number", "date", "yes/no", "category")
 _GROUPS = ("model", "strategy", "optimizer", "privacy", "explain")
 _KEYS = [name for name in agreed_keys(Experiment) if name not in _GROUPS]
-_ADDED_KEYS: dict[str, Any] = {"table_one": False}
+_ADDED_KEYS: dict[str, Any] = {"table_one": False, "split": "random"}
 """The values that stand for the keys which a study file of an earlier release lacks."""
 TABLE_KEYS = agreed_keys(Table)
 """The `dataset` keys that hold at every site."""
@@ -143,6 +143,15 @@ class StudyFile:
         if not family_class(model).disclosure:
             raise SettingsError(
                 f"model={model} cannot run at real sites: it does not say what would leave them."
+            )
+        if (
+            experiment.split == "site"
+            and experiment.privacy.trust == "secagg"
+            and not experiment.privacy.noisy
+        ):
+            raise SettingsError(
+                "Under split=site, totals with and without a site would show that site's own exact sums, so "
+                "privacy.trust=secagg could not hide them. Give privacy.epsilon, or leave privacy.trust out."
             )
         refuse_idle_keys(experiment)
         refuse_simulation_keys(experiment)

@@ -6,8 +6,9 @@ from typing import Any
 import pandas as pd
 
 from fedsim.analyses.scores.bootstrap import task_metrics
-from fedsim.analyses.scores.pooling import WITHHELD, overall_scores, read_sites
+from fedsim.analyses.scores.pooling import WITHHELD, overall_scores, read_sites, read_subgroups
 from fedsim.analyses.scores.score import Scores
+from fedsim.tasks.metrics import METRICS
 from fedsim.training.design import Design
 from fedsim.types import FEDERATED
 
@@ -33,7 +34,7 @@ def withheld_warnings(sites: Sequence[Mapping[str, Any]]) -> list[str]:
         f"{site['name']} {WITHHELD[site['withheld']]}. Its rows trained the model, but are in no score or "
         "explanation."
         for site in sites
-        if site["withheld"] not in ("", "privacy")
+        if site["tested"] and site["withheld"] not in ("", "privacy")
     ]
 
 
@@ -74,6 +75,29 @@ def score_tables(
         "client_scores.csv": pd.DataFrame(per_site),
         "site_scores.csv": spreads,
         "risk_bins.csv": bins,
+    } | _subgroup_tables(design, scored, line)
+
+
+def _subgroup_tables(design: Design, scored: Answers, overall: dict[str, Any]) -> dict[str, pd.DataFrame]:
+    """Tabulate what the sites sent of each subgroup, and its scores in the `overall` line's columns."""
+    task, records, bins = (
+        design.dataset.task,
+        *(_by_site(scored, f"subgroup_{name}") for name in ("scores", "risk_bins")),
+    )
+    if records.empty:
+        return {}
+    by_column = read_subgroups(task.name, task.model_arguments.get("n_classes") == 2, records, bins)
+    lines = [
+        {"fold": overall["fold"], "model": FEDERATED.label, "column": column, "value": part.name}
+        | {name: part.scores[FEDERATED][METRICS[name]].value for name in overall if name in METRICS}
+        | {"rows": part.rows}
+        for column, parts in by_column.items()
+        for part in parts
+    ]
+    return {
+        "subgroup_scores.csv": pd.DataFrame(lines),
+        "site_subgroup_scores.csv": records,
+        "subgroup_risk_bins.csv": bins,
     }
 
 

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import numpy as np
 import scipy  # Its parts load on first use.
 from numpy.typing import ArrayLike
-from scipy.special import chdtrc, stdtrit
+from scipy.special import chdtrc, softmax, stdtrit
 
-from fedsim.stats.intervals import Estimate
+from fedsim.stats.intervals import Z95, Estimate
+
+_GRID = (np.arange(100) + 0.5) / 100
 
 
 class Spread(NamedTuple):
@@ -56,3 +58,28 @@ def between_sites(estimates: ArrayLike, errors: ArrayLike) -> Spread | None:
         float(chdtrc(sites - 1, q)),
         Estimate(mean, mean - prediction_half_width, mean + prediction_half_width),
     )
+
+
+def shrunken(estimates: ArrayLike, errors: ArrayLike, trend: ArrayLike | None = None) -> list[Estimate]:
+    """Draw each site's estimate towards the others', the more the less precise it is. It needs three sites.
+
+    These are the posterior means of a normal hierarchical model with flat priors, so the intervals allow for
+    the doubt about τ. With a `trend`, such as the sites' sizes, they are drawn towards a line in it.
+    """
+    values, variances = np.asarray(estimates, float), np.asarray(errors, float) ** 2
+    x = np.ones((len(values), 1))
+    if trend is not None and np.ptp(trend) > 0:
+        x = np.column_stack([x, np.asarray(trend) - np.mean(trend)])
+    # Arrays are (values of τ, sites). The grid is densest near 0.
+    taus = 5 * max(values.std(), np.sqrt(np.median(variances))) * _GRID[:, None] ** 2
+    weights = 1 / (variances + taus**2)
+    covariances = np.linalg.inv(np.einsum("ts,si,sj->tij", weights, x, x))
+    lines = np.einsum("si,tij,tj->ts", x, covariances, (weights * values) @ x)
+    misfits = (weights * (values - lines) ** 2 - np.log(weights)).sum(axis=1)
+    posterior = softmax(np.log(_GRID) + (np.linalg.slogdet(covariances)[1] - misfits) / 2)
+    pulls = variances * weights
+    means = values + pulls * (lines - values)
+    spreads = pulls * taus**2 + pulls**2 * np.einsum("si,tij,sj->ts", x, covariances, x)
+    mean = posterior @ means
+    half_widths = Z95 * np.sqrt(posterior @ (spreads + (means - mean) ** 2))
+    return list(map(Estimate, mean.tolist(), (mean - half_widths).tolist(), (mean + half_widths).tolist()))

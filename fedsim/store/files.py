@@ -14,7 +14,9 @@ from fedsim.errors import StoreError
 if TYPE_CHECKING:
     import pandas as pd
 
-_TEXT_COLUMNS = dict.fromkeys(("feature", "term", "reference", "column", "variable", "outcome"), str)
+_TEXT_COLUMNS = dict.fromkeys(
+    ("feature", "term", "reference", "column", "variable", "outcome", "subgroup"), str
+)
 _FORMULA_START = r"'*[=+\-@\t\r]"
 _WINDOWS_FILE_IN_USE = (5, 32)
 """The codes of "access is denied" and of a sharing violation."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Takes
@@ -160,6 +161,11 @@ def local_data(
             table=dataset.preparation if isinstance(dataset.preparation, TablePreparation) else None,
             spellings=dataset.spellings,
             groups=None if dataset.groups is None else dataset.groups[trained[place]],
+            subgroups={
+                name: pd.Series(subgroups[trained[place]], dataset.ids[trained[place]])
+                for name, subgroups in dataset.subgroups.items()
+                if model
+            },
             model=model,
             encoder=encoded.encoder if encoded and model else None,
         )

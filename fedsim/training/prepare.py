@@ -61,7 +61,7 @@ def scale_exactly(design: Design, fold: Fold, clients: Clients) -> EncodedFold:
     encoder, summaries = _exact_encoder(dataset, clients)
     if dataset.at_sites:  # A simulation has learnt all this from reading its table.
         design = replace(design, dataset=replace(dataset, spellings=pooled_spellings(summaries)))
-        warnings += scaling_warnings(summaries, dataset.site_names)
+        warnings += scaling_warnings(summaries, [dataset.site_names[site] for site in fold.cohorts.members])
     task = fit_task(dataset.task, clients.sum, _training_rows(fold))
     return EncodedFold(design, fold, encoder, task, warnings=tuple(warnings))
 

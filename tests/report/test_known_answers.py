@@ -11,6 +11,7 @@ from sklearn.datasets import load_breast_cancer
 import fedsim
 from fedsim import Optimizer, Privacy
 from fedsim.report.build import closing_summary, write_report
+from fedsim.report.findings.joining import gains
 from fedsim.report.findings.privacy_cost import recommended_epsilon
 from fedsim.report.findings.questions import answers, as_json
 from fedsim.report.runs.scores import scoreboard
@@ -99,7 +100,7 @@ def test_two_folds_tell_a_model_that_hardly_trained(train, rounds, epochs, verdi
 
 def test_clients_drawn_alike_neither_gain_nor_lose(train):
     sites = found("joining", train(dataset=fedsim.Arrays(X[:, :3], Y), alone=True))
-    assert [each["verdict"] for each in sites.values()] == ["same", "same"]
+    assert [each["verdict"] for each in sites.values()] == ["same"] * 3 and "(all)" in sites
     assert not any("risks" in each["text"] for each in sites.values())
 
 
@@ -111,10 +112,50 @@ def test_each_site_is_told_what_was_planted_for_it(train):
     y = (expit(log_odds) > CHANCE) & (sites != "healthy")
     x = np.hstack([X, NOISE])
     told = found("joining", train(dataset=fedsim.Arrays(x, y, sites), clients="auto", alone=True))
-    assert list(told) == list(sizes)
+    assert list(told) == ["(all)", *sizes]
     verdicts = {name: told[name]["verdict"] for name in ("contrary", "small", "few", "healthy", "tiny")}
     assert list(verdicts.values()) == ["worse", "better", "undecided", "undecided", "undecided"]
     assert "too low" in told["sicker"]["text"] and "one class" in told["healthy"]["text"]
+
+
+def test_small_sites_gain_together_where_none_is_shown_to(train):
+    sites = np.arange(4000) % 20
+    run = train(
+        dataset=fedsim.Arrays(np.hstack([X, NOISE[:, :6]])[:4000], Y[:4000], sites),
+        clients="auto",
+        alone=True,
+    )
+    told = found("joining", run)
+    together = told.pop("(all)")
+    assert (
+        together["verdict"] == "better" and sum(each["verdict"] == "undecided" for each in told.values()) > 15
+    )
+    [setting] = gains(scoreboard([run])).values()
+    own, shrunken = (
+        [each["estimate"] for each in told.values()],
+        [each.mean for each in setting.shrunken.values()],
+    )
+    assert np.std(shrunken) < np.std(own) / 2 and np.mean(shrunken) == pytest.approx(
+        together["estimate"], abs=0.02
+    )
+
+
+@pytest.mark.parametrize("metric", ["auto", "brier"])
+def test_a_model_that_only_tells_the_sites_apart_is_not_useful(train, metric):
+    sites = np.arange(ROWS) % 4
+    x, y = X[:, 3:] + sites[:, None] - 1.5, expit(sites - 2.0) > CHANCE
+    run = train(dataset=fedsim.Arrays(x, y, sites), clients="auto", metric=metric)
+    assert run.scores.auroc.min() > 0.7 and found("useful", run)[None]["verdict"] == "no"
+    calibration = found("calibration", run)[None]
+    assert calibration["verdict"] == "off" and calibration["high"] < 0.3
+
+
+def test_risks_that_are_right_overall_and_wrong_at_each_site_are_off(train):
+    sites = np.where(np.arange(ROWS) % 2, "sicker", "healthier")
+    y = expit(LOG_ODDS + np.where(sites == "sicker", 0.6, -0.6)) > CHANCE
+    calibration = found("calibration", train(dataset=fedsim.Arrays(X, y, sites), clients="auto"))[None]
+    assert calibration["verdict"] == "off" and 0.8 < calibration["estimate"] < 1.25
+    assert "observed) at sicker" in calibration["text"] and "observed) at healthier" in calibration["text"]
 
 
 def private(train, epsilon, clip=8, **changes):
@@ -171,8 +212,9 @@ def test_on_the_stroke_trial_the_model_is_useful_and_harms_no_large_country(stud
     table = fedsim.Table(real_data / "stroke/death14.csv", target="ID14", client_column="COUNTRY")
     run = study(dataset=table, folds=2, rounds="auto")
     assert found("useful", run)[None]["verdict"] == "yes"
-    verdicts = [each["verdict"] for each in found("joining", run).values()]
-    assert len(verdicts) == 36 and "worse" not in verdicts
+    verdicts = {name: each["verdict"] for name, each in found("joining", run).items()}
+    assert verdicts.pop("(all)") == "better"
+    assert len(verdicts) == 36 and "worse" not in verdicts.values()
 
 
 def test_a_lead_that_may_be_another_models_is_not_credited_to_federation(study):

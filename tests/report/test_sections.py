@@ -164,7 +164,8 @@ def test_sites_that_are_tiny_or_of_one_class_are_undecided(stored):
     section = joining.section(board_of([run]))
     gains = table(section, "joining_gain").frame.set_index("client")
     assert gains.loc["large", "verdict"] == "better"
-    assert gains["caution"].str[:9].tolist() == ["", "one class", "", "under 5 t"]
+    assert gains.loc["(all)", "verdict"] == "better"
+    assert gains["caution"].str[:9].tolist()[1:] == ["", "one class", "", "under 5 t"]
     assert gains.loc[["sick", "tiny"], "verdict"].tolist() == ["undecided", "undecided"]
     found = table(section, "client_scores").numbers.set_index(["client", "model"])
     assert math.isnan(found.loc[("sick", "federated"), "AUROC"]) and "tiny" not in found.index
@@ -197,6 +198,9 @@ def test_each_client_gets_the_smallest_epsilon_at_which_joining_pays(stored):
     section = joining.section(board_of(runs))
     assert table(section, "joining_epsilon").frame["clearly ahead from ε"].tolist() == ["3", "3"]
     assert "from ε = 3 for north and south" in section.findings[-1]
+    board = board_of(runs)
+    [advice] = privacy_cost.section(find_panels(list(board)), board).findings
+    assert "At ε = 1 the clients would do better alone" in advice
 
 
 @pytest.mark.parametrize("lower, broken", [(0.45678, False), (1.5, True)])

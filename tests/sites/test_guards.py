@@ -92,13 +92,13 @@ def test_a_site_withholds_its_scores_and_the_report_says_so(consortium, keys, po
     assert west["verdict"] == "undecided" and "withheld its scores" in west["text"]
 
 
-def test_under_an_epsilon_the_scores_stay_in_the_owners_reports(consortium, hospitals, keys):
+def test_under_an_epsilon_the_exact_scores_stay_in_the_owners_reports(consortium, hospitals, keys):
     sites = consortium(hospitals((240, 160)))
     sites.draw_report = run_module
     run = sites.run(*keys("ill"), "model=glm", "privacy.epsilon=3", "rounds=2", report=True)
-    assert run.scores.auroc.isna().all() and json.loads((run.folder / "findings.json").read_text()) == []
-    assert run.summary["tables"] == ["client_scores.csv", "coefficients.csv", "history.csv", "scores.csv"]
-    assert "under an ε they stay at the sites" in (run.folder / "findings.txt").read_text("utf-8")
+    assert not {"site_scores.csv", "risk_bins.csv", "site_importance.csv"} & set(run.summary["tables"])
+    assert [answer for _, answer in sites.answers("scores")] == [{"withheld": "privacy"}] * 2
+    assert "joining" not in (run.folder / "findings.json").read_text("utf-8")
     for query in (InputMoments(), Explanations([])):
         assert ask(sites, sites.reviews[0].study_file, query).code == "out_of_plan"
     for (name, folder), rows in zip(sites.folders.items(), sites.tested().values(), strict=True):

@@ -224,9 +224,16 @@ def drawn_studies():
 TRAINED = list(drawn_studies())
 TESTED = [
     ("ill", "explain=default alone=true explain.rows=10", "extreme", 0, True),
-    ("grade", "model=trees privacy.trust=secagg table_one=true", "no outcome", 0, True),
-    ("stay", "model=mlp privacy=laplace table_one=true", "extreme", 0, True),
+    (
+        "grade",
+        "model=trees privacy.trust=secagg table_one=true dataset.subgroups=[pain]",
+        "no outcome",
+        0,
+        True,
+    ),
+    ("stay", "model=mlp privacy=laplace table_one=true dataset.subgroups=[smoker,pain]", "extreme", 0, True),
     ("months", "model=glm dataset.group_column=patient folds=2", "many rows", 0, True),
+    ("ill", "model=mlp split=site folds=2", "extreme", 0),
 ]
 """A study that asks a new query belongs in one of these two lists."""
 NOT_AT_SITES = {"whitening", "importance"}

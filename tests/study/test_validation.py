@@ -3,16 +3,20 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit
+import statsmodels.api as sm
+from scipy import stats
+from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 from statsmodels.stats.meta_analysis import combine_effects
 
 import fedsim
 from fedsim import Explain, Privacy, Table
-from fedsim.report.findings.breakdown import breakdowns
+from fedsim.report.findings.breakdown import RATIO, breakdowns
 from fedsim.report.runs.scores import scoreboard
-from fedsim.stats.between_sites import between_sites
+from fedsim.report.sections import coefficients
+from fedsim.stats.between_sites import between_sites, shrunken
 from fedsim.study.run import prepare
+from fedsim.types import FEDERATED
 
 N = 2400
 
@@ -120,6 +124,63 @@ def test_the_spread_between_sites_is_paule_and_mandels():
         [expected.tau2, expected.mean_effect_re, expected.i2],
         1e-4,
     )
+
+
+def test_discrimination_and_calibration_are_pooled_as_statsmodels_does(glm):
+    frame = patients("site == 'C'")
+    run = glm(table(frame), split="site")
+    rows = run.table("predictions").join(frame, on="row_id")
+    rows["risk"] = np.stack(rows.probabilities)[:, 1]
+    slopes, ratios = [], []
+    for _, site in rows.groupby("site"):
+        fit = sm.Logit(site.ill, sm.add_constant(logit(site.risk))).fit(disp=0)
+        slopes.append((fit.params.iloc[1], fit.bse.iloc[1] ** 2))
+        ratio = site.ill.sum() / site.risk.sum()
+        ratios.append((np.log(ratio), np.sum((site.ill - ratio * site.risk) ** 2) / site.ill.sum() ** 2))
+    pooled = by(run)["site"].pooled
+    for label, by_site, inverse in (("calibration slope", slopes, np.array), (RATIO, ratios, np.exp)):
+        expected = combine_effects(*np.transpose(by_site), method_re="pm")
+        reach = stats.t.ppf(0.975, 4) * np.sqrt(expected.tau2 + expected.sd_eff_w_re**2)
+        ends = inverse(expected.mean_effect_re + np.array([0, -reach, reach]))
+        np.testing.assert_allclose(pooled[label].new_site, ends, atol=0.03)
+
+
+def test_scores_within_sites_equal_scikit_learns_and_statsmodels(glm):
+    frame = patients("site == 'C'")
+    run = glm(table(frame), folds=1)
+    rows = run.table("predictions").join(frame, on="row_id")
+    rows["odds"] = logit(np.stack(rows.probabilities)[:, 1].astype(float))
+    [scored] = scoreboard([run]).values()
+    sites = [site for _, site in rows.groupby("site")]
+    weights = [len(site) * site.ill.var(ddof=0) for site in sites]
+    auroc = np.average([roc_auc_score(site.ill, site.odds) for site in sites], weights=weights)
+    assert scored.against_guess_within_sites()[scored.main_metric].value == pytest.approx(auroc)
+    fit, slope = (
+        sm.Logit.from_formula("ill ~ odds + site", rows).fit(disp=0, cov_type="HC0"),
+        scored.slope_within_sites(FEDERATED),
+    )
+    assert slope.value == pytest.approx(fit.params["odds"], rel=1e-4)
+    assert slope.variance**0.5 == pytest.approx(fit.bse["odds"], rel=0.2)
+
+
+def test_shrunken_estimates_lie_nearer_the_truth_and_their_intervals_hold_it():
+    draws, sizes = np.random.default_rng(0), np.geomspace(20, 2000, 12)
+    errors, squares, held = sizes**-0.5, np.zeros(2), []
+    for _ in range(100):
+        truth = draws.normal(0.3 - 0.04 * np.log(sizes), 0.03)
+        values = draws.normal(truth, errors)
+        means, lows, highs = np.transpose(shrunken(values, errors, np.log(sizes)))
+        squares += np.sum((np.array([values, means]) - truth) ** 2, axis=1)
+        held.append((lows < truth) & (truth < highs))
+    assert squares[1] < squares[0] / 2 and np.mean(held) > 0.93
+
+
+@pytest.mark.parametrize("partition", ["natural", "uni"])
+def test_only_real_sites_get_an_i_squared(glm, partition):
+    run = glm(table(patients()), folds=1, alone=True, partition=partition)
+    blocks = coefficients.section(list(scoreboard([run]))).blocks
+    columns = [name for block in blocks if hasattr(block, "frame") for name in block.frame]
+    assert ("I² between sites" in columns) == (partition == "natural")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from fedsim.types import FEDERATED
 
 WITHHELD = {
     "privacy": "kept its scores, which would have no noise",
+    "only trained": "was tested in no fold",
     "policy": "withheld its scores by its policy",
     "small count": "withheld its scores, since too few of its test rows have one of the outcomes",
 }
@@ -222,3 +223,25 @@ def _restated(mean: Score, value: float, variance: float, lead_variance: float =
         units=mean.units,
         events=mean.events,
     )
+
+
+def read_subgroups(
+    task: str, binary: bool, records: pd.DataFrame, bins: pd.DataFrame
+) -> dict[str, list[Part]]:
+    """Pool each subgroup's scores over the sites that sent them, by the column that defines it."""
+    by_column: dict[str, list[Part]] = {}
+    for (column, value), lines in records.sort_values("place", kind="stable").groupby(
+        ["column", "subgroup"], sort=False
+    ):
+        own_bins = bins[(bins["column"] == column) & (bins["subgroup"] == value)] if len(bins) else bins
+        sizes = lines.groupby("client")[["tested", "informative"]].first().to_dict("index")
+        facts = {int(str(site)): {"name": "", "withheld": "", **size} for site, size in sizes.items()}  # type: ignore[dict-item]
+        sites = read_sites(facts, task, binary, lines, own_bins)
+        counts, scores = (
+            np.sum([site.class_counts for site in sites], axis=0),
+            overall_scores(sites, binary, own_bins),
+        )
+        by_column.setdefault(str(column), []).append(
+            RealSite(str(value), counts, {FEDERATED: scores}, {}, task)
+        )
+    return by_column

@@ -14,7 +14,7 @@ from fedsim.report.findings.calibration import calibration
 from fedsim.report.findings.controls import causes_in_short, explanations
 from fedsim.report.findings.faithfulness import faithfulness, privacy_faithfulness
 from fedsim.report.findings.finding import Answer, Conclusion
-from fedsim.report.findings.joining import joining
+from fedsim.report.findings.joining import all_clients_in_short, joining
 from fedsim.report.findings.privacy_cost import privacy_cost
 from fedsim.report.findings.scores import federated_vs_central, useful
 from fedsim.report.runs.scores import Scoreboard
@@ -59,7 +59,14 @@ QUESTIONS = (
     ReportQuestion(
         "federated_vs_central", "How does it compare with pooling all rows?", _RANKS, federated_vs_central
     ),
-    ReportQuestion("joining", "Is joining better for a client than training alone?", _RANKS, joining),
+    ReportQuestion(
+        "joining",
+        "Is joining better for a client than training alone?",
+        _RANKS,
+        joining,
+        3,
+        all_clients_in_short,
+    ),
     ReportQuestion("privacy_cost", "What does privacy cost?", (Answer.WORSE, Answer.SAME), privacy_cost),
     ReportQuestion(
         "explanations",

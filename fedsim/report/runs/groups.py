@@ -51,6 +51,11 @@ class Group:
         return "sites" in self.summary
 
     @property
+    def clients_are_sites(self) -> bool:
+        """Whether its clients are the data's own sites, and not made up by a partition."""
+        return bool(self.settings["partition"] == "natural")
+
+    @property
     def owner(self) -> int | None:
         """In a site owner's folder, that site's number."""
         return self.summary.get("owner")

@@ -21,7 +21,7 @@ from fedsim.analyses.scores.bootstrap import (
     task_metrics,
 )
 from fedsim.analyses.scores.parts import Part, score_parts
-from fedsim.analyses.scores.pooling import RealSite, overall_scores, read_sites
+from fedsim.analyses.scores.pooling import RealSite, overall_scores, read_sites, read_subgroups
 from fedsim.analyses.scores.private.released import FoldSums, PrivateScores
 from fedsim.analyses.scores.score import BootstrapScore, Score, Scores
 from fedsim.analyses.scores.summaries import ALL_FOLDS, rows_of_bins
@@ -315,7 +315,7 @@ class ScoredFromRows(Scored):
 
     @cached_property
     def by_real_site(self) -> dict[str, Scores]:
-        predictions, natural = self.predictions(), self.group.settings["partition"] == "natural"
+        predictions, natural = self.predictions(), self.group.clients_are_sites
         sites, sizes = np.unique(np.asarray(self._tested[0].sites), return_counts=True)
         by_site = {}
         for site in sites[sizes >= FEWEST_IN_SITE]:
@@ -396,6 +396,13 @@ class ScoredAtSites(Scored):
     def sites(self) -> list[Part]:
         return list(self._real_sites)
 
+    @cached_property
+    def subgroups(self) -> dict[str, list[Part]]:
+        records, bins = (
+            _by_site(self.group.runs[0], name) for name in ("site_subgroup_scores", "subgroup_risk_bins")
+        )
+        return {} if records.empty else read_subgroups(self.group.task, self._binary, records, bins)
+
     def _score(self, model: ModelId) -> Scores:
         return overall_scores(self._real_sites, self._binary, self._bins) if model == FEDERATED else Scores()
 
@@ -446,6 +453,10 @@ class ScoredPrivately(Scored):
         names = self.group.summary["client_names"]
         parts = [self._private.part(names[client], client) for client in self._private.clients]
         return sorted(parts, key=lambda site: -site.rows)
+
+    @cached_property
+    def subgroups(self) -> dict[str, list[Part]]:
+        return self._private.subgroups
 
     @property
     def has_sites(self) -> bool:

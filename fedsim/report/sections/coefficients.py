@@ -139,7 +139,9 @@ def _text(estimate: Estimate) -> str:
 
 
 def _differences(fit: _Fit, label: str) -> tuple[float, float]:
-    """I² and Cochran's p for the sites' own estimates."""
+    """I² and Cochran's p for the sites' own estimates. Made-up clients are no sites, and have neither."""
+    if not fit.group.clients_are_sites:
+        return math.nan, math.nan
     at_sites = fit.alone.get(label, fit.table[:0]).dropna(subset="standard_error")
     spread = between_sites(at_sites["estimate"], at_sites["standard_error"])
     return (spread.share, spread.p_value) if spread else (math.nan, math.nan)

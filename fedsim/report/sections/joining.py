@@ -15,7 +15,7 @@ from fedsim.analyses.scores.score import Score
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.calibration import risks
 from fedsim.report.findings.finding import Answer, compare
-from fedsim.report.findings.joining import Gains, gains, joining_from, sweeps
+from fedsim.report.findings.joining import ALL, Gains, gains, joining_from, sweeps
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, Text, signed, tabulate
 from fedsim.report.runs.groups import Group
@@ -34,6 +34,10 @@ _MOST_NAMED = 40
 _MOST_PANELS = 8
 _METHOD = "Intervals are 95%, from resampling the client's test rows."
 _TOGETHER = "Intervals are 95%. A verdict needs more, since it allows for the number of clients and settings."
+_SHRUNKEN = (
+    "A shrunken gain is drawn towards those of the other clients, and of six or more towards those of its "
+    "size. It is the better guess where a client has few rows, and decides no verdict."
+)
 _VERDICTS = {
     Answer.BETTER: (style.BLACK, ">"),
     Answer.WORSE: (style.VERMILION, "<"),
@@ -97,18 +101,31 @@ def _remarks(setting: Gains) -> list[str]:
 
 def _gains_table(settings: Sequence[Gains]) -> TableBlock:
     """Tabulate every client's gain from joining."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     for setting in settings:
         group = setting.scored.group
         others = [
             metric for metric in tabled_metrics([group]) if metric.guess and metric is not setting.metric
         ]
+        deciding, in_units = f"gain in {setting.metric.label}", setting.metric.in_units
+        if together := setting.together:
+            tested = sum(site.rows for site in setting.scored.sites)
+            rows.append(
+                {
+                    "setting": group.label,
+                    "client": ALL,
+                    "test rows": tested,
+                    "verdict": together.verdict.value,
+                }
+                | {deciding: signed(together.estimate, in_units)}
+            )
         for site in setting.scored.sites:
-            main_gain = setting.of[site.name]
+            main_gain, shrunken = setting.of[site.name], setting.shrunken.get(site.name)
             row: dict[str, Any] = {"setting": group.label, "client": site.name, "test rows": site.rows}
             row |= {
                 "verdict": main_gain.verdict.value,
-                f"gain in {setting.metric.label}": signed(main_gain.estimate, setting.metric.in_units),
+                deciding: signed(main_gain.estimate, in_units),
+                "shrunken": shrunken and signed(shrunken, in_units),
             }
             for metric in others:
                 row[f"gain in {metric.label}"] = math.nan
@@ -129,6 +146,8 @@ def _gains_table(settings: Sequence[Gains]) -> TableBlock:
         f"less is better. The first gain decides. {_METHOD} The verdict allows for the number of clients "
         "and settings."
     )
+    if any(setting.shrunken for setting in settings):
+        caption += f" {_SHRUNKEN}"
     return tabulate("joining_gain", caption, rows)
 
 
@@ -291,6 +310,15 @@ def draw_named(canvas: Canvas, gains: Gains) -> None:
             style.with_bars(
                 layout[1], list(estimates), list(estimates.values()), across=True, **_verdict_style(verdict)
             )
+    if shrunken := {
+        at + 0.35: gains.shrunken[site.name] for at, site in enumerate(sites) if site.name in gains.shrunken
+    }:
+        look = {"color": style.GREEN, "marker": "|", "linestyle": "", "label": "shrunken gain"}
+        style.with_bars(layout[1], list(shrunken), list(shrunken.values()), across=True, **look)
+    if gains.together:
+        layout[1].axvspan(
+            *gains.together.estimate[1:], color=style.SKY, alpha=0.3, linewidth=0, label="all clients"
+        )
     layout[1].set_xlabel(_gain_label(gains))
     if len(layout) > 2:
         _draw_levels(layout[2], sites)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure as Canvas
 
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.finding import Answer, compare_groups
+from fedsim.report.findings.joining import better_alone
 from fedsim.report.findings.privacy_cost import Advice, confounders, recommended_epsilon
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text, signed, tabulate
@@ -43,6 +44,10 @@ _RULE = (
 )
 _TITLE = "Choosing ε"
 _MOST_FINDINGS = 4
+_ALONE = {
+    Answer.WORSE: "the clients would do better alone, each with its own model and no noise",
+    Answer.UNDECIDED: "the clients' own models score higher, though that may be chance",
+}
 _NO_RANGE = {
     Answer.UNMEASURED: "not known without a reference (add privacy.epsilon=inf)",
     Answer.UNDEFINED: "none (even without noise the model hardly beats guessing)",
@@ -135,6 +140,11 @@ def _finding(panel: Panel, board: Scoreboard) -> str:
             parts.append(
                 f"It spoils the risks at ε = {listed([epsilon_text(epsilon) for epsilon in advice.off])}."
             )
+        parts += [
+            f"At ε = {listed([epsilon_text(epsilon) for epsilon in epsilons])} {_ALONE[verdict]}."
+            for verdict, epsilons in better_alone(series.groups, board).items()
+            if epsilons
+        ]
         if advice.ranking_from and not (advice.range and advice.range.low == advice.ranking_from):
             parts.append(f"To rank rows only, ε = {epsilon_text(advice.ranking_from)} is enough.")
     return about(panel.label, " ".join(parts))
@@ -157,6 +167,9 @@ def _ranges_table(panels: Sequence[Panel], board: Scoreboard) -> TableBlock:
                     "bar": advice.bar,
                     "recommended ε": _range_text(advice),
                     "risks spoilt at": ", ".join(map(epsilon_text, advice.off)),
+                    "better alone at": ", ".join(
+                        map(epsilon_text, better_alone(series.groups, board)[Answer.WORSE])
+                    ),
                     "sure from": epsilon_text(sure) if sure else math.nan,
                     "the thesis recommends": _THESIS.get(first.settings["dataset"], {}).get(first.mechanism),
                 }

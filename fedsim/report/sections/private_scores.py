@@ -73,6 +73,13 @@ def section(board: Scoreboard) -> Section:
             for metric in tabled_metrics([group])
             if metric in private
         ]
+        rows += [
+            {"setting": group.label, "score": f"{scored.main_metric.label}, {column}: {part.name}"}
+            | {"within ε": measured(part.scores[FEDERATED][scored.main_metric])}
+            for column, parts in scored.private.subgroups.items()
+            for part in parts
+            if part.scores
+        ]
         sentence = "real sites would get no score: the test rows are too few for this noise."
         if (metric := scored.main_metric) in private:
             noised, known = (in_sentence(metric, scores[metric].estimate()) for scores in (private, exact))

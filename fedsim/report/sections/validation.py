@@ -10,8 +10,9 @@ from fedsim.analyses.scores.parts import FEWEST_EVENTS, FEWEST_SHOWN, INFORMATIV
 from fedsim.report.findings.breakdown import Breakdown, breakdowns
 from fedsim.report.findings.calibration import risks
 from fedsim.report.render import style
-from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, measured, tabulate
+from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, measured, tabulate
 from fedsim.report.runs.scores import Scoreboard, tabled_metrics
+from fedsim.report.sections.captions import score_intervals
 from fedsim.report.words import MODELS, about
 from fedsim.stats.intervals import Estimate
 from fedsim.tasks.metrics import BIAS, EXCESS_RISK
@@ -23,17 +24,22 @@ _MOST_DRAWN = 40
 
 
 def sections(board: Scoreboard) -> list[Section]:
-    """Build the sections on external validation and on subgroups."""
+    """Build the sections on external validation, on the spread between sites, and on subgroups."""
     by_setting = [list(breakdowns(scored)) for scored in board.values()]
+    kinds = {
+        "External validation": (True, False),
+        "Between sites": (False, False),
+        "Subgroups": (False, True),
+    }
     return [
         _section(
             title,
             [
-                [breakdown for breakdown in of_setting if breakdown.external == external]
+                [one for one in of_setting if (one.external, one.is_column) == kind]
                 for of_setting in by_setting
             ],
         )
-        for title, external in (("External validation", True), ("Subgroups", False))
+        for title, kind in kinds.items()
     ]
 
 
@@ -46,13 +52,33 @@ def _section(title: str, settings: Sequence[Sequence[Breakdown]]) -> Section:
         for breakdown in of_setting:
             if detailed:
                 findings.append(about(breakdown.group.label, breakdown.sentence))
-            blocks += [*(_figure(breakdown) if detailed else ()), _table(breakdown, not detailed)]
-    return Section(title, findings, blocks, upfront=True)
+            blocks += _pooled_table(breakdown)
+            if breakdown.external or breakdown.is_column:  # Each site's own scores stand elsewhere.
+                blocks += [*(_figure(breakdown) if detailed else ()), _table(breakdown, not detailed)]
+    return Section(title, findings, blocks, upfront=title != "Between sites")
+
+
+def _pooled_table(breakdown: Breakdown) -> Iterator[TableBlock]:
+    """Tabulate the sites' mean discrimination and calibration, and what one more site can expect."""
+    rows = [
+        {"score": label, "sites": spread.sites, "mean": spread.mean, "SD between sites": spread.sd}
+        | {"I²": Shown(spread.share, f"{spread.share:.0%}")}
+        | {"a new site": spread.new_site if spread.new_site.has_interval else None}
+        for label, spread in breakdown.pooled.items()
+    ]
+    caption = (
+        "the sites' scores, pooled by random effects. The mean has its 95% interval, and a new site the 95% "
+        "prediction interval for its true value. I² is the share of the sites' spread that is beyond chance."
+    )
+    if rows:
+        label = breakdown.group.label
+        yield tabulate(file_name("pooled_over_sites", label), about(label, caption), rows)
 
 
 def _table(breakdown: Breakdown, collapsed: bool) -> TableBlock:
     """Tabulate each part's scores and calibration."""
-    group, metrics = breakdown.group, tabled_metrics([breakdown.group])
+    group = breakdown.group
+    metrics = [metric for metric in tabled_metrics([group]) if metric in breakdown.scored.scores()]
     rows = []
     for part in breakdown.parts:
         about_part = {breakdown.by: part.name, "test rows": part.rows}
@@ -70,10 +96,14 @@ def _table(breakdown: Breakdown, collapsed: bool) -> TableBlock:
             if model in part.scores
         ]
     caption = (
-        f"scores and calibration by {breakdown.by}. Intervals are 95%, from resampling the test rows. Under "
+        f"scores and calibration by {breakdown.by}. {score_intervals([group])} Under "
         f"{FEWEST_SHOWN} rows get no scores, and under {FEWEST_EVENTS} {INFORMATIVE[group.task]} stay out of "
         "the mean and the spread."
     )
+    if group.at_sites and breakdown.is_column and group.owner is None and not group.noisy:
+        caption += (
+            " A site's rows are missing from a subgroup where too few of them have one of the outcomes."
+        )
     return tabulate(file_name(breakdown.stem, group.label), about(group.label, caption), rows, collapsed)
 
 

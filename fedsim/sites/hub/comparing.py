@@ -1,7 +1,7 @@
 """Comparing the sites' units at the hub, before training: by exact figures, or by noised histograms."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,13 @@ def is_compared(study_file: StudyFile, query: Query) -> bool:
 
 
 def compare_histograms(
-    study_file: StudyFile, query: Query, answers: Sequence[np.ndarray], noise: float, sizes: Sequence[int]
+    study_file: StudyFile, query: Query, answers: Sequence[np.ndarray], noise: float, sizes: Mapping[str, int]
 ) -> None:
     """Raise the questions on the sites' histograms of numbers that have no bounds. It spends no more ε."""
     questions: list[Question] = []
     beyond = _BEYOND_NOISE[study_file.resolved["privacy"]["mechanism"]]
     for name, ends, counts in _histograms(study_file, query, answers):
-        sites = zip(study_file.sites, counts, sizes, strict=True)
+        sites = zip(sizes, counts, sizes.values(), strict=True)
         by_site = {site: noised_magnitude(own, ends, noise, beyond, rows) for site, own, rows in sites}
         questions += unit_questions(name, by_site, _is_time(study_file, name), binned=True)
     spent = " This study's ε stays spent; with dataset.bounds, `check` would have asked for free."

@@ -16,7 +16,7 @@ from fedsim.data.tables.roles import levels_of
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.settings.experiment import Experiment
 from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
-from fedsim.sites.design import resolve_study_file
+from fedsim.sites.design import held_out_sites, resolve_study_file
 from fedsim.sites.hub.declaring import class_questions, declare, unknown_class_questions
 from fedsim.sites.roster import Roster
 from fedsim.sites.study_file import FORMAT, KINDS, TABLE_KEYS, StudyFile, parse_study_file, plain_settings
@@ -29,7 +29,7 @@ from fedsim.wording import listed
 
 _NEARLY_BLANK = f"at each site it is {BLANK}, but for a few rows at most. dataset.bounds would keep it"
 _BY_COLUMN = ("bounds", "missing", "units")
-_LISTS = ("drop", "categories", "features", "confirm")
+_LISTS = ("drop", "categories", "features", "confirm", "subgroups")
 _ROLE_KEYS = dict(zip(ROLES, ("target", "event", "group_column"), strict=True))
 
 
@@ -60,8 +60,8 @@ def draft(
             }
         elif key == "categories" and given is not None:
             table[key] = [spelt[name] for name in _canonical_names(given) if name in spelt]
-    if "confirm" in table:
-        table["confirm"] = [spelt.get(name, name) for name in _canonical_names(table["confirm"])]
+    for key in {"confirm", "subgroups"} & table.keys():
+        table[key] = [spelt.get(name, name) for name in _canonical_names(table[key])]
     _require_one_target(keys, table, sites)
     task, values = _task(keys, table, sites, notices)
     declared = declare(sites, columns, table)
@@ -76,6 +76,7 @@ def draft(
         FORMAT, names, rows, strict(table), strict(task), values, columns, settings, {}, declared.values
     )
     resolved = resolve_study_file(study_file)
+    held_out_sites(resolved.experiment, 0)  # It refuses more folds than sites.
     if experiment.privacy.trust == "secagg" != resolved.experiment.privacy.trust:
         raise SettingsError(
             "Without privacy.epsilon, privacy.trust=secagg masks only the sums of model=glm and model=trees: "

@@ -1,7 +1,7 @@
 """The real sites as a study's clients: a request for each, and their answers in the order of the study."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from fedsim.federation.flower.masked_sums import unmasked
 from fedsim.runtime.batching import call_batched, is_batching
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import globals_restored
-from fedsim.sites.design import preparation_of
+from fedsim.sites.design import asked_sites, preparation_of
 from fedsim.sites.hub.comparing import compare_histograms, is_compared
 from fedsim.sites.hub.replay import SentRequests
 from fedsim.sites.link.relay import RelayEngine
@@ -45,11 +45,17 @@ class Sites:
         self._last_silent: list[int] = []
 
     def ask(
-        self, query: Query, fold: int = 0, number: int = 1, encoding: Any = None, by_site: bool = False
+        self,
+        query: Query,
+        fold: int = 0,
+        number: int = 1,
+        encoding: Any = None,
+        by_site: bool = False,
+        only: Sequence[int] = (),
     ) -> list[Any]:
-        """Collect all sites' answers to a query."""
+        """Collect the answers to a query: of all sites, or `only` of these."""
         request = SiteRequest(self.study_file.digest, fold, [number], query, encoding, by_site=by_site)
-        return list(self._send(dict.fromkeys(range(len(self.study_file.sites)), request)).values())
+        return list(self._send(dict.fromkeys(only or range(len(self.study_file.sites)), request)).values())
 
     def engine(self, fold: int) -> RelayEngine:
         """Make an engine that carries the Flower messages of a fold's training."""
@@ -108,7 +114,7 @@ class SiteClients(Clients):
 
     def __init__(self, sites: Sites, design: Design, fold: Fold) -> None:
         super().__init__(Terms(design.plan, float(fold.sizes.mean())), fold.index, secret=0)
-        self._sites, self._sizes = sites, fold.sizes.tolist()
+        self._sites, self._design_fold = sites, fold
 
     def sum(self, query: SumQuery, encoding: Any = None) -> Released:
         """Add up a sum. The histograms that can show a site's wrong unit come by site, and are compared."""
@@ -117,13 +123,18 @@ class SiteClients(Clients):
             return super().sum(query, encoding)
         by_site = self.each(query, encoding)
         counts, noise_sd = [own.total for own in by_site], by_site[0].noise_sd
-        compare_histograms(study_file, query, counts, noise_sd, self._sizes)
+        sizes = {
+            study_file.sites[site]: int(self._design_fold.sizes[site])
+            for site in self._design_fold.cohorts.members
+        }
+        compare_histograms(study_file, query, counts, noise_sd, sizes)
         return Released(np.sum(counts, axis=0), noise_sd * math.sqrt(len(counts)))
 
     def _answers(
         self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False
     ) -> list[Any]:
-        return self._sites.ask(query, self._fold, number, encoding and preparation_of(encoding), by_client)
+        preparation, asked = encoding and preparation_of(encoding), asked_sites(query, self._design_fold)
+        return self._sites.ask(query, self._fold, number, preparation, by_client, asked)
 
     def _total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> tuple[np.ndarray, int]:
         answers = self._answers(query, encoding, number, "")

@@ -165,7 +165,8 @@ def _with_their_noise(design: Design, joined: Sequence[dict[str, Any]]) -> Desig
     by_steps: dict[tuple[float, int], float] = {}
     for fold in design.folds:
         budgets = fold.cohorts.budgets(design.experiment.rounds)
-        for rows, turns, site in zip(fold.sizes, budgets, joined, strict=True):
+        for client in fold.cohorts.members:
+            rows, turns, site = fold.sizes[client], budgets[client], joined[client]
             steps, multiplier = (
                 design.plan.noisy_steps(int(rows), int(turns)),
                 site["multipliers"][fold.index],

@@ -21,6 +21,7 @@ from fedsim.sites.codes import value_questions
 from fedsim.sites.description import SiteRows, SiteTable, at_one_site, cells_read, site_rows
 from fedsim.sites.design import declared_table
 from fedsim.sites.study_file import StudyFile
+from fedsim.sites.subgroups import agreed_subgroups
 from fedsim.tasks.classification import Classification
 from fedsim.tasks.registry import stored_task
 from fedsim.tasks.task import Task
@@ -154,8 +155,11 @@ def read_as_agreed(
     keys["positive"] = as_list(keys.get("positive")) or None
     task = stored_task(study_file.task).name
     keys["confirm"] = [*as_list(study_file.table.get("confirm")), *as_list(reading.get("confirm"))]
+    keys.pop("subgroups", None)  # The study file divides them, and not this file's values.
     rows = _AsAgreed(path=file, task=task, **keys, study_file=study_file).load(0, None)
     declared = declared_table(study_file)
     assert isinstance(rows, SiteRows) and isinstance(rows.preparation, TablePreparation)
     notation = {column.name: column for column in rows.preparation.columns}
+    assert isinstance(rows.rows, pd.DataFrame)
+    rows = replace(rows, subgroups=agreed_subgroups(study_file, rows.rows))
     return replace(rows, preparation=declared.preparation, site_names=declared.site_names), notation

@@ -162,11 +162,22 @@ class Review:
         usual = kinds == np.bincount(kinds).argmax()
         return min(group_size(units[usual]), group_size(units[~usual])) < least
 
+    def shown_subgroups(self, column: str, tested: np.ndarray) -> list[int]:
+        """Choose the subgroups whose scores may leave. The other rows together must be enough for one too."""
+        codes = self.design.dataset.subgroups[column].codes[tested]
+        by_size = np.argsort(-np.bincount(codes), kind="stable").tolist()
+        shown = [code for code in by_size if not self.too_few_tested(tested[codes == code])]
+        while shown and len(rest := tested[~np.isin(codes, shown)]) and self.too_few_tested(rest):
+            shown.pop()
+        return sorted(shown)
+
     @cached_property
     def withheld(self) -> str:
         """Say why no score and no explanation leaves, as a key of `WITHHELD`; empty if they do."""
         if self.noised:
             return "privacy"
+        if not self.tested:
+            return "only trained"
         if not self.policy.exact_scores:
             return "policy"
         tested = np.concatenate([fold.positions(TEST) for fold in self.design.folds])
@@ -195,6 +206,7 @@ class Review:
         differenced = len(design.folds) > 1 or family.has_coefficients or design.experiment.table_one
         splits = (TRAIN, TEST) if differenced else (TRAIN,)
         parts = [fold.positions(split) for fold in design.folds for split in splits]
+        parts = [part for part in parts if len(part)]
         encoder = dataset.fit_encoder(np.arange(len(dataset)))
         values = dict.fromkeys(words for part in parts for words in self._small_in(encoder, part))
         rare_classes = [
@@ -257,6 +269,8 @@ def own_folds(
     Under noise no value has a part in that, and the draw is the `secret`'s. A public draw of places would not
     do: in a sorted file, one patient's values can move the others to other places.
     """
+    if experiment.split == "site":
+        return [_whole_site(experiment, dataset, client, index) for index in range(experiment.folds)]
     parts: list[tuple[np.ndarray, dict[Over, Records]]] = []
     if experiment.privacy.noisy:
         for of_records in split_by_position(dataset.size, experiment.folds, secret or experiment.seed):
@@ -272,6 +286,19 @@ def own_folds(
         fold = declared_fold(experiment, index, [size] * experiment.clients)
         folds.append(replace(fold, splits=splits, owners=np.full(len(splits), client), own_records=records))
     return folds
+
+
+def _whole_site(experiment: ResolvedExperiment, dataset: SiteRows, client: int, index: int) -> Fold:
+    """Make a fold in which all of a site's rows train, or all are tested."""
+    noisy = experiment.privacy.noisy
+    fold = declared_fold(experiment, index, [dataset.size if noisy else len(dataset)] * experiment.clients)
+    trains = client not in fold.cohorts.held_out
+    return replace(
+        fold,
+        splits=np.full(len(dataset), TRAIN if trains else TEST, np.int8),
+        owners=np.full(len(dataset), client),
+        own_records=_records_by_part(dataset, np.full(dataset.size, trains)) if noisy else {},
+    )
 
 
 def _records_by_part(dataset: SiteRows, trains: np.ndarray) -> dict[Over, Records]:

@@ -1,5 +1,6 @@
 """What a site works out on its test rows, and the summaries of it that may leave."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,9 +35,14 @@ class Trained:
         return self.encoded.rows([self.tested])[0]
 
 
+def _with_test_rows(models: Sequence[Trained]) -> list[Trained]:
+    """Keep the folds that test this site. Under split=site the others only train on it."""
+    return [model for model in models if len(model.tested)]
+
+
 def _predictions(review: Review, models: Sequence[Trained]) -> ByTraining:
     predictions = {}
-    for model in models:
+    for model in _with_test_rows(models):
         task, rows, units = model.encoded.task, model.rows(), review.units[model.tested]
         columns = task.prediction_columns(model.encoded.model.outputs(model.weights, rows.x))
         columns = {name: np.array(values) for name, values in (task.target_columns(rows.y) | columns).items()}
@@ -52,7 +58,31 @@ def score_summary(
     ours = _predictions(review, federated)
     lines, bins = summarise_scores(ours, _predictions(review, alone), least)
     informative = int(Predictions.joined(list(ours.values())).informative.sum())
-    return {"scores": lines, "risk_bins": bins, "informative": informative}
+    summary = {"scores": lines, "risk_bins": bins, "informative": informative}
+    return summary | _subgroup_summaries(review, _with_test_rows(federated), ours, least)
+
+
+def _subgroup_summaries(
+    review: Review, federated: Sequence[Trained], predictions: ByTraining, least: int
+) -> dict[str, list[dict[str, Any]]]:
+    """Summarise the scores in each subgroup that may show. For the owner, `least` is 1 and all do."""
+    summaries = defaultdict[str, list[dict[str, Any]]](list)
+    tested = np.concatenate([model.tested for model in federated])
+    for column, subgroups in review.design.dataset.subgroups.items():
+        present = np.unique(subgroups.codes[tested]).tolist()
+        for code in review.shown_subgroups(column, tested) if least > 1 else present:
+            in_subgroup = {
+                key: rows.take(kept)
+                for (key, rows), model in zip(predictions.items(), federated, strict=True)
+                if (kept := subgroups.codes[model.tested] == code).any()
+            }
+            lines, bins = summarise_scores(in_subgroup, {}, least)
+            rows = Predictions.joined(list(in_subgroup.values()))
+            name = {"column": column, "subgroup": subgroups.categories[code]}
+            sizes = {"place": code, "tested": len(rows.labels), "informative": int(rows.informative.sum())}
+            summaries["subgroup_scores"] += [name | sizes | line for line in lines]
+            summaries["subgroup_risk_bins"] += [name | line for line in bins]
+    return dict(summaries)
 
 
 def input_moments(review: Review, model: Trained) -> ArrayDict:
@@ -81,6 +111,10 @@ def explanation_summary(
     `shared` has each fold's background. Without it the site's own test rows serve.
     """
     dataset = review.design.dataset
+    shared = shared and [
+        background for model, background in zip(federated, shared, strict=True) if len(model.tested)
+    ]
+    federated = _with_test_rows(federated)
     positions = np.concatenate(
         [fold_model.tested[_rows_to_explain(review, fold_model)] for fold_model in federated]
     )

@@ -17,8 +17,9 @@ from fedsim.errors import cause_of
 from fedsim.federation.flower.client_app import TrainingNode
 from fedsim.federation.flower.grids import LocalEngine
 from fedsim.privacy.masks import Masks
+from fedsim.privacy.plan import Over
 from fedsim.runtime.progress import notice
-from fedsim.sites.design import prepared
+from fedsim.sites.design import asked_sites, prepared
 from fedsim.sites.link.relay import answer_message
 from fedsim.sites.messages import Code, FlowerMessage, Refusal, SiteRequest
 from fedsim.sites.site import scoring
@@ -87,14 +88,16 @@ class Steps:
                 self.kept[f"kept requests {request.fold}"] = [*self._kept_requests(request.fold), digest]
             return reply
         # The site bounds a sum and sizes its noise by itself, whatever the hub asks about.
-        terms = Terms(design.plan, self._fold.sizes.mean(), design.experiment.clients, request.by_site)
+        asked = asked_sites(query, self._fold)
+        _require(self.review.client in asked)
+        terms = Terms(design.plan, self._fold.sizes.mean(), len(asked), request.by_site)
         site_data = self._data_for(query, request.encoding)
         site_data = replace(site_data, least_summed=self.review.least_summed(request.by_site))
         own = answer(query, site_data, terms, number)
         if not (isinstance(query, SumQuery) and self.review.study_file.masked) or request.by_site:
             return own
         noise = terms.release(query, number).client_noise.scale if design.plan.enabled else 0.0
-        return self._masked([own], request, digest, range(design.experiment.clients), noise)
+        return self._masked([own], request, digest, asked, noise)
 
     def _kept_requests(self, fold: int) -> list[str]:
         """List the digests of the requests that gave the site something to keep for this fold.
@@ -129,7 +132,9 @@ class Steps:
         fold, client = self._fold, self.review.client
         _require((encoding is not None) == query.takes.needs_encoding)
         encoded = None if encoding is None else self._checked_encoding(encoding)
-        positions = {client: (fold.summed(rows_of(query)), fold.positions(TEST))}
+        # A site that is held out has only test rows, and its units are compared by those.
+        over = Over.ALL if client in fold.cohorts.held_out else rows_of(query)
+        positions = {client: (fold.summed(over), fold.positions(TEST))}
         [site_data] = local_data(self.design, fold, encoded, query.takes, positions, self._secret)
         return replace(
             site_data, records=fold.records(client, rows_of(query)), least=self.review.policy.min_named
@@ -153,6 +158,7 @@ class Steps:
         fold, design = self._fold, self.design
         _require(fold.index < len(design.folds) and len(request.place) == 2)
         _require(0 <= request.place[0] <= design.experiment.rounds)
+        _require(self.review.client not in fold.cohorts.held_out)
         if fold.index not in self._training:
             encoded, seed, client = self._encoded(fold), design.experiment.seed, self.review.client
             model = encoded.new_model(seed)
@@ -225,6 +231,8 @@ class Steps:
         try:
             write_copy(self.review, self._results, federated, [])  # It stays if the rest fails.
             notice(f"The models of study {code} are in {self._results}.")
+            if not self.review.tested:
+                return
             page = write_owners_report(self.review, self._results, federated, self._local_only_models)
             notice(f"This site's scores stay here, in {page}.")
         except Exception as error:

@@ -41,9 +41,13 @@ def release_scores(
         )
     }
     total = clients.sum(queries.JointScoreSums(weights, tally), encoded) if joint else None
-    return FoldSums(
-        encoded.fold.index, tally, law, by_client, total and NoisedSums.of(tally, *total, records)
-    )
+    by_subgroup = {}
+    for column, subgroups in encoded.design.dataset.subgroups.items():
+        totals, noise_sd = clients.sum(queries.SubgroupScoreSums(weights, tally, column), encoded)
+        for name, sums in zip(subgroups.categories, totals, strict=True):
+            by_subgroup[column, str(name)] = NoisedSums.of(tally, sums, noise_sd)
+    of_all = total and NoisedSums.of(tally, *total, records)
+    return FoldSums(encoded.fold.index, tally, law, by_client, of_all, by_subgroup)
 
 
 @listed_analysis

@@ -42,11 +42,13 @@ class NoisedSums(NamedTuple):
     records: int
 
     @classmethod
-    def of(cls, tally: Tally, total: np.ndarray, noise_sd: float, records: int) -> "NoisedSums":
-        """Take a flat release apart, and undo its weights."""
+    def of(cls, tally: Tally, total: np.ndarray, noise_sd: float, records: int | None = None) -> "NoisedSums":
+        """Take a flat release apart, and undo its weights. Where `records` is not public, it is estimated."""
         statistics = tally.statistics
         parts = np.split(total, np.cumsum([cells for cells, _ in statistics.values()])[:-1])
         values = {name: part / statistics[name].weight for name, part in zip(statistics, parts, strict=True)}
+        if records is None:
+            records = max(0, round(sum(values[name].sum() for name in tally.counts)))
         return cls(values, {name: noise_sd / weight for name, (_, weight) in statistics.items()}, records)
 
     @property

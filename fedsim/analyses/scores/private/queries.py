@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedsim.analyses.scores.private.tallies import Tally
+from fedsim.analyses.scores.private.tallies import Tally, ValueTally
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
@@ -94,7 +94,7 @@ class ScoreSums(_Tallied):
 
     @classmethod
     def zeroed_in(cls, task: Task) -> Mapping[str, float]:
-        return {"gaussian": 0.86, "laplace": 0.75} if task.name == "regression" else HISTOGRAM_ZEROED
+        return (ValueTally if task.name == "regression" else Tally).zeroed
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         assert local.task
@@ -132,11 +132,45 @@ class JointScoreSums(ScoreSums):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        return 1 if scores_privately(scope) and scope.experiment.privacy.trust != "local" else 0
+        experiment = scope.experiment
+        shares_noise = experiment.privacy.trust != "local" and experiment.split != "site"
+        return 1 if scores_privately(scope) and shares_noise else 0
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:
         return "for the overall scores, all sites' outcomes by bins of prediction"
+
+
+@listed_query
+@dataclass(frozen=True)
+class SubgroupScoreSums(_Tallied):
+    """The tally's sums for each subgroup of one `column`, (subgroups, cells)."""
+
+    column: str
+
+    name = "subgroup scores"
+    shares: ClassVar = {"gaussian": 0.8, "laplace": 0.8}
+    zeroed = HISTOGRAM_ZEROED
+
+    def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
+        assert local.task
+        outputs, subgroups = self._outputs(local), local.subgroups[self.column].loc[local.train.ids].cat
+        in_each = subgroups.codes.to_numpy() == np.arange(len(subgroups.categories))[:, None]
+        return np.array([self.tally.sums(local.task, outputs[rows], local.train.y[rows]) for rows in in_each])
+
+    def sensitivity(self) -> Bounds:
+        """A row that moves to another subgroup takes its whole norm from one, and gives it to the other."""
+        self.tally.require_valid()
+        (l2, l1), zeroed = self.tally.bounds(), self.tally.zeroed
+        return Bounds(math.sqrt(2) * zeroed["gaussian"] * l2, 2 * zeroed["laplace"] * l1)
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        return len(scope.dataset.subgroups) if scores_privately(scope) else 0
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        return "for the subgroups' scores, their outcomes by bins of prediction"
 
 
 @listed_query

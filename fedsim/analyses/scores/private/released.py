@@ -23,6 +23,7 @@ from fedsim.analyses.scores.private.estimates import (
 from fedsim.analyses.scores.private.tallies import Tally, ValueTally, tally_from_json, tally_to_json
 from fedsim.analyses.scores.score import BootstrapScore, Scores
 from fedsim.analyses.scores.within_sites import mean_over_sites
+from fedsim.data.subgroups import MISSING, OTHER
 from fedsim.runtime.seeds import generator
 from fedsim.stats.intervals import Z95, Estimate
 from fedsim.tasks.metrics import AUROC, C_INDEX, SLOPE, Metric
@@ -43,6 +44,8 @@ class FoldSums:
     law: Law
     by_client: Mapping[int, NoisedSums]
     joint: NoisedSums | None = None
+    by_subgroup: Mapping[tuple[str, str], NoisedSums] = field(default_factory=dict)
+    """By column and subgroup, over all clients."""
 
     @cached_property
     def left_out(self) -> list[int]:
@@ -72,14 +75,28 @@ class FoldSums:
 
     def table(self) -> pd.DataFrame:
         """Its lines of noised_sums.csv."""
-        releases = {**self.by_client, **({None: self.joint} if self.joint else {})}
+        releases: list[tuple[tuple[Any, ...], NoisedSums]] = [
+            *(((client, None, None), sums) for client, sums in self.by_client.items()),
+            *([((None, None, None), self.joint)] if self.joint else []),
+            *(((None, *subgroup), sums) for subgroup, sums in self.by_subgroup.items()),
+        ]
         lines = [
-            (self.fold, client, sums.records, name, cell, value, sums.noise[name])
-            for client, sums in releases.items()
+            (self.fold, *whose, sums.records, name, cell, value, sums.noise[name])
+            for whose, sums in releases
             for name, values in sums.values.items()
             for cell, value in enumerate(values)
         ]
-        columns = ["fold", "client", "records", "statistic", "cell", "value", "noise_sd"]
+        columns = [
+            "fold",
+            "client",
+            "column",
+            "subgroup",
+            "records",
+            "statistic",
+            "cell",
+            "value",
+            "noise_sd",
+        ]
         return pd.DataFrame(lines, columns=columns).astype({"client": "Int64"})
 
     @classmethod
@@ -87,8 +104,13 @@ class FoldSums:
         """Rebuild one fold from its entry in summary.json, and noised_sums.csv."""
         table = table[table["fold"] == about["fold"]]
         by_client = {int(client): _read_sums(lines) for client, lines in table.groupby("client")}
-        joint = _read_sums(lines) if len(lines := table[table["client"].isna()]) else None
-        return cls(about["fold"], tally_from_json(about["tally"]), Law(*about["law"]), by_client, joint)
+        of_all = table[table["client"].isna() & table["column"].isna()]
+        by_subgroup = {
+            (str(column), str(name)): _read_sums(lines)
+            for (column, name), lines in table.groupby(["column", "subgroup"], sort=False)
+        }
+        tally, joint = tally_from_json(about["tally"]), _read_sums(of_all) if len(of_all) else None
+        return cls(about["fold"], tally, Law(*about["law"]), by_client, joint, by_subgroup)
 
 
 def _read_sums(lines: pd.DataFrame) -> NoisedSums:
@@ -132,6 +154,23 @@ class PrivateScores:
                     self._binned[key] = estimate(fold.tally, fold.law, sums, self.threshold, draws)
                 by_fold[fold.fold] = self._binned[key]
         return by_fold
+
+    @cached_property
+    def subgroups(self) -> dict[str, list[Part]]:
+        """Score the subgroups that are large enough, by their column."""
+        by_column: dict[str, list[Part]] = {}
+        for number, (column, name) in enumerate(self.folds[0].by_subgroup):
+            draws = generator(0, "private scores of subgroups", number)
+            by_fold = {
+                fold.fold: estimate(
+                    fold.tally, fold.law, fold.by_subgroup[column, name], self.threshold, draws
+                )
+                for fold in self.folds
+            }
+            # These two are asked for in any case, and mostly hold nothing but noise.
+            if (part := noised_part(name, self.task, by_fold)).scores or name not in (MISSING, OTHER):
+                by_column.setdefault(column, []).append(part)
+        return by_column
 
     @cached_property
     def clients(self) -> list[int]:

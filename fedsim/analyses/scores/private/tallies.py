@@ -8,11 +8,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedsim.clients.query import Bounds
+from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.stats.resampling import curve_times
 from fedsim.store.records import storable
@@ -51,6 +52,8 @@ class Tally(ABC):
     edges: np.ndarray
 
     kind: ClassVar[str]
+    zeroed: ClassVar[Mapping[str, float]] = HISTOGRAM_ZEROED
+    """By mechanism, the bound on one row's norm as a share of the `bounds`."""
 
     @property
     def bins(self) -> int:
@@ -65,6 +68,11 @@ class Tally(ABC):
     @abstractmethod
     def statistics(self) -> dict[str, Statistic]:
         """The statistics, in the order in which they are sent."""
+
+    @property
+    def counts(self) -> list[str]:
+        """The statistics that together count every row once."""
+        return list(takewhile(lambda name: name not in (POSITION, "error"), self.statistics))
 
     @abstractmethod
     def fits(self, task: Task) -> bool:
@@ -223,6 +231,7 @@ class ValueTally(Tally):
     ends: np.ndarray
 
     kind = "value"
+    zeroed: ClassVar = {"gaussian": 0.86, "laplace": 0.75}
 
     @property
     def statistics(self) -> dict[str, Statistic]:
