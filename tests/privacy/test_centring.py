@@ -133,7 +133,8 @@ def test_risks_of_a_rare_outcome_are_calibrated_with_no_tuning(study, privacy):
     slope = LogisticRegression(C=1e6).fit(np.log(risk / (1 - risk))[:, None], y).coef_.item()
     assert 0.85 < risk.mean() / y.mean() < 1.15 and 0.8 < slope < 1.25
     assert roc_auc_score(y, risk) > roc_auc_score(y, best) - 0.015
-    assert set(run.privacy["side_releases"]) == ({"statistics", "centring"} if privacy.noisy else set())
+    in_training = {kind for kind, paid in run.privacy["side_releases"].items() if paid["rows"] == "training"}
+    assert in_training == ({"statistics", "centring"} if privacy.noisy else set())
 
 
 def test_baselines_keep_the_model_that_they_have_without_privacy(study):

@@ -329,8 +329,10 @@ def test_a_run_without_counts_keeps_only_what_it_can_show_to_be_common(run_on, e
 
 def test_under_an_epsilon_a_copy_has_only_the_private_models_estimates(private, share):
     copy = share(private)
-    assert found_in(copy.folder, [*MARKERS, *digests_of(private), "farmer", "AUROC"]) == []
-    assert copy.summary["tables"] == ["coefficients.csv", "importance.csv"]
+    assert found_in(copy.folder, [*MARKERS, *digests_of(private), "farmer"]) == []
+    noised = ["private_importance.csv", "private_scores.csv"]
+    assert copy.summary["tables"] == ["coefficients.csv", "importance.csv", *noised]
+    assert found_in(copy.folder, [f"{auroc:.10f}"[:-1] for auroc in private.scores.auroc]) == []
     ours, stored = (
         run.table("coefficients").query("model == 'MF'").set_index("term") for run in (copy, private)
     )
@@ -371,6 +373,8 @@ def test_twins_with_one_private_model_have_one_copy(private_run_on, share, table
     # Give the twin the same releases. Whatever still differs has come from the rows without noise.
     for file in run.folder.glob("models/fold0-MF.*"):
         shutil.copyfile(file, twin.folder / "models" / file.name)
+    for file in run.folder.glob("private_*.csv"):
+        shutil.copyfile(file, twin.folder / file.name)
     ours, theirs = run.table("importance"), twin.table("importance")
     released = (ours["source"] == "private") & (ours["fold"] == 0)
     write_table(twin.folder / "importance.csv", pd.concat([ours[released], theirs[~released]]))

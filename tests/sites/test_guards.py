@@ -242,9 +242,8 @@ def test_training_noise_is_not_the_seeds(consortium, keys):
     bounds = "+dataset.bounds={age:[20,100],pressure:[60,200]}"
     runs = [consortium().run(*keys("ill"), *PRIVATE, "model=logistic", bounds) for _ in range(2)]
     first, second = (read_weights(run.folder / "models" / "fold0-MF.safetensors") for run in runs)
-    assert runs[0].privacy["side_releases"] == {} and all(
-        (first[name] != second[name]).all() for name in first
-    )
+    assert {release["rows"] for release in runs[0].privacy["side_releases"].values()} == {"test"}
+    assert all((first[name] != second[name]).all() for name in first)
 
 
 def test_batches_follow_the_sites_secret_and_not_the_seed(consortium, keys, monkeypatch):

@@ -233,7 +233,7 @@ TESTED = [
     ),
     ("stay", "model=mlp privacy=laplace table_one=true dataset.subgroups=[smoker,pain]", "extreme", 0, True),
     ("months", "model=glm dataset.group_column=patient folds=2", "many rows", 0, True),
-    ("ill", "model=mlp split=site folds=2", "extreme", 0),
+    ("ill", "model=mlp split=site folds=2", "extreme", 0, True),
 ]
 """A study that asks a new query belongs in one of these two lists."""
 NOT_AT_SITES = {"whitening", "importance"}
