@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from torch import nn
 
 FORMAT = 1
+ALL = "all"
+"""In place of a fold: the final model."""
 DONE = ("computed", "complete")
 AGREEMENT_COLUMNS = ["fold", "comparison", "metric", "mean", "median"]
 
@@ -134,7 +136,7 @@ class Run:
         >>> sorted(zip(run.scores.fold, run.scores.model))
         [(0, 'MC'), (0, 'MF'), (1, 'MC'), (1, 'MF')]
         """
-        return self._table("scores.csv")
+        return self._table("scores.csv") if self.summary["settings"]["folds"] else pd.DataFrame()
 
     @cached_property
     def history(self) -> pd.DataFrame:
@@ -154,7 +156,12 @@ class Run:
         >>> run.history.query("fold == 0 and model == 'MF'")["round"].tolist()
         [1, 2, 3]
         """
-        return self._table("history.csv")
+        trained = self.summary["settings"]["folds"] and self.summary["settings"]["rounds"]
+        return (
+            self._table("history.csv")
+            if trained or "history.csv" in self.summary["tables"]
+            else pd.DataFrame()
+        )
 
     @cached_property
     def agreement(self) -> pd.DataFrame:
@@ -198,13 +205,16 @@ class Run:
         """
         return upgraded_privacy(read_json(self._file("privacy.json")))
 
-    def model(self, fold: int = 0, name: str = FEDERATED.name, *, factory: Any = None) -> "nn.Module":
+    def model(
+        self, fold: int | str | None = None, name: str = FEDERATED.name, *, factory: Any = None
+    ) -> "nn.Module":
         """Load one of the trained models.
 
         Parameters
         ----------
-        fold : int, default=0
-            The fold that the model trained in.
+        fold : int, "all" or None, default=None
+            The fold that the model trained in, or "all" for a table's final model, which trained on all rows.
+            Under an ε that is fold 0's, unless `folds=0`. None is fold 0, if there is one.
         name : str, default="MF"
             "MF", "MC" or, for a client that trained by itself, "alone0", "alone1", ...
         factory : callable, Plugin or None, default=None
@@ -224,11 +234,19 @@ class Run:
         >>> run.model(fold=1, name="MC")(torch.zeros(5, 30)).shape
         torch.Size([5, 1])
         """
-        model, weights = self._stored_model(fold, name, factory)
+        if fold is None:
+            fold = 0 if self.summary["settings"]["folds"] else ALL
+        model, weights = self._stored_model(self._fold_of(fold, name), name, factory)
         return model.restored(weights)
 
     def predict(
-        self, table: Any, fold: int = 0, name: str = FEDERATED.name, *, factory: Any = None
+        self,
+        table: Any,
+        fold: int | str | None = None,
+        name: str = FEDERATED.name,
+        *,
+        factory: Any = None,
+        site: str | None = None,
     ) -> np.ndarray:
         """Predict raw rows with a trained model. The rows are scaled as in its training.
 
@@ -237,13 +255,17 @@ class Run:
         table : DataFrame, path or array-like
             For a table, its features as a DataFrame or a file, in any order, or as an array in the order of
             `summary["features"]`. For images, an array of shape (rows, height, width).
-        fold : int, default=0
-            The fold that the model trained in.
+        fold : int, "all" or None, default=None
+            The fold that the model trained in, or "all" for a table's final model, which trained on all rows.
+            None takes the final model where the run has one, and else fold 0's.
         name : str, default="MF"
             "MF", "MC" or, for a client that trained by itself, "alone0", "alone1", ...
         factory : callable, Plugin or None, default=None
             For a model of your own, its class or function again, with the same arguments: opening a run
             imports no code.
+        site : str or None, default=None
+            For a GLM with an intercept for each site, the site of all these rows. None takes the table's
+            column of sites. Rows of a site that the model does not know get the mean of the sites.
 
         Returns
         -------
@@ -262,15 +284,32 @@ class Run:
         """
         from fedsim.data.encoding.new_rows import model_inputs
 
-        rows = model_inputs(table, self._about(fold, name)["encoder"], self.summary)
+        fold = self._fold_of(fold, name)
+        rows = model_inputs(table, self._about(fold, name)["encoder"], self.summary, site)
         model, weights = self._stored_model(fold, name, factory)
         unknown = np.isnan(rows).any(axis=tuple(range(1, rows.ndim)))
         predictions = self._task(fold, name).predict(model.outputs(weights, np.nan_to_num(rows)))
         predictions[unknown] = np.nan
         return predictions
 
-    def _stored_model(self, fold: int, name: str, factory: Any) -> tuple[Model, ArrayDict]:
+    @cached_property
+    def _stems(self) -> set[str]:
+        """The names of the stored models' files, without their suffix."""
+        files = [*(self.folder / "models").glob("*"), *map(Path, self.summary["checksums"])]
+        return {file.stem for file in files if file.parent.name == "models"}
+
+    def _fold_of(self, fold: int | str | None, name: str) -> int | str:
+        """Find the fold of the final model, where that is asked for or no fold is."""
+        if fold not in (None, ALL):
+            return fold
+        settings = self.summary["settings"]
+        is_first_fold = settings["privacy"]["mechanism"] != "none" or settings["rounds"] == 0 or fold is None
+        return 0 if is_first_fold and f"fold{ALL}-{name}" not in self._stems and settings["folds"] else ALL
+
+    def _stored_model(self, fold: int | str, name: str, factory: Any) -> tuple[Model, ArrayDict]:
         """Rebuild a stored model, and read its weights."""
+        from fedsim.data.encoding.stored import encoder_from_json
+
         about = self._about(fold, name)
         if factory is None:
             if about["model"] not in BUILT_IN["model"]:
@@ -282,6 +321,7 @@ class Run:
         spec = ModelSpec(
             self._task(fold, name),
             tuple(about["input_shape"]),
+            encoder=encoder_from_json(about["encoder"]),
             dtype=about["encoder"].get("dtype", "float32"),
         )
         model = family_of(Plugin.of(factory)).build(spec, np.random.default_rng(0))
@@ -300,23 +340,22 @@ class Run:
                 raise StoreError(f"{self.folder / file} lacks columns or folds that the run wrote. {REMEDY}")
         return table
 
-    def _task(self, fold: int, name: str) -> Task:
+    def _task(self, fold: int | str, name: str) -> Task:
         """Rebuild the fitted task of a stored model."""
         return stored_task(self._about(fold, name).get("task", self.summary))
 
-    def _about(self, fold: int, name: str) -> dict[str, Any]:
+    def _about(self, fold: int | str, name: str) -> dict[str, Any]:
         """Read the description that is stored beside a model's weights."""
         if "withheld" in self.summary:
             raise StoreError(
                 f"{self.folder} is a copy for sharing, which holds no model. Use the original run."
             )
         stem = f"fold{fold}-{name}"
-        files = [*(self.folder / "models").glob("*"), *map(Path, self.summary["checksums"])]
-        stems = {file.stem for file in files if file.parent.name == "models"}
-        if stem not in stems:
+        if stem not in (stems := self._stems):
             names = sorted(stored.partition("-")[2] for stored in stems if stored.startswith(f"fold{fold}-"))
             last = self.summary["settings"]["folds"] - 1
-            hint = suggestion(name, names) if names else f"Its folds count from 0 to {last}."
+            folds = f"Its folds count from 0 to {last}." if last >= 0 else 'It has only fold="all".'
+            hint = suggestion(name, names) if names else folds
             raise SettingsError(f"This run has no model '{name}' in fold {fold}. {hint}")
         return read_json(self._file(f"models/{stem}.json"))
 

@@ -9,6 +9,9 @@ normalise: auto
 components: auto
 drawings: auto
 l2: auto
+formula: auto
+site_effect: auto
+missing: auto
 mean: auto
 std: auto
 depth: auto

@@ -1,6 +1,5 @@
 """Analyses: what a study works out from its trained models and its clients, fold by fold."""
 
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -30,15 +29,20 @@ class Results:
 
     tables: defaultdict[str, list[pd.DataFrame]] = field(default_factory=lambda: defaultdict(list))
     privacy: dict[str, Any] = field(default_factory=dict)
+    documents: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Further JSON files, by name."""
     facts: dict[str, Any] = field(default_factory=lambda: {"explanations": {}})
     warnings: list[str] = field(default_factory=list)
 
 
-class Analysis(ABC):
+class Analysis:
     """A computation that sees each trained fold once, and adds to the study's `results`."""
 
     needs_pooled_rows: ClassVar[bool] = False
     """Whether it reads the rows itself, which only a simulation can. Any other only asks the clients."""
+
+    needs_test_rows: ClassVar[bool] = True
+    """Whether a study with `folds=0` goes without it. Any other takes the final model as its one fold."""
 
     def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
         self.design, self.workspace, self.results = design, workspace, results
@@ -48,11 +52,13 @@ class Analysis(ABC):
         """Say whether the study asks for this analysis."""
         return True
 
-    @abstractmethod
     def add_fold(self, trained: TrainedFold) -> None:
         """Analyse one trained fold."""
 
-    def finish(self) -> None:  # noqa: B027 - most have nothing left to do
+    def add_final(self, trained: TrainedFold) -> None:
+        """Analyse the final model, after all folds: the one on all rows, or else the first fold's."""
+
+    def finish(self) -> None:
         """Add what needs all folds."""
 
 
@@ -73,4 +79,5 @@ def analyses_for(design: Design) -> list[type[Analysis]]:
         analysis
         for analysis in ANALYSES
         if analysis.applies(design) and not (at_sites and analysis.needs_pooled_rows)
+        if design.experiment.folds or not analysis.needs_test_rows
     ]

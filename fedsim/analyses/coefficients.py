@@ -1,6 +1,7 @@
-"""A GLM's coefficients: from one more fit on all rows, or under privacy from the first fold's models."""
+"""A GLM's final model as a paper gives it: coefficients, joint tests, curves, and the equation."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,157 +9,255 @@ import numpy as np
 import pandas as pd
 
 from fedsim.analyses.analysis import Analysis, TrainedFold, listed_analysis
-from fedsim.clients.glm_sums import federated_totals
-from fedsim.data.encoding.table_encoder import Hashed, OneHot, TableEncoder
-from fedsim.models.glm.coefficients import Specification
-from fedsim.models.glm.family import DEFAULT_L2, Glm
-from fedsim.models.glm.inference import Estimates, Totals
-from fedsim.models.glm.support import with_support
-from fedsim.models.glm.terms import terms_of
-from fedsim.runtime.progress import bar
+from fedsim.clients.glm_sums import design_rows
+from fedsim.data.encoding.glm_encoder import GlmEncoder
+from fedsim.models.glm import inference, sums
+from fedsim.models.glm.coefficients import CONSTANT, INTERCEPT, OF_SITES, SEPARATED, Specification
+from fedsim.models.glm.effects import effect_curves, joint_tests
+from fedsim.models.glm.equation import model_json
+from fedsim.models.glm.family import DEFAULT_L2
+from fedsim.models.glm.inference import Fit
+from fedsim.models.glm.model import GlmModel
+from fedsim.models.glm.sums import INTERCEPTS, SITE_SHARES, SITES
+from fedsim.models.glm.support import has_events, with_counts, with_support
 from fedsim.settings.families import family_class
-from fedsim.tasks.task import Task
+from fedsim.settings.glm_choice import glm_arguments
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
-from fedsim.training.prepare import scale_exactly
-from fedsim.training.workspace import Workspace
-from fedsim.types import FEDERATED, TRAIN, ArrayDict, Rows
+from fedsim.training.glm import FittedGlm, glm_model
+from fedsim.types import CENTRAL, FEDERATED, TRAIN, ModelId, Rows
 from fedsim.wording import listed
 
-_PENALISED = (
-    f"So coefficients.csv has the estimates under the penalty model.l2={DEFAULT_L2:g}, which are drawn "
-    "towards zero."
-)
-
-
-@dataclass(frozen=True)
-class Coefficients:
-    """The table, what the summary says of it, and warnings."""
-
-    table: pd.DataFrame
-    facts: dict[str, Any]
-    warnings: list[str]
+DROWNED = "is told by too few rows to stand out from the noise"
+OF_FEW_SITES = "varies between too few sites"
+_MOST_NAMED = 8
+_FEWEST_CLUSTERS, _FEWEST_EVENTS, _FEWEST_AT_A_SITE = 30, 10, 20
+_ROWS_A_TERM = 3
+"""A client with fewer rows for each term gets no fit of its own."""
 
 
 @listed_analysis
 class GlmCoefficients(Analysis):
-    """Stores coefficients.csv."""
+    """Stores coefficients.csv, joint_tests.csv, effects.csv and model.json."""
+
+    needs_test_rows = False
 
     @classmethod
     def applies(cls, design: Design) -> bool:
-        return family_class(design.experiment.model).has_coefficients
+        return family_class(design.experiment.model).has_coefficients and design.experiment.rounds > 0
 
-    def add_fold(self, trained: TrainedFold) -> None:
-        """Work out the coefficients, once, after the first fold."""
-        if trained.fold.index > 0:
-            return
-        federated = trained.encodings[FEDERATED]
-        assert isinstance(federated.family, Glm)
-        if not federated.private:
-            coefficients = _fit_on_all_rows(self.design, federated.family.l2, self.workspace)
-        elif self.design.dataset.at_sites:
-            coefficients = _of_private_model_at_sites(federated, trained.trainings[FEDERATED][0].weights)
-        else:
-            coefficients = _of_trained(trained)
-        self.results.tables["coefficients.csv"].append(coefficients.table)
-        self.results.facts["coefficients"] = coefficients.facts
-        self.results.warnings += coefficients.warnings
-
-
-def _fit_on_all_rows(design: Design, l2: float | None, workspace: Workspace) -> Coefficients:
-    """Fit the GLM to all rows of all clients, and tabulate its coefficients.
-
-    No row has a class weight. A resumed hub asks all of it again, so that the sums keep their numbers.
-    """
-    whole = workspace.consortium.whole_fold(design)
-    clients = workspace.consortium.clients(design, whole, workspace.engine)
-    encoded = scale_exactly(design, whole, clients.merged())
-    totals = federated_totals(partial(clients.sum, encoding=encoded))
-    specification = replace(_specification(encoded, totals), l2=l2 or 0.0)
-    estimates = specification.estimate(totals)
-    warnings = list(specification.warnings(estimates))
-    if l2 is None and specification.wholly_separated(estimates):
-        specification = replace(specification, l2=DEFAULT_L2)
-        estimates = specification.estimate(totals)
-        warnings = [f"{text} {_PENALISED}" if "separation" in text else text for text in warnings]
-    if design.dataset.at_sites:  # The sites' own fits stay with them.
-        return Coefficients(
-            specification.table(estimates, FEDERATED), specification.facts("all rows"), warnings
+    def add_final(self, trained: TrainedFold) -> None:
+        encoded, fitted = trained.encodings[FEDERATED], trained.trainings[FEDERATED][0].glm
+        assert fitted is not None
+        model, results, dataset = glm_model(encoded), self.results, self.design.dataset
+        specification = Specification(model, dataset.features, fitted.collinear, fitted.of_sites)
+        table = specification.table(fitted.fit, FEDERATED, penalised=bool(fitted.l2))
+        if encoded.private:  # The noise in these has no part in the covariance.
+            table = table[table["standardised"].notna() | table["role"].eq(INTERCEPT) & _is_logistic(model)]
+        if fitted.counts is not None:
+            table = with_counts(table, model, specification.terms, fitted.counts)
+        if not dataset.at_sites:  # The sites' own fits stay with them.
+            beside = partial(_beside_baselines, encoded, specification, fitted, table)
+            table = self.workspace.jobs.timed("coefficients-baselines", beside)
+        results.tables["coefficients.csv"].append(table)
+        for file, made in (("joint_tests.csv", joint_tests), ("effects.csv", effect_curves)):
+            if len(piece := made(specification, fitted.fit)):
+                results.tables[file].append(piece)
+        if model.table:
+            results.documents["model.json"] = model_json(specification, fitted.fit)
+        omitted = specification.omitted(
+            fitted.fit, DROWNED if encoded.private else OF_FEW_SITES, bool(fitted.l2)
         )
-    return Coefficients(
-        _beside_baselines(encoded, specification, estimates, workspace),
-        specification.facts("all rows"),
-        warnings,
-    )
+        results.facts["coefficients"] = facts = _facts(encoded, specification, fitted) | {"omitted": omitted}
+        results.warnings += _omission_warnings(encoded, specification, fitted, omitted)
+        results.warnings += _fit_warnings(encoded, specification, fitted, facts)
+        results.warnings += _formula_warnings(model.table) if model.table else ()
+
+
+def _is_logistic(model: GlmModel) -> bool:
+    return model.task.name == "classification"
 
 
 def _beside_baselines(
-    encoded: EncodedFold, specification: Specification, federated: Estimates, workspace: Workspace
+    encoded: EncodedFold, specification: Specification, fitted: FittedGlm, federated: pd.DataFrame
 ) -> pd.DataFrame:
-    """Tabulate the federated estimates beside the central fit and each client's local-only fit."""
-    whole, tables = encoded.fold, []
-    models, pooled = encoded.design.models(whole), encoded.exact_rows(whole.positions(TRAIN))
-    with bar("Coefficients", len(models)) as advance:
-        for model in models:
-            rows = (
-                pooled if model.client is None else encoded.exact_rows(whole.positions(TRAIN, model.client))
-            )
-            estimates = federated
-            if model != FEDERATED:
-                fit = partial(specification.estimate, _local(encoded.task, rows))
-                estimates = workspace.jobs.once(f"coefficients-{model.name}", fit)
-            tables.append(
-                with_support(
-                    specification.table(estimates, model), encoded.encoder, specification.terms, rows
-                )
-            )
-            advance(1)
-    return pd.concat(tables, ignore_index=True)
+    """Put the central fit and each client's own beside a simulation's federated one, with the same terms."""
+    fold, experiment, model = encoded.fold, encoded.design.experiment, specification.model
+    train = fold.positions(TRAIN)
+    pooled = encoded.exact_rows(train)
+    tables = [with_support(federated, model, specification.terms, pooled)]
+    if experiment.central_epochs and encoded.private:
+        tables.insert(0, _own_fit(encoded, model, pooled, CENTRAL, None))
+    elif experiment.central_epochs:  # Exact sums give the pooled fit.
+        tables.insert(0, tables[0].assign(model=CENTRAL.label))
+    if model.table and model.table.missing == "impute":
+        model = replace(model, encoder=replace(model.table, missing="complete"))
+    for client in fold.cohorts.members.tolist() if experiment.alone else ():
+        rows = pooled[np.flatnonzero(fold.owners[train] == client)]
+        if len(rows) >= _ROWS_A_TERM * len(specification.terms):
+            tables.append(_own_fit(encoded, model, rows, ModelId("local_only", client), fitted))
+    return pd.concat([table for table in tables if len(table)] or tables[:1], ignore_index=True)
 
 
-def _of_trained(trained: TrainedFold) -> Coefficients:
-    """Read the coefficients off a private simulation's models. The terms' names come from the rows."""
-    exact = scale_exactly(trained.encodings[FEDERATED].design, trained.fold, trained.clients.merged())
-    specification = _specification(exact, _local(exact.task, exact.exact_rows(trained.fold.positions(TRAIN))))
-    tables = [
-        specification.of_trained(encoded.task, encoded.encoder, trained.trainings[model][0].weights, model)
-        for model, encoded in trained.encodings.items()
-    ]
-    return Coefficients(pd.concat(tables, ignore_index=True), specification.facts("fold 0"), [])
-
-
-def _of_private_model_at_sites(encoded: EncodedFold, weights: ArrayDict) -> Coefficients:
-    """Read the coefficients off a private model that was trained at real sites.
-
-    No category's name leaves a site under privacy, so only those in `dataset.bounds` have a term.
-    """
-    encoder, features = encoded.encoder, encoded.design.dataset.features
-    assert isinstance(encoder, TableEncoder)
-    unnamed = [part.column for part in encoder.parts if isinstance(part, Hashed)]
-    naming = TableEncoder(
-        tuple(OneHot(part.column, ("",)) if part.column in unnamed else part for part in encoder.parts)
+def _own_fit(
+    encoded: EncodedFold, model: GlmModel, inputs: Rows, owner: ModelId, federated: FittedGlm | None
+) -> pd.DataFrame:
+    """Fit some rows exactly and by themselves. A fit without noise starts from the `federated` one."""
+    dataset, rows = encoded.design.dataset, design_rows(model, inputs)
+    fitted_model, start = (
+        model,
+        dict(federated.fit.weights) if federated and not encoded.private else model.zeros,
     )
-    # With no counts, a column's reference is its first category.
-    terms = terms_of(naming, np.append(0, np.ones(naming.input_shape)), features, {})
-    specification = Specification(encoded.task, encoder, tuple(terms), {})
-    table = specification.of_trained(encoded.task, encoder, weights, FEDERATED)
-    if not unnamed:
-        return Coefficients(table, specification.facts("fold 0"), [])
-    warning = (
-        f"The model uses {listed([repr(column.name) for column in unnamed])}, but coefficients.csv has no "
-        "row for them, and no intercept: under privacy no category's name leaves a site. List them in "
-        "dataset.bounds."
+    if isinstance(model.encoder, GlmEncoder) and model.encoder.sites and np.ptp(inputs.x[:, -1]) == 0:
+        fitted_model = replace(model, encoder=replace(model.encoder, sites={}, site_intercepts=False))
+        start = {name: array for name, array in start.items() if name not in (SITES, SITE_SHARES)}
+    if not sums.parts_of(rows.x, start).counted.any():
+        return pd.DataFrame()
+
+    def totals(kind: sums.Sum, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return kind(model.task, weights, rows)
+
+    left_out = (
+        federated.collinear if federated else Specification.of(totals, model, dataset.features).collinear
     )
-    return Coefficients(table[table["standardised"].notna()], specification.facts("fold 0"), [warning])
+    specification = Specification(fitted_model, dataset.features, left_out)
+    l2 = federated.l2 if federated else 0.0
+    fit: Fit = specification.fitter(l2, clustered=dataset.groups is not None).fit([totals], start)
+    if SITES in start:
+        fit = inference.shrunken(fit, totals)
+    table = specification.table(fit, owner, penalised=bool(l2))
+    if owner.client is not None:
+        table = table[table["role"] != "site"]
+    return with_support(table, model, specification.terms, inputs)
 
 
-def _specification(encoded: EncodedFold, totals: Totals) -> Specification:
-    """Work out the GLM's terms and reference categories from totals over the rows."""
-    dataset = encoded.design.dataset
-    names = (dataset.features, dataset.spellings)
-    return Specification.of(totals, encoded.task, encoded.encoder, *names, dataset.groups is not None)
+def _facts(encoded: EncodedFold, specification: Specification, fitted: FittedGlm) -> dict[str, Any]:
+    """Describe the fit for summary.json."""
+    fit, table, design = fitted.fit, specification.model.table, encoded.design
+    errors = "cluster-robust" if design.dataset.groups is not None else "model-based"
+    shrunken = specification.shrunken_sites(fit)
+    facts = {
+        "fit": "fold 0" if encoded.private and design.experiment.folds else "all rows",
+        "errors": None if fit.covariance is None else "private" if encoded.private else errors,
+        "l2": fitted.l2,
+        "formula": table.formula if table else "",
+        "missing": table.missing if table else None,
+        "imputations": fit.imputations if fit.imputations > 1 else 0,
+        "site_intercepts": len(specification.site_names),
+        "shrunken_sites": [
+            name for name, mark in zip(specification.site_names, shrunken, strict=True) if mark
+        ],
+        "between_sites": [specification.terms[place].name for place in fitted.of_sites],
+    }
+    if fitted.counts is not None:
+        (rows, incomplete), (events, _) = fitted.counts[0, :, -2:].round().astype(int).tolist()
+        facts |= {"rows": rows, "rows_with_gaps": incomplete}
+        facts |= {"events": events} if has_events(encoded.task) else {}
+    elif fitted.rows:
+        facts |= {"rows": round(fitted.rows[0]), "rows_noise_sd": fitted.rows[1]}
+    return facts
 
 
-def _local(task: Task, rows: Rows) -> Totals:
-    """Make the function that gives a GLM's totals over rows in this process."""
-    return lambda kind, weights: kind(task, weights, rows)
+def _omission_warnings(
+    encoded: EncodedFold, specification: Specification, fitted: FittedGlm, omitted: dict[str, str]
+) -> Iterator[str]:
+    """Say which terms have no line, why, and what would give them one."""
+
+    def having(reason: str) -> str:
+        return listed([repr(name) for name, own in omitted.items() if own == reason], _MOST_NAMED)
+
+    reasons = omitted | ({} if not fitted.l2 else dict(specification.collinear))
+    if collinear := [
+        f"'{name}' {why}"
+        for name, why in reasons.items()
+        if why.startswith(("follows", CONSTANT)) and why != OF_SITES
+    ]:
+        more = f"; and {len(collinear) - _MOST_NAMED} more" if len(collinear) > _MOST_NAMED else ""
+        outcome = (
+            "The penalty shares their effect among them, so none can be read by itself."
+            if fitted.l2
+            else "These have no coefficient, and the terms that they follow from carry their effect."
+        )
+        yield (
+            f"Some of the GLM's terms are collinear: {'; '.join(collinear[:_MOST_NAMED])}{more}. {outcome} "
+            "Choose which columns to leave out with dataset.drop."
+        )
+    if names := having(OF_SITES):
+        yield (
+            f"There is no coefficient for {names}: each site has one value, so the sites' intercepts hold "
+            "its effect. With model.site_effect=none it gets one, from the differences between sites."
+        )
+    if names := having(OF_FEW_SITES):
+        yield (
+            f"There is no coefficient for {names}: it belongs to the sites, and too few differ in it for an "
+            "interval."
+        )
+    if names := having(DROWNED):
+        yield (
+            f"There is no coefficient for {names}: at this ε too few rows bear on it to stand out from the "
+            "noise, as with a rare category, a collinear term, or one that is constant within sites. Merge "
+            "categories, take fewer terms or closer bounds, or spend more ε."
+        )
+    by_default = fitted.l2 and "l2" not in glm_arguments(encoded.plugin)
+    if by_default or (having(SEPARATED) and specification.wholly_separated(fitted.fit)):
+        yield (
+            "Complete separation: the columns together predict the outcome without error, so no maximum-"
+            "likelihood estimate exists, and no standard error. Look for a column that gives the outcome "
+            f"away, or use fewer columns. The final model has the penalty model.l2={DEFAULT_L2:g}, which "
+            "draws its estimates towards zero."
+        )
+    elif names := having(SEPARATED):
+        yield (
+            f"Separation: the estimates of {names} are infinite, as when all rows of a category have one "
+            "outcome. They are not in coefficients.csv, and the final model has them drawn towards zero; "
+            "the other estimates hold. Merge rare categories."
+        )
+
+
+def _fit_warnings(
+    encoded: EncodedFold, specification: Specification, fitted: FittedGlm, facts: dict[str, Any]
+) -> Iterator[str]:
+    """Warn of no convergence, and of too few groups, events, or rows at each site."""
+    fit, rows = fitted.fit, facts.get("rows", 0)
+    if not fit.converged:
+        yield "The fit behind coefficients.csv did not converge. Do not rely on its estimates."
+    if (
+        facts["errors"] == "cluster-robust"
+        and (groups := fit.freedom[: len(fit.weights[INTERCEPTS])].min() + 1) < _FEWEST_CLUSTERS
+    ):
+        yield (
+            f"The cluster-robust standard errors rest on only {groups:.0f} groups, and with fewer than "
+            f"{_FEWEST_CLUSTERS} tend to be too small."
+        )
+    if "events" in facts and not fitted.l2:
+        events = (
+            min(facts["events"], rows - facts["events"])
+            if _is_logistic(specification.model)
+            else facts["events"]
+        )
+        if events < _FEWEST_EVENTS / 2 * len(specification.terms):
+            yield (
+                f"The final model has {len(specification.terms):,} terms for {events:,} events. With so few "
+                "events its estimates and its risks tend to be too extreme. Choose fewer terms with "
+                "model.formula, or for prediction take a penalty, such as model.l2=1."
+            )
+    if encoded.task.name != "regression" and 0 < rows < _FEWEST_AT_A_SITE * len(specification.site_names):
+        yield (
+            f"The sites have {rows / len(specification.site_names):.0f} rows on average. An intercept for "
+            f"each then tends to make the log ratios about {len(specification.site_names) / rows:.0%} too "
+            "large. Merge small sites, or give them as dataset.group_column."
+        )
+
+
+def _formula_warnings(encoder: GlmEncoder) -> Iterator[str]:
+    """Warn where the rows did not allow what the formula asks for."""
+    for factor in encoder.parsed.factors:
+        if factor.spline and (knots := len(encoder.knots[factor.name]) - 2) < factor.spline.inner_count:
+            yield (
+                f"So many rows tie that {factor.name} has {knots} inner knots, not "
+                f"{factor.spline.inner_count}."
+            )
+        elif factor.reference is not None:
+            name = encoder.part(factor.name).column.name
+            if (reference := encoder.references[name]) != factor.reference:
+                yield f"No site names '{factor.reference}' in '{name}', so its reference is '{reference}'."

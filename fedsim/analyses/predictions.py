@@ -19,7 +19,7 @@ Pieces = Iterator[tuple[str, pd.DataFrame]]
 class RowPredictions(Analysis):
     """Stores each row's split and client, each model's predictions and scores, and the hooks' arrays."""
 
-    needs_pooled_rows = True
+    needs_pooled_rows, needs_test_rows = True, False
 
     def add_fold(self, trained: TrainedFold) -> None:
         """Add the fold's assignments, predictions, scores and hooks' arrays to the tables."""
@@ -29,7 +29,7 @@ class RowPredictions(Analysis):
             pieces += model_tables(trained.encodings[model], model, training)
         for file, piece in (*pieces, *hook_tables(design, fold, federated)):
             self.results.tables[file].append(piece)
-        if not design.dataset.task.usable(federated.outputs):
+        if len(federated.outputs) and not design.dataset.task.usable(federated.outputs):
             self.results.warnings.append(
                 f"In fold {fold.index} the federated model's outputs are not finite: noise or the learning "
                 "rate destroyed it. Such rows are scored as even guesses."

@@ -19,7 +19,7 @@ from fedsim.types import FEDERATED
 class PrivacySpent(Analysis):
     """Keeps the ledger of all folds, and states the guarantee that follows from it."""
 
-    needs_pooled_rows = True
+    needs_pooled_rows, needs_test_rows = True, False
 
     def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
         super().__init__(design, workspace, results)
@@ -74,11 +74,8 @@ def _uncovered(design: Design) -> Iterator[str]:
             "The horizon at which risks are read off the model and scored is taken as public. Unless "
             "dataset.horizon gives it, it is a rounded quantile of all rows' times. Training does not use it."
         )
-    if family_class(experiment.model).has_coefficients:
-        yield (
-            "The estimates in coefficients.csv follow from the first fold's private model. Which categories "
-            "it names, and which is each column's reference, are read from the rows without noise."
-        )
+    if family_class(experiment.model).has_coefficients and experiment.rounds:
+        yield "In coefficients.csv, the column `support`, and the lines of any model but the federated one."
     if experiment.table_one:
         yield (
             "The exact figures beside the private Table 1 and curves. Its categories, unless dataset.bounds "

@@ -17,11 +17,13 @@ _RISING_ROUNDS, _RISE, _STEADY = 3, 1.05, 0.8
 class RoundHistory(Analysis):
     """Stores history.csv, for the central model and the federated one."""
 
+    needs_test_rows = False
+
     def add_fold(self, trained: TrainedFold) -> None:
         """Add the fold's history and kept rounds, and any warnings about its trainings."""
         design, fold, results = self.design, trained.fold, self.results
         for model, (training, *_) in trained.trainings.items():
-            if model.client is not None:
+            if model.client is not None or not training.rounds.history:
                 continue
             results.tables["history.csv"].append(
                 history_table(design, fold.index, model, training.rounds.history)

@@ -29,7 +29,7 @@ _NAMES = {
     "delimiter",
     "decimal",
 }
-_TEXT = _PATHS | _LISTS | {f"dataset.{name}" for name in _NAMES} | {"ray_address"}
+_TEXT = _PATHS | _LISTS | {f"dataset.{name}" for name in _NAMES} | {"ray_address", "model.formula"}
 
 _WORD = re.compile(r"(?P<sign>\+{0,2}|~)(?P<key>\w[^=]*)(?:=(?P<value>.*))?", re.DOTALL)
 _QUOTED = re.compile(r"""\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s*(?=[,:\]}]|$)""")

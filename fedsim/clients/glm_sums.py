@@ -1,17 +1,56 @@
-"""The exact sums behind a GLM's coefficients and their standard errors."""
+"""The exact sums behind a GLM's final model: its fit, its imputations, and its counts of patients."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Scope, Summing, SumQuery, Takes, When, listed_query
-from fedsim.models.glm import sums
-from fedsim.models.glm.inference import Totals
-from fedsim.types import ArrayDict
+from fedsim.models.glm import imputation, sums, support
+from fedsim.models.glm.family import Glm
+from fedsim.models.glm.imputation import FIRST_CYCLES, LATER_CYCLES, MOST_IMPUTATIONS, Imputation
+from fedsim.models.glm.inference import MOST_STEPS, Totals
+from fedsim.models.glm.model import GlmModel
+from fedsim.runtime.seeds import generator
+from fedsim.settings.families import family_of
+from fedsim.types import ArrayDict, Rows
 
-_MOST_SUMS = 250
-"""Two fits of up to 100 Newton steps, and their standard errors."""
+
+def glm_of(local: LocalData) -> GlmModel:
+    assert local.task is not None and local.encoder is not None
+    return GlmModel(local.task, local.encoder)
+
+
+def completed_rows(local: LocalData, drawn: Imputation | None) -> Rows:
+    """Give a client's inputs, with the gaps drawn as an imputation says."""
+    if drawn is None:
+        return local.train
+    model = glm_of(local)
+    assert model.table is not None
+
+    def site_draws(site: int) -> np.random.Generator:
+        return generator(local.secret, "imputation", drawn.number, site if site >= 0 else local.client)
+
+    return replace(
+        local.train, x=imputation.completed(model.table, model.task, local.train, drawn, site_draws)
+    )
+
+
+def design_rows(model: GlmModel, inputs: Rows) -> Rows:
+    """Turn rows of model inputs into rows of the design matrix, which the sums take."""
+    return replace(inputs, x=sums.design_matrix(model.design(inputs.x)))
+
+
+def fits_exactly(scope: Scope) -> bool:
+    """Say whether this is where a GLM's final model is fitted without noise."""
+    return scope.on_all_rows and issubclass(scope.family, Glm) and not scope.private
+
+
+def imputes(scope: Scope) -> bool:
+    """Say whether that fit imputes any gaps."""
+    family = family_of(scope.experiment.model) if fits_exactly(scope) else None
+    return isinstance(family, Glm) and family.gaps(private=False) == "impute"
 
 
 @listed_query
@@ -21,33 +60,73 @@ class GlmSums(SumQuery):
 
     kind: str
     weights: ArrayDict
+    imputation: Imputation | None = None
 
     name, takes, when = "coefficients", Takes.EXACT_INPUTS, When.ANALYSING
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
-        assert local.task is not None
-        kind = sums.KINDS[self.kind]
-        parts = kind(local.task, self.weights, local.train)
-        return np.concatenate([parts[name].ravel() for name in sums.sums_like(kind, self.weights)])
+        model = glm_of(local)
+        rows = design_rows(model, completed_rows(local, self.imputation))
+        return sums.packed(sums.KINDS[self.kind](model.task, self.weights, rows))
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        return _MOST_SUMS if scope.on_all_rows else 0
+        """Allow each imputation two fits with their errors, and the steps that bring a site back."""
+        fits = 2 * (MOST_IMPUTATIONS if imputes(scope) else 1) + 1
+        return fits * (MOST_STEPS + 4) if fits_exactly(scope) else 0
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:
-        return (
-            "for the coefficients, the sums of the losses, gradients and Hessians of one more fit to all rows"
-        )
+        return "for the final model, the sums of the losses, gradients and Hessians of a fit to all rows"
 
 
-def federated_totals(summing: Summing) -> Totals:
+@listed_query
+@dataclass(frozen=True)
+class ImputationSums(SumQuery):
+    """The cross products behind the next cycle of chained equations."""
+
+    imputation: Imputation
+
+    name, takes, when = "imputation", Takes.EXACT_INPUTS, When.ANALYSING
+
+    def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
+        model, rows = glm_of(local), completed_rows(local, self.imputation)
+        assert model.table is not None
+        return imputation.regression_sums(model.table, model.task, rows, self.imputation)
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        return FIRST_CYCLES + MOST_IMPUTATIONS * LATER_CYCLES if imputes(scope) else 0
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        return "to impute gaps, the sums of products of the inputs and the outcome"
+
+
+@listed_query
+@dataclass(frozen=True)
+class TermCounts(SumQuery):
+    """Count the rows and events behind each input."""
+
+    name, takes, when = "term counts", Takes.EXACT_INPUTS, When.ANALYSING
+
+    def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
+        return support.counts(glm_of(local), local.train)
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        return 1 if fits_exactly(scope) else 0
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        return "the numbers of rows and events in each category, and of rows with gaps"
+
+
+def federated_totals(summing: Summing, drawn: Imputation | None = None) -> Totals:
     """Give a GLM's inference its totals over all clients."""
+    return partial(_totals, summing, drawn)
 
-    def totals(kind: sums.Sum, weights: ArrayDict) -> ArrayDict:
-        name = next(name for name, listed in sums.KINDS.items() if listed is kind)
-        flat, like = summing(GlmSums(name, weights)).total, sums.sums_like(kind, weights)
-        parts = np.split(flat, np.cumsum([array.size for array in like.values()])[:-1])
-        return {name: part.reshape(like[name].shape) for name, part in zip(like, parts, strict=True)}
 
-    return totals
+def _totals(summing: Summing, drawn: Imputation | None, kind: sums.Sum, weights: ArrayDict) -> ArrayDict:
+    name = next(name for name, listed in sums.KINDS.items() if listed is kind)
+    return sums.unpacked(summing(GlmSums(name, weights, drawn)).total, sums.sums_like(kind, weights))

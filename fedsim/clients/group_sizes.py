@@ -35,7 +35,11 @@ class GroupSizes(SumQuery):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        return 1 if protects_groups(scope.experiment.privacy, scope.dataset) else 0
+        # A GLM's sums each take one row of every group, and need no cap.
+        capped = (
+            protects_groups(scope.experiment.privacy, scope.dataset) and not scope.family.has_coefficients
+        )
+        return 1 if capped else 0
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:

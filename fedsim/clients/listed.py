@@ -3,9 +3,11 @@
 from fedsim.clients import (
     centring,
     explanations,
+    glm_preparation,
     glm_sums,
     group_sizes,
     magnitudes,
+    private_glm,
     private_scaling,
     scaling,
     target,
@@ -14,9 +16,11 @@ from fedsim.clients import (
 __all__ = [
     "centring",
     "explanations",
+    "glm_preparation",
     "glm_sums",
     "group_sizes",
     "magnitudes",
+    "private_glm",
     "private_scaling",
     "scaling",
     "target",

@@ -34,7 +34,7 @@ class Terms:
     def release(self, query: SumQuery, number: int) -> SideRelease:
         """Size the noise for the `number`-th sum of its kind in a fold, or refuse what ε does not pay for."""
         bounds = query.sensitivity()
-        if bounds is None or not 1 <= number <= self.plan.side_counts.get(query.budget_key(), 0):
+        if bounds is None or not 1 <= number <= self.plan.paid_for(query.budget_key()):
             raise BudgetSpent(f"the privacy budget does not cover sum {number} of {query.name}")
         release = self.plan.side_release(query.budget_key(), *bounds, self.mean_size)
         return release.by_client() if self.by_client else release

@@ -17,7 +17,7 @@ from fedsim.data.dataset import Dataset
 from fedsim.models.family import Family
 from fedsim.privacy.plan import Over, SideBudget
 from fedsim.settings.experiment import ResolvedExperiment
-from fedsim.settings.families import family_class, learns_from_sums
+from fedsim.settings.families import family_class
 from fedsim.store.records import storable
 from fedsim.tasks.task import Task
 
@@ -56,11 +56,18 @@ class Scope:
         return self.fold == self.experiment.folds
 
 
+def has_final_fit(experiment: ResolvedExperiment, dataset: Dataset) -> bool:
+    """Say whether a study trains a model on all rows. Under an ε that would spend the budget again."""
+    after_folds = dataset.kind == "table" or family_class(experiment.model).has_coefficients
+    return experiment.folds == 0 or (after_folds and experiment.rounds > 0 and not experiment.privacy.enabled)
+
+
 def scopes_of(experiment: ResolvedExperiment, dataset: Dataset) -> list[Scope]:
     """List the scope of each fold in which a study asks its clients."""
-    fits_all_rows = family_class(experiment.model).has_coefficients and learns_from_sums(experiment)
-    folds = experiment.folds + 1 if fits_all_rows else experiment.folds
-    return [Scope(experiment, dataset, fold) for fold in range(folds)]
+    return [
+        Scope(experiment, dataset, fold)
+        for fold in range(experiment.folds + has_final_fit(experiment, dataset))
+    ]
 
 
 class Takes(Enum):
@@ -91,6 +98,7 @@ class When(IntEnum):
 
     JOINING = auto()
     PREPARING = auto()
+    TRAINING = auto()
     ANALYSING = auto()
     SCORING = auto()
 
@@ -151,6 +159,8 @@ class SumQuery(Query):
     Gaussian shares add up in squares. A sum that has none is for studies without privacy. The sums over test
     rows divide those rows' whole ε in the proportions of their shares.
     """
+    training_share: ClassVar[float] = 0.0
+    """For a sum that a model is trained by in place of rounds: its weight in the training's budget."""
     zeroed: ClassVar[Mapping[str, float]] = {}
     """By mechanism, what zeroing a row can change over what replacing it can. The default, 1, is safe."""
     by_client: ClassVar[bool] = False
@@ -199,12 +209,21 @@ def listed_query(query: Listed) -> Listed:
     return query
 
 
+def allowance_of(query: type[Query], scope: Scope) -> int:
+    """Say how often a query is answered in a fold. Without training or test rows, none asks about them."""
+    for_training = query.when in (When.PREPARING, When.TRAINING) and query.takes != Takes.SITE
+    of_test_rows = issubclass(query, SumQuery) and query.over == Over.TEST
+    if (for_training and not scope.experiment.rounds) or (of_test_rows and scope.on_all_rows):
+        return 0
+    return query.allowance(scope)
+
+
 def allowed_queries(scopes: Iterable[Scope]) -> list[tuple[type[Query], Scope]]:
     """List the queries that any of these scopes allows, in a study's order, each with the first that does."""
     allowed: dict[type[Query], Scope] = {}
     for scope in scopes:
         for query in QUERIES.values():
-            if query.allowance(scope):
+            if allowance_of(query, scope):
                 allowed.setdefault(query, scope)
     return sorted(allowed.items(), key=lambda pair: pair[0].when)
 
@@ -222,3 +241,19 @@ def side_budgets(scope: Scope) -> dict[str, SideBudget]:
             share, zeroed = query.shares[mechanism], query.zeroed_in(scope.dataset.task).get(mechanism, 1.0)
             budgets[key] = SideBudget(count, share, zeroed, query.disclosure(scope), query.over)
     return budgets
+
+
+def training_budgets(scope: Scope) -> dict[str, SideBudget]:
+    """Find the noised sums that train a private model in place of rounds. Their shares add up to 1."""
+    allowed = (query for query, _ in allowed_queries([scope] if scope.private else []))
+    queries = [query for query in allowed if issubclass(query, SumQuery) and query.training_share]
+    whole = sum(query.training_share for query in queries)
+    return {
+        query.budget_key(): SideBudget(
+            query.allowance(scope),
+            query.training_share / whole,
+            query.zeroed["gaussian"],
+            query.disclosure(scope),
+        )
+        for query in queries
+    }

@@ -77,7 +77,7 @@ class ClassCounts(SumQuery):
         With each client's own class weights, a model that learns from sums would follow the partition.
         """
         weighs = scope.experiment.balance_classes and "n_classes" in scope.dataset.task.model_arguments
-        return 1 if weighs and learns_from_sums(scope.experiment) and not scope.on_all_rows else 0
+        return 1 if weighs and learns_from_sums(scope.experiment) else 0
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:

@@ -154,7 +154,7 @@ class Dataset:
         """A 64-bit digest of each row's features."""
         if self.kind != "table":
             return self.rows.row_digests if isinstance(self.rows, LazyRows) else digests_of(self.rows)
-        return pd.util.hash_pandas_object(self.rows, index=False).to_numpy()
+        return pd.util.hash_pandas_object(self.rows[list(self.features)], index=False).to_numpy()
 
     def take(self, positions: np.ndarray | slice) -> Any:
         """Give the raw features of the rows at `positions`."""

@@ -118,6 +118,11 @@ class TimeSplitter:
 SPLITTERS: dict[str, Splitter] = {"random": RandomSplitter(), "site": SiteSplitter(), "time": TimeSplitter()}
 
 
+def training_share(folds: int) -> float:
+    """Give the share of the rows that train in each of so many random folds."""
+    return 1 - 1 / (folds if folds > 1 else _SINGLE_SPLIT_PARTS) if folds else 1.0
+
+
 def _tested(rows: np.ndarray) -> np.ndarray:
     """Make a split in which the marked rows are TEST, and all others TRAIN."""
     return np.where(rows, TEST, TRAIN).astype(np.int8)

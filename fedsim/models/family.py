@@ -29,8 +29,8 @@ PROBE = "probe.weight"
 class ModelSpec:
     """What a model is built for, and where it computes. `fitted` weights replace its initial ones.
 
-    A `private` one will train by a privacy plan. A stored model is opened without that mark, and without the
-    `encoder` that its rows come from.
+    A `private` one will train by a privacy plan. A stored model is opened without that mark. Its rows come
+    from the `encoder`.
     """
 
     task: Task

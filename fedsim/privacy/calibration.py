@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from fedsim.errors import SettingsError
 from fedsim.privacy.plan import Over, PrivacyPlan
 
 Client = tuple[int, int]
@@ -22,7 +23,15 @@ def calibrated(plan: PrivacyPlan, sizes_and_turns: Iterable[Client]) -> PrivacyP
         return plan
     by_steps = {plan.noisy_steps(*client): client for client in clients}
     likely_worst_first = [by_steps[steps] for steps in sorted(by_steps, key=lambda at: -(at[0] ** 2) * at[1])]
-    if settings.epsilon is None:
+    if not any(
+        turns for _, turns in clients
+    ):  # Nothing trains, and the multiplier only says that there is noise.
+        if settings.epsilon is None:
+            raise SettingsError(
+                "With rounds=0 nothing trains, so give privacy.epsilon and no noise_multiplier."
+            )
+        plan = _with_side_noise(replace(plan, multiplier=1.0), settings.epsilon)
+    elif settings.epsilon is None:
         assert settings.noise_multiplier is not None
         plan = replace(plan, multiplier=settings.noise_multiplier)
         spent = max(plan.epsilon(*client) for client in likely_worst_first)

@@ -27,6 +27,10 @@ In a fold a record either trains or is tested, so the sums over test rows have a
 costs the larger of the two. A sum over all rows is charged to both. That holds only if no value has a part in
 the split: a real site draws it from its secret (sites/site/review.py), and a simulation takes it as public.
 
+A GLM trains by sums of several kinds, each with a bound of its own (clients/private_glm.py). One that has the
+share s of the budget and is released k times gets z * sqrt(k / s), so all of them compose to one release at
+z.
+
 calibration.py finds the z that spends a budget.
 
 Clients and the server take the steps that they are handed. Five guards elsewhere hold what this file assumes:
@@ -128,6 +132,8 @@ class PrivacyPlan:
     client_rate: float = 1.0
     least_replies: int = 1
     side: dict[str, SideBudget] = field(default_factory=dict)
+    training_sums: dict[str, SideBudget] = field(default_factory=dict)
+    """The Gaussian sums that take the place of rounds. Together they are one release at the `multiplier`."""
     multiplier: float = 0.0
     client_multipliers: dict[tuple[float, int], float] = field(default_factory=dict)
     side_multipliers: dict[str, float] = field(default_factory=dict)
@@ -167,6 +173,17 @@ class PrivacyPlan:
     @property
     def side_counts(self) -> dict[str, int]:
         return {kind: budget.count for kind, budget in self.side.items()}
+
+    def paid_for(self, kind: str) -> int:
+        """Say how many sums of a kind the budget covers in a fold."""
+        budget = (self.side | self.training_sums).get(kind)
+        return budget.count if budget else 0
+
+    def _sum_multiplier(self, kind: str) -> float:
+        if kind not in self.training_sums:
+            return self.side_multipliers.get(kind, 0.0)
+        budget = self.training_sums[kind]
+        return self.multiplier * math.sqrt(budget.count / budget.share) if self.adds_noise else 0.0
 
     @property
     def masks_exact_sums(self) -> bool:
@@ -321,7 +338,7 @@ class PrivacyPlan:
         name, standard_size = self.settings.mechanism, None if self.by_record else mean_rows
         sensitivity = (l1 if name == "laplace" else l2) * (standard_size or 1)
         sensitivity *= self._side_change(kind, self.replace_one)
-        scale = self.side_multipliers.get(kind, 0.0) * sensitivity
+        scale = self._sum_multiplier(kind) * sensitivity
         noise = Mechanism(name, scale=scale, grid_sensitivity=sensitivity if self.at_sites else None)
         none = Mechanism(name)
         if self.settings.trust == "central":
@@ -331,10 +348,12 @@ class PrivacyPlan:
     def _side_change(self, kind: str, replaced: bool) -> float:
         """Return a neighbour's effect on a side release, as a share of the bound that its sum declares."""
         zeroed = not replaced and self.neighbouring != "add-remove"
-        return self.side[kind].zeroed if zeroed else 1.0
+        return (self.side | self.training_sums)[kind].zeroed if zeroed else 1.0
 
     def noisy_steps(self, rows: int, turns: int) -> tuple[float, int]:
         """Return the sampling rate and the number of noised sums, for a client with these rows and turns."""
+        if self.training_sums or not turns:
+            return 1.0, min(turns, 1)
         if self.by_record and not self.pooled:
             rate, steps = poisson_schedule(rows, self.batch_size)
             return rate, turns * self.local_epochs * steps

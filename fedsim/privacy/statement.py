@@ -71,7 +71,7 @@ def privacy_record(
         for key, replaced in (("epsilon_replace_one", True), ("epsilon_zero_out", False))
     }
     of_test_rows = max(client_plan.epsilons(rows, turns)[Over.TEST] for client_plan, rows, turns in clients)
-    group = None
+    group, trains = None, any(entry["budget"] for entry in ledger)
     if plan.grouped:
         group = {"rows": largest_group, "epsilon": spent, "delta": settings.delta}
     return {
@@ -96,8 +96,12 @@ def privacy_record(
             | {"rows": plan.side[kind].over.value}
             for kind, multiplier in plan.side_multipliers.items()
         },
+        "training_sums": {
+            kind: {"count": budget.count, "share": budget.share}
+            for kind, budget in plan.training_sums.items()
+        },
         "group": group,
-        "statement": [*_statement(plan, spent), *_other_epsilons(plan, by_relation)],
+        "statement": [*_statement(plan, spent, trains), *_other_epsilons(plan, by_relation)],
         "not_covered": [*uncovered, *_uncovered_by_plan(plan)],
         "ledger": entries,
     }
@@ -108,7 +112,7 @@ def _sums_over_test_rows(plan: PrivacyPlan) -> list[str]:
     return [kind for kind in plan.side_multipliers if plan.side[kind].over != Over.TRAINING]
 
 
-def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
+def _statement(plan: PrivacyPlan, spent: float, trains: bool) -> list[str]:
     """State the guarantee in sentences: who is protected, from whom, and by how much noise."""
     settings = plan.settings
     if not plan.multiplier:
@@ -155,9 +159,21 @@ def _statement(plan: PrivacyPlan, spent: float) -> list[str]:
         f"{settings.mechanism.title()} noise was {noise} times the sensitivity, with "
         f"L{1 if settings.mechanism == 'laplace' else 2} clipping to {clip}.",
     ]
+    if plan.training_sums or not trains:
+        sentences[-1] = f"The client that spent most spent ε = {epsilon_text(spent)}{asked}."
+    if plan.training_sums:
+        shares = "; ".join(f"{budget.words} ({budget.share:.0%})" for budget in plan.training_sums.values())
+        sentences.append(
+            f"The model comes from sums in which each row is weighed so that its effect is bounded. Together "
+            f"they have Gaussian noise of {noise} times the sensitivity, and share that budget so: {shares}."
+        )
     if settings.noise_source == "seed":
         sentences.insert(0, f"{SEEDED} What follows would then hold.")
-    if plan.grouped:
+    if plan.grouped and (plan.training_sums or not trains):
+        sentences.append(
+            "A sum takes one row of each group, drawn anew each time, so every group counts alike."
+        )
+    elif plan.grouped:
         sentences.append(
             "A sum takes at most one row of each group, drawn anew for each turn. In the private model a "
             "group counts by its rows only up to a cap, so frequent visitors count for less than in the "

@@ -125,13 +125,14 @@ class Experiment:
     stragglers : float, default=0.0
         Share of a round's clients that finish only part of their epochs, from 0 to 1.
     rounds : int, default="auto"
-        Federated rounds, at most.
+        Federated rounds, at most. 0 trains nothing, and scores the model in `start` on all rows.
     local_epochs : int, default="auto"
         Passes over a client's rows in a round.
     central_epochs : int, default="auto"
         Epochs of the central model, which trains on the pooled rows, at most. 0 trains none.
     folds : int, default="auto"
         Stratified folds. 1 is one split: the data set's own, or else a fifth of the rows for testing.
+        0 tests no row, and trains only the final model, on all rows.
     split : {"random", "site", "time"}, default="random"
         What a fold tests on: rows drawn at random, sites that it never trained on, or later rows.
     metric : str, default="auto"
@@ -162,7 +163,8 @@ class Experiment:
         "auto" does so for a `Table`, but not under privacy, where they take a share of ε.
     start : path or None, default=None
         A safetensors file of start weights, such as a run's `models/fold0-MF.safetensors`. Unless you name
-        a model, the study trains the built-in network that the run stored beside them.
+        a model, the study trains the built-in network that the run stored beside them. Or a GLM's
+        `model.json`, which `rounds=0` scores, and whose formula any other study fits anew.
     warmup : int, default=0
         Epochs of training on synthetic data before the first round.
     seed : int, default=0
@@ -210,10 +212,10 @@ class Experiment:
     sampling: str = key(AUTO, _FEDERATED, AGREED, one_of("turn", "random"))
     dropout: _ShareBelowOne = key(0.0, _FEDERATED, Only(0, _MADE_UP))
     stragglers: Annotated[float, Interval(ge=0, le=1)] = key(0.0, _FEDERATED, Only(0, _MADE_UP))
-    rounds: _Repeats = key(AUTO, _FEDERATED, AGREED)
+    rounds: _RepeatsOrZero = key(AUTO, _FEDERATED, AGREED)
     local_epochs: _Repeats = key(AUTO, _FEDERATED, AGREED)
     central_epochs: _RepeatsOrZero = key(AUTO, _ALL, Only(0, "it needs the pooled rows"))
-    folds: Annotated[int, Interval(ge=1, le=MOST_FOLDS)] = key(AUTO, _ALL, AGREED)
+    folds: Annotated[int, Interval(ge=0, le=MOST_FOLDS)] = key(AUTO, _ALL, AGREED)
     split: str = key("random", _ALL, Agreed(("random", "site"), _NOT_YET), one_of("random", "site", "time"))
     metric: str = key(AUTO, _ALL, AGREED, _metric)
     threshold: Annotated[float, Interval(gt=0, lt=1)] = key(0.5, _ALL, AGREED)

@@ -71,7 +71,7 @@ def check_input(model: Plugin, input_shape: tuple[int, ...], private: bool = Fal
 def refuse_idle_keys(experiment: Experiment) -> None:
     """Refuse a key that would have no effect with the model's family."""
     model, family, explain = Plugin.of(experiment.model), family_class(experiment.model), experiment.explain
-    if experiment.start and family.why_no_start:
+    if experiment.start and experiment.rounds != 0 and family.why_no_start:
         raise SettingsError(f"start cannot apply to model={model.name}, {family.why_no_start}. Leave it out.")
     for key in ("method", "samples"):
         if explain and family.has_exact_shap and (value := getattr(explain, key)) != getattr(Explain(), key):

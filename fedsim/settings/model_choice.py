@@ -9,6 +9,7 @@ from fedsim.models.recipes import PUBLISHED
 from fedsim.settings.defaults import default_model
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import family_class
+from fedsim.settings.glm_choice import private_glm
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import read_json
 from fedsim.store.folder import check_if_stored
@@ -26,6 +27,10 @@ def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str])
     if stored and model.target == "whitened" and stored.target == "scattering":
         notices.append("The start weights are those of model=scattering, which takes the place of whitened.")
         return Plugin("scattering", **{**stored.arguments, **arguments})
+    if stored and experiment.rounds == 0 and (is_auto(model.target) or model.target == stored.target):
+        return stored
+    if privacy.enabled and model.target == "glm":
+        return private_glm(experiment, dataset, notices)
     if privacy.enabled and (substitute := family_class(model).under_privacy):
         target, notice = substitute
         notices.append(notice)

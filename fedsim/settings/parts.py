@@ -1,14 +1,16 @@
 """From plug-ins to the parts that a study uses: its data set, and its callables."""
 
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fedsim.errors import SettingsError
+from fedsim.errors import DataError, SettingsError
 from fedsim.partition.flower_datasets import FlowerPartitioner, is_flower_partitioner
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import check_input
+from fedsim.settings.glm_choice import table_keys
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import chosen_plugin
 from fedsim.validation import is_auto
@@ -35,8 +37,21 @@ def load_dataset(experiment: Experiment) -> tuple[Plugin, "Dataset", list[str]]:
             f"The dataset {source.name} is not a data set. Give a built-in's name, fedsim.Table(frame, "
             "target=...), fedsim.Arrays(x, y), a torch Dataset, or a function that returns one of these."
         )
-    dataset = loader.load(experiment.seed, None if is_auto(experiment.clients) else experiment.clients)
-    return source, dataset, notices
+    return source, _loaded(loader, experiment), notices
+
+
+def _loaded(loader: Any, experiment: Experiment) -> "Dataset":
+    """Load a data set. A GLM's formula decides which of a table's columns are read, and how."""
+    from_formula = (
+        table_keys(experiment.model, vars(loader)) if getattr(loader, "name", "") == "table" else {}
+    )
+    loader = replace(loader, **from_formula) if from_formula else loader
+    try:
+        return loader.load(experiment.seed, None if is_auto(experiment.clients) else experiment.clients)  # type: ignore[no-any-return]
+    except DataError as error:
+        if from_formula and "(dataset.features)" in str(error):
+            raise DataError(str(error).replace("(dataset.features)", "(model.formula)")) from None
+        raise
 
 
 def _check_embedded(source: Plugin, model: Plugin) -> None:

@@ -17,6 +17,7 @@ from fedsim.settings.defaults import recipe_for
 from fedsim.settings.experiment import Experiment, ResolvedExperiment
 from fedsim.settings.families import family_class, learns_from_sums
 from fedsim.settings.model_choice import chosen_model
+from fedsim.settings.one_split import for_one_split
 from fedsim.settings.plugins import BUILT_IN, Plugin, keywords
 from fedsim.validation import is_auto
 
@@ -85,13 +86,13 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
     resolved = _fill(replace(experiment, privacy=privacy), dataset, notices)
     # One start must fit all models.
     baseline_picks_model = is_auto(Plugin.of(experiment.model).target) and not experiment.start
-    baseline_picks_model |= family_class(experiment.model).under_privacy is not None
+    baseline_picks_model |= family_class(experiment.model).learns_from_sums
     model = experiment.model if baseline_picks_model else resolved.model
     baseline = _fill(replace(experiment, model=model, privacy=Privacy(mechanism="none")), dataset, [])
     if privacy.enabled:
         resolved = under_privacy(resolved, experiment, notices)
         baseline = replace(baseline, patience=None, stop_on="validation")
-    resolved = without_idle_settings(resolved, notices)
+    resolved = without_idle_settings(for_one_split(resolved, experiment, notices), notices)
     if dataset.holds_integers and resolved.explain and resolved.explain.method == "expected_gradients":
         notices.append(
             "Integers have no gradient, so these rows are explained by explain.method=permutation."
@@ -195,13 +196,15 @@ def _training_rows(experiment: Experiment, dataset: "Dataset") -> int:
     one_split = is_auto(experiment.folds) or experiment.folds == 1
     if one_split and dataset.test is not None:
         return int((~dataset.test).sum())
+    if experiment.folds == 0:
+        return dataset.planned_rows
     return math.ceil(dataset.planned_rows * (1 - 1 / (5 if one_split else experiment.folds)))
 
 
 def _given_schedule(experiment: Experiment) -> Recipe:
     keys = ("clients", "rounds", "local_epochs")
     given = {key: getattr(experiment, key) for key in keys} | {"batch_size": experiment.optimizer.batch_size}
-    return {key: value for key, value in given.items() if not is_auto(value)}
+    return {key: value for key, value in given.items() if value != 0 and not is_auto(value)}
 
 
 def with_torch(resolved: Resolved) -> Resolved:

@@ -17,6 +17,7 @@ _EPSILONS = ("epsilon_spent", "epsilon_replace_one", "epsilon_zero_out", "delta"
 _WHEN = {
     When.JOINING: "On joining",
     When.PREPARING: "Before training",
+    When.TRAINING: "In training",
     When.ANALYSING: "After training",
     When.SCORING: "Of the test rows",
 }
@@ -46,7 +47,7 @@ def what_leaves(design: Design) -> list[str]:
         before,
         *_answers(design, When.JOINING),
         *_answers(design, When.PREPARING),
-        _in_noised_training(design) if noised else _in_exact_training(design),
+        *_in_training(design),
         *_answers(design, When.ANALYSING),
         *_answers(design, When.SCORING),
         _NOTHING_ELSE if noised else _WITHOUT_NOISE,
@@ -82,6 +83,12 @@ def _own_noise(plan: PrivacyPlan) -> str:
     )
 
 
+def _in_training(design: Design) -> list[str]:
+    if design.plan.training_sums or not design.experiment.rounds:
+        return _answers(design, When.TRAINING)
+    return [_in_noised_training(design) if design.plan.adds_noise else _in_exact_training(design)]
+
+
 def _in_noised_training(design: Design) -> str:
     if design.plan.pooled:
         return f"{_rounds(design)}: one masked sum of clipped gradients, with {_own_noise(design.plan)}."
@@ -103,7 +110,8 @@ def _in_exact_training(design: Design) -> str:
 
 def _rounds(design: Design) -> str:
     rounds = f"In each of up to {counted(design.experiment.rounds, 'round')}"
-    return f"{rounds} of {len(design.folds)} folds" if len(design.folds) > 1 else rounds
+    trainings = len(scopes_of(design.experiment, design.dataset))
+    return f"{rounds} of {trainings} trainings" if trainings > 1 else rounds
 
 
 def privacy_at_sites(design: Design, ledger: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -32,8 +32,7 @@ class SiteQuery(Query):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        asked = scope.fold == 0 if cls.once else not scope.on_all_rows
-        return 1 if asked and scope.dataset.at_sites else 0
+        return 1 if scope.dataset.at_sites and (scope.fold == 0 or not cls.once) else 0
 
 
 @listed_query
@@ -110,7 +109,8 @@ class _Explaining(SiteQuery):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        return super().allowance(scope) if scope.experiment.explain and not scope.noised else 0
+        explains = scope.experiment.explain and not (scope.noised or scope.on_all_rows)
+        return super().allowance(scope) if explains else 0
 
 
 @listed_query

@@ -22,6 +22,7 @@ from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import check_arguments, family_class, refuse_idle_keys
+from fedsim.settings.one_split import refuse_without_rows
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.sites.roster import check_roster
 from fedsim.store.files import strict
@@ -154,6 +155,7 @@ class StudyFile:
                 "privacy.trust=secagg could not hide them. Give privacy.epsilon, or leave privacy.trust out."
             )
         refuse_idle_keys(experiment)
+        refuse_without_rows(experiment)
         refuse_simulation_keys(experiment)
         return experiment
 

@@ -48,6 +48,13 @@ class Jobs:
         self._seconds[key] = seconds
         return record
 
+    def timed(self, key: str, compute: Callable[[], Record]) -> Record:
+        """Do work that is quicker to repeat than to store, and count its time under `key`."""
+        start = time.perf_counter()
+        record = compute()
+        self._seconds[key] = time.perf_counter() - start
+        return record
+
     def timings(self) -> dict[str, float]:
         """Return the seconds taken, in this or an earlier start: in all, and by the first word of the keys.
 

@@ -15,10 +15,11 @@ from fedsim.types import ArrayDict, ModelId
 
 
 def write_results(folder: Path, results: Results) -> dict[str, Any]:
-    """Write the tables and privacy.json, and return what the summary gains."""
+    """Write the tables and the JSON files, and return what the summary gains."""
     for file, pieces in results.tables.items():
         write_table(folder / file, pd.concat(pieces, ignore_index=True))
-    write_json(folder / "privacy.json", results.privacy)
+    for file, content in (results.documents | {"privacy.json": results.privacy}).items():
+        write_json(folder / file, content)
     return results.facts | {"warnings": results.warnings, "tables": sorted(results.tables)}
 
 
@@ -26,7 +27,8 @@ def write_model(
     folder: Path, model: ModelId, encoded: EncodedFold, weights: ArrayDict, run: Identity
 ) -> None:
     """Write a model's weights, and beside them what is needed to rebuild it."""
-    stem, plugin = folder / "models" / f"fold{encoded.fold.index}-{model.name}", encoded.plugin
+    fold = "all" if encoded.fold.index == encoded.design.experiment.folds else encoded.fold.index
+    stem, plugin = folder / "models" / f"fold{fold}-{model.name}", encoded.plugin
     weights, digest = encoded.fitted | weights, ""
     if encoded.design.frozen_parts and (frozen := getattr(encoded.model, "frozen", None)):
         digest = frozen.stored_in(stem.parent)

@@ -1,5 +1,6 @@
 """The pipeline of a study, from the user's file to the stored tables and the report."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from fedsim.study.validate import check_settings
 from fedsim.types import FEDERATED
 
 if TYPE_CHECKING:
-    from fedsim.analyses.analysis import Results
+    from fedsim.analyses.analysis import Results, TrainedFold
     from fedsim.results import Run
     from fedsim.study.lifecycle import Study
     from fedsim.training.design import Design
@@ -66,16 +67,18 @@ def prepare(experiment: Experiment) -> "Study":
     Checks run in the order of their cost, and so do imports: a mistake in a setting need not wait for torch.
     """
     start = getattr(experiment, "start", None)  # As given: an equation becomes an argument of the model.
-    check_settings(experiment)
+    experiment = check_settings(experiment)
     source, dataset, notices = load_dataset(experiment)
 
     from fedsim.study.questions import require_no_questions
     from fedsim.training import design
 
-    if not experiment.privacy.enabled:  # Privacy may add a question, which has to wait for the plan.
-        require_no_questions(dataset)
-    resolved = resolve(experiment, dataset)
-    dataset = design.as_studied(dataset, resolved.experiment)
+    try:
+        resolved = resolve(experiment, dataset)
+        dataset = design.as_studied(dataset, resolved.experiment)
+    finally:  # The table's questions may be the cause of any other error.
+        if not experiment.privacy.enabled:  # Privacy may add one, which has to wait for the plan.
+            require_no_questions(dataset)
     folds = design.split_and_partition(resolved.experiment, dataset)
 
     from fedsim.analyses import listed  # noqa: F401 - it lists the analyses, and the queries that ε pays for
@@ -128,25 +131,56 @@ def _train_and_analyse(
 ) -> "Results":
     """Prepare, train, store and analyse each fold, and return the analyses' results."""
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
+    from fedsim.clients.query import has_final_fit
     from fedsim.study.outputs import write_model
-    from fedsim.training.train import train_models, train_personal
+    from fedsim.training.final import train_final
 
-    results = Results()
+    def stored(trained: "TrainedFold") -> "TrainedFold":
+        for model, (training, *_) in trained.trainings.items():
+            write_model(study.folder, model, trained.encodings[model], training.weights, study.identity)
+        return trained
+
+    results, folds, kept_rounds, final = Results(), design.experiment.folds, [], None
     analyses = [analysis(design, workspace, results) for analysis in analyses_for(design)]
-    with bar("Folds", len(design.folds)) as advance:
-        train = partial(train_models, workspace=workspace, listener=listener)
-        for fold, clients, encodings, trainings in workspace.consortium.train_folds(
-            design, workspace.engine, train
-        ):
-            personal = train_personal(encodings[FEDERATED], trainings[FEDERATED][0], workspace)
-            encodings = {**encodings, **dict.fromkeys(personal, encodings[FEDERATED])}
-            trainings = {**trainings, **{model: [training] for model, training in personal.items()}}
-            for model, (training, *_) in trainings.items():
-                write_model(study.folder, model, encodings[model], training.weights, study.identity)
+    with bar("Folds", folds) as advance:
+        for trained in map(stored, _trained_folds(design, workspace, listener)):
             for analysis in analyses:
-                analysis.add_fold(TrainedFold(fold, clients, encodings, trainings))
-            notice(f"Fold {fold.index + 1} of {len(design.folds)} is done.")
+                analysis.add_fold(trained)
+            kept_rounds.append(trained.trainings[FEDERATED][0].rounds.kept_round)
+            final = final or trained
+            notice(f"Fold {trained.fold.index + 1} of {folds} is done.")
             advance(1)
+    if has_final_fit(design.experiment, design.dataset):
+        fold = workspace.consortium.whole_fold(design)
+        clients = workspace.consortium.clients(design, fold, workspace.engine)
+        encoded, training = train_final(design, fold, clients, workspace, kept_rounds)
+        final = stored(TrainedFold(fold, clients, {FEDERATED: encoded}, {FEDERATED: [training]}))
+    assert final is not None
+    for analysis in analyses:
+        if not folds:
+            analysis.add_fold(final)
+        analysis.add_final(final)
     for analysis in analyses:
         analysis.finish()
     return results
+
+
+def _trained_folds(
+    design: "Design", workspace: "Workspace", listener: "RoundListener"
+) -> Iterator["TrainedFold"]:
+    """Prepare and train each fold's models. With `rounds=0` the one fold's model is the stored one."""
+    from fedsim.analyses.analysis import TrainedFold
+    from fedsim.training.final import score_stored
+    from fedsim.training.train import train_models, train_personal
+
+    consortium, train = workspace.consortium, partial(train_models, workspace=workspace, listener=listener)
+    if not design.experiment.rounds:
+        encoded, training = score_stored(design, fold := design.folds[0], workspace)
+        clients = consortium.clients(design, fold, workspace.engine)
+        yield TrainedFold(fold, clients, {FEDERATED: encoded}, {FEDERATED: [training]})
+    elif design.experiment.folds:
+        for fold, clients, encodings, trainings in consortium.train_folds(design, workspace.engine, train):
+            personal = train_personal(encodings[FEDERATED], trainings[FEDERATED][0], workspace)
+            encodings = {**encodings, **dict.fromkeys(personal, encodings[FEDERATED])}
+            trainings = {**trainings, **{model: [training] for model, training in personal.items()}}
+            yield TrainedFold(fold, clients, encodings, trainings)

@@ -101,6 +101,12 @@ def with_start_history(
             )
         elif not seen.any():
             continue
+        elif Path(start).suffix == ".json":
+            warnings.append(
+                f"The equation was fitted to {seen.sum():,} of these {len(seen):,} rows, so its scores are "
+                "apparent ones, and too good. They validate nothing."
+            )
+            _refuse_without_noise(stage, guarantee, start)
         else:
             _refuse_test_rows(stage, seen, design, start)
             _refuse_without_noise(stage, guarantee, start)

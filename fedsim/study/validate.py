@@ -9,6 +9,8 @@ from fedsim.explain.settings import built_in_method
 from fedsim.settings import client_options
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import check_arguments, refuse_idle_keys
+from fedsim.settings.glm_choice import with_implied_glm
+from fedsim.settings.one_split import refuse_without_rows
 from fedsim.settings.parts import partitioner_of
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import chosen_partition, named_hooks
@@ -17,10 +19,12 @@ from fedsim.study.identity import start_digest
 from fedsim.validation import is_auto
 
 
-def check_settings(experiment: Experiment) -> None:
-    """Refuse settings that are wrong whatever the data."""
+def check_settings(experiment: Experiment) -> Experiment:
+    """Refuse settings that are wrong whatever the data, and return them with the model that they imply."""
     if not isinstance(experiment, Experiment):
         raise SettingsError(f"Give a fedsim.Experiment, or what fedsim.compose returns, not {experiment!r}.")
+    experiment = with_implied_glm(experiment)
+    refuse_without_rows(experiment)
     if experiment.explain and experiment.explain.private_importance and not experiment.privacy.enabled:
         raise SettingsError(
             "explain.private_importance is paid from the privacy budget: give privacy.epsilon."
@@ -55,6 +59,7 @@ def check_settings(experiment: Experiment) -> None:
         from fedsim.federation.flower.refusals import screen_strategy
 
         screen_strategy(Plugin.of(experiment.strategy), experiment.privacy)
+    return experiment
 
 
 def _require_writable(output: Path) -> None:

@@ -34,6 +34,7 @@ from fedsim.study.questions import hides_target
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
 from fedsim.training.federate import offered_clients, round_steps
+from fedsim.training.final import stored_model
 from fedsim.training.prepare import scale_exactly
 from fedsim.training.simulated import SimulatedClients
 from fedsim.types import TRAIN, ArrayDict, Sender
@@ -50,9 +51,18 @@ def check_parts(design: Design) -> tuple[list[str], list[str]]:
     if not family_class(experiment.model).learns_from_sums:
         import torch  # noqa: F401 - so that `borrowed_process` sets its state
     with borrowed_process(experiment.seed, experiment.device), open_engine("local", 1):
+        if not experiment.rounds:
+            _check_stored(design)
+            return [], list(dataset.warnings)
         encoded, warnings = _build_parts(design)
         notices = [*_frozen_part(encoded), *_slow_path(encoded)]
     return notices, [*warnings, *design_warnings(design), *dataset.warnings]
+
+
+def _check_stored(design: Design) -> None:
+    """Try the model that `rounds=0` scores on a few rows."""
+    encoded, weights = stored_model(design, design.folds[0])
+    encoded.model.outputs(weights, encoded.rows([np.arange(min(_TRIAL_ROWS, len(design.dataset)))])[0].x)
 
 
 def _frozen_part(encoded: EncodedFold) -> list[str]:
@@ -182,7 +192,7 @@ def design_warnings(design: Design) -> list[str]:
             "privacy.clip=adaptive can hardly follow them. Give a number, or use more rows or clients, a "
             "larger ε or privacy.trust=central."
         )
-    if idle := int(np.sum(cohorts.budgets(experiment.rounds)[cohorts.members] == 0)):
+    if idle := int(np.sum(cohorts.budgets(experiment.rounds or 1)[cohorts.members] == 0)):
         warnings.append(
             f"{idle} of {experiment.clients} clients never take part: raise rounds or participation."
         )
@@ -213,7 +223,7 @@ def _federated_encoding(design: Design) -> EncodedFold:
     """Prepare the first fold with an encoder of the federated model's shape, at no privacy cost."""
     experiment, fold = design.experiment, design.folds[0]
     exact = scale_exactly(design, fold, SimulatedClients.of_one(design, fold, None))
-    if not design.private_preprocessing:
+    if not design.private_preprocessing or design.plan.training_sums:
         return exact
     private = private_encoder(design.dataset, blank_histograms, int(fold.sizes.sum()))
     if (

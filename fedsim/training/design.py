@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsim.clients import listed  # noqa: F401 - the budget pays for every listed query
 from fedsim.clients.group_sizes import protects_groups
-from fedsim.clients.query import Scope, side_budgets
+from fedsim.clients.query import Scope, side_budgets, training_budgets
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.splitters import SPLITTERS, STOPPING_SHARE, split_folds
@@ -16,6 +16,7 @@ from fedsim.errors import SettingsError
 from fedsim.federation.pace import Pace
 from fedsim.federation.sampling import Cohorts
 from fedsim.models.family import Centring
+from fedsim.models.glm.family import Glm
 from fedsim.partition.partitioner import partition_rows
 from fedsim.privacy.calibration import calibrated
 from fedsim.privacy.groups import Records
@@ -26,9 +27,11 @@ from fedsim.runtime.seeds import Seed, generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import check_arguments, check_input, family_class
+from fedsim.settings.glm_choice import glm_arguments
 from fedsim.settings.parts import partitioner_of
 from fedsim.settings.resolve import Resolved, with_torch
 from fedsim.tasks.metrics import checked_target, target_metric
+from fedsim.training.glm_table import for_glm
 from fedsim.types import CENTRAL, FEDERATED, TEST, TRAIN, UNUSED, VALIDATION, ModelId
 
 
@@ -50,13 +53,18 @@ class Fold:
     @cached_property
     def sizes(self) -> np.ndarray:
         """Each client's number of training records: its rows, or the groups that privacy protects."""
-        return np.bincount(self.owners[self._first_of_each_record], minlength=self.cohorts.clients)
+        return np.bincount(self.owners[self.records_that_train], minlength=self.cohorts.clients)
 
     @cached_property
-    def _first_of_each_record(self) -> np.ndarray:
+    def records_that_train(self) -> np.ndarray:
         """The position of each training record's first row."""
         train = self.positions(TRAIN)
         return train if self.groups is None else train[np.unique(self.groups[train], return_index=True)[1]]
+
+    def owners_are(self, sites: np.ndarray | None) -> bool:
+        """Say whether each training row's client is its site."""
+        train = self.positions(TRAIN)
+        return sites is not None and np.array_equal(self.owners[train], sites[train])
 
     def summed(self, over: Over, client: int | None = None) -> np.ndarray:
         """Return the positions of the rows that a sum is over: all clients', or one client's."""
@@ -73,7 +81,7 @@ class Fold:
     def with_one_row_a_record(self) -> "Fold":
         """Return the fold in which only each record's first row trains. Its `sizes` are the same."""
         splits = np.where(self.splits == TRAIN, UNUSED, self.splits).astype(np.int8)
-        splits[self._first_of_each_record] = TRAIN
+        splits[self.records_that_train] = TRAIN
         return replace(self, splits=splits, groups=None)
 
     def positions(self, split: int, client: int | None = None) -> np.ndarray:
@@ -141,9 +149,18 @@ def settle(resolved: Resolved, dataset: Dataset, folds: list[Fold], plan: Privac
 
 def whole_fold(design: Design) -> Fold:
     """Make the fold in which every row trains. It comes after the last, whose clients it has."""
-    experiment, index, owners = design.experiment, len(design.folds), design.folds[-1].owners
-    cohorts = Cohorts(clients=experiment.clients, seed=experiment.seed, fold=index)
-    return Fold(index, np.where(owners < 0, UNUSED, TRAIN).astype(np.int8), owners, cohorts)
+    last, index = design.folds[-1], design.experiment.folds
+    if not index:
+        return last
+    present = np.arange(last.cohorts.clients) if design.dataset.at_sites else last.owners
+    absent = np.setdiff1d(np.arange(last.cohorts.clients), present)
+    cohorts = replace(last.cohorts, fold=index, held_out=tuple(absent.tolist()))
+    return Fold(index, np.where(last.owners < 0, UNUSED, TRAIN).astype(np.int8), last.owners, cohorts)
+
+
+def only_split(experiment: ResolvedExperiment) -> int | None:
+    """Give the split of all rows, where a study tests none or trains on none."""
+    return TRAIN if not experiment.folds else TEST if not experiment.rounds else None
 
 
 def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
@@ -167,6 +184,8 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
         )
     if not family_class(experiment.model).cuts_outliers and isinstance(dataset.preparation, TablePreparation):
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))
+    if experiment.model.target == "glm":
+        dataset = for_glm(dataset, experiment, Glm(**glm_arguments(experiment.model)))
     task = dataset.task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)
     if experiment.target_score is not None:
         metric = target_metric(experiment.metric, ["accuracy"] if "n_classes" in task.model_arguments else [])
@@ -180,7 +199,11 @@ def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> lis
     stops_on_validation = experiment.patience is not None and experiment.stop_on == "validation"
     validation = STOPPING_SHARE if stops_on_validation else experiment.validation
     groups = dataset.groups if protects_groups(experiment.privacy, dataset) else None
-    for index, splits in enumerate(split_folds(dataset, experiment.folds, validation, seed, splitter)):
+    if (split := only_split(experiment)) is None:
+        by_fold = split_folds(dataset, experiment.folds, validation, seed, splitter)
+    else:  # A partitioner deals out training rows, and these become test rows afterwards.
+        by_fold = [np.full(len(dataset), TRAIN, np.int8)]
+    for index, splits in enumerate(by_fold):
         used, owners = np.flatnonzero(splits != UNUSED), np.full(len(dataset), -1)
         if experiment.partition.target == "natural":  # It needs all sites, and looks at no split.
             used = np.arange(len(dataset))
@@ -208,6 +231,8 @@ def split_and_partition(experiment: ResolvedExperiment, dataset: Dataset) -> lis
             fold=index,
             held_out=tuple(np.setdiff1d(np.arange(experiment.clients), owners[splits == TRAIN]).tolist()),
         )
+        if split == TEST:
+            splits[splits == TRAIN] = TEST
         folds.append(Fold(index, splits, owners, cohorts, unowned=unowned, groups=groups))
     return folds
 
@@ -224,11 +249,12 @@ def plan_privacy(experiment: ResolvedExperiment, dataset: Dataset, folds: list[F
         client_rate=cohorts.participation if cohorts.sampling == "poisson" else 1.0,
         least_replies=min(fold.cohorts.least_replies for fold in folds),
         side=side_budgets(Scope(experiment, dataset)),
+        training_sums=training_budgets(Scope(experiment, dataset)),
     )
     clients = (
         (int(rows), int(turns))
         for fold in folds
         for rows, turns in zip(fold.sizes, fold.cohorts.budgets(experiment.rounds), strict=True)
-        if rows
+        if rows or not experiment.rounds
     )
     return calibrated(plan, clients)

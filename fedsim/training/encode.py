@@ -12,11 +12,11 @@ import pandas as pd
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Takes
 from fedsim.data.dataset import Encoder
+from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.lazy_rows import LazyRows
 from fedsim.models.family import Family, Model, ModelSpec
-from fedsim.models.glm.sums import design_matrix
-from fedsim.models.glm.terms import exact_inputs
+from fedsim.models.glm.private.estimator import Whitening
 from fedsim.privacy.groups import RowCap
 from fedsim.runtime.seeds import Seed, generator
 from fedsim.settings.families import family_of
@@ -46,6 +46,8 @@ class EncodedFold:
     cap: RowCap = field(default_factory=RowCap)
     class_weights: np.ndarray | None = None
     warnings: tuple[str, ...] = ()
+    whitening: Whitening | None = None
+    """That of a private GLM's terms."""
 
     @property
     def plugin(self) -> Plugin:
@@ -116,7 +118,8 @@ class EncodedFold:
     def exact_rows(self, positions: np.ndarray) -> Rows:
         """Give a GLM's inputs in full precision. Where rows are grouped, a row's id is its group's."""
         dataset = self.design.dataset
-        x = design_matrix(exact_inputs(self.encoder, dataset.take(positions)))
+        rows = dataset.take(positions)
+        x = self.encoder.exact(rows) if isinstance(self.encoder, GlmEncoder) else self.encoder.encode(rows)
         ids = dataset.ids if dataset.groups is None else dataset.groups
         return Rows(x, dataset.targets[positions], ids[positions])
 
@@ -158,6 +161,7 @@ def local_data(
             train[place],
             test[place],
             task=encoded.task if encoded else dataset.task,
+            encoder=encoded.encoder if encoded else None,
             table=dataset.preparation if isinstance(dataset.preparation, TablePreparation) else None,
             spellings=dataset.spellings,
             groups=None if dataset.groups is None else dataset.groups[trained[place]],
@@ -167,7 +171,6 @@ def local_data(
                 if model
             },
             model=model,
-            encoder=encoded.encoder if encoded and model else None,
         )
         for place, client in enumerate(holdings)
     ]

@@ -3,6 +3,7 @@
 All of it comes from the clients' answers. A central or a local-only model asks a federation of one.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -22,48 +23,77 @@ from fedsim.data.encoding.table_fitting import ByColumn, TablePreparation, usual
 from fedsim.models.family import Centring
 from fedsim.privacy.groups import choose_cap
 from fedsim.privacy.plan import PrivacyPlan
+from fedsim.training import glm
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.simulated import SimulatedClients
 from fedsim.types import CENTRAL, TRAIN
 
+Scaling = tuple[EncodedFold, list[ByColumn]]
+"""A fold with its exact scaling, and the clients' summaries of their columns."""
+
 
 def prepare_fold(design: Design, fold: Fold, clients: Clients) -> Encodings:
     """Prepare each model from what it may know: a local-only one from its rows, a private one from none."""
-    merged, rows = clients.merged(), _training_rows(fold)
-    scaled = cache(partial(scale_exactly, design, fold, merged))
-    encodings = {}
+    merged, encodings = clients.merged(), {}
+    scaled = cache(partial(_scaled, design, fold, merged))
     for model in design.models(fold):
         if model.client is not None:
             encodings[model] = prepare_local_only(design, fold, model.client)
         elif model == CENTRAL:
-            encodings[model] = _centred(replace(scaled(), baseline=True), merged, rows)
-        elif design.private_preprocessing:
-            encodings[model] = _with_cap(prepare_privately(design, fold, clients), clients)
+            central = _with_terms(*scaled(), merged, baseline=True)
+            encodings[model] = _centred(central, merged, _training_rows(fold))
         else:
-            encodings[model] = _with_cap(
-                _centred(_with_class_weights(scaled(), merged), merged, rows), clients
-            )
+            encodings[model] = prepare_federated(design, fold, clients, scaled)
     return encodings
+
+
+def prepare_federated(
+    design: Design, fold: Fold, clients: Clients, scaled: Callable[[], Scaling] | None = None
+) -> EncodedFold:
+    """Prepare the federated model. `scaled` gives the exact scaling, where another model has it too."""
+    if design.private_preprocessing:
+        return _with_cap(prepare_privately(design, fold, clients), clients)
+    merged = clients.merged()
+    encoded = _with_terms(*(scaled() if scaled else _scaled(design, fold, merged)), merged)
+    if design.plan.training_sums:
+        return glm.whitened(encoded, clients)
+    return _with_cap(_centred(_with_class_weights(encoded, merged), merged, _training_rows(fold)), clients)
 
 
 def prepare_local_only(design: Design, fold: Fold, client: int) -> EncodedFold:
     """Prepare a model from one client's rows alone."""
     alone, rows = SimulatedClients.of_one(design, fold, client), len(fold.positions(TRAIN, client))
-    encoder, _ = _exact_encoder(design.dataset, alone)
+    encoder, summaries = _exact_encoder(design.dataset, alone)
     task = fit_task(design.dataset.task, alone.sum, rows)
-    return _centred(EncodedFold(design, fold, encoder, task, baseline=True), alone, rows)
+    encoded = EncodedFold(design, fold, encoder, task, baseline=True)
+    if glm.takes_terms(encoded):
+        return glm.with_exact_terms(encoded, summaries, alone, alone=True)
+    return _centred(encoded, alone, rows)
 
 
 def scale_exactly(design: Design, fold: Fold, clients: Clients) -> EncodedFold:
-    """Fit the encoder and the task to all training rows, from the clients' exact answers."""
+    """Fit the federated model's encoder and task to all training rows, from the clients' exact answers."""
+    return _with_terms(*_scaled(design, fold, clients), clients)
+
+
+def _scaled(design: Design, fold: Fold, clients: Clients) -> Scaling:
+    """Fit the scaling and the task, which all families share."""
     dataset, warnings = design.dataset, list[str]()
     encoder, summaries = _exact_encoder(dataset, clients)
     if dataset.at_sites:  # A simulation has learnt all this from reading its table.
         design = replace(design, dataset=replace(dataset, spellings=pooled_spellings(summaries)))
         warnings += scaling_warnings(summaries, [dataset.site_names[site] for site in fold.cohorts.members])
     task = fit_task(dataset.task, clients.sum, _training_rows(fold))
-    return EncodedFold(design, fold, encoder, task, warnings=tuple(warnings))
+    return EncodedFold(design, fold, encoder, task, warnings=tuple(warnings)), summaries
+
+
+def _with_terms(
+    encoded: EncodedFold, summaries: list[ByColumn], clients: Clients, baseline: bool = False
+) -> EncodedFold:
+    """Give a GLM of a table its own encoder. Any other model keeps the scaling as it is."""
+    encoded = replace(encoded, baseline=baseline)
+    return glm.with_exact_terms(encoded, summaries, clients) if glm.takes_terms(encoded) else encoded
 
 
 def _exact_encoder(dataset: Dataset, clients: Clients) -> tuple[Encoder, list[ByColumn]]:
@@ -99,7 +129,10 @@ def prepare_privately(design: Design, fold: Fold, clients: Clients) -> EncodedFo
     encoder = private_encoder(dataset, clients.sum, rows)
     noise = count_noise(TargetHistogram(), design.plan, fold)
     task = fit_task_privately(dataset.task, clients.sum, rows, noise)
-    return _centred(EncodedFold(design, fold, encoder, task), clients, rows)
+    encoded = EncodedFold(design, fold, encoder, task)
+    if design.plan.training_sums:
+        return glm.whitened(glm.with_public_terms(encoded), clients)
+    return _centred(encoded, clients, rows)
 
 
 def count_noise(histogram: SumQuery, plan: PrivacyPlan, fold: Fold) -> float:
@@ -113,7 +146,7 @@ def count_noise(histogram: SumQuery, plan: PrivacyPlan, fold: Fold) -> float:
 def _with_cap(encoded: EncodedFold, clients: Clients) -> EncodedFold:
     """Choose the cap on a group's rows, where privacy needs one, from a noised histogram of their sizes."""
     plan, fold = encoded.design.plan, encoded.fold
-    if not plan.grouped:
+    if not plan.grouped or plan.training_sums:
         return encoded
     histogram, noise = clients.sum(GroupSizes())
     turns = int(fold.cohorts.budgets(encoded.design.experiment.rounds).max())

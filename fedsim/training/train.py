@@ -36,6 +36,7 @@ from fedsim.settings.plugins import Plugin
 from fedsim.store.records import storable
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import Federation, class_weights_of, federate
+from fedsim.training.glm import FittedGlm, PrivateLearner
 from fedsim.training.history import RoundListener
 from fedsim.training.simulated import SimulatedClients
 from fedsim.training.workspace import Workspace
@@ -68,6 +69,8 @@ class Training:
     path: str
     turns: dict[int, int] = field(default_factory=dict)
     validation: dict[str, float] = field(default_factory=dict)
+    glm: FittedGlm | None = None
+    """The fit of a GLM whose coefficients have errors."""
 
     @property
     def weights(self) -> ArrayDict:
@@ -96,7 +99,8 @@ class Job:
 
     @property
     def label(self) -> str:
-        return f"{self.name} (fold {self.encoded.fold.index + 1} of {len(self.encoded.design.folds)})"
+        number, folds = self.encoded.fold.index + 1, self.encoded.design.experiment.folds
+        return f"{self.name} (fold {number} of {folds})" if number <= folds else self.name
 
     @property
     def checkpoint(self) -> Path:
@@ -113,7 +117,7 @@ class Job:
     ) -> Training:
         """Run the rounds. `held_out` are the validation rows and the test rows, unless they lie at sites."""
         settled = None if self.encoded.private else self.encoded.family.settled
-        if held_out is None:
+        if held_out is None or self.encoded.fold.index == self.encoded.design.experiment.folds:
             done = run_rounds(learner, start, rounds, self.label, self.checkpoint, settled=settled)
             return Training(done, np.zeros(0), trainer.path)
         design, (validation, test) = self.encoded.design, held_out
@@ -228,6 +232,8 @@ def train_federated(job: Job, plan: PrivacyPlan) -> Training:
     """Train a federated model under `plan`, and record how many turns each client took."""
     encoded, engine = job.encoded, job.workspace.engine
     watch, hooks = _watcher(encoded, engine) if job.reported else (None, {})
+    if plan.training_sums:
+        return _train_private_glm(job, plan, watch)
     model = encoded.new_model(job.seed)
     start = encoded.start(model, job.seed)
     federation = Federation(encoded, model, start, plan, job.seed)
@@ -241,6 +247,20 @@ def train_federated(job: Job, plan: PrivacyPlan) -> Training:
         )
     training.turns = simulation.server.turns()
     return training
+
+
+def _train_private_glm(job: Job, plan: PrivacyPlan, watch: Watcher | None) -> Training:
+    """Fit a GLM from the noised sums that `plan` pays for."""
+    encoded, workspace = job.encoded, job.workspace
+    fold, model, experiment = encoded.fold, encoded.model, encoded.design.experiment
+    design = replace(encoded.with_settings(seed=job.seed).design, plan=plan)
+    workspace.consortium.announce(encoded)
+    learner = PrivateLearner(encoded, workspace.consortium.clients(design, fold, workspace.engine))
+    parts = [fold.positions(VALIDATION), fold.positions(TEST)]
+    held_out = None if design.dataset.at_sites else encoded.rows(parts, model)
+    training = job.run(learner, model.trainer(experiment.optimizer), {}, experiment.rounds, held_out, watch)
+    turns = dict.fromkeys(fold.cohorts.members.tolist(), experiment.rounds)
+    return replace(training, path="noised newton", turns=turns, glm=learner.fitted)
 
 
 def _watcher(encoded: EncodedFold, engine: Engine) -> tuple[Watcher, dict[str, Any]]:

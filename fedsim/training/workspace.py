@@ -13,7 +13,7 @@ from fedsim.federation.flower.simulation import Simulation
 from fedsim.store.checksums import Stamps
 from fedsim.store.jobs import Jobs
 from fedsim.training.design import Design, Fold, whole_fold
-from fedsim.training.encode import Encodings
+from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import Federation
 from fedsim.training.prepare import prepare_fold
 from fedsim.training.simulated import SimulatedClients
@@ -53,6 +53,9 @@ class Consortium:
     def whole_fold(self, design: Design) -> Fold:
         """Give the fold in which every row trains."""
         return whole_fold(design)
+
+    def announce(self, encoded: EncodedFold) -> None:
+        """Tell the clients how a fold's model encodes its rows. Simulated ones know."""
 
     def connect(
         self, federation: Federation, engine: Engine, hooks: Mapping[str, object]

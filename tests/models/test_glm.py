@@ -20,7 +20,7 @@ from fedsim.study.run import prepare
 from fedsim.tasks.classification import Classification
 from fedsim.types import Rows
 
-ML = Plugin("glm", l2=0)
+ML = Plugin("glm", l2=0, site_effect="none")
 N = 600
 
 
@@ -89,7 +89,7 @@ def glm(study):
 def whole(tmp_path_factory):
     experiment = fedsim.Experiment(
         dataset=table(client_column="site"),
-        model="glm",
+        model=Plugin("glm", site_effect="none"),
         folds=1,
         explain=Explain(floors=False),
         output=tmp_path_factory.mktemp("glm"),
@@ -118,12 +118,13 @@ def test_a_folds_model_is_scikit_learns_ridge_and_its_shap_values_are_exact(whol
     split = whole.table("assignments").set_index("row_id").split.to_numpy()
     numbers = FRAME[FEATURES[:3]]
     scaled = (numbers - numbers[split == "train"].mean()) / numbers[split == "train"].std(ddof=0)
-    x = scaled.join(pd.get_dummies(FRAME.ward)).to_numpy(float)
+    inputs = scaled.join(pd.get_dummies(FRAME.ward)).assign(site=0).to_numpy(float)
+    x = inputs[:, [0, 1, 2, 3, 5]]  # Without the reference.
     expected = LogisticRegression(C=1, tol=1e-12, solver="newton-cholesky")
     expected.fit(x[split == "train"], FRAME.died[split == "train"])
     for name in ("MC", "MF"):
-        np.testing.assert_allclose(whole.predict(FRAME, name=name), expected.predict_proba(x), atol=1e-6)
-    logits = whole.model()(torch.tensor(x, dtype=torch.float32)).detach()[:, 0]
+        np.testing.assert_allclose(whole.predict(FRAME, 0, name), expected.predict_proba(x), atol=1e-6)
+    logits = whole.model()(torch.tensor(inputs, dtype=torch.float32)).detach()[:, 0]
     np.testing.assert_allclose(logits, expected.decision_function(x), atol=1e-5)
     test = x[split == "test"]
     values = shap.LinearExplainer(expected, shap.maskers.Independent(test, len(test))).shap_values(test)
@@ -184,17 +185,20 @@ def test_secure_aggregation_changes_no_estimate(glm, monkeypatch):
     assert "secure aggregation" in run.privacy["statement"][1] and not run.summary["notices"]
 
 
-def test_missing_values_have_a_term(glm):
+def test_with_indicators_missing_values_have_a_term(glm):
     frame = FRAME.assign(age=FRAME.age.mask(FRAME.index % 7 == 0), ward=FRAME.ward.mask(FRAME.index % 9 == 0))
     gaps = {"age=(missing)": frame.age.isna(), "ward=(missing)": frame.ward.isna()}
     x = design(frame).fillna(frame.age.mean()).assign(**gaps).astype(float)
-    assert_equal_fits(lines(glm(table(frame=frame))), logit(x=x))
+    run = glm(table(frame=frame), model=Plugin("glm", missing="indicator"))
+    assert_equal_fits(lines(run), logit(x=x))
 
 
 def test_a_collinear_column_is_named_and_left_out(glm):
     run = glm(table(frame=FRAME.assign(score=2 * FRAME.age + FRAME.smoker), more=["score"]))
     assert_equal_fits(lines(run), logit())
-    assert any("collinear: 'score' follows from 'age', 'smoker'." in each for each in run.summary["warnings"])
+    assert any(
+        "collinear: 'score' follows from 'age' and 'smoker'." in each for each in run.summary["warnings"]
+    )
 
 
 def test_a_separated_category_is_named_and_the_other_estimates_hold(glm):
@@ -239,19 +243,7 @@ def test_a_penalty_gives_no_errors_and_too_few_rounds_get_a_warning(glm):
 
 def test_class_weights_do_not_depend_on_the_partition(glm):
     run = glm(table(), partition="shards", balance_classes=True, central_epochs="auto")
-    np.testing.assert_allclose(run.predict(FRAME), run.predict(FRAME, name="MC"), atol=1e-6)
-
-
-def test_under_privacy_the_coefficients_are_those_of_the_private_recipe(study):
-    settings = {"dataset": table(), "privacy": Privacy(epsilon=30, trust="secagg"), "alone": False}
-    run, recipe = (study(model=name, **settings) for name in ("glm", "centred_logistic"))
-    np.testing.assert_allclose(run.predict(FRAME), recipe.predict(FRAME), atol=1e-6)
-    assert run.privacy["side_releases"] == recipe.privacy["side_releases"]
-    found = lines(run)
-    assert found.standard_error.isna().all() and found.p_value.isna().all()
-    usual = FRAME[FRAME.age.between(45, 75) & FRAME.platelets.between(2e5, 3e5)]  # No input is cut off.
-    x = design(usual)
-    np.testing.assert_allclose(expit(x @ found.estimate[x.columns]), run.predict(usual)[:, 1], atol=1e-5)
+    np.testing.assert_allclose(run.predict(FRAME, 0), run.predict(FRAME, name="MC"), atol=1e-6)
 
 
 @pytest.mark.parametrize(

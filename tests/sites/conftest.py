@@ -23,6 +23,7 @@ from scipy.special import expit
 import fedsim
 from fedsim.data.cache import sha256
 from fedsim.report.__main__ import main as report_command
+from fedsim.settings.glm_choice import with_implied_glm
 from fedsim.sites.cards import Card
 from fedsim.sites.commands import compose_for_table
 from fedsim.sites.description import describe
@@ -159,7 +160,7 @@ class Consortium:
         experiment, keys = compose_once(words)
         described = [describe_once(name, keys | {"path": self.file(name)}, 5)[0] for name in self.frames]
         roster = {name: folder.card.key for name, folder in self.folders.items()}
-        return draft(experiment, keys, described, roster)[0]
+        return draft(with_implied_glm(experiment), keys, described, roster)[0]
 
     def approve(self, name, study_file, reading=None):
         """Approve as an owner who has confirmed the roster."""

@@ -33,9 +33,12 @@ def simulate(sites, *words):
         ("grade", "folds=1 model=mlp model.dropout=0.2 participation=0.67 balance_classes=true rounds=3"),
         ("stay", "folds=1 strategy=scaffold optimizer.name=sgd rounds=3"),
         ("ill", "folds=1 model=centred_logistic rounds=3"),
-        ("months", "folds=1 model=glm"),
+        ("months", "folds=1 model=glm model.missing=complete"),
         ("months", "folds=1 rounds=2"),
-        ("ill", "folds=1 model=glm balance_classes=true privacy.trust=secagg rounds=3"),
+        (
+            "ill",
+            "folds=1 model=glm model.missing=indicator balance_classes=true privacy.trust=secagg",
+        ),
         ("months", "folds=1 model=trees model.depth=3 model.min_leaf=5 rounds=3 dataset.competing=2"),
     ],
 )
@@ -50,7 +53,7 @@ def test_a_site_column_and_a_file_for_each_site_give_one_model(consortium, hospi
     settings = [*keys(target), *QUICK, *words.split(), "dataset.confirm=[pressure,marker]"]
     real, simulated = sites.run(*settings), simulate(sites, *settings)
     files = sorted(file.name for file in (real.folder / "models").glob("*.safetensors"))
-    assert len(files) == real.summary["settings"]["folds"]
+    assert len(files) == real.summary["settings"]["folds"] + 1
     for file in files:
         ours, theirs = (read_weights(run.folder / "models" / file) for run in (real, simulated))
         assert ours.keys() == theirs.keys() and any(np.any(array) for array in ours.values())
@@ -65,7 +68,7 @@ def test_the_heart_hospitals_as_four_files_give_the_simulations_model(consortium
         {name: rows.drop(columns=["id", "dataset"]) for name, rows in table.groupby("dataset")}
     )
     settings = ["dataset.target=num", "dataset.positive=[1,2,3,4]", f"model={model}", "folds=1", "rounds=4"]
-    settings.append("dataset.missing={chol:[0]}")
+    settings += ["dataset.missing={chol:[0]}", *["model.missing=indicator"] * (model == "glm")]
     real, simulated = sites.run(*settings, *QUICK), simulate(sites, *settings, *QUICK)
     np.testing.assert_allclose(real.predict(table), simulated.predict(table), atol=1e-5)
 

@@ -21,6 +21,7 @@ from fedsim.tasks.metrics import AUROC, BRIER, METRICS, R2, RMSE, SLOPE, VALUE_S
 from fedsim.types import FEDERATED, LOCAL_ONLY
 
 QUICK = ("folds=1", "explain=none", "alone=false")
+POOLED = ("model=glm", "model.site_effect=none", "model.missing=complete")
 LISTED = "+dataset.bounds={pain:[mild,severe,none at all]}"
 
 
@@ -48,7 +49,9 @@ def test_a_site_that_restarts_before_every_request_gives_the_same_bits(consortiu
 @pytest.mark.parametrize(("target", "trust"), [("ill", "local"), ("stay", "secagg")])
 def test_the_glm_equals_statsmodels_on_the_pooled_rows(consortium, keys, hospitals, target, trust):
     frames = {name: frame.drop(columns="pressure") for name, frame in hospitals().items()}
-    run = consortium(frames).run(*keys(target), *QUICK, "model=glm", f"privacy.trust={trust}")
+    run = consortium(frames).run(
+        *keys(target), *QUICK, "model=glm", "model.site_effect=none", f"privacy.trust={trust}"
+    )
     table, pooled = run.table("coefficients").set_index("term"), pd.concat(frames.values())
     reference = pooled["pain"].mode()[0]
     formula = f"{target} ~ age + smoker + C(pain, Treatment('{reference}'))"
@@ -64,11 +67,12 @@ def test_the_heart_hospitals_as_four_files_give_the_pooled_fit(consortium, real_
     path = real_data / "heart" / "heart_disease_uci.csv"
     frames = dict(list(pd.read_csv(path, dtype=str, keep_default_na=False).groupby("dataset")))
     keys = ("dataset.target=num", "dataset.positive=[1,2,3,4]", "dataset.missing={chol:[0],trestbps:[0]}")
-    ours = consortium(frames).run(*keys, "model=glm", *QUICK)
+    ours = consortium(frames).run(*keys, "model=glm", "model.missing=indicator", *QUICK)
     table = fedsim.Table(
         path, "num", [1, 2, 3, 4], client_column="dataset", missing={"chol": 0, "trestbps": 0}
     )
-    pooled = study(dataset=table, model="glm", rounds=20, alone=False).table("coefficients")
+    pooled = study(dataset=table, model=fedsim.Plugin("glm", missing="indicator"), rounds=20, alone=False)
+    pooled = pooled.table("coefficients")
     columns = ["term", "estimate", "standard_error", "reference"]
     pd.testing.assert_frame_equal(ours.table("coefficients")[columns], pooled[columns], rtol=1e-6)
 
@@ -76,14 +80,14 @@ def test_the_heart_hospitals_as_four_files_give_the_pooled_fit(consortium, real_
 @pytest.fixture(scope="module")
 def large(consortium, keys, hospitals):
     sites = consortium(hospitals((1500, 1000, 700)))
-    return sites, sites.run(*keys("ill"), "model=glm", "folds=1", report=True)
+    return sites, sites.run(*keys("ill"), *POOLED, "folds=1", report=True)
 
 
 def test_scores_equal_scikit_learns_at_each_site_and_overall(large):
     sites, run = large
 
     def scores(rows):
-        risks = run.predict(rows)[:, 1]
+        risks = run.predict(rows, 0)[:, 1]
         return {
             "accuracy": metrics.accuracy_score(rows.ill, risks > 0.5),
             "f1_macro": metrics.f1_score(rows.ill, risks > 0.5, average="macro"),
@@ -103,11 +107,11 @@ def test_scores_equal_scikit_learns_at_each_site_and_overall(large):
 
 def test_the_overall_auroc_holds_where_all_risks_lie_in_a_few_bins(consortium, keys, hospitals):
     sites = consortium(hospitals((900, 700)))
-    run = sites.run(*keys("ill"), *QUICK, "model=glm", "model.l2=20000")
+    run = sites.run(*keys("ill"), *QUICK, *POOLED, "model.l2=20000")
     rows = pd.concat(sites.tested().values())
     assert run.table("risk_bins").low.nunique() <= 2
     assert run.scores.auroc.item() == pytest.approx(
-        metrics.roc_auc_score(rows.ill, run.predict(rows)[:, 1]), abs=0.03
+        metrics.roc_auc_score(rows.ill, run.predict(rows, 0)[:, 1]), abs=0.03
     )
 
 
@@ -121,7 +125,7 @@ def test_intervals_are_as_wide_as_those_from_the_rows(large):
     scored = ScoredAtSites(group_runs([run])[0])
 
     def from_rows(rows, name="MF", source=run):
-        logs = np.log(source.predict(rows, name=name))
+        logs = np.log(source.predict(rows, 0, name))
         return model_scores(
             {(0, 0): Predictions.of(np.arange(len(rows)), rows.ill.to_numpy(), logs)}, METRICS.values()
         )
@@ -183,16 +187,19 @@ def test_each_site_has_the_final_model_and_the_hub_none_of_theirs(large, tmp_pat
     for name, folder in sites.folders.items():
         [copy] = map(fedsim.load, (folder.path / "models").iterdir())
         np.testing.assert_array_equal(copy.predict(sites.file(name)), run.predict(sites.frames[name]))
-    assert sorted(each.stem for each in (run.folder / "models").iterdir()) == ["fold0-MF"] * 2
+    assert (
+        sorted(each.stem for each in (run.folder / "models").iterdir())
+        == ["fold0-MF"] * 2 + ["foldall-MF"] * 2
+    )
     with pytest.raises(StoreError, match="a site's copy"):
         fedsim.write_report([copy], tmp_path)
 
 
 def test_a_numbers_overall_scores_are_those_of_the_pooled_rows(consortium, keys, hospitals):
     sites = consortium(hospitals((900, 700, 600)))
-    run = sites.run(*keys("stay"), "model=glm", "folds=1", report=True)
+    run = sites.run(*keys("stay"), *POOLED, "folds=1", report=True)
     rows = pd.concat(sites.tested().values())
-    predictions = Predictions(np.arange(len(rows)), rows.stay.to_numpy(), predicted := run.predict(rows))
+    predictions = Predictions(np.arange(len(rows)), rows.stay.to_numpy(), predicted := run.predict(rows, 0))
     expected = [
         each(rows.stay, predicted)
         for each in (metrics.root_mean_squared_error, metrics.mean_absolute_error, metrics.r2_score)
@@ -210,7 +217,7 @@ def test_survival_is_scored_within_each_site(consortium, keys):
     sites = consortium()
     run = sites.run(*keys("months"), "folds=1", "rounds=10", report=True)
     tested = list(sites.tested().values())
-    own = [concordance_index(rows.months, -run.predict(rows), rows.died) for rows in tested]
+    own = [concordance_index(rows.months, -run.predict(rows, 0), rows.died) for rows in tested]
     np.testing.assert_allclose(run.table("client_scores").query("model == 'MF'").c_index, own, atol=1e-6)
     assert run.scores.c_index.item() == pytest.approx(
         np.average(own, weights=[rows.died.sum() for rows in tested])
@@ -220,7 +227,7 @@ def test_survival_is_scored_within_each_site(consortium, keys):
 @pytest.mark.parametrize(
     ("target", "words"),
     [
-        ("ill", "model=glm"),
+        ("ill", "model=glm dataset.confirm=[pressure]"),
         ("grade", "model=trees privacy.trust=secagg"),
         ("stay", "privacy=laplace"),
         ("months", "model=mlp privacy.clip=adaptive privacy.trust=secagg"),

@@ -41,6 +41,8 @@ class TableOne(Analysis):
     A private simulation adds the `exact` figures, which lie outside ε.
     """
 
+    needs_test_rows = False
+
     @classmethod
     def applies(cls, design: Design) -> bool:
         return bool(design.experiment.table_one)

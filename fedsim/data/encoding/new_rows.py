@@ -10,28 +10,34 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.cache import sha256
+from fedsim.data.encoding.glm_encoder import SITE, GlmEncoder
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled, TableEncoder
 from fedsim.data.tables import repairs
-from fedsim.data.tables.cells import Column, as_text, canonical, holds_numbers
+from fedsim.data.tables.cells import Column, as_text, canonical, holds_numbers, key_of
 from fedsim.data.tables.files import check_file, read_file
 from fedsim.data.tables.missing_codes import without_codes
 from fedsim.data.tables.names import REPEATED, labelled
 from fedsim.data.tables.raw_table import FOOTNOTES, SUMS, WORDS, FileOptions
-from fedsim.errors import DataError
+from fedsim.errors import DataError, SettingsError
 from fedsim.runtime.progress import notice
-from fedsim.wording import counted
+from fedsim.wording import counted, listed
 
 _FAR = 10
 """In the training rows' SDs."""
 
 
-def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping[str, Any]) -> np.ndarray:
+def model_inputs(
+    table: Any, stored_encoder: Mapping[str, Any], summary: Mapping[str, Any], site: str | None = None
+) -> np.ndarray:
     """Encode new rows for a stored model, and warn of columns that look unlike those in training.
 
     A row that lacks a value which no training row lacked gets NaN.
     """
     encoder, data = encoder_from_json(stored_encoder), summary["data"]
+    by_site = isinstance(encoder, GlmEncoder) and encoder.site_intercepts
+    if site is not None and not by_site:
+        raise SettingsError("This model has no intercept for each site, so it takes no `site`.")
     if not isinstance(encoder, TableEncoder):
         return encoder.encode(table)
     if isinstance(table, str | os.PathLike):
@@ -43,7 +49,14 @@ def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping
     rows = pd.DataFrame({part.column.name: cells.reset_index(drop=True) for part, cells in columns})
     rows = labelled(without_codes(rows, stored.get("missing", {}))[0], stored.get("labels", {}))
     rows = _repaired(rows, table, stored)
+    if isinstance(encoder, GlmEncoder) and by_site:
+        rows[SITE] = _sites(table, stored, site, encoder)
     inputs = encoder.encode(rows)
+    if undefined := int(np.isnan(inputs).any(axis=1).sum()):
+        notice(
+            f"Warning: the formula has no value in {counted(undefined, 'row')}, so the prediction there is "
+            "NaN."
+        )
     for part in encoder.parts:
         name = part.column.name
         if doubt := _doubt(part, rows[name]):
@@ -57,11 +70,31 @@ def model_inputs(table: Any, stored_encoder: Mapping[str, Any], summary: Mapping
     return inputs
 
 
+def _site_column(table: Any, stored: Mapping[str, Any]) -> pd.Series | None:
+    site = canonical(stored.get("site") or "")
+    names = [name for name in getattr(table, "columns", ()) if site and canonical(as_text(name)) == site]
+    return table[names[0]] if names else None
+
+
+def _sites(table: Any, stored: Mapping[str, Any], site: str | None, encoder: GlmEncoder) -> Any:
+    """Give the new rows' sites: the one that is named, those in the table, or the one whose copy this is."""
+    column, mean = _site_column(table, stored), "the mean of the sites' intercepts"
+    if site is None and column is None and "own_site" not in stored:
+        notice(f"Note: the rows name no site, so they get {mean}. `site=` names one.")
+        return ""
+    if site is not None or column is None:
+        column = pd.Series([stored["own_site"] if site is None else site])
+    else:
+        column = labelled(column.to_frame(SITE), {SITE: stored.get("site_labels", {})})[SITE]
+    known = set(map(key_of, encoder.sites))
+    if new := [name for name in map(as_text, column.unique()) if key_of(name) not in known]:
+        notice(f"Note: the model did not train at {listed([*map(repr, new)])}, so those rows get {mean}.")
+    return column.to_numpy() if len(column) > 1 else column.iloc[0] if len(column) else ""
+
+
 def _repaired(rows: pd.DataFrame, table: Any, stored: Mapping[str, Any]) -> pd.DataFrame:
     """Recode and convert new rows as the training rows were. A rule by site needs the site's column."""
-    site = canonical(stored.get("site") or "")
-    found = [name for name in getattr(table, "columns", ()) if site and canonical(as_text(name)) == site]
-    sites = table[found[0]] if found else None
+    sites = _site_column(table, stored)
     for name, rule in stored.get("recode", {}).items():
         for own, chosen in repairs.rules_by_rows("recode", rule, sites, strict=False):
             rows[name] = repairs.recoded(rows[name], own, chosen, stored["labels"].get(name, {}))[0]

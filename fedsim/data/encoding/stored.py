@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsim.data.dataset import Encoder
+from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.data.encoding.images import ImageEncoder
 from fedsim.data.encoding.table_encoder import Hashed, OneHot, Scaled, Stepped, TableEncoder
 from fedsim.data.encoding.unscaled import Unscaled
@@ -22,4 +23,6 @@ def encoder_from_json(stored: Mapping[str, Any]) -> Encoder:
     for part in stored["parts"]:
         fields = {key: tuple(value) if key == "levels" else value for key, value in part.items()}
         parts.append(_PARTS[str(fields.pop("part"))](**{**fields, "column": Column(**part["column"])}))
+    if stored["kind"] == "glm":
+        return GlmEncoder(tuple(parts), **{key: stored[key] for key in stored.keys() - {"kind", "parts"}})
     return TableEncoder(tuple(parts), tuple(stored.get("centre", ())), stored.get("gain", 1.0))

@@ -33,7 +33,8 @@ def person_questions(
     """
     for name in (*filter(names_a_person, cells.columns), *filter(is_named_id, identifiers)):
         persons = _persons(cells[name], sites)
-        if persons.max() + 1 >= _FEWEST_PERSONS and (shared := _rows_split(persons, groups)):
+        # Counted over all sites, since two codes at each of many sites are no persons.
+        if cells[name].nunique() >= _FEWEST_PERSONS and (shared := _rows_split(persons, groups)):
             yield _question(name, "is named like an id", shared)
             return
     first = np.arange(len(rows)) if groups is None else np.unique(groups, return_index=True)[1]

@@ -1,127 +1,170 @@
-"""The rows of coefficients.csv, and the messages that go with them."""
+"""Which coefficients a GLM has, and the rows of coefficients.csv."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy  # Its parts load on first use: scipy.stats takes most of a second.
 
-from fedsim.data.dataset import Encoder
-from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
+from fedsim.data.encoding.glm_encoder import OTHER, SITE
 from fedsim.models.glm import inference, sums
-from fedsim.models.glm.inference import Estimates, Totals
+from fedsim.models.glm.inference import Estimates, Fit, Totals
 from fedsim.models.glm.model import GlmModel
-from fedsim.models.glm.sums import INTERCEPTS, SLOPES
-from fedsim.models.glm.terms import Term, contrasts, terms_of
-from fedsim.tasks.task import Task
-from fedsim.types import ArrayDict, ModelId
+from fedsim.models.glm.sums import INTERCEPTS, SITE_SHARES, SITES, SLOPES
+from fedsim.models.glm.terms import Term, terms_of
+from fedsim.types import ModelId
+from fedsim.wording import listed
 
 INTERCEPT = "intercept"
-_MOST_NAMED = 8
-_FEWEST_CLUSTERS = 30
+CONSTANT, OF_SITES = "is constant", "is constant within each site"
+SEPARATED = "has an infinite estimate"
+_BETWEEN_SITES = 0.9
+"""With so much of its variance between the sites, a term belongs to them."""
 
 
 @dataclass(frozen=True)
 class Specification:
-    """Which coefficients a GLM has. `collinear` gives, for each term that others determine, their names."""
+    """A GLM's coefficients: for each row of slopes the intercepts, the terms, and each site's shift.
 
-    task: Task
-    encoder: Encoder
-    terms: tuple[Term, ...]
-    collinear: Mapping[str, Sequence[str]]
-    l2: float = 0.0
-    clustered: bool = False
+    `collinear` says for each term that the rows cannot tell why. `of_sites` are the places of the terms that
+    vary almost only between sites, in a model without their intercepts.
+    """
+
+    model: GlmModel
+    features: Sequence[str] = ()
+    collinear: Mapping[str, str] = field(default_factory=dict)
+    of_sites: Sequence[int] = ()
 
     @classmethod
-    def of(
-        cls,
-        totals: Totals,
-        task: Task,
-        encoder: Encoder,
-        features: Sequence[str],
-        spellings: Mapping[str, Mapping[str, str]],
-        clustered: bool = False,
-    ) -> "Specification":
-        """Find the terms, and which are collinear, from `totals` over all rows without privacy."""
-        gram = totals(sums.moments, _zero_weights(task, encoder))["gram"]
-        terms = terms_of(encoder, gram[0], features, spellings)
-        collinear = {
-            terms[place].name: [terms[other].name for other in others]
-            for place, others in inference.dependencies(gram, terms).items()
-        }
-        return cls(task, encoder, tuple(terms), collinear, clustered=clustered)
+    def of(cls, totals: Totals, model: GlmModel, features: Sequence[str]) -> "Specification":
+        """Find the terms that are collinear or belong to the sites, from exact `totals` over all rows."""
+        moments = totals(sums.moments, model.zeros | model.site_shares)
+        gram, terms = moments["gram"], terms_of(model.encoder, features).fitted
+        sizes, names = np.diag(gram)[1:], [term.name for term in terms]
+        overall, within = (_centred(gram, means) for means in (gram[:1], moments.get("by_site", gram[:1])))
+        adjusted = SITES in model.zeros
+        collinear = {}
+        for place, others in inference.dependencies(within if adjusted else overall, sizes).items():
+            cause = OF_SITES if overall[place, place] > 1e-9 * sizes[place] else CONSTANT
+            causes = listed([repr(names[other]) for other in others], 4)
+            collinear[names[place]] = f"follows from {causes}" if others else cause
+        between = np.diag(within) < (1 - _BETWEEN_SITES) * np.diag(overall)
+        of_sites = [at for at in np.flatnonzero(between).tolist() if names[at] not in collinear]
+        return cls(model, features, collinear, () if adjusted else of_sites)
 
     @cached_property
-    def _fitted(self) -> list[Term]:
-        """The terms that get a coefficient.
+    def terms(self) -> list[Term]:
+        return terms_of(self.model.encoder, self.features).fitted
 
-        A penalty shares an effect among collinear terms. Without one, the later ones are left out.
-        """
-        return [term for term in self.terms if self.l2 or term.name not in self.collinear]
+    @property
+    def has_classes(self) -> bool:
+        """Whether each later class is set against the first."""
+        return len(getattr(self.model.task, "classes", ())) > 2
+
+    def fitter(self, l2: float, clustered: bool) -> inference.Fitter:
+        """Make the fitter. A penalty shares an effect among collinear terms; else the later are left out."""
+        model, reasons = self.model, [self.collinear.get(term.name) for term in self.terms]
+        free = [at for at, why in enumerate(reasons) if not why or (l2 and why not in (CONSTANT, OF_SITES))]
+        sites = len(model.site_shares.get(SITE_SHARES, ()))
+        return inference.Fitter(
+            free, self.has_classes, l2, model.task.name == "regression", clustered, self.of_sites, sites
+        )
 
     @cached_property
-    def _contrasts(self) -> np.ndarray:
-        """The matrix that maps the flat weights to the coefficients."""
-        return inference.weight_contrasts(
-            _zero_weights(self.task, self.encoder), *contrasts(self.encoder, self._fitted)
+    def outputs(self) -> dict[str, np.ndarray]:
+        """By class or cause, the mix of the rows of slopes that is reported. A single row has no name."""
+        task, rows = self.model.task, np.eye(len(self.model.zeros[SLOPES]))
+        if self.has_classes:
+            return dict(zip(task.to_json()["classes"][1:], rows[1:] - rows[0], strict=True))
+        return (
+            dict(zip(getattr(task, "cause_names", ()), rows, strict=True)) if len(rows) > 1 else {"": rows[0]}
         )
 
-    def estimate(self, totals: Totals) -> Estimates:
-        """Fit the GLM to the rows behind `totals`: those of all clients, or of one."""
-        return inference.estimate(
-            totals,
-            _zero_weights(self.task, self.encoder),
-            self._contrasts,
-            [term.input_index for term in self._fitted],
-            l2=self.l2,
-            gaussian=self.task.name == "regression",
-            clustered=self.clustered,
-        )
+    def output_column(self, names: Sequence[str] | pd.Series) -> dict[str, list[str]]:
+        """Make the column that names each line's class or cause, where there are several."""
+        return {} if "" in self.outputs else {"class" if self.has_classes else "cause": list(names)}
 
-    def of_trained(self, task: Task, encoder: Encoder, weights: ArrayDict, model: ModelId) -> pd.DataFrame:
-        """Tabulate a trained model's coefficients, by its encoder and task, without standard errors."""
-        encoded = replace(
-            self, task=task, encoder=encoder, terms=_as_encoded(self.terms, encoder), collinear={}
-        )
-        zeros = _zero_weights(task, encoder)
-        if len(weights[INTERCEPTS]) < len(zeros[INTERCEPTS]):  # one score, on top of the life table
-            weights = {SLOPES: weights[SLOPES], INTERCEPTS: weights[INTERCEPTS] + zeros[INTERCEPTS]}
-        values = encoded._contrasts @ sums.flat(weights)
-        unmarked = np.zeros(len(values), bool)
-        return encoded.table(Estimates(values, np.full(len(values), np.nan), unmarked, unmarked), model)
+    def contrasts(
+        self,
+        mix: np.ndarray,
+        slopes: np.ndarray,
+        intercepts: np.ndarray | None = None,
+        sites: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Turn contrasts of one output's slopes, intercepts and sites into contrasts of all weights."""
+        zeros, count = self.model.zeros, len(slopes)
+        if intercepts is None:
+            intercepts = np.zeros((count, len(zeros[INTERCEPTS]) // len(mix)))
+        if sites is None:
+            sites = np.zeros((count, len(zeros.get(SITES, ()))))
+        whole = np.hstack([np.kron(mix, intercepts), np.kron(mix, slopes), np.kron(sites, mix)])
+        return whole * (getattr(self.model.task, "scale", None) or 1.0)
 
     @cached_property
-    def _labels(self) -> pd.DataFrame:
-        """A row of labels for each contrast. `step` is the change that `standardised` is for."""
-        task, parts = self.task, getattr(self.encoder, "parts", ())
-        taken = any(term.name == INTERCEPT for term in self.terms)
-        intercepts = [f"({INTERCEPT})" if taken else INTERCEPT]
-        if edges := getattr(task, "edges", ()):
-            spans = zip((0, *edges), edges, strict=False)
-            intercepts = [f"{intercepts[0]} ({start:g} to {end:g})" for start, end in spans]
-        labels = [{"term": name, "reference": "", "step": np.nan} for name in intercepts]
-        for term in self._fitted:
-            part = parts[term.feature] if parts else None
-            step = part.scale if isinstance(part, Scaled) and term.level is None else 1.0
-            labels.append({"term": term.name, "reference": term.reference_name, "step": step})
-        classes = getattr(task, "classes", ())
-        if len(classes) > 2:
-            labels = [label | {"class": name} for name in classes[1:] for label in labels]
-        return pd.DataFrame(labels)
+    def intercept_names(self) -> list[str]:
+        name = f"({INTERCEPT})" if any(term.name == INTERCEPT for term in self.terms) else INTERCEPT
+        edges = getattr(self.model.task, "edges", ())
+        return [f"{name} ({start:g} to {end:g})" for start, end in zip((0, *edges), edges, strict=False)] or [
+            name
+        ]
 
-    def table(self, estimates: Estimates, model: ModelId) -> pd.DataFrame:
-        """Tabulate estimates with intervals, in the columns' and the target's own units.
+    @cached_property
+    def site_names(self) -> list[str]:
+        table = self.model.table
+        return list(table.sites) if table and table.site_intercepts else []
 
-        A term with no finite estimate is left out.
-        """
-        labels, scale = self._labels, getattr(self.task, "scale", 1.0)
-        values = (
-            scale * estimates.values + getattr(self.task, "centre", 0.0) * labels["step"].isna().to_numpy()
-        )
-        errors = scale * estimates.errors
+    def all_contrasts(self, shares: np.ndarray | None = None) -> np.ndarray:
+        """Give each coefficient's contrast. An intercept is that of the sites' mean, by their `shares`."""
+        to_units, sites = self.model.terms.to_own_units, len(self.site_names)
+        shares = self.model.zeros.get(SITE_SHARES, np.zeros(0)) if shares is None else shares
+        count, terms = len(self.intercept_names), len(self.terms)
+        slopes = np.vstack([np.tile(to_units[0, 1:], (count, 1)), to_units[1:, 1:], np.zeros((sites, terms))])
+        by_site = np.vstack([np.tile(shares, (count, 1)), np.zeros((terms, sites)), np.eye(sites) - shares])
+        intercepts = np.eye(len(slopes), count)
+        return np.vstack([self.contrasts(mix, slopes, intercepts, by_site) for mix in self.outputs.values()])
+
+    @cached_property
+    def labels(self) -> pd.DataFrame:
+        """A row for each coefficient. `step` is the change that `standardised` is for."""
+        lines: list[dict[str, object]] = [
+            {"term": name, "role": INTERCEPT, "reference": ""} for name in self.intercept_names
+        ]
+        lines += [
+            {"term": term.name, "role": "spline" if term.in_spline else "term", "reference": term.reference}
+            | {"variable": term.group, "step": term.step, "unit": term.unit}
+            for term in self.terms
+        ]
+        lines += [
+            {"term": f"{SITE}={name}", "role": "site", "reference": "all sites"} for name in self.site_names
+        ]
+        table = pd.DataFrame([line | {"output": name} for name in self.outputs for line in lines])
+        return table.reindex(columns=["term", "role", "reference", "variable", "step", "unit", "output"])
+
+    def estimates(self, fit: Fit) -> Estimates:
+        """Estimate each coefficient, in the columns' and the target's own units."""
+        estimates, roles = fit.estimates(self.all_contrasts()), self.labels["role"].to_numpy()
+        values = estimates.values + getattr(self.model.task, "centre", 0.0) * (roles == INTERCEPT)
+        separated = estimates.separated
+        if (shrunken := self.shrunken_sites(fit)).any() and not shrunken.all():
+            shares = self.model.zeros[SITE_SHARES] * ~shrunken
+            separated = fit.estimates(self.all_contrasts(shares / shares.sum())).separated & (roles != "site")
+        return estimates._replace(values=values, separated=separated)
+
+    def shrunken_sites(self, fit: Fit) -> np.ndarray:
+        """Mark the sites whose intercepts would be infinite, as where all rows have one outcome."""
+        if not (self.site_names and fit.separated.size):
+            return np.zeros(len(self.site_names), bool)
+        shifts = fit.separated[-fit.weights[SITES].size :].reshape(len(self.site_names), -1)
+        return np.asarray(np.abs(shifts - np.median(shifts, axis=0)).max(axis=1) > 1e-4)
+
+    def table(self, fit: Fit, model: ModelId, penalised: bool = False) -> pd.DataFrame:
+        """Tabulate the estimates that mean something, with their intervals."""
+        labels, estimates = self.labels, self.estimates(fit)
+        if penalised and model.client is None:  # The penalty settles what the rows leave open.
+            estimates = estimates._replace(unidentified=np.zeros(len(labels), bool))
+        values, errors = estimates.values, estimates.errors
         half_width = scipy.stats.t.ppf(0.975, estimates.freedom) * errors
         with np.errstate(all="ignore"):
             table = pd.DataFrame(
@@ -135,83 +178,33 @@ class Specification:
                     "p_value": 2 * scipy.stats.t.sf(np.abs(values / errors), estimates.freedom),
                     "standardised": values * labels["step"],
                     "reference": labels["reference"],
-                    **({"class": labels["class"]} if "class" in labels else {}),
+                    **self.output_column(labels["output"]),
                     "client": pd.array([model.client] * len(values), "Int64"),
+                    **{name: labels[name] for name in ("role", "variable", "unit")},
                 }
             )
-        # With a penalty the federation has every term, and a site only those on which its rows bear.
-        unidentified = estimates.unidentified & (not self.l2 or model.client is not None)
-        return table[np.isfinite(values) & ~unidentified & ~estimates.separated]
+        fitted = {self.terms[at].name for at in self.fitter(float(penalised), False).terms}
+        return table[estimates.usable & (labels["term"].isin(fitted) | labels["step"].isna())]
 
-    def wholly_separated(self, estimates: Estimates) -> bool:
+    def omitted(self, fit: Fit, doubt: str, penalised: bool = False) -> dict[str, str]:
+        """Say for each term that has no line why not. `doubt` is the reason for a doubtful one."""
+        estimates, reasons = self.estimates(fit), dict[str, str]()
+        is_term = self.labels["step"].notna().to_numpy()
+        for marks, reason in ((estimates.doubtful, doubt), (estimates.separated, SEPARATED)):
+            reasons |= dict.fromkeys(self.labels["term"][marks & is_term], reason)
+        for name, reason in self.collinear.items():
+            unused_other = reason == CONSTANT and f"={OTHER}" in name
+            if not unused_other and (not penalised or reason in (CONSTANT, OF_SITES)):
+                reasons[name] = reason
+        return reasons
+
+    def wholly_separated(self, fit: Fit) -> bool:
         """Whether separation is complete, so that no slope has a finite estimate."""
-        return bool(estimates.separated.any() and estimates.separated[self._labels["step"].notna()].all())
-
-    def warnings(self, estimates: Estimates) -> Iterator[str]:
-        """Warn of collinearity, separation, no convergence or few clusters in the fit to all rows."""
-        if self.collinear:
-            causes = [
-                f"'{name}' " + (f"follows from {_quoted_list(others, 3)}" if others else "is constant")
-                for name, others in self.collinear.items()
-            ]
-            more = f"; and {len(causes) - _MOST_NAMED} more" if len(causes) > _MOST_NAMED else ""
-            outcome = (
-                "The penalty shares their effect among them, so none can be read by itself."
-                if self.l2
-                else "These have no coefficient, and the terms that they follow from carry their effect."
-            )
-            yield (
-                f"Some of the GLM's terms are collinear: {'; '.join(causes[:_MOST_NAMED])}{more}. {outcome} "
-                "Choose which columns to leave out with dataset.drop."
-            )
-        if self.wholly_separated(estimates):
-            yield (
-                "Complete separation: the columns together predict the outcome without error, so no "
-                "maximum-likelihood estimate exists, and no standard error. Look for a column that gives the "
-                "outcome away, use fewer columns, or take a penalty, such as model.l2=1."
-            )
-        elif infinite := list(self._labels["term"][estimates.separated].unique()):
-            yield (
-                f"Separation: the estimates of {_quoted_list(infinite)} are infinite, as when all rows of a "
-                "category have one outcome. They are not in coefficients.csv; the other estimates hold. "
-                "Merge rare categories, or take a penalty, such as model.l2=1, which gives no standard "
-                "errors."
-            )
-        if not estimates.converged:
-            yield "The fit behind coefficients.csv did not converge. Do not rely on its estimates."
-        if self.clustered and estimates.freedom + 1 < _FEWEST_CLUSTERS:
-            yield (
-                f"The cluster-robust standard errors rest on only {estimates.freedom + 1:.0f} groups, and "
-                f"with fewer than {_FEWEST_CLUSTERS} tend to be too small."
-            )
-
-    def facts(self, fit: str) -> dict[str, Any]:
-        """Describe the fit for summary.json. `fit` says where the estimates come from."""
-        errors = None
-        if fit == "all rows" and not self.l2:
-            errors = "cluster-robust" if self.clustered else "model-based"
-        return {"fit": fit, "errors": errors, "l2": self.l2}
+        fitted = self.labels["step"].notna() & ~self.labels["term"].isin(self.collinear)
+        return bool(fitted.any() and self.estimates(fit).separated[fitted].all())
 
 
-def _zero_weights(task: Task, encoder: Encoder) -> ArrayDict:
-    return GlmModel(task, int(np.prod(encoder.input_shape)), 0).zeros
-
-
-def _as_encoded(terms: Sequence[Term], encoder: Encoder) -> tuple[Term, ...]:
-    """Rename the terms that the encoder takes the asinh of.
-
-    Under privacy it does so for a number whose size it could not find.
-    """
-    if not isinstance(encoder, TableEncoder):
-        return tuple(terms)
-    squashed = [isinstance(part, Scaled) and part.squash for part in encoder.parts]
-    return tuple(
-        replace(term, name=f"asinh({term.name})") if squashed[term.feature] and term.level is None else term
-        for term in terms
-    )
-
-
-def _quoted_list(names: Sequence[str], most: int = _MOST_NAMED) -> str:
-    """Quote the first `most` names, and count the others."""
-    shown = ", ".join(f"'{name}'" for name in names[:most])
-    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
+def _centred(gram: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Centre a Gram matrix within groups, from each one's count and sums."""
+    totals = totals[totals[:, 0] > 0.5]
+    return np.asarray(gram[1:, 1:] - (totals[:, 1:].T / totals[:, 0]) @ totals[:, 1:])

@@ -1,65 +1,92 @@
-"""The `support` of a GLM's coefficients: how many rows, or groups, each one rests on."""
+"""How many patients and events stand behind each of a GLM's coefficients."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
-from fedsim.data.dataset import Encoder
-from fedsim.data.encoding.table_encoder import OneHot, Scaled, TableEncoder
-from fedsim.models.glm.terms import OTHER, Term
+from fedsim.data.encoding.glm_encoder import GlmEncoder
+from fedsim.models.glm.model import GlmModel
+from fedsim.models.glm.terms import Term
+from fedsim.stats.censoring import EVENT
 from fedsim.stats.support import count_units, units_off_the_mode
+from fedsim.tasks.task import Task
 from fedsim.types import Rows
 
+_YES, _NO, _KNOWN = range(3)
 
-def with_support(table: pd.DataFrame, encoder: Encoder, terms: Sequence[Term], rows: Rows) -> pd.DataFrame:
+
+def has_events(task: Task) -> bool:
+    return task.name == "survival" or task.model_arguments.get("n_classes") == 2
+
+
+def events_of(task: Task, y: np.ndarray) -> np.ndarray:
+    """Mark the rows that have the event, or the positive class. Other outcomes have none."""
+    if not has_events(task):
+        return np.zeros(len(y), bool)
+    return np.asarray(y[:, 1] == EVENT if y.ndim == 2 else y == 1)
+
+
+def _recorded(encoder: GlmEncoder, x: np.ndarray) -> np.ndarray:
+    """Give the inputs as recorded, in their own units and with NaN in the gaps."""
+    values = x[:, : len(encoder.names)] * encoder.units[:, 1] + encoder.units[:, 0]
+    for block in encoder.blocks:
+        values[np.ix_(block.gaps(x), block.inputs)] = np.nan
+    return np.asarray(values)
+
+
+def counts(model: GlmModel, rows: Rows) -> np.ndarray:
+    """Count the fit's rows and its events, (3, 2, inputs + 2): where each input is 1, is 0, and is known.
+
+    The last two places count all the fit's rows, and all rows that have a gap.
+    """
+    encoder = model.table
+    assert encoder is not None
+    incomplete = encoder.incomplete(rows.x)
+    counted = ~incomplete | (encoder.missing != "complete")
+    values, events = _recorded(encoder, rows.x)[counted], events_of(model.task, rows.y)
+    kinds = np.stack([np.ones(len(rows)), events])
+    marks = (np.abs(values - 1) < 1e-9, np.abs(values) < 1e-9, ~np.isnan(values))
+    totals = kinds @ np.column_stack([counted, incomplete])
+    return np.stack([np.hstack([kinds[:, counted] @ mark, totals]) for mark in marks])
+
+
+def with_counts(
+    table: pd.DataFrame, model: GlmModel, terms: Sequence[Term], totals: np.ndarray
+) -> pd.DataFrame:
+    """Add the rows and events of each plain term and of its reference, from the totals of `counts`."""
+    own, against = {}, {}
+    for term in (term for term in terms if len(term.inputs) == 1):
+        own[term.name] = totals[_YES if term.is_indicator else _KNOWN, :, term.inputs[0]]
+        if term.reference_input is not None:
+            against[term.name] = totals[_YES, :, term.reference_input]
+        elif term.is_indicator:
+            against[term.name] = totals[_NO, :, term.inputs[0]]
+    for prefix, by_term in (("", own), ("reference_", against)):
+        for place, name in enumerate(("rows", "events") if has_events(model.task) else ("rows",)):
+            column = table["term"].map({term: round(pair[place]) for term, pair in by_term.items()})
+            table = table.assign(**{prefix + name: column.astype("Int64")})
+    return table
+
+
+def with_support(table: pd.DataFrame, model: GlmModel, terms: Sequence[Term], rows: Rows) -> pd.DataFrame:
     """Add `support` to the coefficients that were fitted to these rows, whose ids are their groups'.
 
     A category's is the smaller of its own count and its reference's, and a number's the count of those that
     differ from its commonest value. An intercept stands for all references, and has the least of those.
     """
-    inputs = _Inputs(encoder, rows)
-    by_name: dict[str, int] = {}
-    of_intercept = count_units(rows.ids)
+    encoder, x = model.table, rows.x.reshape(len(rows), -1)
+    if encoder is not None:
+        rows = rows[np.flatnonzero(model.design(x)[:, -1])]
+        x = _recorded(encoder, rows.x).round(9)
+    by_term, of_intercept = {}, count_units(rows.ids)
     for term in terms:
-        with_term, reference = inputs.counts(term)
-        by_name[term.name] = min(with_term, reference, by_name.get(term.name, with_term))
-        of_intercept = min(of_intercept, reference)
-    support = table["term"].map(by_name).fillna(of_intercept)
+        values = x[:, list(term.inputs)].prod(axis=1)
+        own = reference = units_off_the_mode(values, rows.ids)
+        if term.reference_input is not None:
+            own, reference = (
+                count_units(rows.ids[mark == 1]) for mark in (values, x[:, term.reference_input])
+            )
+        by_term[term.name], of_intercept = min(own, reference), min(of_intercept, reference)
+    support = table["term"].map(by_term).fillna(of_intercept).mask(table["role"] == "site", 0)
     return table.assign(support=support.astype("int64"))
-
-
-class _Inputs:
-    """A fit's design matrix, column by column."""
-
-    def __init__(self, encoder: Encoder, rows: Rows) -> None:
-        self._parts = encoder.parts if isinstance(encoder, TableEncoder) else ()
-        self._starts = np.cumsum([0, *(part.width for part in self._parts)])
-        self._x: Any = sparse.csc_array(rows.x) if sparse.issparse(rows.x) else rows.x
-        self._units = rows.ids
-
-    def counts(self, term: Term) -> tuple[int, int]:
-        """Count the units that have the term, and those that it is set against."""
-        part = self._parts[term.feature] if self._parts else None
-        if isinstance(part, OneHot):
-            start = self._starts[term.feature]
-            reference = self._column(start + part.levels.index(term.reference)) != 0
-            if term.level == OTHER:
-                has_level = np.asarray(self._x[:, start : start + part.width].sum(axis=1)).ravel() == 0
-            else:
-                has_level = self._column(term.input_index) != 0
-            return count_units(self._units[has_level]), count_units(self._units[reference])
-        values = self._column(term.input_index)
-        if term.level is not None:  # The marker of missing values.
-            return count_units(self._units[values != 0]), count_units(self._units[values == 0])
-        if isinstance(part, Scaled) and part.flag:
-            values = np.where(self._column(term.input_index + 1) != 0, np.nan, values)
-        off_the_mode = units_off_the_mode(values, self._units)
-        return off_the_mode, off_the_mode
-
-    def _column(self, place: int) -> np.ndarray:
-        """Give one input's values as a dense array."""
-        column = self._x[:, [place]]
-        return np.ravel(column.toarray() if sparse.issparse(column) else column)

@@ -1,128 +1,216 @@
-"""A GLM's terms, as an analyst names them, and what each one is in a model's inputs."""
+"""A GLM's terms: their names, and the columns of the design matrix that they make from a model's inputs."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations, product
 
 import numpy as np
-import pandas as pd
 
 from fedsim.data.dataset import Encoder
-from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled, TableEncoder
-
-MISSING, OTHER = "(missing)", "(other)"
+from fedsim.data.encoding.glm_encoder import MISSING, GlmEncoder
+from fedsim.data.encoding.table_encoder import OneHot, Scaled
+from fedsim.data.formula import Factor, codings
 
 
 @dataclass(frozen=True)
 class Term:
-    """What a coefficient is for: one unit more of a number, or a `level` in place of the `reference`.
+    """What one coefficient is for: the product of some `inputs`, each in its column's own units.
 
-    Levels are the encoder's keys.
-
-    `feature` is its column's index, and `input_index` that of the input without which it cannot be estimated.
-    A number's level is "", for its missing values. The level OTHER stands for categories that have no input.
+    `group` is the formula's term that it belongs to, and `features` are the columns in it. A category is set
+    against its `reference`, whose input is `reference_input`. `step` is a change of one SD in each number,
+    and `unit` a round change near that.
     """
 
     name: str
-    feature: int
-    input_index: int
-    level: str | None = None
-    reference: str | None = None
-    reference_name: str = ""
+    inputs: tuple[int, ...]
+    group: str
+    features: tuple[int, ...]
+    reference: str = ""
+    reference_input: int | None = None
+    step: float = 1.0
+    unit: float = 1.0
+    is_indicator: bool = False
+    in_spline: bool = False
 
 
-def _parts_with_starts(encoder: TableEncoder) -> Iterator[tuple[Part, int]]:
-    """Give each part of the encoder with the index of its first input."""
-    ends = np.cumsum([part.width for part in encoder.parts])
-    return ((part, int(end) - part.width) for part, end in zip(encoder.parts, ends, strict=True))
+@dataclass(frozen=True)
+class Terms:
+    """A GLM's terms, and its design matrix. `named` also has those that a natural spline aliases."""
+
+    named: tuple[Term, ...]
+    aliased: frozenset[str]
+    units: np.ndarray
+    """Each input's centre and scale."""
+
+    @cached_property
+    def fitted(self) -> list[Term]:
+        """The terms that have a column."""
+        return [term for term in self.named if term.name not in self.aliased]
+
+    def __len__(self) -> int:
+        return len(self.fitted)
+
+    @cached_property
+    def _places(self) -> dict[frozenset[int], int]:
+        """Each product's place, counting the intercept as the first."""
+        return {frozenset(): 0} | {frozenset(term.inputs): at + 1 for at, term in enumerate(self.fitted)}
+
+    @cached_property
+    def offsets(self) -> list[np.ndarray]:
+        """For each term, what is added to its inputs before they are multiplied.
+
+        Centred numbers make a product far less collinear with its factors. They give the same model only if
+        the terms that the centring brings in are there already.
+        """
+        offsets = []
+        for term in self.fitted:
+            centres, scales = self.units[list(term.inputs)].T
+            numbers = [place for place, centre in zip(term.inputs, centres, strict=True) if centre]
+            lower = (frozenset(term.inputs) - set(dropped) for dropped in subsets(numbers))
+            offsets.append(centres * 0 if all(map(self._places.__contains__, lower)) else centres / scales)
+        return offsets
+
+    @cached_property
+    def products(self) -> list[int]:
+        """The places of the interactions."""
+        return [place for place, term in enumerate(self.fitted) if len(term.inputs) > 1]
+
+    @cached_property
+    def first_inputs(self) -> np.ndarray:
+        return np.array([term.inputs[0] for term in self.fitted], np.int64)
+
+    def factors(self, place: int, x: np.ndarray) -> np.ndarray:
+        """Give the values that one term's column is the product of, (rows, factors)."""
+        return np.asarray(x[:, list(self.fitted[place].inputs)] + self.offsets[place])
+
+    def matrix(self, x: np.ndarray) -> np.ndarray:
+        """Make the design matrix, (rows, terms), from model inputs."""
+        matrix = x.take(self.first_inputs, axis=1)
+        for place in self.products:
+            matrix[:, place] = self.factors(place, x).prod(axis=1)
+        return matrix
+
+    @cached_property
+    def to_own_units(self) -> np.ndarray:
+        """The matrix that turns an intercept and the columns' slopes into the table's own units."""
+        matrix = np.zeros((len(self) + 1,) * 2)
+        matrix[0, 0] = 1
+        for place, (term, offsets) in enumerate(zip(self.fitted, self.offsets, strict=True)):
+            centres = {at: self.units[at, 0] for at in term.inputs if self.units[at, 0] and not offsets.any()}
+            scale = self.units[list(term.inputs), 1].prod()
+            for dropped in subsets(list(centres)):
+                lower = self._places[frozenset(term.inputs) - set(dropped)]
+                matrix[lower, place + 1] = math.prod(-centres[at] for at in dropped) / scale
+        return matrix
 
 
-def terms_of(
-    encoder: Encoder, counts: np.ndarray, features: Sequence[str], spellings: Mapping[str, Mapping[str, str]]
-) -> list[Term]:
-    """List the terms of an encoder without privacy.
-
-    `counts` are the number of rows, and then the sum of each input.
-
-    A category's reference is its commonest known value, which keeps the other values' intervals narrow.
-    """
-    if not isinstance(encoder, TableEncoder):
-        names = features if len(features) == len(counts) - 1 else [f"x{at}" for at in range(len(counts) - 1)]
-        return [Term(name, at, at) for at, name in enumerate(names)]
-    terms = []
-    for feature, (part, start) in enumerate(_parts_with_starts(encoder)):
-        column = part.column.name
-        if isinstance(part, Scaled):
-            terms.append(Term(column, feature, start))
-            if part.flag:
-                terms.append(Term(f"{column}={MISSING}", feature, start + 1, "", None, "its mean"))
-            continue
-        assert isinstance(part, OneHot)
-        rows = np.rint(counts[1 + start :][: part.width])
-        place = int(np.argmax(np.where(np.array(part.levels) == "", 0.5, rows)))
-        reference, spelt = part.levels[place], {**spellings.get(column, {}), "": MISSING}
-        levels = [(level, at) for at, level in enumerate(part.levels) if at != place]
-        # The reference's input is spare, unless some rows have no input at all.
-        if rows.sum() < round(counts[0]):
-            levels.append((OTHER, place))
-        against = (reference, spelt.get(reference, reference))
-        terms += [
-            Term(f"{column}={spelt.get(level, level)}", feature, start + at, level, *against)
-            for level, at in levels
-        ]
-    return terms
+def subsets(items: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    return (subset for size in range(len(items) + 1) for subset in combinations(items, size))
 
 
-def _inputs(part: Part, level: str | None) -> np.ndarray | None:
-    """Encode one category; None if the part does not know it."""
-    inputs = np.zeros((1, part.width))
-    if level == OTHER:
-        return inputs[0] if isinstance(part, OneHot) else None
-    part.write(pd.Series([level], dtype=object), inputs)
-    return inputs[0] if inputs.any() else None
+def terms_of(encoder: Encoder, features: Sequence[str] = ()) -> Terms:
+    """List a GLM's terms. Where the rows are no table, each input is one."""
+    if not isinstance(encoder, GlmEncoder):
+        count = math.prod(encoder.input_shape)
+        names = features if len(features) == count else [f"x{at}" for at in range(count)]
+        terms = tuple(Term(name, (at,), name, (at,)) for at, name in enumerate(names))
+        return Terms(terms, frozenset(), np.tile([0.0, 1.0], (count, 1)))
+    formula = encoder.parsed
+    if any(len(term) > 1 for term in formula.terms):
+        coded = codings(formula, {factor: _is_category(encoder, factor) for factor in formula.factors})
+    else:
+        coded = [[[(factor, True)]] for (factor,) in formula.terms]
+    named = []
+    for factors, products in zip(formula.terms, coded, strict=True):
+        group = ":".join(_factor_name(encoder, factor) for factor in factors)
+        for coding in products:
+            # As in formulaic and R, the first factor's columns change fastest.
+            choices = [list(_factor_terms(encoder, factor, reduced)) for factor, reduced in coding[::-1]]
+            named += [_product(parts[::-1], group) for parts in product(*choices)]
+    if encoder.missing == "indicator":
+        named += _markers(encoder)
+    return Terms(tuple(named), _aliased(encoder, named), encoder.units)
 
 
-def _change(part: Part, term: Term) -> np.ndarray | None:
-    """Give how a term changes its part's inputs; None if the part cannot express it."""
-    if isinstance(part, Scaled):
-        if term.level is None:
-            return np.eye(part.width)[0] / part.scale if part.limit else None
-        return np.eye(2)[1] if part.flag else None
-    level, reference = _inputs(part, term.level), _inputs(part, term.reference)
-    return None if level is None or reference is None else level - reference
+def _is_category(encoder: GlmEncoder, factor: Factor) -> bool:
+    return not factor.expression and isinstance(encoder.part(factor.name), OneHot)
 
 
-def contrasts(encoder: Encoder, terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:
-    """Give the inputs of the intercept's row, and how each term changes them, (terms, inputs).
+def _factor_name(encoder: GlmEncoder, factor: Factor) -> str:
+    return factor.name if factor.expression else encoder.part(factor.name).column.name
 
-    That row has 0 for every number, and every category's reference. A term that this encoder cannot express
-    is NaN.
-    """
-    width = int(np.prod(encoder.input_shape))
-    if not isinstance(encoder, TableEncoder):
-        return np.zeros(width), np.eye(width)[[term.input_index for term in terms]]
-    placed, origin, changes = (
-        list(_parts_with_starts(encoder)),
-        np.zeros(width),
-        np.zeros((len(terms), width)),
+
+def ordered_levels(encoder: GlmEncoder, part: OneHot) -> list[str]:
+    """List a category's levels that can have a term, with its reference first."""
+    reference = encoder.references[part.column.name]
+    kept = (level for level in part.levels if level or encoder.missing == "indicator")
+    return [reference, *sorted((level for level in kept if level != reference), key=level_order)]
+
+
+def level_order(level: str) -> tuple[bool, float, str]:
+    """Sort levels that are numbers by their size, and before all others."""
+    is_number = level.removeprefix("-").replace(".", "", 1).isdecimal()
+    return not is_number, float(level) if is_number else 0.0, level
+
+
+def _factor_terms(encoder: GlmEncoder, factor: Factor, reduced: bool) -> Iterator[Term]:
+    """Make a term of each of a factor's columns. `reduced` leaves a category's reference out."""
+    features = tuple(encoder.features(factor))
+    if factor.expression:
+        for at in encoder.computed[factor].tolist():
+            spline = factor.spline is not None
+            yield Term(encoder.names[at], (at,), "", features, step=encoder.units[at, 1], in_spline=spline)
+        return
+    part, span = encoder.part(factor.name), encoder.span(factor.name).tolist()
+    name = part.column.name
+    if isinstance(part, OneHot):
+        reference, *others = ordered_levels(encoder, part)
+        against = encoder.spelt(name, reference) if reduced else ""
+        its_input = span[part.levels.index(reference)] if reduced else None
+        for level in others if reduced else (reference, *others):
+            at = span[part.levels.index(level)]
+            yield Term(encoder.names[at], (at,), "", features, against, its_input, is_indicator=True)
+        return
+    assert isinstance(part, Scaled)
+    yes_no = part.column.kind == "yes/no"
+    unit = 1.0 if yes_no or part.squash else 10.0 ** round(math.log10(part.scale) - 0.1)
+    name = f"asinh({name})" if part.squash else name
+    yield Term(name, (span[0],), "", features, step=part.scale, unit=unit, is_indicator=yes_no)
+
+
+def _product(parts: Sequence[Term], group: str) -> Term:
+    if len(parts) == 1:
+        return replace(parts[0], group=group)
+    return Term(
+        ":".join(part.name for part in parts),
+        tuple(part.inputs[0] for part in parts),
+        group,
+        tuple(sorted({feature for part in parts for feature in part.features})),
+        ":".join(part.reference for part in parts if part.reference),
+        step=math.prod(part.step for part in parts),
+        unit=math.prod(part.unit for part in parts),
+        is_indicator=all(part.is_indicator for part in parts),
+        in_spline=any(part.in_spline for part in parts),
     )
-    for part, start in placed:
-        if isinstance(part, Scaled):
-            origin[start] = -part.centre / part.scale
-    for row, term in enumerate(terms):
-        part, start = placed[term.feature]
-        span, change = slice(start, start + part.width), _change(part, term)
-        changes[row, span] = np.nan if change is None else change
-        if term.reference is not None:
-            reference = _inputs(part, term.reference)
-            origin[span] = np.nan if reference is None else reference
-    return (origin - (encoder.centre or 0)) * encoder.gain, changes * encoder.gain
 
 
-def exact_inputs(encoder: Encoder, rows: pd.DataFrame) -> np.ndarray:
-    """Encode rows in double precision: single precision would show in an estimate's sixth digit."""
-    if not isinstance(encoder, TableEncoder):
-        return encoder.encode(rows)
-    inputs = np.zeros((len(rows), *encoder.input_shape))
-    for part, start in _parts_with_starts(encoder):
-        part.write(rows[part.column.name], inputs[:, start : start + part.width])
-    return inputs
+def _markers(encoder: GlmEncoder) -> Iterator[Term]:
+    """Make a term for each number's marker of gaps."""
+    for feature, part in enumerate(encoder.parts):
+        if isinstance(part, Scaled) and (at := encoder.marker(part.column.name)) is not None:
+            name = f"{part.column.name}={MISSING}"
+            yield Term(name, (at,), name, (feature,), "its mean", is_indicator=True)
+
+
+def _aliased(encoder: GlmEncoder, terms: Sequence[Term]) -> frozenset[str]:
+    """Find the terms that add nothing, since a natural spline's columns add up to 1."""
+    natural = [span for factor, span in encoder.computed.items() if factor.spline and factor.spline.natural]
+    firsts = {int(span[0]) for span in natural}
+    there = {frozenset(), *(frozenset(term.inputs) for term in terms)}
+    return frozenset(
+        term.name
+        for term in terms
+        if any(frozenset(term.inputs) - {first} in there for first in firsts.intersection(term.inputs))
+    )

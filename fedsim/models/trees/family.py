@@ -90,6 +90,6 @@ class Stumps(Family):
         return CentredLogistic.private_defaults(at)
 
     def build(self, spec: ModelSpec, generator: np.random.Generator) -> Model:
-        from fedsim.models.glm.private import centred_linear  # It imports torch.
+        from fedsim.models.trees.stumps import centred_linear  # It imports torch.
 
         return centred_linear(spec, generator)

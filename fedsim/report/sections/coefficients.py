@@ -96,6 +96,8 @@ def _fit(group: Group) -> _Fit:
     table = group.runs[0].table("coefficients")
     assert table is not None
     table = table[table["standardised"].notna()].fillna({"reference": ""})
+    if "cause" in table:
+        table = table[table["cause"] == table["cause"].iloc[0]]
     label = table["term"] + " (" + table["class"].astype(str) + ")" if "class" in table else table["term"]
     return _Fit(group, table.assign(label=label))
 
@@ -106,7 +108,9 @@ def _opening(fit: _Fit) -> str:
     does = _MEASURES[fit.kind][1].format(
         first=classes[0], last=classes[-1], target=fit.group.summary.get("target")
     )
-    if facts["fit"] != "all rows":
+    if facts["errors"] == "private":
+        source = "They are those of the private model, and their 95% intervals include the noise."
+    elif facts["fit"] != "all rows":
         source = (
             "They are those of the first fold's models. No interval is given, since the usual ones would "
             "ignore privacy's noise and clipping. The private recipe draws its estimates towards no effect, "
@@ -227,7 +231,7 @@ def _draw_forest(
 ) -> None:
     """Draw a forest plot for each term: the sites' own estimates, and the federated one."""
     # Without privacy the central fit is the federation's, to rounding.
-    central = fit.table[(fit.table["model"] == CENTRAL.label) & (fit.facts["fit"] != "all rows")]
+    central = fit.table[(fit.table["model"] == CENTRAL.label) & (fit.facts["errors"] == "private")]
     rows = [*names, "federated"] if central.empty else [*names, "federated", "central"]
     layout = style.panels(canvas, len(terms), 4, sharey=True)
     for axes, term in zip(layout, terms.itertuples(), strict=True):

@@ -3,23 +3,16 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from fedsim.data.encoding.stored import encoder_from_json
-from fedsim.data.encoding.table_encoder import Hashed, OneHot, TableEncoder
-from fedsim.models.glm.coefficients import Specification
-from fedsim.models.glm.terms import terms_of
+from fedsim.data.tables.cells import canonical
 from fedsim.report.sharing.contents import only_columns
 from fedsim.report.sharing.counts import FEWEST
 from fedsim.results import Run
-from fedsim.store.files import read_json
-from fedsim.store.folder import checked_file
-from fedsim.store.records import read_weights
-from fedsim.tasks.registry import stored_task
 from fedsim.types import FEDERATED
 
 _COLUMNS = "model term estimate standard_error low high p_value standardised reference class client"
+_COLUMNS += " cause role variable unit"
 _ROWS_A_TERM = 3
 """A client's own fit with fewer rows for each term nearly repeats its rows' outcomes."""
 
@@ -32,6 +25,8 @@ def common_coefficients(run: Run, classes: Collection[int], client_rows: Mapping
     clients = [client for client, rows in client_rows.items() if rows >= _ROWS_A_TERM * terms.get(client, 0)]
     kept = table["support"] >= FEWEST if "support" in table else _common_without_counts(run, table)
     kept &= table["client"].isna() | table["client"].isin(clients)
+    if "role" in table:  # A small site's intercept tells its rows' outcomes.
+        kept &= table["role"] != "site"
     if run.summary.get("task") == "survival":
         # The intercepts name intervals of time, which end at the last event's.
         kept &= table["standardised"].notna()
@@ -56,26 +51,19 @@ def _common_without_counts(run: Run, table: pd.DataFrame) -> pd.Series:
 
 
 def private_coefficients(run: Run, classes: Collection[int]) -> tuple[pd.DataFrame, list[str]]:
-    """Read the coefficients off the first fold's private model. Also returns the columns that get none.
+    """Take the private model's lines. Also returns the columns that get none.
 
-    The stored table will not do: its categories, references and markers of missing values come from the rows
-    without noise. Here only the categories in `dataset.bounds` have a term, and the first is the reference.
+    A simulation reads the names of the categories that `dataset.bounds` does not list from the rows.
     """
-    stem = f"models/fold0-{FEDERATED.name}"
-    about = read_json(checked_file(run.folder, run.summary, f"{stem}.json"))
-    weights = read_weights(checked_file(run.folder, run.summary, f"{stem}.safetensors"))
-    encoder, task = encoder_from_json(about["encoder"]), stored_task(about["task"])
-    assert isinstance(encoder, TableEncoder)
-    unlisted = [part.column.name for part in encoder.parts if isinstance(part, Hashed)]
-    naming = TableEncoder(
-        tuple(OneHot(part.column, ("",)) if isinstance(part, Hashed) else part for part in encoder.parts)
-    )
-    equal_counts = np.append(0, np.ones(naming.input_shape))
-    terms = terms_of(naming, equal_counts, run.summary["features"], {})
-    table = Specification(task, encoder, tuple(terms), {}).of_trained(task, encoder, weights, FEDERATED)
-    if unlisted:  # The intercept stands for a reference in every column.
-        table = table[table["standardised"].notna()]
-    return _of_classes(run, table, classes), unlisted
+    table = run.table("coefficients")
+    assert table is not None
+    bounds = set(map(canonical, run.summary["settings"]["dataset"]["arguments"].get("bounds") or ()))
+    categories = [line["column"] for line in run.summary["data"]["reading"] if line["read_as"] == "category"]
+    unlisted = [name for name in categories if canonical(name) not in bounds]
+    kept = table["model"] == FEDERATED.label
+    for name in unlisted:  # The intercept stands for a reference in every column.
+        kept &= table["standardised"].notna() & ~table["term"].str.contains(f"{name}=", regex=False)
+    return _of_classes(run, table[kept], classes), unlisted
 
 
 def _of_classes(run: Run, table: pd.DataFrame, classes: Collection[int]) -> pd.DataFrame:

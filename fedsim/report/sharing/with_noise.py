@@ -182,11 +182,11 @@ def _estimate_files(run: Run) -> list[str]:
 
 def _add_estimates(contents: Contents, run: Run, classes: set[int]) -> None:
     """Add the first private model's coefficients and noised importances."""
-    if "coefficients" in run.summary:
+    if run.summary.get("coefficients", {}).get("errors") == "private":
         table, unlisted = private_coefficients(run, classes)
         if len(table):
             contents.tables["coefficients.csv"] = table
-            contents.summary["coefficients"] = {"fit": "fold 0", "errors": None, "l2": 0.0}
+            contents.summary["coefficients"] = pick(run.summary["coefficients"], "fit errors l2")
         if unlisted:
             contents.notes.append(
                 f"The coefficients of {listed([repr(column) for column in unlisted])}, and the intercept: a "

@@ -34,13 +34,14 @@ def _open_hub(folder: Path) -> "HubFolder":
 
 
 def _checked_settings(words: Sequence[str]) -> tuple["Experiment", dict[str, Any]]:
+    from fedsim.settings.glm_choice import with_implied_glm
     from fedsim.sites.hub.limits import refuse_at_sites
     from fedsim.study.validate import check_settings
 
     experiment, keys = compose_for_table(words)
+    experiment = with_implied_glm(experiment)  # An equation travels in the study file.
     refuse_at_sites(experiment, keys)
-    check_settings(experiment)
-    return experiment, keys
+    return check_settings(experiment), keys
 
 
 def _hub_keys() -> list[str]:
@@ -116,10 +117,12 @@ def remove(name: str, folder: Path) -> str:
     return f"Removed {name}. If a study with this site is running, it stops now."
 
 
-def study(words: list[str], folder: Path, out: Path) -> str:
+def study(words: list[str], folder: Path, out: Path, event_rate: float | None) -> str:
     """Write the study file, from the sites' descriptions and the usual keys."""
     from fedsim.sites.study_file import FILE_KEYS
 
+    if event_rate is not None:
+        number("--event-rate", event_rate, high=1)
     files, words = files_and_keys(words)
     for word in (word for word in words if word.partition("=")[0] in _hub_keys()):
         raise SettingsError(f"{word} is not part of a study file. Give it to `run`.")
@@ -143,8 +146,10 @@ def study(words: list[str], folder: Path, out: Path) -> str:
     if out.exists() and out.read_bytes() != study_file.text.encode():
         raise SettingsError(f"{out} holds another study, which a resumed run needs. Choose another --out.")
 
+    from fedsim.data.splitters import training_share
     from fedsim.sites.hub.advice import bounds_advice, default_refusals, trust_advice
     from fedsim.sites.hub.study import checked_study
+    from fedsim.sites.hub.widths import planned_widths
     from fedsim.study.questions import require_no_questions
 
     checked = checked_study(study_file)
@@ -155,8 +160,12 @@ def study(words: list[str], folder: Path, out: Path) -> str:
         notice(f"Note: {note}")
     for warning in checked.warnings:
         notice(f"Warning: {warning}")
+    sizes = [site.rows * training_share(design.experiment.folds) for site in described]
+    widths = "".join(f"{line}\n" for line in planned_widths(design, sizes, event_rate))
+    if event_rate is not None and (not widths or design.dataset.task.name == "regression"):
+        raise SettingsError("--event-rate applies only to a private logistic or hazard model (model=glm).")
     write_bytes(out, study_file.text.encode())
-    closing = f"Send {out} to each site, for its owner to approve. Its code is {study_file.code}."
+    closing = f"{widths}Send {out} to each site, for its owner to approve. Its code is {study_file.code}."
     if study_file.masked:
         closing += (
             f"\nIts roster's fingerprint is {roster_fingerprint(roster)}. The owners compare it with each "
@@ -238,6 +247,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = add_command(commands, study, folder)
     command.add_argument("words", nargs="*", metavar="DESCRIPTION or KEY=VALUE")
     command.add_argument("--out", type=Path, default="study.json", help="default: %(default)s")
+    rate_help = "the expected share of rows with the event, for a private GLM's planned intervals"
+    command.add_argument("--event-rate", type=float, metavar="SHARE", help=rate_help)
 
     command = add_command(commands, run, folder, wait)
     command.add_argument("study_path", type=Path, metavar="STUDY")

@@ -15,6 +15,7 @@ from fedsim.data.tables.columns import is_range
 from fedsim.data.tables.roles import levels_of
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.settings.experiment import Experiment
+from fedsim.settings.glm_choice import table_keys
 from fedsim.sites.description import BLANK, DROPPED, ROLES, UNUSABLE, Description
 from fedsim.sites.design import held_out_sites, resolve_study_file
 from fedsim.sites.hub.declaring import class_questions, declare, unknown_class_questions
@@ -50,6 +51,10 @@ def draft(
     if experiment.privacy.enabled and is_auto(experiment.folds):  # Each fold would spend ε again.
         experiment = replace(experiment, folds=1)
     notices: list[str] = []
+    keys = {
+        **keys,
+        **{key: value for key, value in table_keys(experiment.model, dict(keys)).items() if value},
+    }
     table = {key: keys[key] for key in TABLE_KEYS if key in keys} | _roles(keys, sites)
     columns = _columns(keys, sites, notices)
     spelt = {canonical(name): name for name in (*columns, *filter(None, map(table.get, _ROLE_KEYS.values())))}
@@ -83,9 +88,28 @@ def draft(
             "a network's weights would leave unmasked. Give privacy.epsilon, or leave privacy.trust out."
         )
     study_file = replace(study_file, resolved=plain_settings(resolved.experiment))
+    if (
+        resolved.experiment.model.target == "glm"
+        and experiment.privacy.enabled
+        and resolved.experiment.rounds
+    ):
+        study_file = _with_listed_categories(study_file, notices)
     if study_file.masked:
         study_file = replace(study_file, roster={name: roster[name] for name in names})
     return parse_study_file(study_file.text, "that these keys make"), notices
+
+
+def _with_listed_categories(study_file: StudyFile, notices: list[str]) -> StudyFile:
+    """List in the bounds the common categories that the owners declared, since a private GLM needs names."""
+    bounds = dict(study_file.table.get("bounds") or {})
+    for name, kind in study_file.columns.items():
+        if kind == "category" and name not in bounds and name in study_file.values:
+            bounds[name] = study_file.values[name]
+            notices.append(
+                f"The categories of '{name}' are {listed(bounds[name], 12)}, as the sites declared them. "
+                "Rows with any other are left out of the fit, unless dataset.bounds lists it."
+            )
+    return replace(study_file, table=study_file.table | {"bounds": bounds}) if bounds else study_file
 
 
 def _require_one_target(

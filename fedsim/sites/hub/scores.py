@@ -18,9 +18,16 @@ from fedsim.types import FEDERATED
 from fedsim.wording import listed
 
 
+def _hand_over(trained: TrainedFold) -> None:
+    """Give the sites a fold's federated model."""
+    trained.clients.ask(KeepModel(dict(sorted(trained.trainings[FEDERATED][0].weights.items()))))
+
+
 @listed_analysis
 class SiteScores(Analysis):
     """Gives the sites each fold's model, and stores what they tell of it, and what ε they spent."""
+
+    needs_test_rows = False
 
     def __init__(self, design: Design, workspace: Workspace, results: Results) -> None:
         super().__init__(design, workspace, results)
@@ -31,8 +38,12 @@ class SiteScores(Analysis):
         return design.dataset.at_sites
 
     def add_fold(self, trained: TrainedFold) -> None:
-        trained.clients.ask(KeepModel(dict(sorted(trained.trainings[FEDERATED][0].weights.items()))))
+        _hand_over(trained)
         self._folds.append(trained)
+
+    def add_final(self, trained: TrainedFold) -> None:
+        if trained.fold.index == len(self._folds):
+            _hand_over(trained)
 
     def finish(self) -> None:
         """Collect the sites' scores and explanations, and store them with the privacy record."""

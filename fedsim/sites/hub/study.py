@@ -11,11 +11,12 @@ import numpy as np
 
 from fedsim.clients.magnitudes import Magnitudes
 from fedsim.clients.protocol import Clients
-from fedsim.clients.query import Scope
+from fedsim.clients.query import Scope, allowance_of
 from fedsim.clients.target import fit_task_privately
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.splitters import training_share
 from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.simulation import Simulation
@@ -59,8 +60,12 @@ def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -
     study_file.require_roster()
     resolved, dataset = resolve_study_file(study_file, **hub_settings), declared_table(study_file, files)
     folds, sites = resolved.experiment.folds, len(study_file.sites)
-    rows = max(1, round(study_file.rows / sites * (1 - 1 / (folds if folds > 1 else 5))))
-    design = _design_for(resolved, dataset, [[rows] * sites] * folds)
+    rows = max(1, round(study_file.rows / sites * training_share(folds)))
+    design = _design_for(
+        resolved, dataset, [[rows if resolved.experiment.rounds else 0] * sites] * max(folds, 1)
+    )
+    if not resolved.experiment.rounds:
+        return Study(design, identity_of(design, study_file), list(design.resolved.notices), [])
     assert isinstance(dataset.preparation, TablePreparation)
     encoder = TableEncoder(tuple(Scaled(column, 0.0, 1.0) for column in dataset.preparation.columns))
     blank = partial(blank_histograms, causes=getattr(dataset.task, "causes", 1))
@@ -96,7 +101,7 @@ class RealSites(Consortium):
     def convened(self, design: Design) -> Iterator[Design]:
         with self._connect() as self._sites:
             self._joined = self._sites.ask(Join())
-            if Magnitudes.allowance(Scope(design.experiment, design.dataset)):
+            if allowance_of(Magnitudes, Scope(design.experiment, design.dataset)):
                 compare_magnitudes(self._sites.study_file, self._sites.ask(Magnitudes()))
             sizes = zip(*(site["sizes"] for site in self._joined), strict=True)
             design = _with_their_noise(_design_for(design.resolved, design.dataset, sizes), self._joined)
@@ -127,11 +132,14 @@ class RealSites(Consortium):
         whole, rows = super().whole_fold(design), [site["rows"] for site in self._joined]
         return DeclaredFold(whole.index, whole.splits, whole.owners, whole.cohorts, declared=rows)
 
+    def announce(self, encoded: EncodedFold) -> None:
+        self._sites.ask(KeepEncoding(preparation_of(encoded)), encoded.fold.index)
+
     def connect(
         self, federation: Federation, engine: Engine, hooks: Mapping[str, object]
     ) -> tuple[Simulation, None]:
         fold = federation.encoded.fold.index
-        self._sites.ask(KeepEncoding(preparation_of(federation.encoded)), fold)
+        self.announce(federation.encoded)
         server = replace(federation.server, pairwise_masks=True)
         return Simulation(self._sites.engine(fold), (), federation.strategy, server, hooks), None
 

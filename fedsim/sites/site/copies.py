@@ -90,4 +90,9 @@ def _write_run(
         "tables": sorted(stored),
         "checksums": checksums(folder, ["privacy.json", *models, *stored]),
     }
-    write_summary(folder, first_summary(design, identity, (), design.dataset.warnings) | done | facts)
+    summary = first_summary(design, identity, (), design.dataset.warnings)
+    summary["data"]["for_new_rows"] = {
+        **design.dataset.for_new_rows,
+        "own_site": review.study_file.sites[review.client],
+    }
+    write_summary(folder, summary | done | facts)

@@ -7,19 +7,33 @@ So a site takes the study's own columns and task, and lets the hub choose nothin
 import math
 from typing import Any
 
+import numpy as np
+
 from fedsim.clients.target import require_rising
+from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.models.glm.family import Glm
 from fedsim.privacy.groups import LARGEST_CAP
 from fedsim.sites.messages import Code, Refusal
+from fedsim.store.files import strict
 from fedsim.tasks.survival import CLOGLOG, LOG
 from fedsim.training.encode import EncodedFold
+from fedsim.training.final import stored_model
 
 _FITTED_NUMBERS, _FITTED_LISTS = ("centre", "scale"), ("edges", "baseline")
 
 
 def require_row_by_row(encoded: EncodedFold) -> None:
     """Refuse an encoder or a task that differs from the study's in more than its fitted numbers."""
+    if not encoded.design.experiment.rounds:
+        agreed = stored_model(encoded.design, encoded.fold)[0]
+        if any(
+            strict(ours.to_json()) != strict(sent.to_json())
+            for ours, sent in ((agreed.encoder, encoded.encoder), (agreed.task, encoded.task))
+        ):
+            raise Refusal(Code.OUT_OF_PLAN, "The hub sent another equation than this study's.")
+        return
     is_cap = 1 <= encoded.cap.rows <= LARGEST_CAP and 0 < encoded.cap.fill <= 1
     if not (
         _is_plain_encoder(encoded)
@@ -42,7 +56,17 @@ def _is_plain_encoder(encoded: EncodedFold) -> bool:
     if tuple(part.column for part in encoder.parts) != agreed.columns:
         return False
     plain_parts = all(_is_plain_part(part, agreed) for part in encoder.parts)
+    if isinstance(encoder, GlmEncoder) and not _has_plain_terms(encoder, encoded):
+        return False
     return plain_parts and _are_numbers(encoder.gain, *encoder.centre)
+
+
+def _has_plain_terms(encoder: GlmEncoder, encoded: EncodedFold) -> bool:
+    """Check that a GLM has the study's formula, and knots and scales on which no value can fail."""
+    if not isinstance(encoded.family, Glm) or encoder.formula != (encoded.family.formula or ""):
+        return False
+    rising = all(_are_numbers(*knots) and (np.diff(knots) > 1e-100).all() for knots in encoder.knots.values())
+    return rising and all(_are_numbers(*scale) for scale in encoder.scales.values())
 
 
 def _is_plain_part(part: Part, agreed: TablePreparation) -> bool:

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsim.clients.glm_preparation import FactorSums
+from fedsim.clients.query import Scope, scopes_of
 from fedsim.data.dataset import Encoder
 from fedsim.data.doubts import OpenQuestions
 from fedsim.data.splitters import split_by_position, split_own_rows
 from fedsim.data.tables.cells import Column, as_text
 from fedsim.data.tables.repairs import for_site
-from fedsim.errors import FedsimError
+from fedsim.errors import DataError, FedsimError
 from fedsim.privacy.groups import Records
 from fedsim.privacy.lifetime import Cost, study_cost
 from fedsim.privacy.plan import Over, PrivacyPlan
@@ -31,7 +33,7 @@ from fedsim.sites.site.reading import read_as_agreed
 from fedsim.sites.small_groups import commonest, group_size, is_small, small_inputs
 from fedsim.sites.study_file import OWNER_KEYS, StudyFile
 from fedsim.stats.suppression import SMALLEST_CELL
-from fedsim.training.design import Design, Fold
+from fedsim.training.design import Design, Fold, only_split
 from fedsim.types import TEST, TRAIN
 from fedsim.wording import listed
 
@@ -98,7 +100,10 @@ class Review:
             )
         folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
         tested = sum(size - int(fold.sizes[client]) for fold in folds)
-        design = design_of(resolved, dataset, folds)
+        try:
+            design = design_of(resolved, replace(dataset, sites=np.full(len(dataset), client)), folds)
+        except DataError as error:
+            raise Refusal(Code.FILE, str(error)) from error
         if study_file.masked and not consent.roster:
             design = replace(design, plan=replace(design.plan, unconfirmed=1))
         return cls(study_file, policy, client, design, notation, size, tested, consent)
@@ -174,6 +179,8 @@ class Review:
     @cached_property
     def withheld(self) -> str:
         """Say why no score and no explanation leaves, as a key of `WITHHELD`; empty if they do."""
+        if not self.design.experiment.folds:
+            return "untested"
         if self.noised:
             return "privacy"
         if not self.tested:
@@ -199,11 +206,11 @@ class Review:
     def small_groups(self) -> list[str]:
         """Describe the small groups of rows that training would show, for the owner alone."""
         design, dataset, least = self.design, self.design.dataset, self.policy.min_cell
-        if self.noised or least == 1:
+        if self.noised or least == 1 or not design.experiment.rounds:
             return []
         family = family_class(design.experiment.model)
         # Two sums over different rows also give away those over the rows in which they differ.
-        differenced = len(design.folds) > 1 or family.has_coefficients or design.experiment.table_one
+        differenced = len(scopes_of(design.experiment, dataset)) > 1 or design.experiment.table_one
         splits = (TRAIN, TEST) if differenced else (TRAIN,)
         parts = [fold.positions(split) for fold in design.folds for split in splits]
         parts = [part for part in parts if len(part)]
@@ -220,6 +227,9 @@ class Review:
             "a model with over a third as many inputs as there are rows": 3 * encoder.input_shape[0]
             > len(dataset),
             family.small_sums: bool(family.small_sums) and not design.plan.enabled,
+            "the histograms behind the formula's knots and curves": bool(
+                FactorSums.allowance(Scope(design.experiment, dataset))
+            ),
             "the events at each time": dataset.task.name == "survival",
             "the histograms behind the scaling": design.plan.enabled,
         }
@@ -272,7 +282,14 @@ def own_folds(
     if experiment.split == "site":
         return [_whole_site(experiment, dataset, client, index) for index in range(experiment.folds)]
     parts: list[tuple[np.ndarray, dict[Over, Records]]] = []
-    if experiment.privacy.noisy:
+    if (split := only_split(experiment)) is not None:
+        records = (
+            _records_by_part(dataset, np.full(dataset.size, split == TRAIN))
+            if experiment.privacy.noisy
+            else {}
+        )
+        parts = [(np.full(len(dataset), split, np.int8), records)]
+    elif experiment.privacy.noisy:
         for of_records in split_by_position(dataset.size, experiment.folds, secret or experiment.seed):
             parts.append((of_records[dataset.records], _records_by_part(dataset, of_records == TRAIN)))
     else:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.protocol import Terms, answer
-from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, rows_of, scopes_of
+from fedsim.clients.query import QUERIES, Query, SumQuery, Takes, allowance_of, rows_of, scopes_of
 from fedsim.errors import cause_of
 from fedsim.federation.flower.client_app import TrainingNode
 from fedsim.federation.flower.grids import LocalEngine
@@ -78,7 +78,7 @@ class Steps:
         kind, is_sum = type(query), isinstance(query, SumQuery)
         _require(QUERIES.get(request.step) is kind and len(request.place) == 1)
         [number] = request.place
-        _require(1 <= number <= kind.allowance(self._scopes[request.fold]))
+        _require(1 <= number <= allowance_of(kind, self._scopes[request.fold]))
         if self.review.noised:  # The ledger was charged for the design's folds alone.
             _require(query.public or (is_sum and request.fold < len(design.folds)))
         _require(not request.by_site or (isinstance(query, SumQuery) and query.by_client))
@@ -156,7 +156,8 @@ class Steps:
     def _train(self, request: SiteRequest, digest: str) -> bytes:
         """Take one of a round's Flower messages, as the client that a simulation would run."""
         fold, design = self._fold, self.design
-        _require(fold.index < len(design.folds) and len(request.place) == 2)
+        # A GLM's budget is spent on its sums, and pays for no round.
+        _require(design.experiment.rounds and not design.plan.training_sums and len(request.place) == 2)
         _require(0 <= request.place[0] <= design.experiment.rounds)
         _require(self.review.client not in fold.cohorts.held_out)
         if fold.index not in self._training:
@@ -197,18 +198,24 @@ class Steps:
         self.kept[f"model {self._fold.index}"] = weights
         self._training.pop(self._fold.index, None)  # It holds the fold's encoded rows.
 
+    def _trained(self, fold: Fold) -> Trained:
+        return Trained(self._encoded(fold), self._stored(f"model {fold.index}"))
+
     @cached_property
     def _federated_models(self) -> list[Trained]:
-        return [
-            Trained(self._encoded(fold), self._stored(f"model {fold.index}")) for fold in self.design.folds
-        ]
+        return [self._trained(fold) for fold in self.design.folds]
+
+    @property
+    def _final_model(self) -> list[Trained]:
+        """The model that was trained on all rows after the folds, if there is one."""
+        return [self._trained(whole_fold(self.design))] if len(self._scopes) > len(self.design.folds) else []
 
     @cached_property
     def _local_only_models(self) -> list[Trained]:
         """Train the site's own model for each fold, as a simulation does. They stay here."""
         design, model, trained = self.design, ModelId("local_only", self.review.client), []
         workspace = Workspace(Jobs(self._results / "jobs"), LocalEngine())
-        for fold in design.folds if design.experiment.alone else ():
+        for fold in design.folds if design.experiment.alone and design.experiment.folds else ():
             encoded = prepare_local_only(design, fold, self.review.client)
             trained.append(Trained(encoded, train_model(model, encoded, workspace).weights))
         return trained
@@ -218,7 +225,7 @@ class Steps:
         if review.withheld:
             self._report_to_owner(federated)
             return {"withheld": review.withheld}
-        write_copy(review, self._results, federated, self._local_only_models)
+        write_copy(review, self._results, [*federated, *self._final_model], self._local_only_models)
         notice(f"The models of study {review.study_file.code} are in {self._results}.")
         return scoring.score_summary(review, federated, self._local_only_models, review.policy.min_cell)
 
@@ -229,7 +236,9 @@ class Steps:
         """
         code = self.review.study_file.code
         try:
-            write_copy(self.review, self._results, federated, [])  # It stays if the rest fails.
+            write_copy(
+                self.review, self._results, [*federated, *self._final_model], []
+            )  # It stays if the rest fails.
             notice(f"The models of study {code} are in {self._results}.")
             if not self.review.tested:
                 return

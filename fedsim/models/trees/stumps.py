@@ -1,12 +1,13 @@
-"""A GLM under privacy. A noised Hessian would cost more ε than it saves, so it trains as centred_logistic."""
+"""The model of stumps at fixed cuts: a linear torch model of stepped inputs."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedsim.data.encoding.unscaled import Unscaled
 from fedsim.explain.attributions import Explainer, UserMethod
 from fedsim.models.family import ModelSpec
-from fedsim.models.glm.model import linear_explainer
+from fedsim.models.glm.model import GlmModel
 from fedsim.models.neural.architectures.mlp import logistic
 from fedsim.models.neural.build import load_weights, weights_of
 from fedsim.models.neural.model import NeuralModel
@@ -19,7 +20,8 @@ class CentredLinear(NeuralModel):
     """A linear torch model with exact SHAP values."""
 
     def explainer(self, weights: ArrayDict, method: str | UserMethod, samples: int) -> Explainer:
-        return linear_explainer(self.spec.task, weights)
+        linear = GlmModel(self.spec.task, Unscaled(self.spec.input_shape, self.spec.dtype))
+        return linear.explainer(weights, method, samples)
 
 
 def centred_linear(spec: ModelSpec, generator: np.random.Generator) -> CentredLinear:
