@@ -168,7 +168,7 @@ def local_data(
             subgroups={
                 name: pd.Series(subgroups[trained[place]], dataset.ids[trained[place]])
                 for name, subgroups in dataset.subgroups.items()
-                if model
+                if takes in (Takes.MODEL, Takes.TARGETS)
             },
             model=model,
         )

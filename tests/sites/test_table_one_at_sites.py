@@ -13,9 +13,10 @@ from fedsim.sites.site.policy import TEMPLATE
 QUICK = ("explain=none", "alone=false", "folds=1", "rounds=1")
 
 
-@pytest.mark.parametrize("words", ["model=logistic", "model=glm privacy.trust=secagg"])
+@pytest.mark.parametrize("words", ["model=logistic split=site", "model=glm privacy.trust=secagg"])
 def test_sites_give_the_tables_of_their_pooled_rows(consortium, keys, words):
     sites, settings = consortium(), [*keys("months"), *QUICK, *words.split(), "dataset.horizon=30"]
+    settings.append("dataset.subgroups=[pain]")
     rows = pd.concat(frame.assign(site=name) for name, frame in sites.frames.items())
     rows.to_csv(file := sites.root / "all.csv", index=False)
     table = ["dataset=table", f"dataset.path={file}", "dataset.client_column=site", "report=false"]

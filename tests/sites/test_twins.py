@@ -215,7 +215,12 @@ def drawn_studies():
     yield "ill", "privacy.epsilon=1000 dataset.group_column=patient privacy.clip=adaptive", "many rows", 29
     yield "ill", "model=mlp privacy.trust=secagg privacy.colluding=1 privacy.clip=adaptive", "extreme", 30
     yield "ill", "privacy=laplace", "extreme", 24
-    yield "months", "privacy=laplace dataset.group_column=patient table_one=true", "many rows", 25
+    yield (
+        "months",
+        "privacy=laplace dataset.group_column=patient table_one=true dataset.subgroups=[smoker]",
+        "many rows",
+        25,
+    )
     yield "ill", "model=mlp model.dropout=0.3 strategy=scaffold optimizer.batch_size=16", "extreme", 26
     yield "grade", "model=logistic strategy=fednova optimizer.batch_size=16", "no outcome", 27
     yield "stay", "model=near_linear fast=false dataset.group_column=patient", "no outcome", 28

@@ -165,7 +165,8 @@ def test_the_private_protocol_without_noise_hides_small_cells(study):
 def held(frame):
     dataset = survival(frame, drop="site", confirm=["weight", "days", "arm"]).load(0, None)
     rows = dataset.raw_rows(np.arange(len(frame)))
-    return LocalData(0, 0, 0, rows, rows, task=dataset.task, table=dataset.preparation)
+    subgroups = {"arm": frame.arm.astype(pd.CategoricalDtype(["Drug", "Placebo", "new"]))}
+    return LocalData(0, 0, 0, rows, rows, task=dataset.task, table=dataset.preparation, subgroups=subgroups)
 
 
 VARIABLES = [Variable("weight", [], 80.0, 50.0), Variable("arm", ["drug", "placebo", "(other)", ""])]
@@ -206,7 +207,7 @@ def test_the_band_of_a_noised_curve_holds_the_true_incidence():
 def test_replacing_a_row_moves_a_sum_by_at_most_its_sensitivity(seed):
     draws, frame = np.random.default_rng(seed), FRAME[:40].copy()
     queries = [NoisedByOutcome(VARIABLES), NoisedBySite(VARIABLES)]
-    queries.append(kaplan_meier.NoisedLifeTables(np.array([100.0, 200.0]), VARIABLES[1:]))
+    queries.append(kaplan_meier.NoisedLifeTables(np.array([100.0, 200.0]), ["arm"]))
     options = {"weight": [-1e9, 1e140, np.nan, 80], "arm": ["Drug", "new", None], "days": [0, 100, 150, 1e9]}
     sums = []
     for status in draws.choice(["alive", "died", "relapse"], 2):

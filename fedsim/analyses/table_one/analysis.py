@@ -10,12 +10,9 @@ from fedsim.analyses.table_one import kaplan_meier
 from fedsim.analyses.table_one.exact import ALL_ROWS, TableOneSums, exact_figures
 from fedsim.analyses.table_one.noised import NoisedByOutcome, NoisedBySite, as_exact_sums, noised_figures
 from fedsim.analyses.table_one.variables import (
-    GAP,
-    OTHER,
     Categories,
     CommonCategories,
     Described,
-    Variable,
     common_categories,
     described_variables,
     outcome_columns,
@@ -74,7 +71,7 @@ class TableOne(Analysis):
             }
         self._store(figures, described[0].variable.name, sites)
         if isinstance(design.dataset.task, Survival):
-            curves = self._curves(trained.clients if private else None, exact, described)
+            curves = self._curves(trained.clients if private else None, exact)
             self.results.tables["kaplan_meier.csv"].append(curves)
 
     def _sites(self, fold: Fold) -> list[int]:
@@ -145,21 +142,15 @@ class TableOne(Analysis):
                 lines[["variable", "level", "outcome", "statistic", *values]]
             )
 
-    def _curves(
-        self, private: Clients | None, exact: Clients | None, described: Sequence[Described]
-    ) -> pd.DataFrame:
-        """Estimate the curve of all rows, and one for each level of the subgroups that are categories."""
-        task, subgroups, strata = self.design.dataset.task, [], [(ALL_ROWS, "")]
+    def _curves(self, private: Clients | None, exact: Clients | None) -> pd.DataFrame:
+        """Estimate the curve of all rows, and one for each subgroup."""
+        task, by_column = self.design.dataset.task, self.design.dataset.subgroups
         assert isinstance(task, Survival)
-        for variable, labels, _ in described:
-            if variable.name in self.design.dataset.subgroups and variable.levels:
-                named = {
-                    key: label
-                    for key, label in zip(variable.levels, labels, strict=True)
-                    if key not in (OTHER, GAP)
-                }
-                subgroups.append(Variable(variable.name, list(named)))
-                strata += [(variable.name, label) for label in named.values()]
+        subgroups = list(by_column)
+        strata = [
+            (ALL_ROWS, ""),
+            *((name, level) for name in subgroups for level in by_column[name].categories),
+        ]
 
         def labelled(curves: Sequence[pd.DataFrame]) -> pd.DataFrame:
             return pd.concat(curves, keys=strata, names=["variable", "level"]).reset_index([0, 1])

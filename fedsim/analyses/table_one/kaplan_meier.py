@@ -4,7 +4,6 @@ Where events compete they are Aalen and Johansen's cumulative incidences.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,9 +11,8 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import isotonic_regression
 
-from fedsim.analyses.table_one.variables import Variable, require_variables
 from fedsim.clients.local_data import LocalData
-from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, When, listed_query
+from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
 from fedsim.clients.target import require_rising
 from fedsim.privacy.plan import Over
 from fedsim.stats.censoring import CENSORED, EVENT, aalen_johansen, incidence_band, still_at_risk
@@ -38,19 +36,20 @@ def grid_of_times(horizon: float, most: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _LifeTables(SumQuery):
-    """Sum (strata, causes + 1, places). The strata are all rows, and then the levels of the `subgroups`."""
+    """Sum (strata, causes + 1, places). The strata are all rows, and then the `subgroups` of each column."""
 
     times: np.ndarray
-    subgroups: list[Variable]
+    subgroups: list[str]
 
-    when, over = When.ANALYSING, Over.ALL
+    takes, when, over = Takes.TARGETS, When.ANALYSING, Over.ALL
 
     def _tables(self, local: LocalData, width: int, *shares: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         """Count the rows, each of which puts some `shares` of itself at some places."""
         assert isinstance(local.task, Survival)
         ended, strata = local.train.y[:, 1].astype(np.int64), [np.ones(len(local.train), bool)]
-        for variable in self.subgroups:
-            strata += list(variable.codes(local) == np.arange(len(variable.levels))[:, None])
+        for column in self.subgroups:
+            subgroups = local.subgroups[column].loc[local.train.ids].cat
+            strata += list(subgroups.codes.to_numpy() == np.arange(len(subgroups.categories))[:, None])
         tables = np.zeros((len(strata), local.task.causes + 1, width))
         for table, rows in zip(tables, strata, strict=True):
             for places, share in shares:
@@ -110,7 +109,6 @@ class NoisedLifeTables(_LifeTables):
 
     def sensitivity(self) -> Bounds:
         require_rising(self.times)
-        require_variables(self.subgroups)
         tables = 1 + len(self.subgroups)
         return Bounds(math.sqrt(2 * tables), 2.0 * tables)
 
@@ -173,7 +171,7 @@ def _followed(table: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
 
 
 def _curve(times: np.ndarray, *columns: np.ndarray) -> pd.DataFrame:
-    names: Sequence[str] = ("at_risk", "risk", "low", "high")
+    names = ("at_risk", "risk", "low", "high")
     return pd.DataFrame(
         {"time": np.append(0, times)[: len(columns[0])], **dict(zip(names, columns, strict=True))}
     )

@@ -1,5 +1,6 @@
 """What a copy may hold of Table 1 and of the Kaplan-Meier curves."""
 
+from fedsim.analyses.table_one.exact import ALL_ROWS
 from fedsim.report.sharing.contents import Contents, only_columns, pick
 from fedsim.results import Run
 
@@ -28,6 +29,9 @@ def add_private_table_one(contents: Contents, run: Run) -> None:
         contents.notes.append("Table 1: a category's name is public only if dataset.bounds lists it.")
     elif not _names_a_rare_class(contents, run):
         _add(contents, run, (*_TABLES, "kaplan_meier") if "horizon" in contents.summary else _TABLES)
+        if not at_sites and (curves := contents.tables.get("kaplan_meier.csv")) is not None:
+            # A simulation's subgroups are named and cut by the rows.
+            contents.tables["kaplan_meier.csv"] = curves[curves["variable"] == ALL_ROWS]
 
 
 def _names_a_rare_class(contents: Contents, run: Run) -> bool:
