@@ -116,7 +116,7 @@ def test_a_hub_that_forges_a_peer_gets_no_sum_with_less_than_the_whole_noise(
 
     # North's earlier confirmation does not carry over to the forged roster.
     status, said = command(sites, capsys, "approve", forged)
-    assert status == 0 and "this site adds the whole noise" in said
+    assert status == 0 and "this site adds the whole noise" in said and "at most 1 other site" in said
     assert ("The key of south is not the one that you confirmed" in said) == (forgery == "swapped")
     norths = masked_sum(sites, "north", forged)
     assert scales == [pytest.approx(sites.reviews[0].design.plan.side_multipliers["statistics"])]

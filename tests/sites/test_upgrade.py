@@ -11,9 +11,12 @@ import pytest
 
 import fedsim
 from fedsim.errors import LinkError
+from fedsim.sites.hub.command import main as hub_command
 from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.messages import Refusal
+from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.answers import approve
+from fedsim.sites.site.command import main as site_command
 from fedsim.sites.site.folder import SiteFolder
 from fedsim.sites.study_file import read_study_file
 
@@ -42,6 +45,25 @@ def test_a_stored_site_takes_part_with_its_ledger_whole_and_sends_no_score(upgra
     with closing(upgraded.folders["north"].ledger()) as ledger:
         assert [each.epsilon for each in ledger.charges()] == pytest.approx([3, np.inf, 1], rel=1e-3)
     assert HubFolder(STORED / "hub").keys_of(NAMES) == [upgraded.folders[name].card.key for name in NAMES]
+
+
+def test_stored_folders_share_the_noise_by_their_old_keys_and_keep_what_they_spent(upgraded, capsys):
+    hub, path = shutil.copytree(STORED / "hub", upgraded.root / "stored hub"), upgraded.root / "study.json"
+    descriptions = [str(STORED / name / "description.json") for name in NAMES]
+    target = f"dataset.target={read_study_file(STORED / 'waiting.json').table['target']}"
+    words = [target, "privacy.epsilon=3", "privacy.trust=secagg", "rounds=1", "explain=none", "alone=false"]
+    assert hub_command(["study", *descriptions, *words, "--folder", str(hub), "--out", str(path)]) == 0
+    study_file = read_study_file(path)
+    for name, folder in upgraded.folders.items():
+        assert study_file.roster[name] == folder.card.key
+        confirming = ["--roster", roster_fingerprint(study_file.roster), "--folder", str(folder.path)]
+        assert site_command(["approve", str(path), *confirming]) == 0  # It takes the earlier approval's file.
+    upgraded.carry_out(study_file)
+    assert "not confirmed" not in capsys.readouterr().err
+    with closing(upgraded.folders["north"].ledger()) as ledger:
+        earlier, new = ledger.lifetime(upgraded.folders["north"].policy).charged
+    assert earlier.divergences is None and new.divergences is not None
+    assert (earlier.epsilon, new.epsilon) == pytest.approx((3, 3), rel=1e-3)
 
 
 def test_the_stored_replies_of_a_study_that_began_earlier_are_not_sent_again(upgraded):

@@ -45,6 +45,11 @@ def review_text(review: "Review", ledger: Ledger) -> str:
     )
 
 
+def _tolerated(review: "Review") -> str:
+    """Say how many sites may side with the hub, where the noise is shared."""
+    return counted(review.design.plan.known_shares, "other site")
+
+
 def _roster_lines(review: "Review", ledger: Ledger) -> list[str]:
     """Show the roster of a study that masks its sums, and say what follows from confirming it."""
     roster = review.study_file.roster
@@ -61,11 +66,14 @@ def _roster_lines(review: "Review", ledger: Ledger) -> list[str]:
     ]
     if review.noised:
         points.append(
-            "Until you confirm it, this site adds the whole noise, and the results are less precise."
+            "Until you confirm it, this site adds the whole noise, and the results are less precise. "
+            "Afterwards it adds a share, and ε holds if the hub has the help of at most "
+            f"{_tolerated(review)}."
         )
     else:
         points.append(
-            "Until you have compared it, the hub could pose as the other sites, and unmask your sums."
+            "With other keys the hub could pose as the other sites, and unmask your sums. So `approve` needs "
+            "--roster."
         )
     points.append(
         "Compare the fingerprint with the owner of every site in this list, by telephone or in a meeting, "
@@ -81,8 +89,7 @@ def _with_noise(review: "Review", ledger: Ledger) -> Iterator[str]:
     protected = "one group with all its rows" if grouped else "one row"
     holds = "whatever the hub and the other sites do"
     if review.consent.roster:
-        others = counted(review.design.plan.known_shares, "other site")
-        holds = f"whatever the hub does, even with the help of {others}"
+        holds = f"whatever the hub does, with the help of at most {_tolerated(review)}"
     yield (
         f"By this site's own count it costs ε = {epsilon_text(review.cost.epsilon)} and δ = "
         f"{review.cost.delta:g} for {protected}, {holds}."
