@@ -207,8 +207,8 @@ def against_whom_at_sites(plan: PrivacyPlan) -> str:
         return f"This holds {anyone}, since each site adds the whole noise before it sends anything."
     shared = (
         "The sites add the noise in shares, under masks that cancel only in their total. This holds against "
-        "the hub and anyone who sees the model, whatever they do, as long as the roster is the one that the "
-        f"owners confirmed, and at most {counted(plan.known_shares, 'other site')} may side with them."
+        "the hub and anyone who sees the model, whatever they do, with the help of at most "
+        f"{counted(plan.known_shares, 'other site')}. It counts on the roster that the owners confirmed."
     )
     if not plan.unconfirmed:
         return shared

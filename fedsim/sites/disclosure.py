@@ -143,7 +143,7 @@ def _uncovered(design: Design) -> Iterator[str]:
         yield "Unless dataset.horizon gives it, the horizon is a rounded time that the owners declared."
     yield "What stays at a site. Its owner's report and its own model have no noise, and must stay there."
     yield (
-        "Other studies of the same rows. Each site's ledger adds those up; it cannot know of a patient's "
+        "Other studies of the same rows. Each site's ledger counts those; it cannot know of a patient's "
         "others."
     )
     yield "How long a site takes to answer, and the rounding errors of its sums, which ε takes as exact."

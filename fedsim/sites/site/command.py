@@ -166,9 +166,10 @@ def approve(
 
 def _approved_study(site_ledger: "Ledger", code: str) -> str:
     """Find the digest of the study with this code, among those that are approved or have begun."""
-    for entry in (*site_ledger.approvals(), *site_ledger.charges()):
-        if entry.study[:16] == code:
-            return entry.study
+    approved = [approval.study for approval in site_ledger.approvals()]
+    for study in approved + [charge.study for charge in site_ledger.charges()]:
+        if study[:16] == code:
+            return study
     raise SettingsError(f"No approved study has the code '{code}'. `ledger` lists them.")
 
 
@@ -215,7 +216,9 @@ def ledger(folder: Path) -> str:
             cost = f"ε = {epsilon_text(charge.epsilon)}, δ = {charge.delta:g}"
         else:
             cost = "no noise"
-        ended = " (closed)" if charge.study in closed else "" if charge.study in approved else " (withdrawn)"
+        ended = "" if charge.study in approved else " (withdrawn)"
+        if charge.study in closed:
+            ended = " (closed)"
         lines.append(f"{charge.study[:16]}  {charge.time[:16]} UTC  {charge.title}: {cost}{ended}")
     begun = {charge.study for charge in charges}
     lines += [f"{study[:16]}  approved, and not begun" for study in approved if study not in begun]

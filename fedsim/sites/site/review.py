@@ -197,7 +197,7 @@ class Review:
         assert isinstance(rows, pd.DataFrame)
         x = encoder.encode(rows)
         for place in np.flatnonzero(small_inputs(x, self.units[positions], self.policy.min_cell)):
-            column = dataset.features[encoder.to_columns(np.eye(1, x.shape[1], place))[0].argmax()]
+            column = dataset.features[encoder.to_columns(np.eye(1, x.shape[1], int(place)))[0].argmax()]
             for cell in rows[column][x[:, place] != commonest(x[:, place])]:
                 is_gap = pd.isna(cell) or cell == ""
                 yield f"the gaps in {column!r}" if is_gap else f"{as_text(cell)!r} in {column!r}"
