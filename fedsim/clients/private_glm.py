@@ -118,7 +118,19 @@ class PrivateTotals(BoundedSum):
 
     @classmethod
     def count(cls, scope: Scope) -> int:
-        return 1 if scope.dataset.task.name == "classification" else 1 + estimator.HESSIANS
+        return 2 if scope.dataset.task.name == "regression" else 1
+
+
+@listed_query
+@dataclass(frozen=True)
+class PrivateBaseline(PrivateTotals):
+    name, training_share = estimator.BASELINE, 0.1
+    words = "for the baseline hazard, the observed and expected events in each interval of time"
+
+    @classmethod
+    def count(cls, scope: Scope) -> int:
+        updates = sum(0 < after <= scope.experiment.rounds for after in estimator.SITE_ROUNDS)
+        return updates if scope.dataset.task.name == "survival" else 0
 
 
 @listed_query
@@ -200,6 +212,7 @@ SUMS: dict[str, type[BoundedSum]] = {
     for query in (
         PrivateGram,
         PrivateTotals,
+        PrivateBaseline,
         PrivateSiteMeans,
         PrivateSiteResiduals,
         PrivateGradient,
@@ -254,7 +267,7 @@ class NoisedSums:
 
     def total(self, kind: str, view: View) -> tuple[np.ndarray, float]:
         scale = largest_curvature(self.encoding.task, view.cap) if kind == estimator.HESSIAN else 1.0
-        if not self._noise_is_local or kind == estimator.TOTALS:
+        if not self._noise_is_local or issubclass(SUMS[kind], PrivateTotals):
             total, noise = self.clients.sum(SUMS[kind](view), self.encoding)
             return scale * total, scale * noise
         weights = scale * self._client_weights(view)

@@ -133,7 +133,7 @@ def test_no_row_moves_a_sum_beyond_its_bound_and_all_sums_compose_to_epsilon(tmp
         0.0,
     )
     view = replace(blank_view(design.dataset.task.name, 3, 3), weights=glm_model(encoded).zeros, apart=True)
-    for kind, query in SUMS.items():
+    for kind, query in ((kind, SUMS[kind]) for kind in design.plan.training_sums):
         largest, local = 0.0, clients.local_data(query(view), encoded)[0]
         for _ in range(60):
             weights = {name: array + draws.normal(0, 3, array.shape) for name, array in view.weights.items()}

@@ -21,25 +21,23 @@ from fedsim.models.glm import sums
 from fedsim.models.glm.inference import Fit
 from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.private.bounded import View, unpacked_triangle
+from fedsim.models.glm.private.nuisance import LONGEST_STEP, Baseline, Sites, towards
 from fedsim.models.glm.sums import INTERCEPTS, SITES, SLOPES
 from fedsim.types import ArrayDict
 
 GRAM, TOTALS, SITE_MEANS, SITE_RESIDUALS = "Gram matrix", "counts", "site means", "site intercepts"
-GRADIENT, HESSIAN = "gradient", "Hessian"
+GRADIENT, HESSIAN, BASELINE = "gradient", "Hessian", "baseline hazard"
 GRAM_PASSES, HESSIANS = 2, 2
 SITE_ROUNDS = (0, 2, 4, 7, 11)
-"""After these rounds the sites' intercepts are brought up to date."""
+"""After these rounds the sites' intercepts are brought up to date, and but for the first the baseline."""
 RADIUS = 1.15
 """In root-mean-square lengths of a whitened row."""
 WASTED_ROUNDS = 2.5
 """About so many gradients are taken too far from the fit to count in the mean."""
 _CAPS = {"classification": 1.0, "regression": 2.0, "survival": 1.0}
 _UNBOUNDED = 1e6
-_LONGEST_STEP = 1.5
 _CLEAR_OF_NOISE = 1.5
 """A direction counts only if its curvature is so many times what noise alone could give it."""
-_CONFOUNDING = 0.6
-"""The assumed correlation, over the sites, between a term's mean and the outcome's."""
 
 
 class Channel(Protocol):
@@ -106,11 +104,6 @@ def _largest_from_noise(noise: float, size: int) -> float:
     return noise * math.sqrt(2 * size)
 
 
-def _towards(prior: float, spread: float, value: np.ndarray | float, noise: float) -> np.ndarray:
-    """Draw a noised value towards a prior mean with that SD."""
-    return np.asarray(prior + (value - prior) * spread**2 / (spread**2 + noise**2))
-
-
 def whiten(model: GlmModel, channel: Channel) -> Whitening:
     """Find the basis in which the terms have mean 0 and are uncorrelated, as far as noise lets it be seen."""
     view, size = _first_view(model, channel), len(model.terms)
@@ -121,79 +114,17 @@ def whiten(model: GlmModel, channel: Channel) -> Whitening:
     for _ in range(GRAM_PASSES):
         total, noise = channel.total(GRAM, view)
         gram = unpacked_triangle(total)
-        count = rows * float(_towards(0.85, 0.3, gram[0, 0] / rows, noise / rows).clip(0.05, 1))
-        means = _towards(0, 0.7, gram[0, 1:] / count, noise / count / math.sqrt(2))
+        count = rows * float(towards(0.85, 0.3, gram[0, 0] / rows, noise / rows).clip(0.05, 1))
+        means = towards(0, 0.7, gram[0, 1:] / count, noise / count / math.sqrt(2))
         covariance = gram[1:, 1:] / count - np.outer(means, means)
         variances, axes = np.linalg.eigh(covariance + view.basis[1:, 1:].T @ least @ view.basis[1:, 1:])
         slack = _largest_from_noise(noise, size) / count
-        variances = _towards(1, 1, np.maximum(variances, np.clip(slack, 1e-4, 1)), slack)
+        variances = towards(1, 1, np.maximum(variances, np.clip(slack, 1e-4, 1)), slack)
         step = np.eye(size + 1)
         step[1:, 1:] = axes / np.sqrt(variances) @ axes.T
         step[0, 1:] = -means @ step[1:, 1:]
         view = replace(view, basis=view.basis @ step)
     return Whitening(view.basis, np.linalg.inv(view.basis)[0, 1:], slack)
-
-
-def _between_sites(values: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Estimate the variance of the sites' true values about 0. It errs upwards, to shrink too little."""
-    weights = 1 / (noise + 0.05) ** 2
-    estimate = (weights * (values**2 - noise)).sum(axis=0) / weights.sum(axis=0)
-    return np.asarray(estimate.clip(0, 9) + np.sqrt(2 / weights.sum(axis=0)).clip(0, 1))
-
-
-class Sites:
-    """The sites' centres and intercepts, each shrunk as far as its noise calls for."""
-
-    def __init__(self, totals: np.ndarray, noise: float, rows: np.ndarray) -> None:
-        """Take the noised totals of each site's weights and weighted z, and its public number of rows."""
-        overall = np.clip(totals[:, 0].sum() / rows.sum(), 0.05, 1)
-        overall = float(_towards(0.9, 0.2, overall, noise * math.sqrt(len(rows)) / rows.sum()))
-        shares = overall + (totals[:, 0] / rows - overall) * 0.01 / (0.01 + (noise / rows) ** 2)
-        self.rows = rows * shares.clip(1e-3, 1)
-        means, variances = totals / self.rows[:, None], (noise / self.rows[:, None]) ** 2
-        self._centre_spread = _between_sites(means, variances).clip(0, 1)
-        kept = self._centre_spread / (self._centre_spread + variances)
-        self.centres, self._centre_error = kept * means, kept * variances
-        self.centres[:, 0] = self._centre_error[:, 0] = 0
-        self.shifts, self._raw, self._noise = (
-            np.zeros(len(rows)),
-            np.zeros(len(rows)),
-            np.full(len(rows), np.inf),
-        )
-        self._spread, self._error = 1.0, np.ones(len(rows))
-
-    def update(self, residuals: np.ndarray, noise: float, curvatures: np.ndarray) -> None:
-        """Take a Newton step for each intercept from noised residuals, and average it with the earlier."""
-        information = self.rows * curvatures
-        steps, variances = residuals / information, (noise / information) ** 2 + 1e-12
-        weights = 1 / (variances + self._spread)
-        steps -= np.average(steps, weights=weights)  # The common intercept takes what all sites share.
-        longest = _LONGEST_STEP + 3 * np.sqrt(variances)
-        steps = steps.clip(-longest, longest)
-        gains = 1 / (1 + variances / self._noise)
-        self._raw += gains * (self.shifts + steps - self._raw)
-        self._raw -= np.average(self._raw, weights=weights)
-        self._noise = gains * variances
-        self._spread = float(_between_sites(self._raw, self._noise))
-        kept = self._spread / (self._spread + self._noise)
-        moved, self.shifts, self._error = kept * self._raw - self.shifts, kept * self._raw, kept * self._noise
-        self._noise = self._noise + (0.3 * moved) ** 2 + 1e-12  # A long step is a rough one.
-
-    @property
-    def doubts(self) -> np.ndarray:
-        """By site and term, how much of the covariance of centre and intercept the shrinking leaves in."""
-        return np.asarray(
-            self._error[:, None] * self._centre_error / np.sqrt(self._spread * self._centre_spread)
-        )
-
-    def confounding(self, information: np.ndarray) -> np.ndarray:
-        """Estimate the mean square of what the sites' errors add to each coordinate of the gradient."""
-        by_chance = information**2 @ (self._error[:, None] * self._centre_error)
-        return np.asarray((_CONFOUNDING * information @ self.doubts) ** 2 + by_chance)
-
-    def mean_variance(self, shares: np.ndarray) -> float:
-        """The variance that noise leaves in the mean of the intercepts."""
-        return float(shares**2 @ self._error)
 
 
 class PrivateFit:
@@ -203,9 +134,10 @@ class PrivateFit:
         self._model, self._channel, self._rounds, self._task = model, channel, rounds, model.task.name
         view = _first_view(model, channel)
         self._view, size = replace(view, basis=whitening.basis), len(whitening.basis)
-        self._point, self._baseline = np.zeros(size), model.zeros[INTERCEPTS]
+        self._point = self._point_of_baseline = np.zeros(size)
+        self._baseline: Baseline | None = None
+        self._baseline_error = 0.0
         self._sites: Sites | None = None
-        self._mean_square = 1.0
         self._count()
         if SITES in model.zeros:
             self._sites = Sites(*channel.by_site(SITE_MEANS, self._current), channel.site_rows)
@@ -232,7 +164,9 @@ class PrivateFit:
 
     def _weights_at(self, point: np.ndarray) -> ArrayDict:
         constant, *slopes = self._view.basis @ point
-        weights = self._model.zeros | {SLOPES: np.array([slopes]), INTERCEPTS: self._baseline + constant}
+        weights = self._model.zeros
+        intercepts = self._baseline.log_hazards if self._baseline else weights[INTERCEPTS]
+        weights |= {SLOPES: np.array([slopes]), INTERCEPTS: intercepts + constant}
         if self._sites:
             weights[SITES] = (self._sites.shifts - self._sites.centres @ point)[:, None]
         return weights
@@ -245,7 +179,7 @@ class PrivateFit:
         """Release the number of complete rows, and start the intercepts from the outcome's totals."""
         (rows, *outcomes), noise = self._channel.total(TOTALS, self._current)
         public = self._channel.site_rows.sum()
-        self.rows = float(public * _towards(0.97, 0.3, rows / public, noise / public).clip(0.02, 1))
+        self.rows = float(public * towards(0.97, 0.3, rows / public, noise / public).clip(0.02, 1))
         self.count_noise, self._curvature = noise, 0.95
         observed, expected = np.split(np.array(outcomes), 2)
         least = min(0.5, max(1, noise) / self.rows)
@@ -254,14 +188,16 @@ class PrivateFit:
             self._point[0], self._curvature = logit(rate), rate * (1 - rate)
         elif self._task == "survival":
             self._curvature = float(np.clip(observed.sum() / self.rows, least, 1))
-            self._point[0] = self._reshape_baseline(observed, expected, noise)
+            expected, cushion = self._view.cap * expected, 3 * noise + 1e-3
+            self._point[0] = math.log((max(observed.sum(), 0) + cushion) / (max(expected.sum(), 0) + cushion))
+            self._baseline = Baseline(self._model.zeros[INTERCEPTS], observed, self.rows)
 
-    def _reshape_baseline(self, observed: np.ndarray, expected: np.ndarray, noise: float) -> float:
-        """Move each interval's hazard towards its events, and give the log ratio that all of them share."""
-        observed, expected, cushion = observed.clip(0), self._view.cap * expected.clip(0), 3 * noise + 1e-3
-        shared = (observed.sum() + cushion) / (expected.sum() + cushion)
-        self._baseline = self._baseline + np.log((observed + cushion) / (shared * expected + cushion))
-        return math.log(shared)
+    def _update_baseline(self, baseline: Baseline) -> None:
+        (_, *outcomes), noise = self._channel.total(BASELINE, self._current)
+        observed, expected = np.split(np.array(outcomes), 2)
+        moved = float(np.linalg.norm(self._point - self._point_of_baseline))
+        baseline.update(observed, self._view.cap * expected, noise, moved)
+        self._point_of_baseline = self._point
 
     def _update_sites(self) -> None:
         assert self._sites
@@ -296,14 +232,18 @@ class PrivateFit:
         self._variance = (0 if gain == 1 else (1 - gain) ** 2 * self._variance) + (gain * noise) ** 2
         self._mean_point = self._mean_point + gain * (self._point - self._mean_point)
         self._mean_gradient = self._mean_gradient + gain * (gradient - self._mean_gradient)
+        if self._baseline:
+            self._baseline_error += gain * (self._baseline.error - self._baseline_error)
         self.round += 1
         if self.round in (math.ceil(self._rounds / 3), self._rounds):
             self._update_hessian()
         step = self._shrunken_point() - self._point
-        self._point = self._point + step / max(1, np.linalg.norm(step) / _LONGEST_STEP)
+        self._point = self._point + step / max(1, np.linalg.norm(step) / LONGEST_STEP)
         self._error = self._linearisation_error(self._point)
         if self._sites and self.round in SITE_ROUNDS:
             self._update_sites()
+        if self._baseline and self.round in SITE_ROUNDS:
+            self._update_baseline(self._baseline)
         if self.round == self._rounds:
             self.fit = self._final_fit()
 
@@ -318,13 +258,6 @@ class PrivateFit:
             hessian, noise = self._hessian + gain * (hessian - self._hessian), noise * math.sqrt(gain)
         self._hessian, self._hessian_noise, self._hessians = hessian, noise, self._hessians + 1
         self._roughness = min(1.0, _largest_from_noise(noise, size) / 2 / self._curvatures()[0].mean())
-        if self._task != "classification":
-            (_, *outcomes), noise = self._channel.total(TOTALS, self._current)
-            observed, expected = np.split(np.array(outcomes), 2)
-            if self._task == "survival":
-                self._reshape_baseline(observed, expected, noise)
-            else:
-                self._mean_square = self._view.cap**2 * (max(observed[0], 0) + noise) / self.rows
 
     def _curvatures(self) -> tuple[np.ndarray, np.ndarray, float]:
         """Give the Hessian's eigenvalues and axes, and the floor to which the small ones are raised."""
@@ -356,13 +289,16 @@ class PrivateFit:
         rows, weighing = self._channel.site_rows, self._weighing
         sampling = (weighing.squares @ rows) / (weighing.weights @ rows)
         if self._task == "regression":  # Huber's residuals are cut off in rows that have no curvature.
-            sampling *= self._mean_square / 0.9
+            (_, squares, _), noise = self._channel.total(TOTALS, self._current)
+            sampling *= self._view.cap**2 * (max(squares, 0) + noise) / self.rows / 0.9
         added = np.full(len(values), self._variance + self._linearisation_error(self._point))
         if self._sites:
             added += self._sites.confounding(weighing.weights * self._sites.rows * self._curvature)
         # A curvature near the noise is as likely too large as too small, and too large would flatter.
         inverse = axes / np.sqrt(values**2 - (floor / 2) ** 2) @ axes.T
         covariance = inverse @ (sampling * hessian + np.diag(added)) @ inverse
+        slopes = np.append(0, self._point[1:])
+        covariance += np.outer(slopes, slopes) * self._baseline_error**2
         unclear = axes[:, ~clear] @ axes[:, ~clear].T
         return self._as_weights(covariance, unclear @ covariance @ unclear)
 
