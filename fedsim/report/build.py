@@ -9,7 +9,8 @@ from fedsim.errors import SettingsError, StoreError
 from fedsim.report.findings.questions import answers
 from fedsim.report.render.blocks import Section
 from fedsim.report.render.page import SUMMARY, write_page
-from fedsim.report.runs.scores import Scoreboard, scoreboard
+from fedsim.report.runs.groups import Group, group_runs
+from fedsim.report.runs.scores import Scoreboard, score_groups, trained
 from fedsim.report.runs.selection import LeftOut, comparable, open_runs, without_deleted
 from fedsim.report.runs.series import find_panels, grid_series, model_sets, strategy_sets
 from fedsim.report.sections import (
@@ -101,16 +102,16 @@ def build_report(
     runs, left_out = comparable(runs)
     for name, reason in left_out:
         notice(f"Left out {name}: {reason}")
-    board = scoreboard(runs)
-    groups = list(board)
+    groups = group_runs(runs)
+    board = score_groups(groups)
     if target_score is not None:
-        strategies.set_target(groups, target_score)
+        strategies.set_target(list(trained(board)), target_score)
     return write_page(
         out,
         opening.title(groups),
         opening.lead(groups),
         answers(board),
-        _sections(board, left_out),
+        _sections(groups, board, left_out),
         [*lacking, *opening.warnings(groups, left_out)],
         failed,
         workers or usable_cores(),
@@ -133,6 +134,9 @@ def _check(runs: Sequence[Run], out: Path, target_score: float | None) -> None:
             f"{copies[0].folder} is a copy for sharing, and lacks the tables that a report is built from. "
             "Open its report.html, or name the original run."
         )
+    settings = [run.summary["settings"] for run in runs]
+    if target_score is not None and not any(run["folds"] and run["rounds"] for run in settings):
+        raise SettingsError("With folds=0 or rounds=0 no round is scored, so there are none to a target.")
     if any("sites" not in run.summary for run in runs):
         return
     if len(runs) > 1:
@@ -147,19 +151,20 @@ def _check(runs: Sequence[Run], out: Path, target_score: float | None) -> None:
         )
 
 
-def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
+def _sections(groups: Sequence[Group], board: Scoreboard, left_out: LeftOut) -> list[Section]:
     """Build all sections, in the page's order. One whose estimates the runs lack is empty, and not shown."""
-    groups = list(board)
-    panels, by_strategy = find_panels(groups), strategy_sets(groups)
+    compared = list(trained(board))
+    panels, by_strategy = find_panels(compared), strategy_sets(compared)
     all_series = [series for panel in panels for series in panel.series]
     drawn = {group for series in all_series for group in (*series.groups, series.reference) if group}
     drawn |= {group for _, named in by_strategy for _, group in named}
-    rows = grid_series(groups)
+    rows = grid_series(compared)
     results = [
         scores.section(board, drawn),
+        scores.untested_section(groups),
         privacy_cost.section(panels, board, in_grid=bool(rows)),
         private_scores.section(board),
-        models.section(model_sets(groups), board),
+        models.section(model_sets(list(board)), board),
         attacks.section(board),
         strategies.section(by_strategy, board),
         strategies.target_section(board),
@@ -173,7 +178,10 @@ def _sections(board: Scoreboard, left_out: LeftOut) -> list[Section]:
         *map(private_scores.importance_section, groups),
     ]
     if rows:  # A grid's first screen has room for only its tables, their findings and the guarantee.
-        results = [grid.section(rows, board), *(replace(section, upfront=False) for section in results)]
+        results = [
+            grid.section(rows, trained(board)),
+            *(replace(section, upfront=False) for section in results),
+        ]
     return [
         *results,
         guarantee.section(groups),

@@ -48,7 +48,9 @@ def guarantee(noisy: Sequence[Group]) -> str:
     records = [max(group.runs, key=spent_by).privacy for group in noisy]
     seeded = [group for group in noisy if is_seeded(group)]
     spent = [float(record["epsilon_spent"]) for record in records]
-    sentences = [_limit(records, hypothetical=len(seeded) == len(noisy))]
+    opening = "Noise in the scores" if all(group.is_frozen for group in noisy) else "Noise in training"
+    opening = "Secret noise of this size would limit" if len(seeded) == len(noisy) else f"{opening} limits"
+    sentences = [_limit(records, opening)]
     if len(seeded) == len(noisy):
         sentences.insert(0, SEEDED if len(noisy) == 1 else _ALL_SEEDED)
     elif seeded:
@@ -68,6 +70,10 @@ def guarantee(noisy: Sequence[Group]) -> str:
         spent.append(worst)
     if all(group.at_sites for group in noisy) and not by_row:
         sentences.append("It covers all that the sites sent of their rows.")
+    elif all(group.is_frozen for group in noisy):
+        sentences.append("The guarantee covers the scores within ε, and not the exact ones.")
+    elif not any(group.folds for group in noisy):
+        sentences.append("The guarantee covers the federated model, and no exact figure beside it.")
     else:
         sentences.append("The guarantee covers one federated model, not the scores and explanations.")
     if max(spent) > _WEAK_ABOVE:
@@ -75,7 +81,7 @@ def guarantee(noisy: Sequence[Group]) -> str:
     return " ".join(sentences)
 
 
-def _limit(records: Sequence[Mapping[str, Any]], hypothetical: bool) -> str:
+def _limit(records: Sequence[Mapping[str, Any]], opening: str) -> str:
     """Say who can learn how much about whom."""
     spent = _span(record["epsilon_spent"] for record in records)
     kinds = {
@@ -90,7 +96,6 @@ def _limit(records: Sequence[Mapping[str, Any]], hypothetical: bool) -> str:
         "epsilon_zero_out" in record or record["colluding"] for record in records
     ):
         observer = "the server or an outsider who sees the model (a client can learn more)"
-    opening = "Secret noise of this size would limit" if hypothetical else "Noise in training limits"
     text = f"{opening} what {observer} can learn about {protected}: ε = {spent} was spent, with δ = {delta:g}"
     key, name = ("epsilon_replace_one", "the stricter replace-one")
     if neighbouring == "replace-one":

@@ -2,6 +2,7 @@
 
 from fedsim.report.findings.questions import QUESTIONS, answers
 from fedsim.report.guarantee import guarantee
+from fedsim.report.runs.groups import group_runs
 from fedsim.report.runs.scores import scoreboard
 from fedsim.results import Run
 
@@ -10,7 +11,7 @@ _ASKED = ("useful", "calibration", "federated_vs_central")
 
 def headline(run: Run) -> str:
     """Word a run's main findings and its guarantee as one paragraph."""
-    board = scoreboard([run])
+    groups, board = group_runs([run]), scoreboard([run])
     answered = answers(board, [question for question in QUESTIONS if question.name in _ASKED])
     texts = [conclusion.text for answer in answered for conclusion in answer.conclusions]
-    return " ".join([*texts, *(guarantee([group]) for group in board if group.noisy)])
+    return " ".join([*texts, *(guarantee([group]) for group in groups if group.noisy)])

@@ -18,7 +18,7 @@ from fedsim.report.findings.privacy_cost import NOT_FEDERATED
 from fedsim.report.findings.protocol import why_pooled
 from fedsim.report.findings.scores import Judgement, comparison_remedy, judge_models
 from fedsim.report.runs.groups import value_text
-from fedsim.report.runs.scores import Scoreboard
+from fedsim.report.runs.scores import Scoreboard, trained
 from fedsim.report.runs.series import Contrast, contrasts, differences, reference_for
 from fedsim.report.words import capitalised, change
 from fedsim.stats.intervals import Estimate
@@ -95,7 +95,9 @@ def privacy_by_partition(board: Scoreboard) -> Iterator[Conclusion]:
 
 def _contrasts(board: Scoreboard, axis: str) -> list[Contrast]:
     """Pair the simulated settings that differ in this key alone. Only noise has a mechanism."""
-    groups = [group for group in board if not group.at_sites and (group.noisy or axis == "partition")]
+    groups = [
+        group for group in trained(board) if not group.at_sites and (group.noisy or axis == "partition")
+    ]
     return contrasts(groups, axis)
 
 

@@ -189,7 +189,7 @@ def calibration(board: Scoreboard) -> Iterator[Conclusion]:
             (level if checked.in_units else level.within(0, 1)) if by_level else checked.slope,
             group=group,
             metric=(MEAN_RISK if by_level else SLOPE).name,
-            text=capitalised(f"the federated model's {risks(group)} {text}{weights_note(group)}"),
+            text=capitalised(f"the {group.model_name}'s {risks(group)} {text}{weights_note(group)}"),
             brief=checked.level_text if by_level else f"slope {number(checked.slope.mean)}",
         )
 

@@ -11,7 +11,7 @@ from fedsim.report.findings.finding import Answer, Conclusion
 from fedsim.report.findings.protocol import learns_from_sums, why_pooled
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group
-from fedsim.report.runs.scores import Scoreboard
+from fedsim.report.runs.scores import Scoreboard, trained
 from fedsim.report.words import capitalised, number
 from fedsim.stats.comparisons import CENTRAL_GAP, LOCAL_GAP
 from fedsim.stats.energy import Effect, energy_verdict
@@ -115,7 +115,7 @@ def main_shares(setting: Explained, subject: str, effect: Effect) -> pd.Series:
 
 def explanations(board: Scoreboard) -> Iterator[Conclusion]:
     """Answer for each setting what changes its explanations."""
-    for group in board:
+    for group in trained(board):
         if group.has_explained_rows:
             yield from conclusions(Explained(group))
 

@@ -11,7 +11,7 @@ from fedsim.privacy.statement import epsilon_text
 from fedsim.report.findings.controls import effects
 from fedsim.report.findings.finding import Answer, Conclusion, Finding, judge_difference
 from fedsim.report.runs.explanations import REPEAT, Explained
-from fedsim.report.runs.scores import Scoreboard
+from fedsim.report.runs.scores import Scoreboard, trained
 from fedsim.report.runs.series import reference_for
 from fedsim.report.words import interval, number
 from fedsim.stats.comparisons import FEDERATED_POOLED, WITHOUT_NOISE
@@ -148,7 +148,7 @@ def _shares(gains: pd.Series, of_occlusion: pd.Series) -> np.ndarray:
 
 def privacy_faithfulness(board: Scoreboard) -> Iterator[Conclusion]:
     """Answer for each noisy setting whether privacy makes its explanations less faithful."""
-    settings = tested(board)
+    settings = tested(trained(board))
     for setting in (setting for setting in settings if setting.group.noisy):
         effect = privacy_effect(setting, settings)
         yield Conclusion(

@@ -9,7 +9,7 @@ from fedsim.report.findings.calibration import overall, risks
 from fedsim.report.findings.finding import Answer, Conclusion, Finding
 from fedsim.report.findings.scores import Judgement, judge_models, worse_risks
 from fedsim.report.runs.groups import BUDGET, Group, value_text
-from fedsim.report.runs.scores import Scoreboard, Scored
+from fedsim.report.runs.scores import Scoreboard, Scored, trained
 from fedsim.report.runs.series import EpsilonSeries, differences, epsilon_series
 from fedsim.report.words import change, in_sentence
 from fedsim.stats.budgets import Range, recommended_range, usefulness_bar
@@ -77,7 +77,7 @@ def recommended_epsilon(series: EpsilonSeries, board: Scoreboard) -> Advice:
 def privacy_cost(board: Scoreboard) -> Iterator[Conclusion]:
     """Answer for each noisy setting how it compares with its reference without noise."""
     # At real sites each further ε would spend the budgets again, so there is never a reference.
-    for series in epsilon_series([group for group in board if not group.at_sites]):
+    for series in epsilon_series([group for group in trained(board) if not group.at_sites]):
         for group in series.groups:
             opening = f"At ε = {epsilon_text(group.epsilon)} the model"
             cost = _cost(board[group], board[series.reference] if series.reference else None)

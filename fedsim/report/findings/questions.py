@@ -17,6 +17,7 @@ from fedsim.report.findings.finding import Answer, Conclusion
 from fedsim.report.findings.joining import all_clients_in_short, joining
 from fedsim.report.findings.privacy_cost import privacy_cost
 from fedsim.report.findings.scores import federated_vs_central, useful
+from fedsim.report.runs.groups import model_name
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.words import about
 from fedsim.wording import listed
@@ -54,7 +55,7 @@ QUESTIONS = (
         answer=axes.privacy_by_partition,
         lead=axes.costs_in_short,
     ),
-    ReportQuestion("useful", "Does the federated model beat guessing?", (Answer.YES, Answer.NO), useful),
+    ReportQuestion("useful", "Does the {model} beat guessing?", (Answer.YES, Answer.NO), useful),
     ReportQuestion("calibration", "Do its risks match what happened?", (Answer.OK, Answer.OFF), calibration),
     ReportQuestion(
         "federated_vs_central", "How does it compare with pooling all rows?", _RANKS, federated_vs_central
@@ -151,7 +152,7 @@ class Answered:
 
 def answers(board: Scoreboard, questions: Sequence[ReportQuestion] = QUESTIONS) -> list[Answered]:
     """Answer the questions that apply to these runs."""
-    answered = []
+    answered, model = [], model_name(board)
     for question in questions:
         conclusions = [
             conclusion
@@ -160,7 +161,9 @@ def answers(board: Scoreboard, questions: Sequence[ReportQuestion] = QUESTIONS) 
             for conclusion in question.answer(board)
         ]
         if conclusions:
-            answered.append(Answered(question, conclusions))
+            answered.append(
+                Answered(replace(question, title=question.title.format(model=model)), conclusions)
+            )
     return answered
 
 

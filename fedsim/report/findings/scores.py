@@ -49,12 +49,12 @@ def useful(board: Scoreboard) -> Iterator[Conclusion]:
 
 def _against_guessing(scored: Scored, scores: Scores) -> tuple[Answer, str]:
     """Judge the federated model against guessing by these scores, and word the verdict."""
-    metric, group = scored.main_metric, scored.group
+    metric, group, model = scored.main_metric, scored.group, scored.group.model_name
     score, guess = scores[metric], scores[metric.guessing].value
     overall = in_sentence(metric, scored.estimate(metric))
     if scored.has_sites and math.isnan(score.value):
         return Answer.UNDECIDED, (
-            f"Over all sites the federated model has {overall}, but it may only tell the sites apart: too "
+            f"Over all sites the {model} has {overall}, but it may only tell the sites apart: too "
             "few test rows can be compared within a site. More of each outcome at each site would settle it."
         )
     # Each fold tests on the others' training rows, so with nothing to learn their luck is shared.
@@ -67,18 +67,18 @@ def _against_guessing(scored: Scored, scores: Scores) -> tuple[Answer, str]:
         evidence += f" Over all sites together it has {overall}."
     evidence += _in_plain_terms(scored)
     if gain.low > 0:
-        return Answer.YES, f"The federated model beats guessing: {evidence}"
+        return Answer.YES, f"The {model} beats guessing: {evidence}"
     # A model that blows up does so by wildly different amounts, which no interval bounds.
     if gain.mean < -to_perfect:
-        return Answer.NO, f"The federated model is far worse than guessing: {evidence}"
+        return Answer.NO, f"The {model} is far worse than guessing: {evidence}"
     if gain.high < 0:
-        return Answer.NO, f"The federated model is worse than guessing: {evidence}"
+        return Answer.NO, f"The {model} is worse than guessing: {evidence}"
     if gain.high < little:
-        return Answer.NO, f"The federated model gains little or nothing over guessing: {evidence}"
+        return Answer.NO, f"The {model} gains little or nothing over guessing: {evidence}"
     if gap.seeds:
         scores = listed([level(metric, value) for value in score.by_seed], 5)
         return Answer.UNDECIDED, (
-            f"{gap.seeds} seeds are too few to tell whether the federated model beats guessing: their "
+            f"{gap.seeds} seeds are too few to tell whether the {model} beats guessing: their "
             f"{metric.label} is {scores}, {guessing}. More seeds would settle it."
         )
     strict = ""
@@ -87,7 +87,7 @@ def _against_guessing(scored: Scored, scores: Scores) -> tuple[Answer, str]:
     settle = remedy(group, gain, max(gain.mean, little - gain.mean))
     return (
         Answer.UNDECIDED,
-        f"The federated model is not shown to be better than guessing: {evidence}{strict} {settle}",
+        f"The {model} is not shown to be better than guessing: {evidence}{strict} {settle}",
     )
 
 

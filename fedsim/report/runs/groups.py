@@ -1,5 +1,6 @@
 """Groups of runs that differ only by seed, and their labels."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -68,6 +69,18 @@ class Group:
     @property
     def folds(self) -> int:
         return int(self.settings["folds"])
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it only scored a given model, as with `rounds=0`."""
+        return bool(self.settings["rounds"] == 0)
+
+    @property
+    def model_name(self) -> str:
+        """What a sentence calls the model that is judged."""
+        if not self.is_frozen:
+            return "federated model"
+        return "equation" if self.settings.get("model.equation") else "stored model"
 
     @property
     def mechanism(self) -> str:
@@ -153,7 +166,14 @@ class Group:
         return self._scores[self._scores["model"] == model.label].set_index(["seed", "fold"])
 
     def history(self, model: ModelId = FEDERATED) -> pd.DataFrame:
-        return self._history[self._history["model"] == model.label]
+        """A model's scores by round. A frozen model has none."""
+        return self._history[self._history["model"] == model.label] if len(self._history) else self._history
+
+
+def model_name(groups: Iterable[Group]) -> str:
+    """What a sentence calls the models of all these groups."""
+    names = {group.model_name for group in groups}
+    return names.pop() if len(names) == 1 else "federated model"
 
 
 def seed_of(run: Run) -> int:
@@ -219,6 +239,8 @@ def phrase(key: str, settings: Mapping[str, Any]) -> str:
         return "no personal models" if key == "personal" else f"no {key}"
     if key in _PLUGINS:
         return str(value)
+    if key == "model.equation":  # All its coefficients would be too long a name.
+        return f"equation {hashlib.sha256(settings_key(value).encode()).hexdigest()[:6]}" if value else ""
     return f"{key.removeprefix('privacy.').removeprefix('partition.')}={value_text(value)}"
 
 

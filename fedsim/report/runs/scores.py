@@ -160,6 +160,10 @@ class Scored(ABC):
     def predictions(self, model: ModelId = FEDERATED) -> dict[Training, Predictions]:
         """The predictions that curves are drawn from, where it `has_predictions`."""
 
+    def name_of(self, model: ModelId) -> str:
+        """What a table or a legend calls a model."""
+        return self.group.model_name if self.group.is_frozen else MODELS[model]
+
     def has_predictions(self, model: ModelId) -> bool:
         """Whether curves of this model's predictions can be drawn."""
         return self.has(model)
@@ -274,7 +278,7 @@ class ScoredFromRows(Scored):
 
     @property
     def has_learning_curves(self) -> bool:
-        return True
+        return not self.group.is_frozen
 
     @cached_property
     def _tested(self) -> list[TestedRows]:
@@ -499,8 +503,18 @@ Scoreboard = dict[Group, Scored]
 
 def scoreboard(runs: Sequence[Run]) -> Scoreboard:
     """Group the runs, and give each group its scores."""
-    groups = group_runs(runs)
-    return {group: _scored(group, len(groups)) for group in groups}
+    return score_groups(group_runs(runs))
+
+
+def score_groups(groups: Sequence[Group]) -> Scoreboard:
+    """Give each group its scores. One with `folds=0` has no test rows, and is left out."""
+    tested = [group for group in groups if group.folds]
+    return {group: _scored(group, len(tested)) for group in tested}
+
+
+def trained(board: Scoreboard) -> Scoreboard:
+    """Leave out the frozen models, which neither noise nor a strategy or a partition can change."""
+    return {group: scored for group, scored in board.items() if not group.is_frozen}
 
 
 def _scored(group: Group, settings: int) -> Scored:

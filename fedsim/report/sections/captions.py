@@ -8,6 +8,9 @@ from fedsim.report.runs.groups import Group
 
 def score_intervals(groups: Sequence[Group]) -> str:
     """Say what the intervals of these groups' scores cover."""
+    if all(group.is_frozen for group in groups):
+        noised = groups[0].at_sites and "private_scores" in groups[0].summary
+        return "Intervals are 95%, for the chance of these rows" + (" and the noise." if noised else ".")
     if groups[0].at_sites and "private_scores" in groups[0].summary:
         return (
             "Intervals are 95%. They hold the noise in the scores, and leave out the randomness of training."

@@ -268,7 +268,7 @@ def released_section(groups: Sequence[Group]) -> Section:
         kept = "sent with noise" if "private_scores" in group.summary else "stayed at the site"
         rows = [
             {"site": site["name"], records: site["rows"], f"test {records}": site["tested"]}
-            | {"scores": kept if site["withheld"] else "sent"}
+            | {"scores": None if not group.folds else kept if site["withheld"] else "sent"}
             for site in group.summary["sites"]
         ]
         blocks.append(tabulate("sites", "The sites.", rows))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fedsim.report.guarantee import is_seeded
-from fedsim.report.runs.groups import Group, seed_of
+from fedsim.report.runs.groups import Group, model_name, seed_of
 from fedsim.report.runs.selection import LeftOut, caveats
 from fedsim.report.runs.series import by_data, find_panels
 from fedsim.report.sections.guarantee import broken_guarantees, counted_records
@@ -16,17 +16,20 @@ _SENT_UNCOVERED = (
     "The sites sent scores and risk groups without noise, from which the test patients' outcomes can be "
     "worked out. No ε covers them. Treat risk_groups.csv, and this run's folder, as patients' rows."
 )
+_NOT_FITTED = "Nothing was fitted or recalibrated: the scores are those of the model as it was given."
 _EPSILON = " ε is the privacy budget: a smaller ε means more noise and more privacy"
 
 
 def title(groups: Sequence[Group]) -> str:
     """The page's title."""
-    first = groups[0]
+    first, subject = groups[0], "Federated learning"
+    if all(group.is_frozen for group in groups):
+        subject = f"Validation of a frozen {'equation' if model_name(groups) == 'equation' else 'model'}"
     if first.owner is not None:
-        return f"The federated model at {first.summary['sites'][0]['name']}"
+        return f"The {first.model_name} at {first.summary['sites'][0]['name']}"
     if first.at_sites:
-        return f"Federated learning at {counted(len(first.summary['sites']), 'site')}"
-    return f"Federated learning on {listed(list(dict.fromkeys(group.data_name for group in groups)))}"
+        return f"{subject} at {counted(len(first.summary['sites']), 'site')}"
+    return f"{subject} on {listed(list(dict.fromkeys(group.data_name for group in groups)))}"
 
 
 def lead(groups: Sequence[Group]) -> str:
@@ -46,8 +49,8 @@ def copys_lead(group: Group) -> str:
             outcome += f" in the column “{target}”"
     data = f"{summary['data']['rows']:,} rows, {outcome}" if "rows" in summary["data"] else outcome
     return (
-        f"{_kind(group)}, in which {counted(len(summary['client_names']), 'client')} trained one model "
-        f"({group.settings['model']}) together without sharing their rows ({data}), with {_folds([group])}."
+        f"{_kind(group)}, in which {counted(len(summary['client_names']), 'client')} {_work(group)} "
+        f"without sharing their rows ({data}), with {_folds([group])}."
     )
 
 
@@ -66,7 +69,8 @@ def warnings(groups: Sequence[Group], left_out: LeftOut) -> list[str]:
         for run in group.runs
         for warning in run.summary["warnings"]
     ]
-    return [*notes, *caveats(runs), *notes_once(stored, len(groups)), *reference_notes(find_panels(groups))]
+    scored = [group for group in groups if group.folds and not group.is_frozen]
+    return [*notes, *caveats(runs), *notes_once(stored, len(groups)), *reference_notes(find_panels(scored))]
 
 
 def _kind(group: Group) -> str:
@@ -74,6 +78,13 @@ def _kind(group: Group) -> str:
     if not group.at_sites:
         return "A simulation"
     return "A rehearsal on one machine" if group.summary.get("rehearsal") else "A study at real sites"
+
+
+def _work(group: Group) -> str:
+    """Say what the clients did."""
+    if group.is_frozen:
+        return f"validated a frozen {group.model_name.removeprefix('stored ')}"
+    return f"trained one model ({group.settings['model']}) together"
 
 
 def _count_range(counts: set[int], noun: str) -> str:
@@ -84,7 +95,10 @@ def _count_range(counts: set[int], noun: str) -> str:
 
 def _folds(groups: Sequence[Group]) -> str:
     """Word how the rows were split for testing."""
-    folds = {group.folds for group in groups}
+    if all(group.is_frozen for group in groups):
+        return "all rows as test rows"
+    if (folds := {group.folds for group in groups}) == {0}:
+        return "all rows in the fit"
     return "one train/test split" if folds == {1} else _count_range(folds, "fold")
 
 
@@ -100,11 +114,14 @@ def _simulations_lead(groups: Sequence[Group]) -> str:
     splits = {group.settings["split"] for group in groups}
     design += [words for split, words in _TESTED_ON.items() if splits == {split}]
     design.append(counted(len({seed_of(run) for group in groups for run in group.runs}), "seed"))
+    frozen = all(group.is_frozen for group in groups)
+    work = _work(groups[0]) if frozen else "train one model together"
     text = (
-        f"A simulation in which {clients} train one model together without sharing their rows ({data}), with "
-        f"{listed(design)}. Brackets hold 95% intervals; a verdict on one of many clients or settings allows "
-        "for their number."
+        f"A simulation in which {clients} {work} without sharing their rows ({data}), with {listed(design)}. "
+        "Brackets hold 95% intervals; a verdict on one of many clients or settings allows for their number."
     )
+    if frozen:
+        text += f" {_NOT_FITTED}"
     if any(group.mechanism != "none" for group in groups):
         text += f"{_EPSILON}, and ∞ means none."
     if any(is_seeded(group) for group in groups if group.noisy):
@@ -118,12 +135,16 @@ def _hubs_lead(group: Group) -> str:
     """Write the opening paragraph of the hub's report on a study at sites."""
     sites = group.summary["sites"]
     text = (
-        f"{_kind(group)}, in which {listed([site['name'] for site in sites], 12)} trained one model "
-        f"({group.settings['model']}) together, each with its file in a process of its own "
+        f"{_kind(group)}, in which {listed([site['name'] for site in sites], 12)} {_work(group)}, "
+        "each with its file in a process of its own "
         f"({sum(site['rows'] for site in sites):,} {counted_records(group)}, {group.outcome}), with "
         f"{_folds([group])}. This page is made from what the sites sent."
     )
-    if "private_scores" in group.summary or any(not site["withheld"] for site in sites):
+    if group.is_frozen:
+        text += f" {_NOT_FITTED}"
+    if not group.folds:
+        text += " Brackets hold 95% intervals."
+    elif "private_scores" in group.summary or any(not site["withheld"] for site in sites):
         text += " Brackets hold 95% intervals; a verdict on one of many sites allows for their number."
     if group.noisy:
         text += f"{_EPSILON}."
@@ -135,7 +156,7 @@ def _owners_lead(group: Group) -> str:
     [site], names = group.summary["sites"], group.summary["client_names"]
     return (
         f"For the owner of {site['name']} alone. In study {group.summary['study']}, {listed(names, 12)} "
-        f"trained one model ({group.settings['model']}) together, with {_folds([group])}. This page shows "
+        f"{_work(group)}, with {_folds([group])}. This page shows "
         f"how it does on this site's own test rows ({site['rows']:,} rows in all, {group.outcome}). None of "
         "its figures has left the site. They have no noise, and no ε covers them: keep this folder as you "
         "keep the table. Brackets hold 95% intervals."

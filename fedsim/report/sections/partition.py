@@ -62,6 +62,14 @@ def _blocks(label: str, group: Group) -> list[Block]:
         test[order],
     )
     where = f"fold 0 of seed {seed_of(group.runs[0])}, from the largest client down"
+    if not (train.any() and test.any()):  # With folds=0 or rounds=0 all rows have one use.
+        totals = train + test
+        rows = [
+            {"client": client, "rows": int(counts.sum())}
+            | (dict(zip(named, counts.tolist(), strict=True)) if len(named) <= _MOST_COLOURED else {})
+            for client, counts in zip(clients, totals, strict=True)
+        ]
+        return [tabulate(file_name("partition", label), about(label, "each client's rows."), rows)]
     if len(clients) <= _MOST_BARS and len(classes) <= _MOST_COLOURED:
         caption = f"each client's training and test rows by {kind}, in {where}."
         draw = partial(_draw_bars, train=train, test=test, clients=clients, classes=named)

@@ -15,7 +15,7 @@ from fedsim.analyses.scores.private.released import PrivateScores, calibration_p
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, Text, measured, tabulate
 from fedsim.report.runs.curves import net_benefit, roc
-from fedsim.report.runs.groups import Group, seed_of
+from fedsim.report.runs.groups import Group, model_name, seed_of
 from fedsim.report.runs.scores import Scoreboard, Scored, tabled_metrics
 from fedsim.report.sections.curves import RARE, decision_axes, roc_axes
 from fedsim.report.words import about, in_sentence, percent
@@ -92,11 +92,12 @@ def section(board: Scoreboard) -> Section:
         )
     ]
     if rows:
-        caption = "The federated model's private scores, beside the exact ones of the same fold."
+        caption = f"The {model_name(board)}'s private scores, beside the exact ones of the same fold."
         blocks.append(tabulate("private_scores", caption, rows, collapsed=len(settings) > _MOST_DRAWN))
     if len(settings) <= _MOST_DRAWN:
         blocks += [block for scored in settings for block in (*curves(scored), *_importance(scored.group))]
-    return Section("Scores within ε", findings, blocks)
+    # A frozen model is the same at every ε, so its noised scores are all that ε changes.
+    return Section("Scores within ε", findings, blocks, all(scored.group.is_frozen for scored in settings))
 
 
 def _exact_predictions(scored: Scored) -> dict[Training, Predictions]:

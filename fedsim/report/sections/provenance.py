@@ -53,7 +53,7 @@ def _runs(groups: Sequence[Group]) -> TableBlock:
             "fedsim's source": run.summary["code"][:8] if mixed else None,
             "seconds": Shown(seconds := run.summary["timings"]["total"], f"{seconds:.1f}"),
             "training path": joined(
-                *(f"{kind}: {path}" for kind, path in run.summary["paths"].items() if path)
+                *(f"{kind}: {path}" for kind, path in run.summary.get("paths", {}).items() if path)
             ),
         }
         for group in groups

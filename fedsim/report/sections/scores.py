@@ -20,7 +20,7 @@ from fedsim.report.render.blocks import (
     signed,
     tabulate,
 )
-from fedsim.report.runs.groups import Group, labels
+from fedsim.report.runs.groups import Group, labels, model_name
 from fedsim.report.runs.scores import Scoreboard, Scored, compared_metrics, tabled_metrics
 from fedsim.report.runs.series import by_data
 from fedsim.report.sections import private_scores
@@ -88,6 +88,8 @@ _OVERALL = {
 
 def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
     """Build the section on scores. Another section draws the curves of the groups `shown_elsewhere`."""
+    if not board:
+        return Section("Scores")
     groups, first = list(board), next(iter(board.values()))
     if not first.has(FEDERATED):
         why = _TOO_NOISY if first.private else _SCORES_STAY
@@ -133,22 +135,36 @@ def section(board: Scoreboard, shown_elsewhere: set[Group]) -> Section:
     return Section("Scores", [], blocks, questions=("useful", "calibration", "federated_vs_central"))
 
 
+def untested_section(groups: Sequence[Group]) -> Section:
+    """Say which settings have no scores, since all their rows went into the fit."""
+    if not (untested := [f"“{group.label}”" for group in groups if not group.folds]):
+        return Section("Validation")
+    which = "" if len(untested) == len(groups) else f" in {listed(untested)}"
+    finding = (
+        f"With folds=0 all rows went into the model and none was tested{which}, so this page does not say "
+        "how well it predicts. folds=1 or more gives scores, and rounds=0 validates it on other rows."
+    )
+    return Section("Validation", [finding], upfront=True)
+
+
 def _opening(scored: Scored) -> str:
     """Say which models were scored, and on whose rows."""
     group = scored.group
     if not group.at_sites:
+        if group.is_frozen:
+            return f"The {group.model_name} (MF in the files) is scored as it was given, on all rows."
         return _OPENING
     if scored.private:
         return (
-            "Each site ran the federated model on test rows that it did not train on. "
-            f"{private_scores.method(scored)} Whether joining paid, only a site's own report can say."
-        )
+            f"Each site ran the {group.model_name} on test rows that it did not train on. "
+            f"{private_scores.method(scored)}"
+        ) + ("" if group.is_frozen else " Whether joining paid, only a site's own report can say.")
     sites = [site for site in scored.sites if site.scores]
     rows = f"{sum(site.rows for site in sites):,} test rows of {listed([site.who for site in sites], 12)}"
     if group.owner is not None:
-        return f"The federated model on the {rows}, which it did not train on."
+        return f"The {group.model_name} on the {rows}, which it did not train on."
     return (
-        "Each site scored the federated model on test rows that it did not train on. The overall scores "
+        f"Each site scored the {group.model_name} on test rows that it did not train on. The overall scores "
         f"are over the {rows}. {_OVERALL['two classes' if len(group.classes) == 2 else group.task]}"
     )
 
@@ -160,8 +176,8 @@ def meanings(metrics: Sequence[Metric]) -> str:
 
 def _scores_caption(groups: Sequence[Group]) -> str:
     """Write the caption of the test scores, with a warning if training stopped on the test rows."""
-    if groups[0].at_sites:
-        return "The federated model's test scores."
+    if groups[0].at_sites or all(group.is_frozen for group in groups):
+        return f"The {model_name(groups)}'s test scores."
     caption = "Test scores of the central and federated models."
     if any(group.settings["patience"] and group.settings["stop_on"] == "test" for group in groups):
         caption += " Training was stopped on the test rows (stop_on=test), which flatters these scores."
@@ -189,7 +205,11 @@ def _scores_table(name: str, caption: str, board: Scoreboard, metrics: Sequence[
                 if metric in scored.scores(model)
             }
             rows.append(
-                {"data set": data, "model": Shown(model.label + which, MODELS[model] + which), **scores}
+                {
+                    "data set": data,
+                    "model": Shown(model.label + which, scored.name_of(model) + which),
+                    **scores,
+                }
             )
     intervals = score_intervals(list(board))
     if any(group.folds * len(group.runs) > 1 and not group.at_sites for group in board):
@@ -260,6 +280,6 @@ def _learning_curves(groups: Sequence[Group], board: Scoreboard) -> list[Figure]
 def _model_curves(scored: Scored, models: Iterable[ModelId]) -> list[Curve]:
     """Make a curve for each of these models that the group has."""
     return [
-        Curve(MODELS[model], scored.group, style.COLOURS[model], model, _LINES[model])
+        Curve(scored.name_of(model), scored.group, style.COLOURS[model], model, _LINES[model])
         for model in filter(scored.has, models)
     ]

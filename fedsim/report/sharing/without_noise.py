@@ -88,7 +88,10 @@ def _of_simulation(run: Run) -> Contents:
     patients = Patients(run)
     classes = patients.common("label")
     contents, group = _begin(run, classes, patients.common("client"))
-    client_rows = add_simulation_scores(contents, run, group, patients)
+    if group.folds:
+        client_rows = add_simulation_scores(contents, run, group, patients)
+    else:
+        client_rows = patients.split("train").groupby("client")["unit"].nunique().to_dict()
     if run.summary["classes"]:  # A client's own coefficients for a class of one row would describe that row.
         unfit = patients.clients_with_a_rare_class()
         client_rows = {client: rows for client, rows in client_rows.items() if client not in unfit}
@@ -103,11 +106,15 @@ def _of_real_sites(run: Run) -> Contents:
     counts, grouped = site_counts(run), is_grouped_at_sites(run)
     sizes = counts["units"] if grouped else pd.Series([site["rows"] for site in run.summary["sites"]])
     # Sites tell no class's count. Of two classes, each has at least the sum of the sites' rarer outcomes.
-    classes = {0, 1} if len(run.summary["classes"]) == 2 and counts["events"].sum() >= FEWEST else set()
+    rarer, fit = counts["events"].sum(), run.summary.get("coefficients", {})
+    if "events" in fit and not grouped:
+        rarer = max(rarer, min(fit["events"], fit["rows"] - fit["events"]))
+    classes = {0, 1} if len(run.summary["classes"]) == 2 and rarer >= FEWEST else set()
     contents, group = _begin(run, classes, set(sizes.index[sizes >= FEWEST]))
-    shown = add_site_scores(contents, run, group)
+    shown = add_site_scores(contents, run, group) if group.folds else []
     _add_coefficients(contents, run, classes, {})
-    contents.notes.append("The sites' risk groups or bins: treat those as patients' rows.")
+    if group.folds:
+        contents.notes.append("The sites' risk groups or bins: treat those as patients' rows.")
     tables = {}
     for name, columns in _SITE_EXPLANATIONS.items():
         # A line counts its rows, which may all be one patient's where rows are grouped.
@@ -295,7 +302,8 @@ def site_counts(run: Run) -> pd.DataFrame:
 
 def add_site_scores(contents: Contents, run: Run, group: Group) -> list[int]:
     """Add the scores of a study at real sites that are safe. Returns the sites that have some."""
-    contents.tables["history.csv"] = only_columns(run.history, _TRAFFIC)
+    if len(run.history):
+        contents.tables["history.csv"] = only_columns(run.history, _TRAFFIC)
     events = site_counts(run)["events"].sort_values(ascending=False, kind="stable")
     if events.sum() < FEWEST:
         contents.notes.append(_NO_SCORES)
@@ -312,6 +320,8 @@ def _add_fold_scores(contents: Contents, run: Run, patients: Patients) -> None:
     """Add each fold's scores and history, with only the columns that are safe."""
     metrics = _METRICS.split()
     contents.tables["scores.csv"] = only_columns(run.scores, ["fold", "model", *metrics])
+    if run.history.empty:
+        return
     in_history = [*_TRAFFIC, *metrics]
     if all(patients.can_be_scored(rows) for _, rows in patients.split("validation").groupby("fold")):
         in_history += [f"validation_{name.removesuffix('_macro')}" for name in metrics]
@@ -341,7 +351,9 @@ def _add_overall_and_clients(
     metrics = tabled_metrics([group])
 
     def estimates(model: ModelId, scores: Scores) -> dict[str, Any]:
-        return {"model": MODELS.get(model, model.label)} | {m.label: measured(scores[m]) for m in metrics}
+        return {"model": scored.name_of(model) if model in MODELS else model.label} | {
+            m.label: measured(scores[m]) for m in metrics
+        }
 
     overall = [estimates(model, scored.scores(model)) for model in _models(scored)]
     opening = "The federated model is MF in the files, and any central one, trained on the pooled rows, MC."
