@@ -224,6 +224,10 @@ def _import(path: str, group: str) -> Any:
         with _working_folder_on_path():
             module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
+        parent, _, name = module_name.rpartition(".")
+        owner = getattr(sys.modules.get(parent), name, None)
+        if inspect.isclass(owner) and hasattr(owner, attribute):  # A factory such as from_pretrained.
+            return getattr(owner, attribute)
         if not (module_name + ".").startswith(f"{error.name}."):
             raise  # the module exists, and one of its own imports failed
         extra = ' Install it: pip install "fedsim[datasets]".' if error.name == "flwr_datasets" else ""

@@ -83,7 +83,8 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
     notices: list[str] = []
     _check_site_split(experiment, dataset)
     privacy = effective_privacy(experiment.privacy, learns_from_sums(experiment), notices)
-    resolved = _fill(replace(experiment, privacy=privacy), dataset, notices)
+    explain = _explain_for_rows(experiment.explain, dataset, notices)
+    resolved = _fill(replace(experiment, privacy=privacy, explain=explain), dataset, notices)
     # One start must fit all models.
     baseline_picks_model = is_auto(Plugin.of(experiment.model).target) and not experiment.start
     baseline_picks_model |= family_class(experiment.model).learns_from_sums
@@ -93,14 +94,18 @@ def resolve(experiment: Experiment, dataset: "Dataset") -> Resolved:
         resolved = under_privacy(resolved, experiment, notices)
         baseline = replace(baseline, patience=None, stop_on="validation")
     resolved = without_idle_settings(for_one_split(resolved, experiment, notices), notices)
-    if dataset.holds_integers and resolved.explain and resolved.explain.method == "expected_gradients":
-        notices.append(
-            "Integers have no gradient, so these rows are explained by explain.method=permutation."
-        )
-        resolved = replace(resolved, explain=replace(resolved.explain, method="permutation"))
     if dataset.times is not None and experiment.split != "time":
         notices.append("Without split=time, dataset.time_column only keeps that column out of the features.")
     return Resolved(resolved, baseline, experiment, _keys_not_auto(experiment), tuple(notices))
+
+
+def _explain_for_rows(explain: Explain | None, dataset: "Dataset", notices: list[str]) -> Explain | None:
+    """Choose another method where the default cannot take the rows."""
+    if not (explain and explain.method == "expected_gradients" and dataset.holds_integers):
+        return explain
+    method = "integrated_gradients" if dataset.vocabulary else "permutation"
+    notices.append(f"Integers have no gradient, so these rows are explained by explain.method={method}.")
+    return replace(explain, method=method)
 
 
 def _check_site_split(experiment: Experiment, dataset: "Dataset") -> None:

@@ -197,8 +197,9 @@ def _seen_in_run(stage: Stage, design: Design, run: Run) -> np.ndarray | None:
     digests, assigned = run.table("row_digests"), run.table("assignments")
     if stage.fold is None and digests is not None:
         ids = digests["row_id"]
+    elif assigned is None:
+        return None
     else:
-        assert assigned is not None
         rows = assigned[assigned["fold"] == stage.fold]
         rows = rows if settings["stop_on"] == "test" else rows[rows["split"] != SPLIT_NAMES[TEST]]
         ids = rows["row_id"] if stage.client is None else rows.loc[rows["client"] == stage.client, "row_id"]

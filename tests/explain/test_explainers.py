@@ -64,7 +64,7 @@ def test_text_is_explained_by_token_as_captum_does_at_the_embedding(quick):
         fedsim.run(
             quick(explain=Explain(method=method, background=1, floors=False), report=report, **settings)
         )
-        for method, report in (("integrated_gradients", True), (at_the_embedding, False))
+        for method, report in (("expected_gradients", True), (at_the_embedding, False))
     )
     np.testing.assert_allclose(values_of(ours), values_of(theirs), atol=1e-4)
     tokens = ours.table("token_importance").query("scenario == 'MF_DT'")

@@ -42,6 +42,12 @@ class Backbone(nn.Module):
         return self.head(torch.tanh(self.hidden((self.body(x) + x).mean((2, 3)))))
 
 
+class OneOutput(Backbone):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(4, 1)
+
+
 @pytest.fixture
 def rows_run(monkeypatch):
     """Counts the real rows that pass a convolution. Trials have a few made-up ones."""
@@ -170,6 +176,40 @@ def test_lora_is_clipped_per_layer_as_if_row_by_row_and_ignores_padding(study):
         )
     torch.testing.assert_close(fast, slow, rtol=1e-3, atol=1e-7)
     torch.testing.assert_close(model.eval()(x), model(nn.functional.pad(x, (0, 3))))
+
+
+def test_a_classs_own_factory_can_be_named(study, tmp_path):
+    from transformers import DistilBertConfig, DistilBertForSequenceClassification
+
+    config = DistilBertConfig(vocab_size=12, dim=8, hidden_dim=8, n_layers=1, n_heads=2)
+    DistilBertForSequenceClassification(config).half().save_pretrained(tmp_path)
+    name = "transformers.DistilBertForSequenceClassification.from_pretrained"
+    model = fedsim.Plugin(name, pretrained_model_name_or_path=str(tmp_path))
+    explain = fedsim.Explain(method="integrated_gradients", rows=8, samples=4)
+    run = study(dataset=fedsim.Arrays(TOKENS, LABELS, scale=False), model=model, explain=explain, rounds=1)
+    assert "token 1" in set(run.table("token_importance")["token"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"strategy": fedsim.Scaffold},
+        {"personal": "fedper"},
+        {"privacy": fedsim.Privacy(epsilon=8, trust="central")},
+        {
+            "dataset": fedsim.Arrays(
+                IMAGES, np.exp(-2 * LABELS + IMAGES[:, 1, 0, 0]), event=LABELS >= 0, scale=False
+            )
+        },
+    ],
+    ids=["scaffold", "fedper", "central noise", "survival"],
+)
+def test_cached_features_change_no_other_protocol(study, settings):
+    given = {"dataset": PICTURES, "model": OneOutput, "optimizer": SGD, "clients": 2} | settings
+    cached, plain = (
+        study(**given, fast=fast).table("client_scores").select_dtypes(float) for fast in (True, False)
+    )
+    np.testing.assert_allclose(cached, plain, atol=1e-3)
 
 
 @pytest.mark.parametrize("folder", ["site-packages", "target"])

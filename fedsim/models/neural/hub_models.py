@@ -48,5 +48,6 @@ def model_vocabulary(model: nn.Module | None) -> tuple[str, ...]:
         with suppress(OSError, ValueError, TypeError, ImportError):
             options = {"local_files_only": True, "trust_remote_code": False}
             tokenizer = sys.modules["transformers"].AutoTokenizer.from_pretrained(source, **options)
-            names = {number: token for token, number in tokenizer.get_vocab().items()}
+            if len(tokenizer) > len(tokenizer.all_special_ids):  # Without its files it makes up a few.
+                names = {number: token for token, number in tokenizer.get_vocab().items()}
     return tuple(names.get(number, f"token {number}") for number in range(size))

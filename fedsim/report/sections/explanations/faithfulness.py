@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.figure import Figure as Canvas
 
 from fedsim.explain.faithfulness import CURVES
@@ -72,7 +73,9 @@ def _curves(setting: Explained) -> Figure:
             for order, look in _ORDERS.items():
                 axes.plot(means[curve, order], **look)
             verb, measure = labels[curve]
-            axes.set(title=curve.title(), xlabel=f"Share of the features {verb}", ylabel=measure, ylim=(0, 1))
+            axes.set(
+                title=curve.title(), xlabel=f"Share of the features {verb}", ylabel=measure, ylim=(0, 1.03)
+            )
         style.legend_below(canvas)
 
     caption = (
@@ -132,9 +135,9 @@ def _epsilon_figure(all_series: Sequence[EpsilonSeries], settings: Sequence[Expl
     def draw(canvas: Canvas) -> None:
         for axes, series in zip(style.panels(canvas, len(all_series), sharey=True), all_series, strict=True):
             groups = [*series.groups, *filter(None, [series.reference])]
-            for order, column in (("explanation", "gain"), ("occlusion", "occlusion")):
+            for order, column, shift in (("explanation", "gain", -0.03), ("occlusion", "occlusion", 0.03)):
                 gains = [mean_score(scores[group], column) for group in groups]
-                style.with_bars(axes, range(len(groups)), gains, **_ORDERS[order])
+                style.with_bars(axes, np.arange(len(groups)) + shift, gains, **_ORDERS[order])
             axes.axhline(0, **_ORDERS["random"])
             axes.set_xticks(
                 range(len(groups)), [f"{group.epsilon:g}".replace("inf", "∞") for group in groups]
