@@ -59,7 +59,7 @@ def _private(optimizer, rows: int) -> DPOptimizer:
     return DPOptimizer(optimizer, noise_multiplier=MULTIPLIER, max_grad_norm=CLIP, expected_batch_size=rows)
 
 
-def measure_lora(repeats: int = 5) -> dict[str, list[float]]:
+def measure_lora(repeats: int = 4) -> dict[str, list[float]]:
     """Seconds for one private AdamW step on 32 texts of 32 tokens. A first turn is left out."""
     torch.set_num_threads(1)
     generator, task = np.random.default_rng(0), Classification(("no", "yes"))

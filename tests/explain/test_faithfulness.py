@@ -104,7 +104,9 @@ def findings(question, *runs):
     [("expected_gradients", "yes", False), (true_ranking, "yes", True), (random_ranking, "no", False)],
 )
 def test_the_true_ranking_is_faithful_and_a_random_one_is_not(planted, method, verdict, ignores_the_model):
-    run = planted(explain=Explain(method=method, floors=False, faithfulness=True), folds=5, central_epochs=8)
+    run = planted(
+        explain=Explain(method=method, floors=False, faithfulness=True, rows=100), folds=5, central_epochs=8
+    )
     [finding] = findings("faithfulness", run)
     assert finding["verdict"] == verdict
     assert ("ignore the model" in finding["text"]) == ignores_the_model
@@ -123,7 +125,7 @@ def test_noise_leaves_exact_explanations_faithful_but_less_stable(planted):
 
 
 def test_noise_makes_a_ranking_of_the_true_features_less_faithful_to_the_model(planted):
-    explain = Explain(method=true_ranking, floors=False, faithfulness=True)
+    explain = Explain(method=true_ranking, floors=False, faithfulness=True, rows=80)
     runs = [
         planted(
             explain=explain,

@@ -31,7 +31,7 @@ _TIMED_AS = "faithfulness"
 
 @dataclass(frozen=True)
 class _Explained:
-    """One training's explanations of the floors' rows. `weights` has one entry, or one for each client."""
+    """One training's explanations of some rows. `weights` has one entry, or one for each client."""
 
     scenario: str
     model: ModelId
@@ -48,14 +48,15 @@ def add_faithfulness(
     explainer: FoldExplainer, explanations: FoldExplanations, trainings: Trainings, controls: Controls
 ) -> None:
     """Add the fold's curves and scores: of each scenario, and of the control without noise."""
-    count = len(explainer.sampled)
-    chosen = np.sort(explainer.generator("faithfulness rows").permutation(count)[:_MOST_ROWS])
-    places, shares = explainer.sampled[chosen], deleted_shares(len(explanations.features))
+    # The floors' retrainings have explained only some of the rows.
+    available = explainer.sampled if explainer.settings.floors else explainer.explained
+    chosen = np.sort(explainer.generator("faithfulness rows").permutation(len(available))[:_MOST_ROWS])
+    places, shares = available[chosen], deleted_shares(len(explanations.features))
     groups, ids = explainer.dataset.groups, explainer.ids[places]
     about = {"row_id": ids, "group": ids if groups is None else groups[explainer.positions[places]]}
     scores: dict[str, list[pd.DataFrame]] = {}
     mean_curves: dict[str, list[np.ndarray]] = {}
-    for explained in _all_explained(explainer, explanations, trainings, controls):
+    for explained in _all_explained(explainer, explanations, available, trainings, controls):
         key = explainer.key(f"{explained.scenario}-curves{explained.replicate}", _TIMED_AS)
         values = explained.values[chosen]
         curves = explainer.workspace.jobs.once(key, partial(_curves, explainer, explained, places, values))
@@ -77,7 +78,11 @@ def add_faithfulness(
 
 
 def _all_explained(
-    explainer: FoldExplainer, explanations: FoldExplanations, trainings: Trainings, controls: Controls
+    explainer: FoldExplainer,
+    explanations: FoldExplanations,
+    places: np.ndarray,
+    trainings: Trainings,
+    controls: Controls,
 ) -> list[_Explained]:
     """List each scenario's reported model, and the floors' retrainings that tell what privacy does."""
     federated = [training.weights for training in trainings[FEDERATED]]
@@ -87,7 +92,7 @@ def _all_explained(
         POOLED[model]: (model, [trainings[model][0].weights]) for model in POOLED if model in trainings
     }
     listed = [
-        _Explained(scenario, *models[scenario], values.at(explainer.sampled))
+        _Explained(scenario, *models[scenario], values.at(places))
         for scenario, values in explanations.scenarios.items()
     ]
     by_seed = explanations.by_seed

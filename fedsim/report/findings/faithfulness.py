@@ -23,6 +23,8 @@ SHARE_MARGIN = 0.1
 """Nor is a smaller change in the share of occlusion's gain that an explainer reaches."""
 _LEAST_RANDOMISATION = 0.1
 _FEWEST_TRAININGS = 3
+_RANGES = {"randomisation": (0, 2), "change": (-math.inf, math.inf)}
+"""Of the scores that are no gain, which lies from -1 to 1."""
 _TRAINING = [*REPEAT, "replicate"]
 
 
@@ -45,7 +47,8 @@ def trainings(rows: pd.DataFrame) -> int:
 def mean_score(rows: pd.DataFrame, column: str) -> Estimate:
     """Average one score over the rows and trainings that have it."""
     rows = rows.dropna(subset=column)
-    return crossed_mean(rows[column], rows["group"], rows.groupby(_TRAINING).ngroup())
+    mean = crossed_mean(rows[column], rows["group"], rows.groupby(_TRAINING).ngroup())
+    return mean.within(*_RANGES.get(column, (-1, 1)))
 
 
 def against_chance(rows: pd.DataFrame) -> Finding:
