@@ -1,6 +1,7 @@
 """The curves against a closed form, and each finding where its effect is absent and where it is planted."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import spearmanr
@@ -149,3 +150,18 @@ def test_each_family_and_personal_models_are_tested(study, settings):
     table = study(explain=explain, **settings).table("faithfulness").set_index("metric")
     assert table.loc[["deletion", "insertion"], "value"].min() > 0.05
     assert table["scenario"].nunique() == 2 + ("personal" in settings)
+
+
+def test_a_term_of_two_columns_is_deleted_by_column(study):
+    frame = pd.DataFrame(X[:400, [4, 11, 17]], columns=["a", "b", "c"]).assign(
+        y=Y[:400], site=["n", "s"] * 200
+    )
+    table, explain = fedsim.Table(frame, "y", client_column="site"), Explain(floors=False, faithfulness=True)
+    scores = [
+        study(dataset=table, model=fedsim.Plugin("glm", formula=formula), explain=explain, alone=False).table(
+            "faithfulness_rows"
+        )["occlusion"]
+        for formula in ("a + b + c", "I(a + b) + I(a - b) + c")  # One model, but for the light penalty.
+    ]
+    assert scores[0].mean() > 0.05
+    assert (scores[0] - scores[1]).abs().median() < 0.01

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors import safe_open
 
@@ -137,3 +138,16 @@ def test_a_run_of_an_earlier_release_has_a_history_too(check):
     table = fedsim.Plugin("table", **{key: value for key, value in given.items() if value is not None})
     with pytest.raises(FedsimError, match="test rows"):
         check(start=weights(run, "MC"), dataset=table, model="auto", folds=2)
+
+
+def test_a_final_model_has_seen_every_row(train, check):
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(y=Y)
+    folder = train(dataset=fedsim.Table(frame[:300], "y"), model="glm", rounds="auto").folder
+    final, scoring = folder / "models/foldall-MF.safetensors", {"rounds": 0, "folds": "auto", "model": "auto"}
+    overlapping, others = fedsim.Table(frame[200:400], "y"), fedsim.Table(frame[300:], "y")
+    with pytest.raises(FedsimError, match="on 100 of this study's 200 test rows"):
+        check(start=final, dataset=overlapping, **scoring)
+    assert (
+        "100 of these 200" in check(start=folder / "model.json", dataset=overlapping, **scoring).warnings[0]
+    )
+    assert not check(start=final, dataset=others, **scoring).warnings

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.analyses.explanations.explainer import POOLED, FoldExplainer, FoldExplanations
+from fedsim.data.encoding.unscaled import Unscaled
 from fedsim.explain.faithfulness import (
     CURVES,
     ORDERS,
@@ -26,6 +27,7 @@ from fedsim.types import FEDERATED, PERSONAL, UNCLIPPED, ArrayDict, ModelId
 _MOST_ROWS = 200
 _DRAWS = {"table": (4, 16), "array": (2, 2), "image": (2, 2)}
 """Background rows that replace a row's features: for the curves, and for occlusion."""
+_INPUTS_AT_ONCE = 256
 _TIMED_AS = "faithfulness"
 
 
@@ -115,10 +117,8 @@ def _curves(
     The draws depend on the fold and the replicate alone, so runs that differ in ε are compared alike.
     """
     encoded, dataset = explainer.encodings[explained.model], explainer.dataset
-    rows, generator = (
-        explainer.test_rows(explained.model),
-        explainer.generator(_TIMED_AS, explained.replicate),
-    )
+    rows = explainer.test_rows(explained.model)
+    generator = explainer.generator(_TIMED_AS, explained.replicate)
     owners = explainer.clients[places]
     pools = [
         np.flatnonzero(explainer.clients == owner) if explained.is_local else explainer.background
@@ -127,12 +127,22 @@ def _curves(
     for_curves = _DRAWS[dataset.kind][0]
     drawn = np.stack([generator.choice(pool, sum(_DRAWS[dataset.kind])) for pool in pools])
     used, draws = np.unique(drawn, return_inverse=True)
-    x, background = np.asarray(rows.x[places]), np.asarray(rows.x[used])
+    feature_of_input = _feature_of_input(encoded)
+    by_cell = feature_of_input is None
+    if feature_of_input is None:  # Each cell then stands as its row's position, until it is encoded.
+        feature_of_input = np.arange(len(dataset.features))
+        x, background = (
+            np.tile(explainer.positions[part, None], len(dataset.features)) for part in (places, used)
+        )
+    else:
+        x, background = np.asarray(rows.x[places]), np.asarray(rows.x[used])
     targets = encoded.task.explained_index(rows.y[places])
     models = owners if explained.scenario == PERSONAL_LOCAL else np.zeros_like(owners)
 
     def predict(inputs: np.ndarray, sources: np.ndarray) -> np.ndarray:
         outputs = np.empty(len(inputs))
+        if by_cell:
+            inputs = _encoded_cells(encoded, x[sources, 0], inputs)
         for number in np.unique(models[sources]):
             part = models[sources] == number if explained.scenario == PERSONAL_LOCAL else slice(None)
             by_output = encoded.task.explained(encoded.model.outputs(explained.weights[number], inputs[part]))
@@ -141,29 +151,37 @@ def _curves(
 
     blocks = occlusion_blocks(len(dataset.features), dataset.image_shape)
     replacements, occluders = np.hsplit(draws.reshape(drawn.shape), [for_curves])
-    deleter = Deleter(predict, x, background, replacements, occluders, _feature_of_input(encoded), blocks)
+    deleter = Deleter(predict, x, background, replacements, occluders, feature_of_input, blocks)
     with np.errstate(invalid="ignore", over="ignore"):  # Noise may have destroyed the model.
         return deleter.curves(values, generator)
 
 
-def _feature_of_input(encoded: EncodedFold) -> np.ndarray:
-    """Number each model input by the feature that it belongs to, in a row's shape. A site's has none: -1."""
-    encoder, features = encoded.encoder, len(encoded.design.dataset.features)
-    if encoded.design.dataset.kind == "table":
-        [inputs] = encoder.input_shape
-        units = (np.eye(min(256, inputs - first), inputs, first) for first in range(0, inputs, 256))
-        return (
-            np.concatenate([encoder.to_columns(unit) @ np.arange(1, features + 1) for unit in units]).astype(
-                int
-            )
-            - 1
-        )
-    numbers = np.arange(features)
-    return (
-        encoder.from_columns(numbers)
-        if hasattr(encoder, "from_columns")
-        else numbers.reshape(encoder.input_shape)
-    )
+def _feature_of_input(encoded: EncodedFold) -> np.ndarray | None:
+    """Number each model input by its feature, in a row's shape. A site's has none, and gets -1.
+
+    None if an input is computed from several features, as a formula's `I(weight / height)` is.
+    """
+    encoder, numbers = encoded.encoder, np.arange(len(encoded.design.dataset.features))
+    if isinstance(encoder, Unscaled):
+        return encoder.from_columns(numbers)
+    if encoded.design.dataset.kind != "table":
+        return numbers.reshape(encoder.input_shape)
+    [inputs], parts = encoder.input_shape, []
+    for first in range(0, inputs, _INPUTS_AT_ONCE):
+        belongs = encoder.to_columns(np.eye(min(_INPUTS_AT_ONCE, inputs - first), inputs, first)) > 0
+        if belongs.sum(axis=1).max() > 1:
+            return None
+        parts.append(np.where(belongs.any(axis=1), belongs.argmax(axis=1), -1))
+    return np.concatenate(parts)
+
+
+def _encoded_cells(encoded: EncodedFold, positions: np.ndarray, cells_from: np.ndarray) -> np.ndarray:
+    """Encode the table's rows at `positions`, with each feature's cell from the row in `cells_from`."""
+    dataset = encoded.design.dataset
+    rows = dataset.take(positions).reset_index(drop=True)
+    for name, sources in zip(dataset.features, cells_from.T, strict=True):
+        rows[name] = dataset.rows[name].array.take(sources)
+    return encoded.encoder.encode(rows)
 
 
 def _randomisation(
