@@ -37,7 +37,7 @@ def train_final(
     """Train the federated model on all rows. Where the folds stopped early, it takes their median rounds."""
     if issubclass(family_class(design.experiment.model), Glm) and not design.plan.enabled:
         encoded = scale_exactly(design, fold, clients.merged())
-        fit = partial(fit_exactly, encoded, _summing_clients(design, fold, clients))
+        fit = partial(fit_exactly, encoded, summing_clients(design, fold, clients))
         fitted = workspace.jobs.once("coefficients-MF", fit)
         workspace.consortium.announce(encoded)
         return encoded, Training(Rounds(fitted.fit.weights), np.zeros(0), "newton", glm=fitted)
@@ -50,7 +50,7 @@ def train_final(
     return encoded, training
 
 
-def _summing_clients(design: Design, fold: Fold, clients: Clients) -> Clients:
+def summing_clients(design: Design, fold: Fold, clients: Clients) -> Clients:
     """Choose who answers a GLM's exact sums. In a simulation one client with all rows does so faster.
 
     Under masks the clients themselves do, unless they would split a site, whose rows are imputed together.

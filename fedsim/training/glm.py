@@ -19,6 +19,7 @@ from fedsim.federation.loop import Traffic
 from fedsim.models.glm import imputation, inference
 from fedsim.models.glm.coefficients import Specification
 from fedsim.models.glm.family import DEFAULT_L2, Glm
+from fedsim.models.glm.imputation import Imputation
 from fedsim.models.glm.inference import Fit, Totals
 from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.private.estimator import PrivateFit, whiten
@@ -45,6 +46,8 @@ class FittedGlm:
     of_sites: list[int] = field(default_factory=list)
     counts: np.ndarray | None = None
     rows: list[float] = field(default_factory=list)
+    imputation: Imputation | None = None
+    """The last of them, for the checks that take one."""
 
 
 def glm_model(encoded: EncodedFold) -> GlmModel:
@@ -109,15 +112,16 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
     summing = partial(clients.sum, encoding=encoded)
     specification = Specification.of(federated_totals(summing), model, dataset.features)
     counts = summing(TermCounts()).total if model.table else None
-    imputed = [federated_totals(summing)]
+    drawn: list[Imputation | None] = [None]
     if model.table and counts is not None and model.table.missing == "impute" and model.table.blocks:
         rows, incomplete = counts[0, 0, -2:]
         count = imputation.how_many(incomplete / rows, round(rows), model.zeros[SLOPES].size)
         draws = generator(encoded.design.experiment.seed, "imputation models")
-        drawn = imputation.imputations(
+        imputations = imputation.imputations(
             model.table, model.task, lambda current: summing(ImputationSums(current)).total, count, draws
         )
-        imputed = [federated_totals(summing, one) for one in drawn]
+        drawn = list(imputations)
+    imputed = [federated_totals(summing, one) for one in drawn]
 
     def fitted(l2: float) -> Fit:
         with bar("The final model", len(imputed)) as advance:
@@ -128,7 +132,9 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
     if glm.l2 is None and specification.wholly_separated(fit):
         fit = fitted(l2 := DEFAULT_L2)
     fit = inference.shrunken(fit, imputed[-1])
-    return FittedGlm(fit, dict(specification.collinear), l2, list(specification.of_sites), counts)
+    return FittedGlm(
+        fit, dict(specification.collinear), l2, list(specification.of_sites), counts, imputation=drawn[-1]
+    )
 
 
 def _counted(imputed: Iterable[Totals], advance: Callable[[int], None]) -> Iterable[Totals]:

@@ -13,7 +13,9 @@ from fedsim.sites.site.policy import TEMPLATE
 QUICK = ("explain=none", "alone=false", "folds=1", "rounds=1")
 
 
-@pytest.mark.parametrize("words", ["model=logistic split=site", "model=glm privacy.trust=secagg"])
+@pytest.mark.parametrize(
+    "words", ["model=logistic split=site", "model=glm model.missing=complete privacy.trust=secagg"]
+)
 def test_sites_give_the_tables_of_their_pooled_rows(consortium, keys, words):
     sites, settings = consortium(), [*keys("months"), *QUICK, *words.split(), "dataset.horizon=30"]
     settings.append("dataset.subgroups=[pain]")
@@ -22,7 +24,12 @@ def test_sites_give_the_tables_of_their_pooled_rows(consortium, keys, words):
     table = ["dataset=table", f"dataset.path={file}", "dataset.client_column=site", "report=false"]
     pooled = fedsim.run(fedsim.compose([*table, *settings, f"output={sites.root / 'pooled'}"]))
     real = sites.run(*settings)
-    for name in ("table_one", "table_one_by_outcome", "kaplan_meier"):
+    for name in (
+        "table_one",
+        "table_one_by_outcome",
+        "kaplan_meier",
+        *["proportional_hazards"] * ("glm" in words),
+    ):
         pd.testing.assert_frame_equal(real.table(name), pooled.table(name), rtol=1e-6)
     mean = real.table("table_one").query("variable == 'age' and statistic == 'mean'").value.iloc[0]
     assert mean == pytest.approx(rows.age.mean())

@@ -10,7 +10,7 @@ from lifelines import AalenJohansenFitter, CoxPHFitter
 from statsmodels.api import families
 from torch import nn
 
-from fedsim import FedsimError, Privacy, Table
+from fedsim import FedsimError, Plugin, Privacy, Table
 from fedsim.report.findings.questions import answers, as_json
 from fedsim.report.runs.scores import scoreboard
 from fedsim.study.run import prepare
@@ -47,19 +47,22 @@ COMPETING = drawn(2000, 0, 0.7, (5, 5), rival=2.0)
 
 
 @pytest.mark.parametrize(
-    ("file", "time", "event", "positive", "columns"),
+    ("file", "time", "event", "positive", "site", "columns"),
     [
-        ("trials/ncctg_lung.csv", "time", "status", 2, ["age", "sex", "ph.ecog"]),
-        ("stroke/survival.csv", "TD", "DIED", 1, ["AGE", "RSBP", "RDELAY"]),
+        ("trials/ncctg_lung.csv", "time", "status", 2, "inst", ["age", "sex", "ph.ecog"]),
+        ("stroke/survival.csv", "TD", "DIED", 1, "COUNTRY", ["AGE", "RSBP", "RDELAY"]),
     ],
 )
 def test_hazard_ratios_lie_within_a_quarter_of_a_standard_error_of_coxs(
-    study, real_data, file, time, event, positive, columns
+    study, real_data, file, time, event, positive, site, columns
 ):
-    frame = pd.read_csv(real_data / file, usecols=[time, event, *columns]).dropna()
-    run = study(dataset=Table(frame, time, event=event, positive=positive), model="glm", **PLAIN)
-    cox = CoxPHFitter().fit(frame.assign(**{event: frame[event] == positive}), time, event)
-    assert ((log_ratios(run)[cox.params_.index] - cox.params_).abs() < cox.standard_errors_ / 4).all()
+    frame = pd.read_csv(real_data / file, usecols=[time, event, site, *columns]).dropna(subset=[time, site])
+    frame = frame[(frame[event] == positive).groupby(frame[site]).transform("any")]  # Or Cox's fit fails.
+    table = Table(frame, time, event=event, positive=positive, client_column=site)
+    run = study(dataset=table, model=Plugin("glm", missing="complete"), folds=0, table_one=False, **PLAIN)
+    rows = pd.get_dummies(frame.dropna(), columns=[site], drop_first=True, dtype=float)
+    cox = CoxPHFitter().fit(rows.assign(**{event: rows[event] == positive}), time, event)
+    assert ((log_ratios(run) - cox.params_) / cox.standard_errors_)[columns].abs().lt(0.25).all()
 
 
 def test_yearly_visits_get_the_hazard_ratio_of_grouped_times(study):
@@ -90,8 +93,11 @@ def test_the_kernels_train_the_baseline_as_autograd_does(study):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"model": "near_linear"}, {"model": "trees"}, {"privacy": Privacy(epsilon=8, trust="central")}],
-    ids=["network", "trees", "private"],
+    [
+        *({"model": name} for name in ("glm", "near_linear", "trees")),
+        {"privacy": Privacy(epsilon=8, trust="central")},
+    ],
+    ids=["glm", "network", "trees", "private"],
 )
 def test_risks_beside_a_competing_event_are_cumulative_incidences(study, settings):
     table = relapse(COMPETING, competing=["died"], horizon=1, bounds={"years": [0, 4]})

@@ -173,6 +173,8 @@ def described_variables(encoded: EncodedFold, categories: Categories) -> list[De
     dataset, task = encoded.design.dataset, encoded.task
     assert isinstance(dataset.preparation, TablePreparation)
     parts = {part.column.name: part for part in getattr(encoded.encoder, "parts", ())}
+    if encoded.private and not encoded.design.experiment.rounds:
+        parts = {}  # A stored model's scales need not be those of these rows.
     described = _outcome_variables(encoded.design.dataset, task)
     for column in dataset.preparation.columns:
         name, part = column.name, parts.get(column.name)

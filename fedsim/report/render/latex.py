@@ -23,6 +23,7 @@ _ESCAPES = {
     "ε": r"$\varepsilon$",
     "δ": r"$\delta$",
     "σ": r"$\sigma$",
+    "χ": r"$\chi$",
     "α": r"$\alpha$",
     "ℓ": r"$\ell$",
     "∞": r"$\infty$",

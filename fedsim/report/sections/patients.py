@@ -28,7 +28,7 @@ _HIDDEN = (
 )
 _NOISED = (
     "All figures have noise, within ε, and the brackets are 95% intervals for the exact ones. A dash stands "
-    "where the noise is too large for a figure."
+    "where the noise is too large for a figure, or where a number needs dataset.bounds."
 )
 
 
