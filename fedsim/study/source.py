@@ -50,6 +50,8 @@ def _outline(node: object) -> object:
         return node
     if isinstance(node, ast.Constant):
         return repr(node.value)
+    if isinstance(node, ast.JoinedStr):  # Python 3.12.1 puts an empty text after a nested field.
+        node = ast.JoinedStr([part for part in node.values if getattr(part, "value", None) != ""])
     if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
         raised = getattr(node.exc.func, "id", "")
         if raised.endswith("Error"):
