@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import IO
 
 from fedsim.data import limits
@@ -15,25 +15,34 @@ from fedsim.runtime.progress import bar
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _WESTERN = "windows-1252"
+_CONTROL_BYTE = re.compile(rb"[\0-\x08\x0b\x0c\x0e-\x1f]")  # as in UTF-16, or in a file that is no text
 _UNLIKE_WESTERN = re.compile(r"[^\0-\x7f\xa0–—…]{3}|[ÂÃ][\x80-\xbf]|[a-z][³¹¿][a-z]")
 _DELIMITERS = [",", ";", "\t", "|"]
 _DIALECT_CHARACTERS, _DIALECT_LINES = 65_536, 200
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(?:\r\n|\r|\n)', re.IGNORECASE)
 
 
-def _decode(content: bytes, name: str, options: FileOptions) -> tuple[str, str]:
-    """Decode a file's bytes, and return the text and the name of its encoding."""
+def _detect_encoding(content: bytes, candidates: tuple[str, ...]) -> str | None:
+    """Name the encoding of a file's bytes, or return None if no candidate fits."""
+    # Most files are plain UTF-8, and need not wait for chardet to load 26 MB of language models.
+    if not _CONTROL_BYTE.search(content):
+        with suppress(UnicodeError):
+            return "utf-8-sig" if content.decode().startswith("\ufeff") else "utf-8"
     import chardet
 
+    detected = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=candidates, no_match_encoding=None
+    )
+    return "utf-8" if detected["encoding"] == "ascii" else detected["encoding"]
+
+
+def _decode(content: bytes, name: str, options: FileOptions) -> tuple[str, str]:
+    """Decode a file's bytes, and return the text and the name of its encoding."""
     encoding = options.encoding
     # Rows to predict may be in Unicode, though the training file was not.
     if encoding is None or options.known_header is not None:
         # Given more code pages to choose from, chardet takes many short Western tables for something else.
-        candidates = _UNICODE if encoding else (*_UNICODE, _WESTERN)
-        detected = chardet.detect(
-            content, max_bytes=len(content) + 1, include_encodings=candidates, no_match_encoding=None
-        )
-        encoding = "utf-8" if detected["encoding"] == "ascii" else detected["encoding"] or encoding
+        encoding = _detect_encoding(content, _UNICODE if encoding else (*_UNICODE, _WESTERN)) or encoding
     if encoding is None:
         raise DataError(
             f"{name} is not UTF-8, UTF-16 or Windows-1252 text. Name its encoding with dataset.encoding. "

@@ -198,12 +198,17 @@ def _best_splits(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find each node's best split (input, cut, missing left), its gain or 0, and its children's totals.
 
-    Of equal splits the first wins.
+    Of equal splits the first wins. It works on single numbers: numba takes seconds and tens of megabytes to
+    compile an operation on whole arrays.
     """
     gains = np.zeros(len(histograms))
     splits, children = np.full((len(histograms), 3), -1), np.zeros((len(histograms), 2, 3))
     for node, histogram in enumerate(histograms):
-        gradient, curvature, count = histogram[: first_slots[1]].sum(axis=0)
+        gradient = curvature = count = 0.0
+        for slot in range(first_slots[1]):
+            gradient += histogram[slot, GRADIENT]
+            curvature += histogram[slot, CURVATURE]
+            count += histogram[slot, COUNT]
         unsplit = gradient**2 / max(curvature + l2, _LEAST_CURVATURE)
         for column, flag in enumerate(flags):
             first, end = first_slots[column], first_slots[column + 1] - (flag >= 0)
@@ -225,5 +230,6 @@ def _best_splits(
                         side = missing_left if has_missing else int(2 * n > count)
                         splits[node, 0], splits[node, 1], splits[node, 2] = column, slot - first, side
                         children[node, 0, 0], children[node, 0, 1], children[node, 0, 2] = g, h, n
-        children[node, 1] = np.array([gradient, curvature, count]) - children[node, 0]
+        for part, whole in enumerate((gradient, curvature, count)):
+            children[node, 1, part] = whole - children[node, 0, part]
     return splits, gains, children

@@ -116,11 +116,7 @@ class RealSites(Consortium):
     def train_folds(
         self, design: Design, engine: Engine, train: Callable[[Encodings], Trained]
     ) -> Iterator[tuple[Fold, Clients, Encodings, Trained]]:
-        """Prepare all folds in step, and train small ones in step too, so that they share their round trips.
-
-        A site's masks depend on the encodings and models that it has been given to keep. With one stage after
-        the other, every site has the same ones at each sum, also when the hub resumes.
-        """
+        """Prepare all folds in step, and train small ones in step too, so that they share round trips."""
         folds = design.folds
         clients = [self.clients(design, fold, engine) for fold in folds]
         encodings = map_batched(lambda fold: prepare_fold(design, fold, clients[fold.index]), folds)
