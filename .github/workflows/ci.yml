@@ -22,6 +22,26 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
+          cache-dependency-path: requirements.lock
       - run: .ci/run
         env:
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch without CUDA's gigabytes
+          FEDSIM_TORCH_INDEX: https://download.pytorch.org/whl/cpu # torch without CUDA's gigabytes
+
+  # fedsim has not been run on these systems, so a failure here blocks no change.
+  other-systems:
+    runs-on: ${{ matrix.system }}
+    continue-on-error: true
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [windows-latest, macos-latest]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12" # Ray has no build for Windows on 3.13
+          cache: pip
+          cache-dependency-path: requirements.lock
+      - run: python start.py
+      - run: python start.py test -ra

@@ -92,8 +92,7 @@ def read_package(stream: IO[bytes], file: Path, suffix: str, encoding: str | Non
 
     name, file_format = file.name, {".zsav": "sav", ".xpt": "xport"}.get(suffix, suffix[1:])
     catalog = _catalog_of(file) if suffix == ".sas7bdat" else None
-    # pyreadstat 1.2.0 lacks the second.
-    errors = pyreadstat.ReadstatError, getattr(pyreadstat, "PyreadstatError", ValueError)
+    errors = pyreadstat.ReadstatError, pyreadstat.PyreadstatError
     read = getattr(pyreadstat, f"read_{file_format}")
     options = {"encoding": encoding} if encoding and suffix != ".por" else {}
     try:
