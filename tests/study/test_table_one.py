@@ -32,6 +32,7 @@ def drawn(rows=900, seed=0):
             "weight": np.where(draws.random(rows) < 0.2, np.nan, draws.normal(80, 12, rows).round(1)),
             "smoker": draws.choice(["Y", "N"], rows, p=[0.3, 0.7]),
             "arm": arm,
+            "sex": 1 + np.arange(rows) % 2,
             "days": np.ceil(ends.min(axis=0)),
             "status": np.array(["relapse", "died", "alive"])[ends.argmin(axis=0)],
         }
@@ -69,6 +70,7 @@ def test_every_column_equals_pandas_in_the_users_units_and_spellings(study):
             ("weight", "", "missing"): rows.weight.isna().sum(),
             ("days", "", "mean"): rows.days.mean(),
             ("smoker", "Y", "count"): (rows.smoker == "Y").sum(),
+            ("sex", "2", "count"): (rows.sex == 2).sum(),
             ("arm", "Drug", "percent"): 100 * (rows.arm == "Drug").mean(),
         }
         assert figures(run, **where)[list(expected)].tolist() == pytest.approx(list(expected.values()))

@@ -29,6 +29,8 @@ OTHER, GAP = "(other)", ""
 MOST_LEVELS, MOST_OUTCOMES = 20, 10
 _YES_OR_NO = {"0": "no", "1": "yes"}
 _SDS_TO_BOUND = 4
+_MOST_CODES = 3
+"""A number with so few values is described by them. Its mean and SD would give their counts away."""
 
 
 @storable
@@ -75,13 +77,13 @@ def require_variables(variables: Sequence[Variable]) -> None:
 def _categories(local: LocalData, name: str) -> tuple[np.ndarray, Sequence[str]]:
     """Give codes and keys, so that row i has the category `keys[codes[i]]`."""
     assert local.table is not None
-    columns = {column.name: column for column in local.table.columns if column.kind in ("category", "yes/no")}
+    columns = {column.name: column for column in local.table.columns}
     if name not in columns:
         return outcome_codes(local), [str(code) for code in range(len(outcome_names(local.task)) or 1)]
     if columns[name].kind == "category":
         return columns[name].categories(local.frame[name])  # type: ignore[return-value]
-    numbers = columns[name].numbers(local.frame[name])
-    return np.select([numbers == 0, numbers == 1], [0, 1], 2), [*_YES_OR_NO, GAP]
+    values, codes = np.unique(columns[name].numbers(local.frame[name]) + 0.0, return_inverse=True)
+    return codes, [GAP if math.isnan(value) else f"{value:.12g}" for value in values]
 
 
 def outcome_names(task: Task | None) -> tuple[str, ...]:
@@ -112,14 +114,19 @@ def patients_of(local: LocalData) -> np.ndarray:
 @listed_query
 @dataclass(frozen=True)
 class CommonCategories(Query):
-    """Give, by column and key, the patients and the spelling of each category that enough patients have."""
+    """Give, by column and key, the patients and the spelling of each category that enough patients have.
+
+    A number is among the columns only if it has very few values.
+    """
 
     name, when, over = "categories", When.ANALYSING, Over.ALL
 
     def run(self, local: LocalData, draws: np.random.Generator) -> dict[str, dict[str, list[Any]]]:
         assert local.table is not None
         answer = {}
-        for name in (column.name for column in local.table.columns if column.kind in ("category", "yes/no")):
+        for name, kind in ((column.name, column.kind) for column in local.table.columns):
+            if kind == "date" or (kind == "number" and local.frame[name].nunique() > _MOST_CODES):
+                continue
             codes, keys = _categories(local, name)
             patients = pd.Series(patients_of(local)).groupby(np.array(keys, object)[codes]).nunique()
             spellings = local.spellings.get(name, {})
@@ -136,7 +143,7 @@ class CommonCategories(Query):
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:
-        return "for Table 1, the names and counts of the categories that enough rows have"
+        return "for Table 1, the counts of common categories, also of numbers with up to three values"
 
 
 Categories = Mapping[str, Mapping[str, str]]
@@ -146,7 +153,7 @@ Categories = Mapping[str, Mapping[str, str]]
 def common_categories(answers: Sequence[Mapping[str, Mapping[str, Sequence[Any]]]]) -> Categories:
     """Choose each column's commonest categories from the clients' `CommonCategories`."""
     chosen = {}
-    for name in answers[0]:
+    for name in (name for name in answers[0] if all(name in answer for answer in answers)):
         patients, spellings = Counter[str](), dict[str, str]()
         for answer in answers:
             for key, (count, spelling) in answer[name].items():
@@ -180,10 +187,11 @@ def described_variables(encoded: EncodedFold, categories: Categories) -> list[De
         name, part = column.name, parts.get(column.name)
         declared = dataset.preparation.public.get(name)
         spellings = {**dataset.spellings.get(name, {}), **categories.get(name, {})}
+        has_codes = column.kind == "number" and 2 <= len(categories.get(name, ())) <= _MOST_CODES
         if column.kind == "yes/no":
             labels = spellings if spellings.keys() == _YES_OR_NO.keys() else _YES_OR_NO
             described.append(Described(Variable(name, [*_YES_OR_NO, GAP]), [labels["0"], labels["1"], GAP]))
-        elif column.kind == "category":
+        elif column.kind == "category" or (has_codes and not encoded.private):
             listed = declared.levels if encoded.private and isinstance(declared, OneHot) else None
             keys = sorted({*(listed or categories.get(name, ()))} - {GAP, OTHER}, key=_in_natural_order)
             names = [spellings.get(key, key) for key in keys]
