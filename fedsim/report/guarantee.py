@@ -75,7 +75,7 @@ def guarantee(noisy: Sequence[Group]) -> str:
     elif not any(group.folds for group in noisy):
         sentences.append("The guarantee covers the federated model, and no exact figure beside it.")
     else:
-        sentences.append("The guarantee covers one federated model, not the scores and explanations.")
+        sentences.append("The guarantee covers one federated model, not the exact scores and explanations.")
     if max(spent) > _WEAK_ABOVE:
         sentences.append(f"Above ε = {_WEAK_ABOVE} it promises little.")
     return " ".join(sentences)

@@ -60,7 +60,7 @@ def between_sites(estimates: ArrayLike, errors: ArrayLike) -> Spread | None:
     )
 
 
-def shrunken(estimates: ArrayLike, errors: ArrayLike, trend: ArrayLike | None = None) -> list[Estimate]:
+def shrunken(estimates: ArrayLike, errors: ArrayLike, trend: np.ndarray | None = None) -> list[Estimate]:
     """Draw each site's estimate towards the others', the more the less precise it is. It needs three sites.
 
     These are the posterior means of a normal hierarchical model with flat priors, so the intervals allow for
@@ -69,7 +69,7 @@ def shrunken(estimates: ArrayLike, errors: ArrayLike, trend: ArrayLike | None = 
     values, variances = np.asarray(estimates, float), np.asarray(errors, float) ** 2
     x = np.ones((len(values), 1))
     if trend is not None and np.ptp(trend) > 0:
-        x = np.column_stack([x, np.asarray(trend) - np.mean(trend)])
+        x = np.column_stack([x, trend - trend.mean()])
     # Arrays are (values of τ, sites). The grid is densest near 0.
     taus = 5 * max(values.std(), np.sqrt(np.median(variances))) * _GRID[:, None] ** 2
     weights = 1 / (variances + taus**2)

@@ -116,6 +116,14 @@ def test_the_bins_find_the_predictions_wherever_they_lie(shift, spread):
     assert auroc == pytest.approx(exact("risk", *rows)[known.AUROC], abs=0.012)
 
 
+def test_predictions_that_are_truly_equal_gain_nothing_for_their_ties():
+    source = np.random.default_rng(0)
+    outputs = source.choice([-2.5, -1.0], (10_000, 1))
+    rows = outputs, (source.random(10_000) < expit(outputs[:, 0])).astype(int)
+    auroc = privately("risk", [rows], 2.0, source).overall[known.AUROC].value
+    assert auroc == pytest.approx(exact("risk", *rows)[known.AUROC], abs=0.01)
+
+
 @pytest.mark.parametrize("name", ["risk", "class", "value", "survival"])
 def test_intervals_hold_the_truth_where_noise_outweighs_chance(name):
     source, held = np.random.default_rng(1), []

@@ -110,9 +110,10 @@ def _has_slope_within_sites(scored: Scored, model: ModelId = FEDERATED) -> bool:
 def _levels_off(scored: Scored) -> dict[str, Calibration]:
     """Find the real sites at which the level of the predictions is clearly off. Overall those can cancel."""
     by_site = scored.by_real_site if scored.has_sites else {}
-    judged = {
-        name: calibration_of(scores, scored.settings * len(by_site)) for name, scores in by_site.items()
-    }
+    tests = scored.settings * max(
+        1, sum(scores[MEAN_RISK].events >= FEWEST_EVENTS or BIAS in scores for scores in by_site.values())
+    )
+    judged = {name: calibration_of(scores, tests) for name, scores in by_site.items()}
     return {
         name: at_site._replace(on_slope=Answer.UNDECIDED)
         for name, at_site in judged.items()

@@ -24,6 +24,7 @@ from fedsim.types import FEDERATED, LOCAL_ONLY
 ALL = "(all)"
 """The subject of the verdict on all clients together."""
 _FEWEST_TO_SHRINK, _FEWEST_FOR_TREND = 4, 6
+_EVENTS_FOR_ERROR = 30
 _MOST_SPELT_OUT = 3
 
 
@@ -85,8 +86,9 @@ class Gains:
         errors, events = (highs - lows) / (2 * Z95), np.array([site.informative for site in sites])
         if len(sites) < _FEWEST_TO_SHRINK or not (errors > 0).any():
             return {}
-        # A few events say little of their own error, so none is below what the others' give for so many.
-        errors = np.fmax(errors, np.median((errors * np.sqrt(events))[errors > 0]) / np.sqrt(events))
+        # A few events say little of their own error, which is then at least what is usual for so many.
+        usual = np.median((errors * np.sqrt(events))[errors > 0]) / np.sqrt(events)
+        errors = np.where((events >= _EVENTS_FOR_ERROR) & (errors > 0), errors, np.fmax(errors, usual))
         sizes = np.log([site.rows for site in sites]) if len(sites) >= _FEWEST_FOR_TREND else None
         return dict(zip((site.name for site in sites), shrunken(means, errors, sizes), strict=True))
 

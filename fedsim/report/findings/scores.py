@@ -76,10 +76,10 @@ def _against_guessing(scored: Scored, scores: Scores) -> tuple[Answer, str]:
     if gain.high < little:
         return Answer.NO, f"The {model} gains little or nothing over guessing: {evidence}"
     if gap.seeds:
-        scores = listed([level(metric, value) for value in score.by_seed], 5)
+        by_seed = listed([level(metric, value) for value in score.by_seed], 5)
         return Answer.UNDECIDED, (
             f"{gap.seeds} seeds are too few to tell whether the {model} beats guessing: their "
-            f"{metric.label} is {scores}, {guessing}. More seeds would settle it."
+            f"{metric.label} is {by_seed}, {guessing}. More seeds would settle it."
         )
     strict = ""
     if gap.estimate.times(metric.sign).low > 0:

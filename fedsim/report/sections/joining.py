@@ -313,8 +313,8 @@ def draw_named(canvas: Canvas, gains: Gains) -> None:
     if shrunken := {
         at + 0.35: gains.shrunken[site.name] for at, site in enumerate(sites) if site.name in gains.shrunken
     }:
-        look = {"color": style.GREEN, "marker": "|", "linestyle": "", "label": "shrunken gain"}
-        style.with_bars(layout[1], list(shrunken), list(shrunken.values()), across=True, **look)
+        marks = {"color": style.BLUE, "marker": "|", "linestyle": "", "label": "shrunken gain"}
+        style.with_bars(layout[1], list(shrunken), list(shrunken.values()), across=True, **marks)
     if gains.together:
         layout[1].axvspan(
             *gains.together.estimate[1:], color=style.SKY, alpha=0.3, linewidth=0, label="all clients"

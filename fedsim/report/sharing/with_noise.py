@@ -193,10 +193,10 @@ def _add_estimates(contents: Contents, run: Run, classes: set[int]) -> None:
                 "category's name is public only if dataset.bounds lists it."
             )
     if len(run.summary.get("private_scores", ())) == 1:  # Each further fold spends ε again.
-        for name, columns in _PRIVATE_TABLES.items():
+        for name, allowed in _PRIVATE_TABLES.items():
             if (released := run.table(name)) is not None:
                 whole_numbers = {"client": "Int64"} if "client" in released else {}
-                contents.tables[f"{name}.csv"] = only_columns(released, columns.split()).astype(whole_numbers)
+                contents.tables[f"{name}.csv"] = only_columns(released, allowed.split()).astype(whole_numbers)
     explain = run.summary["settings"]["explain"]
     if explain and explain["private_importance"] and (stored := run.table("importance")) is not None:
         noised = stored[(stored["source"] == "private") & (stored["fold"] == 0)]

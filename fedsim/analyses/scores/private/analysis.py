@@ -11,6 +11,7 @@ from fedsim.analyses.scores.private import queries
 from fedsim.analyses.scores.private.bins import locate, tally_for, with_bins
 from fedsim.analyses.scores.private.estimates import NoisedSums
 from fedsim.analyses.scores.private.released import FoldSums, PrivateScores
+from fedsim.analyses.scores.score import Scores
 from fedsim.clients.centring import counted_rows
 from fedsim.clients.protocol import Clients
 from fedsim.clients.query import Scope
@@ -89,10 +90,12 @@ class ScoresWithinEpsilon(Analysis):
 
 def _scores_table(scores: PrivateScores) -> pd.DataFrame:
     """Tabulate the scores of all clients together, and of each that has any."""
-    by_client = {client: scores.part("", client).scores.get(FEDERATED, {}) for client in scores.clients}
+    by_client: dict[int | None, Scores] = {None: scores.overall}
+    for client in scores.clients:
+        by_client[client] = scores.part("", client).scores.get(FEDERATED, Scores())
     lines = [
         (client, metric.name, *score.estimate(), score.units)
-        for client, own in {None: scores.overall, **by_client}.items()
+        for client, own in by_client.items()
         for metric, score in own.items()
         if metric not in guessing_metrics()
     ]

@@ -80,14 +80,16 @@ class Pairs(NamedTuple):
         ordered = (events * (others.cumsum(axis=1) - others / 2)).sum(axis=1)
         return cls(ordered, (events * others).sum(axis=1), events.sum(axis=1) * others.sum(axis=1))
 
-    def concordance(self, draws: np.random.Generator) -> np.ndarray:
+    def concordance(self, bins: int, draws: np.random.Generator) -> np.ndarray:
         """Estimate the share of pairs in order, with those that the bins tie.
 
         Rows in one bin lie closer than others, by about 1.5 times the share of ties, and are taken to be
-        ordered that much less well. The more ties there are, the more the replicates doubt that.
+        ordered that much less well. More ties than even bins give may be equal predictions, and gain
+        nothing. The more ties there are, the more the replicates doubt all that.
         """
         ties, share = float(np.clip(self.tied[0] / self.compared[0], 0, 1)), self.ordered / self.compared
-        gain = ties * min(1.5 * ties, 1) / max(1 - ties, 0.25)
+        of_binning = min(ties, 1.5 / bins, 0.5)
+        gain = 1.5 * of_binning**2 / (1 - of_binning)
         return np.asarray(share + gain * (share - 0.5) + ties**2 / 4 * _normal(draws, 1)[:, 0])
 
 
@@ -210,7 +212,7 @@ def _of_risks(
         known.MACRO_F1.guessing: np.full(len(total), 0.5),
         known.LOSS: -(events * np.log(risks) + others * np.log1p(-risks)).sum(axis=1) / total,
         known.LOSS.guessing: entr(shares).sum(axis=1),
-        known.AUROC: binned.pairs.concordance(draws),
+        known.AUROC: binned.pairs.concordance(tally.bins, draws),
         known.AUROC.guessing: np.full(len(total), 0.5),
         known.BRIER: (events * (1 - risks) ** 2 + others * risks**2).sum(axis=1) / total,
         known.BRIER.guessing: shares.prod(axis=1),
@@ -259,7 +261,7 @@ def _of_survival(tally: SurvivalTally, law: Law, sums: NoisedSums, draws: np.ran
     predicted = _mean_predictions(tally, law, sums, rows[0], rows_noise, draws)
     binned = Binned(sums.records, rows, predicted, observed, rows_noise, round(events), pairs=Pairs(*pairs))
     if _stands_out(events, noise_sd * math.sqrt(tally.bins * tally.intervals)):
-        binned.scores[known.C_INDEX] = Pairs(*pairs).concordance(draws)
+        binned.scores[known.C_INDEX] = Pairs(*pairs).concordance(tally.bins, draws)
         binned.scores[known.C_INDEX.guessing] = np.full(len(rows), 0.5)
         if _stands_out(at_risk[0].sum(), noise_sd * math.sqrt(tally.bins)):
             binned.scores |= _calibration(binned)

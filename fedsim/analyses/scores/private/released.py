@@ -191,10 +191,10 @@ class PrivateScores:
         within = mean_over_sites([scores for scores in by_site if scores])
         ranking = C_INDEX if self.task == "survival" else AUROC
         if ranking in self.overall and (replicates := dict(self._ranked_within_sites())):
-            sizes = {"units": self.overall[ranking].units, "events": self.overall[ranking].events}
             guesses = {key: np.full(len(values), 0.5) for key, values in replicates.items()}
-            within[ranking] = BootstrapScore(replicates, metric=ranking, **sizes)
-            within[ranking.guessing] = BootstrapScore(guesses, metric=ranking.guessing, **sizes)
+            units, events = self.overall[ranking].units, self.overall[ranking].events
+            for metric, values in {ranking: replicates, ranking.guessing: guesses}.items():
+                within[metric] = BootstrapScore(values, metric=metric, units=units, events=events)
         if isinstance(slope := within.get(SLOPE), BootstrapScore):
             within[SLOPE] = replace(slope, replicates=dict(self._slopes_within_sites()))
         return within
@@ -216,7 +216,9 @@ class PrivateScores:
             ]
             pairs = Pairs(*np.sum(weighted, axis=0))
             if pairs.compared[0] > CLEAR_SDS * pairs.compared.std():
-                values = pairs.concordance(generator(0, "private scores within sites", fold.fold))
+                values = pairs.concordance(
+                    fold.tally.bins, generator(0, "private scores within sites", fold.fold)
+                )
                 yield (0, fold.fold), _in_range(AUROC, values)
 
     @property

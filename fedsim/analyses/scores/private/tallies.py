@@ -278,7 +278,7 @@ def tally_to_json(tally: Tally) -> dict[str, Any]:
 
 def tally_from_json(stored: Mapping[str, Any]) -> Tally:
     fields = {name: np.array(value) if isinstance(value, list) else value for name, value in stored.items()}
-    tally: Tally = _TALLIES[fields.pop("kind")](**fields)
+    tally: Tally = _TALLIES[str(fields.pop("kind"))](**fields)
     return tally
 
 
