@@ -25,15 +25,16 @@ def importance_shares(
     share: float,
     to_columns: Callable[[np.ndarray], np.ndarray],
     generator: np.random.Generator,
+    centre: np.ndarray | float = 0.0,
 ) -> np.ndarray:
     """The sum, over `share` of the rows, of each row's |SHAP| scaled to add up to 1.
 
-    The background is the origin of the scaled inputs, which is as public as the scaling. A background of
+    The background is the `centre` of the scaled inputs, which is as public as the scaling. A background of
     private rows would let one row change every other row's values. Which rows are used depends on their
     places only, and a row's draws on that row only.
     """
     used = rows[sample(len(rows), rows_used(len(rows), share), generator)]
-    estimate = explainer(used, np.zeros_like(used.x[:1]), generator)
+    estimate = explainer(used, (np.zeros_like(used.x[:1]) + centre).astype(used.x.dtype), generator)
     values = estimate.values.astype(np.float64)
     values[~estimate.finite] = 0
     sizes = np.abs(to_columns(values)).astype(np.float64)

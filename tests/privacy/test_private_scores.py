@@ -173,7 +173,7 @@ def test_a_simulation_gives_private_scores_beside_the_exact_ones_and_a_copy_hold
     x, y = true_model("risk", 4000, source := np.random.default_rng(0))
     frame = pd.DataFrame({"x": x[:, 0], "idle": source.normal(size=4000), "y": y})
     run = study(
-        dataset=fedsim.Table(frame, "y"),
+        dataset=fedsim.Table(frame, "y", bounds={"x": [-4, 4], "idle": [-3, 12]}),
         model="glm",
         clients=3,
         alone=False,

@@ -99,5 +99,5 @@ def test_a_new_metric_needs_only_its_line_in_the_table(stored, monkeypatch):
     tables = {block.name: block.numbers for block in blocks if isinstance(block, TableBlock)}
     assert tables["scores"]["error rate"].tolist() == pytest.approx([0.05, 0.1])
     assert tables["federated_minus_central"]["error rate"].tolist() == pytest.approx([0.05])
-    gains = tables["joining_gain"]
+    gains = tables["joining_gain"].query("client != '(all)'")
     assert gains["gain in error rate"].tolist() == pytest.approx((-gains["gain in accuracy"]).tolist())

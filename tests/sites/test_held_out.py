@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import fedsim
-from fedsim.report.findings.breakdown import breakdowns
+from fedsim.report.findings.breakdown import RATIO, breakdowns
 from fedsim.report.runs.scores import scoreboard
 from fedsim.store.records import from_bytes
 
@@ -55,6 +55,23 @@ def test_under_an_epsilon_a_held_out_site_sends_only_its_noised_scores(
                 truth = roc_auc_score(rows.ill, run.predict(rows, fold)[:, 1])
                 assert scored.estimate[site] == pytest.approx(truth, abs=0.07)
                 assert scored.records[site] == len(rows)
+
+
+def test_a_frozen_equation_is_scored_within_epsilon_on_all_rows(
+    consortium, hospitals, seeded_noise, tmp_path
+):
+    paper = {"formula": "age", "link": "logit", "coefficients": {"intercept": -6, "age": 0.08}}
+    (tmp_path / "paper.json").write_text(json.dumps(paper))
+    sites = consortium(hospitals((900, 700, 600)))
+    run = sites.run(
+        "dataset.target=ill", f"start={tmp_path / 'paper.json'}", "rounds=0", "privacy.epsilon=3", report=True
+    )
+    rows, private = pd.concat(sites.frames.values()), run.table("private_scores").query("metric == 'auroc'")
+    assert private.records.tolist() == [2200, 900, 700, 600] and 2.99 < run.privacy["epsilon_spent"] <= 3
+    assert private.low.iloc[0] < roc_auc_score(rows.ill, rows.age) < private.high.iloc[0]
+    ratio = rows.ill.mean() / np.mean(1 / (1 + np.exp(6 - 0.08 * rows.age)))
+    assert by(run)["site"].pooled[RATIO].mean.mean == pytest.approx(ratio, rel=0.1)
+    assert "too low" in (run.folder / "findings.txt").read_text("utf-8")
 
 
 def test_subgroups_have_the_pooled_rows_scores_and_a_small_one_hides_behind_another(

@@ -30,7 +30,7 @@ OTHER_VALUES = {
     **{"metric": "loss", "threshold": 0.3, "patience": 1, "stop_on": "test", "validation": 0.2},
     **{"target_score": 0.9, "on_round": print, "balance_classes": True, "alone": True, "start": "weights"},
     **{"warmup": 1, "seed": 1, "engine": "ray", "ray_address": "auto", "device": "cuda", "fast": False},
-    **{"report": True, "workers": 1, "output": "elsewhere"},
+    **{"report": True, "workers": 1, "output": "elsewhere", "table_one": True},
     **{"optimizer.name": "sgd", "optimizer.lr": 0.02, "optimizer.batch_size": 50, "optimizer.momentum": 0.3},
     **{"optimizer.weight_decay": 0.1, "optimizer.decay": 0.5, "optimizer.keep_state": False},
     **{"privacy.mechanism": "laplace", "privacy.epsilon": 7, "privacy.noise_multiplier": 2},

@@ -289,6 +289,12 @@ class GlmEncoder(TableEncoder):
             )
         return regressions
 
+    @property
+    def noised_means(self) -> np.ndarray:
+        """Each input's mean under privacy, where the filling has no predictor. The site's is left at 0."""
+        means = [self.filling.get(name, {}).get(CONSTANT, 0.0) for name in self.names]
+        return np.pad(means, (0, self.input_shape[0] - len(means)))
+
     def _fill(self, x: np.ndarray) -> None:
         """Put into each gap what the other columns predict for it."""
         gaps = [np.flatnonzero(block.gaps(x)) for block, _, _ in self.regressions]

@@ -15,6 +15,7 @@ from fedsim.analyses.scores.score import Scores
 from fedsim.clients.centring import counted_rows
 from fedsim.clients.protocol import Clients
 from fedsim.clients.query import Scope
+from fedsim.runtime.progress import notice
 from fedsim.stats.intervals import Z95
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
@@ -74,7 +75,7 @@ class ScoresWithinEpsilon(Analysis):
         encoded, weights = trained.encodings[FEDERATED], trained.trainings[FEDERATED][0].weights
         weights, tested = dict(sorted(weights.items())), self.workspace.consortium.test_records(fold)
         self._folds.append(release_scores(trained.clients, encoded, weights, tested))
-        if design.experiment.explain:
+        if queries.ImportanceSums.allowance(Scope(design.experiment, design.dataset, fold.index)):
             total, noise_sd = trained.clients.sum(queries.ImportanceSums(weights), encoded)
             self._importances.append((total, noise_sd, counted_rows(total, noise_sd, int(tested.sum()))))
 
@@ -84,6 +85,10 @@ class ScoresWithinEpsilon(Analysis):
         self.results.facts["private_scores"] = [fold.about() for fold in self._folds]
         tables["noised_sums.csv"] = [fold.table() for fold in self._folds]
         tables["private_scores.csv"] = [_scores_table(scores)]
+        if design.experiment.explain and not self._importances:
+            notice(
+                "Note: With rounds=0 there are no importances within ε, since no centre of the rows is known."
+            )
         if self._importances:
             tables["private_importance.csv"] = [_importance_table(design.dataset.features, self._importances)]
 

@@ -11,6 +11,7 @@ import numpy as np
 from fedsim.analyses.scores.private.tallies import Tally, ValueTally
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
+from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
 from fedsim.privacy.plan import Over
 from fedsim.privacy.steps import BudgetSpent
@@ -190,8 +191,14 @@ class ImportanceSums(_TestSum):
         blank = Rows(
             np.zeros((1, *local.train.x.shape[1:]), np.float32), local.task.made_up_targets(1), np.zeros(1)
         )
+        centre = local.encoder.noised_means if isinstance(local.encoder, GlmEncoder) else 0.0
         shares = partial(
-            importance_shares, explainer, share=1.0, to_columns=local.encoder.to_columns, generator=draws
+            importance_shares,
+            explainer,
+            share=1.0,
+            to_columns=local.encoder.to_columns,
+            generator=draws,
+            centre=centre,
         )
         nothing = 0 * shares(blank)
         return shares(local.train) if len(local.train) else nothing
@@ -201,7 +208,8 @@ class ImportanceSums(_TestSum):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        return 1 if scores_privately(scope) and scope.experiment.explain else 0
+        """A frozen model gets none: only training finds the centre that its rows would be set against."""
+        return 1 if scores_privately(scope) and scope.experiment.explain and scope.experiment.rounds else 0
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:
