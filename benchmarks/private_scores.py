@@ -2,7 +2,7 @@
 
     python benchmarks/private_scores.py [--draws 200] [--outcome death survival pressure consciousness]
 
-One GLM is fitted without noise, and stays fixed. Its scores on all 19,435 rows are the truth. In each draw
+One GLM of nine columns is fitted without noise. Its scores on all 19,435 rows are the truth. In each draw
 each of the 36 countries gets a fifth of its rows, drawn with replacement, as its test rows, and the study's
 own queries, noise and estimator score them. It needs FEDSIM_DATA.
 """
@@ -33,14 +33,12 @@ from fedsim.training.workspace import Workspace
 from fedsim.types import CENTRAL, TEST, TRAIN
 
 BUDGETS = ((3, "secagg"), (1, "secagg"), (3, "local"))
+FEATURES = ("AGE", "SEX", "RCONSC", "RSBP", "RDELAY", "RSLEEP", "RVISINF", "RXASP", "STYPE")
 OUTCOMES = {
     "death": ("death14.csv", {"target": "ID14"}),
     "survival": ("survival.csv", {"target": "TD", "event": "DIED", "horizon": 150}),
-    "pressure": (
-        "death14.csv",
-        {"target": "RSBP", "drop": "ID14", "confirm": "ID14", "bounds": {"RSBP": [70, 300]}},
-    ),
-    "consciousness": ("death14.csv", {"target": "RCONSC", "drop": "ID14", "confirm": "ID14"}),
+    "pressure": ("death14.csv", {"target": "RSBP", "confirm": "ID14", "bounds": {"RSBP": [70, 300]}}),
+    "consciousness": ("death14.csv", {"target": "RCONSC", "confirm": "ID14"}),
 }
 SHOWN = ("auroc", "c_index", "accuracy", "r2", "rmse", "calibration_slope", "calibration", "bias", "brier")
 
@@ -62,6 +60,7 @@ def true_scores(encoded, weights):
 
 def trial(outcome, epsilon, trust, draws, folder):
     file, keys = OUTCOMES[outcome]
+    keys = keys | {"features": [name for name in FEATURES if name != keys["target"]]}
     table = fedsim.Table(Path(os.environ["FEDSIM_DATA"]) / "stroke" / file, client_column="COUNTRY", **keys)
     privacy = fedsim.Privacy(epsilon=epsilon, trust=trust, noise_source="seed")
     settings = {"model": "glm", "folds": 1, "alone": False, "output": folder, "workers": 1}
