@@ -71,7 +71,7 @@ class Deleter:
         occluded = np.abs(self._outputs(rows, each_block[None], self.occluders) - intact)
         sizes = np.stack([np.abs(values), np.zeros(values.shape), occluded[:, self.blocks]], axis=1)
         # Ties fall at random, so that the order of the columns earns an explanation nothing.
-        ranks = np.lexsort((generator.random(sizes.shape), -sizes)).argsort()
+        ranks = np.lexsort(np.stack([generator.random(size=sizes.shape), -sizes])).argsort()
         counts = (deleted_shares(features)[1:-1] * features).round()
         leading = ranks[:, :, None, :] < counts[:, None]
         inner = np.stack([leading, ~leading], axis=2)

@@ -161,7 +161,7 @@ def weights(run, name="MF"):
 FEW = {
     "folds": 1,
     "central_epochs": 0,
-    "explain": Explain(samples=4, background=4, rows=4, floors=True, seeds=2),
+    "explain": Explain(samples=4, background=4, rows=4, floors=True, seeds=2, faithfulness=False),
 }
 
 

@@ -123,7 +123,7 @@ def test_what_cannot_be_told_is_said(tmp_path, settings, warning):
 
 def test_the_default_estimator_meets_its_targets_on_ehms(real_data, tmp_path):
     settings = {"dataset": "ehms", "folds": 1, "rounds": 5, "central_epochs": 0}
-    found = run(tmp_path, Explain(rows=200, floors=True, seeds=2), **settings)
+    found = run(tmp_path, Explain(rows=200, floors=True, seeds=2, faithfulness=False), **settings)
     cosine = found.agreement.query("metric == 'cosine'").set_index("comparison")["median"]
     assert cosine["floor:estimator"] < 0.01
     assert found.summary["explanations"]["median_residual_share"] < 0.05

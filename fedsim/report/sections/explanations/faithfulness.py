@@ -19,7 +19,7 @@ from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text, signed, tabulate
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.series import EpsilonSeries, epsilon_series
-from fedsim.report.sections.explanations.marks import title
+from fedsim.report.sections.explanations.marks import Style, title
 from fedsim.report.words import about
 from fedsim.stats.comparisons import FEDERATED_POOLED, PERSONAL_LOCAL, SCENARIOS, WITHOUT_NOISE
 from fedsim.wording import file_name
@@ -27,7 +27,7 @@ from fedsim.wording import file_name
 _MOST_CURVES = 3
 _MOST_SERIES = 9
 _MODELS = SCENARIOS | {PERSONAL_LOCAL: "personal", WITHOUT_NOISE: "control at ε = ∞"}
-_ORDERS = {
+_ORDERS: dict[str, Style] = {
     "explanation": {"color": style.ORANGE, "marker": "o", "label": "the explanation's order"},
     "occlusion": {"color": style.BLUE, "linestyle": "--", "label": "each feature tested alone"},
     "random": {"color": style.GREY, "linestyle": ":", "label": "a random order"},
