@@ -6,6 +6,7 @@ server's.
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Query, Released, SumQuery
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.steps import BudgetSpent, SideRelease
+from fedsim.runtime.batching import Item, Result
 from fedsim.runtime.seeds import Seed, generator, seeded_globals
 
 
@@ -97,6 +99,13 @@ class Clients(ABC):
         """Count a sum, and return its number among those that share its budget."""
         self._sums[query.budget_key()] += 1
         return self._sums[query.budget_key()]
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item], reply_values: int) -> list[Result]:
+        """Do work that asks these clients, for independent items. At real sites they share round trips.
+
+        `reply_values` is about how many numbers a client's largest answer has.
+        """
+        return [work(item) for item in items]
 
     def merged(self) -> "Clients":
         """Give clients whose exact answers add up to those of these clients. Real sites stay as they are."""

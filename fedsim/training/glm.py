@@ -1,6 +1,6 @@
 """A GLM's own ways to be fitted: exactly, with its gaps imputed, or under privacy from noised sums."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -124,9 +124,18 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
     imputed = [federated_totals(summing, one) for one in drawn]
 
     def fitted(l2: float) -> Fit:
-        with bar("The final model", len(imputed)) as advance:
+        with bar("The final model", len(imputed), done=1) as advance:
+
+            def map_fits(fit_one: Callable[[Totals], Fit], later: Sequence[Totals]) -> list[Fit]:
+                def counted(totals: Totals) -> Fit:
+                    fit = fit_one(totals)
+                    advance(1)
+                    return fit
+
+                return clients.map(counted, later, reply_values=model.zeros[SLOPES].size ** 2)
+
             fitter = specification.fitter(l2, clustered=dataset.groups is not None)
-            return fitter.fit(_counted(imputed, advance), model.zeros)
+            return fitter.fit(imputed, model.zeros, map_fits)
 
     fit = fitted(l2 := glm.l2 or 0.0)
     if glm.l2 is None and specification.wholly_separated(fit):
@@ -135,12 +144,6 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
     return FittedGlm(
         fit, dict(specification.collinear), l2, list(specification.of_sites), counts, imputation=drawn[-1]
     )
-
-
-def _counted(imputed: Iterable[Totals], advance: Callable[[int], None]) -> Iterable[Totals]:
-    for totals in imputed:
-        yield totals
-        advance(1)
 
 
 def noised_sums(encoded: EncodedFold, clients: Clients) -> NoisedSums:

@@ -68,7 +68,7 @@ def test_a_reply_that_takes_longer_than_every_time_limit_arrives_once(open_link,
 
 
 def test_a_step_that_outlasts_its_connection_is_not_asked_again(open_link, slow_line):
-    request, asked = bytes(100_000), []
+    request, asked = np.random.default_rng(0).bytes(100_000), []
     with (
         open_link(silent_seconds=1) as link,
         slow_line(link.end.port) as line,

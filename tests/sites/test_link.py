@@ -207,7 +207,8 @@ def test_a_glm_at_sites_imports_neither_torch_nor_numba(tmp_path):
 import pathlib, runpy, sys
 fixtures = runpy.run_path({str(Path(__file__).with_name("conftest.py"))!r})
 sites = fixtures["Consortium"](pathlib.Path.cwd(), fixtures["make_hospitals"]((200, 150)))
-sites.run(*fixtures["outcome_keys"]("ill"), "model=glm", "folds=1")
+sites.run(*fixtures["outcome_keys"]("ill"), "model=glm", "folds=1", "model.missing=indicator")
+sites.run(*fixtures["outcome_keys"]("ill"), "model=glm", "privacy.epsilon=3", "dataset.confirm=[pressure]")
 print(sorted(sys.modules.keys() & {{"torch", "numba", "flwr"}}))
 """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=ENVIRONMENT, capture_output=True)

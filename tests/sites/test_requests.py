@@ -17,7 +17,13 @@ from fedsim.store.records import from_bytes, read_weights, to_bytes
 from fedsim.training.workspace import Consortium
 
 STUDIES = {
-    "private GLM": ["model=glm", "rounds=4", "privacy.epsilon=3", "privacy.trust=secagg"],
+    "private GLM": [
+        "model=glm",
+        "dataset.confirm=[pressure]",
+        "rounds=4",
+        "privacy.epsilon=3",
+        "privacy.trust=secagg",
+    ],
     "network": ["model=mlp", "rounds=4", "strategy=fedadam", "privacy.epsilon=3"],
     "trees": ["model=trees", "rounds=3"],
 }
@@ -105,7 +111,9 @@ def test_masked_folds_in_step_resume_after_a_round_trip_that_reached_one_site(
     assert run.summary["status"] == "complete"
 
 
-@pytest.mark.parametrize("words", [["model=glm"], ["model=mlp", "rounds=6", "participation=0.7"]])
+@pytest.mark.parametrize(
+    "words", [["model=glm", "model.missing=indicator"], ["model=mlp", "rounds=6", "participation=0.7"]]
+)
 def test_folds_in_step_take_fewer_round_trips_for_the_same_requests(consortium, keys, monkeypatch, words):
     def carried_out():
         sites = consortium()
@@ -120,6 +128,13 @@ def test_folds_in_step_take_fewer_round_trips_for_the_same_requests(consortium, 
         (request.step, *request.place) for request in (from_bytes(asked) for _, asked, _ in in_turn.heard)
     }
     assert in_step.round_trips <= in_turn.round_trips - 2 * sum(step == "train" for step, *_ in steps) + 2
+
+
+def test_imputations_share_their_round_trips(consortium, hospitals, keys, monkeypatch):
+    monkeypatch.setattr("fedsim.models.glm.imputation.how_many", lambda *_: 4)
+    sites = consortium(hospitals((200, 150)))
+    sites.run(*keys("ill"), "model=glm", "folds=0", "explain=none", "alone=false")
+    assert sites.round_trips <= len(sites.heard) / 2 - 4  # Two more fits of two steps or more ride along.
 
 
 def test_a_request_that_differs_by_more_is_not_sent_and_the_software_is_named(tmp_path, monkeypatch):

@@ -1,8 +1,8 @@
 """A GLM's fit and its covariance, from nothing but totals over rows."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -144,26 +144,38 @@ class Fitter:
     of_sites: Sequence[int] = ()
     sites: int = 0
 
-    def fit(self, imputations: Iterable[Totals], start: ArrayDict) -> Fit:
-        """Fit each imputation of the rows, and pool the fits by Rubin's rules. Rows without gaps have one."""
-        free, state, points = self._free(start), dict[str, np.ndarray](), list[np.ndarray]()
-        within, separated, converged = 0.0, [], True
-        for totals in imputations:
-            derivatives = totals(sums.derivatives, start)
-            if not state:
-                basis, flat = newton.whitening(sums.whole_hessian(derivatives)[np.ix_(free, free)])
-                state = {} if self.l2 else {"basis": basis}
-            start, derivatives, done = self._maximise(totals, start, derivatives, state, exactly=not points)
-            fit = self._with_covariance(totals, start, derivatives, _embedded(basis, free, start))
-            points.append(sums.flat(start))
-            within = within + (np.nan if fit.covariance is None else fit.covariance)
-            separated.append(fit.separated)
-            converged &= done
-        count, mean = len(points), np.mean(points, axis=0)
-        fit = replace(fit, weights=sums.shaped(mean, start), flat=_embedded(flat, free, start))
-        fit = replace(fit, separated=_span(np.hstack(separated)), converged=converged, imputations=count)
+    def fit(self, imputations: Sequence[Totals], start: ArrayDict, map_fits: Callable[..., Any] = map) -> Fit:
+        """Fit each imputation of the rows, and pool the fits by Rubin's rules. Rows without gaps have one.
+
+        The later ones start from the first one's fit, so `map_fits` may run them side by side.
+        """
+        free, at_start = self._free(start), imputations[0](sums.derivatives, start)
+        basis, flat = newton.whitening(sums.whole_hessian(at_start)[np.ix_(free, free)])
+        state = {} if self.l2 else {"basis": basis}
+
+        def fit_one(totals: Totals, weights: ArrayDict, derivatives: ArrayDict, exactly: bool) -> Fit:
+            weights, derivatives, converged = self._maximise(totals, weights, derivatives, state, exactly)
+            fit = self._with_covariance(totals, weights, derivatives, _embedded(basis, free, weights))
+            return replace(fit, converged=converged)
+
+        def fit_later(totals: Totals) -> Fit:
+            return fit_one(totals, first.weights, totals(sums.derivatives, first.weights), exactly=False)
+
+        first = fit_one(imputations[0], start, at_start, exactly=True)
+        fits = [first, *map_fits(fit_later, imputations[1:])]
+        count, points = len(fits), [sums.flat(one.weights) for one in fits]
+        fit = replace(
+            fits[-1],
+            weights=sums.shaped(np.mean(points, axis=0), first.weights),
+            flat=_embedded(flat, free, start),
+            separated=_span(np.hstack([one.separated for one in fits])),
+            converged=all(one.converged for one in fits),
+            imputations=count,
+        )
         if count > 1 and fit.covariance is not None:
-            within = np.asarray(within) / count
+            within = (
+                np.asarray(sum(np.nan if one.covariance is None else one.covariance for one in fits)) / count
+            )
             between = np.atleast_2d(np.cov(points, rowvar=False))
             fit = replace(fit, covariance=within + (1 + 1 / count) * between, within=within)
         return fit

@@ -11,7 +11,7 @@ from fedsim.clients.protocol import Clients, Terms
 from fedsim.clients.query import Query, Released, SumQuery
 from fedsim.errors import LinkError
 from fedsim.federation.flower.masked_sums import unmasked
-from fedsim.runtime.batching import call_batched, is_batching
+from fedsim.runtime.batching import Item, Result, call_batched, is_batching, map_batched
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import globals_restored
 from fedsim.sites.design import asked_sites, preparation_of
@@ -28,6 +28,8 @@ from fedsim.wording import listed
 Waiting = Callable[[list[int], float], None]
 Carrier = Callable[[Mapping[int, bytes], Waiting], Mapping[int, bytes]]
 """Takes each site's requests there, and its replies back. It tells `Waiting` who is silent, and how long."""
+VALUES_IN_STEP = 10_000_000
+"""The most numbers that a site is made to hold at once, so that requests can share a round trip."""
 _NOTICE_AFTER_SECONDS = 10
 
 
@@ -129,6 +131,11 @@ class SiteClients(Clients):
         }
         compare_histograms(study_file, query, counts, noise_sd, sizes)
         return Released(np.sum(counts, axis=0), noise_sd * math.sqrt(len(counts)))
+
+    def map(self, work: Callable[[Item], Result], items: Sequence[Item], reply_values: int) -> list[Result]:
+        if len(items) * reply_values > VALUES_IN_STEP:
+            return super().map(work, items, reply_values)
+        return map_batched(work, items)
 
     def _answers(
         self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False

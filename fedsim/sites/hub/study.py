@@ -35,7 +35,7 @@ from fedsim.sites.design import (
 )
 from fedsim.sites.hub import scores  # noqa: F401 - to import it lists its analysis
 from fedsim.sites.hub.comparing import compare_magnitudes
-from fedsim.sites.hub.sites import SiteClients, Sites
+from fedsim.sites.hub.sites import VALUES_IN_STEP, SiteClients, Sites
 from fedsim.sites.queries import Join, KeepEncoding
 from fedsim.sites.study_file import StudyFile
 from fedsim.study.lifecycle import Study
@@ -49,7 +49,7 @@ from fedsim.training.workspace import Consortium, Trained
 from fedsim.types import FEDERATED
 from fedsim.wording import listed
 
-_VALUES_IN_STEP, _SUMS_BY_INPUT = 10_000_000, 10_000
+_SUMS_BY_INPUT = 10_000
 
 
 def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -> Study:
@@ -147,7 +147,7 @@ def _is_small(encoded: EncodedFold) -> bool:
     weights = sum(array.size for array in start.values())
     # A Hessian is the square of the weights, and the histograms of a tree's level grow with the inputs.
     reply = max(weights**2, inputs * _SUMS_BY_INPUT) if encoded.model.trains_on_sums else weights
-    return len(design.folds) * (int(encoded.fold.sizes.max()) * inputs + reply) <= _VALUES_IN_STEP
+    return len(design.folds) * (int(encoded.fold.sizes.max()) * inputs + reply) <= VALUES_IN_STEP
 
 
 def _with_their_rosters(design: Design, study_file: StudyFile, joined: Sequence[dict[str, Any]]) -> Design:

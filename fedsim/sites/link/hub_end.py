@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager
 
+from backports import zstd
+
 from fedsim.errors import LinkError
 from fedsim.sites.link.connections import Port, listen
 from fedsim.sites.link.gate import Gate
@@ -33,7 +35,8 @@ class HubEnd:
         no progress. It raises to give up.
         """
         self._require_sites()
-        opened = {site: OpenRequest(content) for site, content in requests.items()}
+        compressed = {content: zstd.compress(content) for content in set(requests.values())}
+        opened = {site: OpenRequest(compressed[content]) for site, content in requests.items()}
         self._loop.call_soon_threadsafe(self._mailboxes.post, opened)
         while True:
             wait([request.reply for request in opened.values()], _CHECK_SECONDS)

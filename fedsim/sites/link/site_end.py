@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import httpx
 import socksio
+from backports import zstd
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 
 from fedsim.errors import LinkError
@@ -71,7 +72,7 @@ class SiteEnd:
                     notify(last_status := "Connected to the hub.")
                     while not stop.is_set():
                         self._exchange(client, answer, most_bytes)
-            except (httpx.HTTPError, socksio.SOCKSError, _Refused) as error:
+            except (httpx.HTTPError, socksio.SOCKSError, zstd.ZstdError, _Refused) as error:
                 if (trouble := self._trouble_text(error)) != last_status:
                     notify(last_status := trouble)
                 stop.wait(_REDIAL_SECONDS)
@@ -111,7 +112,7 @@ class SiteEnd:
         response = self._post(client, EXCHANGE, self._undelivered)
         self._undelivered = _NO_REPLY
         if name := response.headers.get(Header.REQUEST):
-            self._undelivered = _Reply(name, answer(response.content))
+            self._undelivered = _Reply(name, answer(zstd.decompress(response.content)))
 
     def _post(self, client: httpx.Client, path: str, reply: _Reply) -> httpx.Response:
         content = reply.content

@@ -3,6 +3,9 @@
 A site posts to `HELLO` whenever it has dialled. It learns the hub's session, the limit on a reply, and which
 request the hub waits for. From then on it posts to `EXCHANGE`: its reply to the last request, or nothing. The
 response is the next request, or has no content if none came up in time.
+
+A request is compressed with Zstandard, since those that travel together repeat much. A reply is not, so that
+its size on the line tells nothing of its content.
 """
 
 from collections.abc import Mapping
