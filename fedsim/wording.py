@@ -15,6 +15,11 @@ def listed(items: Sequence[str], most: int = 6) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
+def printable(text: str) -> str:
+    """Put spaces in place of the control characters in a line, which a terminal would obey."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
 def file_name(*parts: str) -> str:
     """Make a name for a figure's or a table's files from a stem and labels.
 

@@ -20,6 +20,7 @@ from fedsim.models.glm.inference import Fit
 from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.sums import INTERCEPTS, SITE_SHARES, SITES
 from fedsim.models.glm.support import has_events, with_counts, with_support
+from fedsim.models.glm.terms import compound_variables
 from fedsim.settings.families import family_class
 from fedsim.settings.glm_choice import glm_arguments
 from fedsim.training.design import Design
@@ -148,6 +149,7 @@ def _facts(encoded: EncodedFold, specification: Specification, fitted: FittedGlm
             name for name, mark in zip(specification.site_names, shrunken, strict=True) if mark
         ],
         "between_sites": [specification.terms[place].name for place in fitted.of_sites],
+        "variables": compound_variables(table) if table else {},
     }
     if fitted.counts is not None:
         (rows, incomplete), (events, _) = fitted.counts[0, :, -2:].round().astype(int).tolist()

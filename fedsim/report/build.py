@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedsim.errors import SettingsError, StoreError
+from fedsim.report import methods
 from fedsim.report.findings.questions import answers
 from fedsim.report.render.blocks import Section
 from fedsim.report.render.page import SUMMARY, write_page
@@ -15,7 +16,7 @@ from fedsim.report.runs.selection import LeftOut, comparable, open_runs, without
 from fedsim.report.runs.series import find_panels, grid_series, model_sets, strategy_sets
 from fedsim.report.sections import (
     attacks,
-    coefficients,
+    effects,
     explanations,
     grid,
     guarantee,
@@ -33,6 +34,7 @@ from fedsim.report.sections import (
     strategies,
     validation,
 )
+from fedsim.report.sections.effects.equation import validated_section
 from fedsim.report.sections.explanations import at_sites
 from fedsim.results import Run
 from fedsim.runtime.progress import notice
@@ -56,7 +58,7 @@ def write_report(
         The runs. A path is a run's folder, or a folder that holds runs; the page lists at its top those of
         them that failed or cannot be read. Runs that differ only by seed are averaged.
     folder : path
-        Where `report.html`, `findings.json`, `figures/` and `tables/` go. It is made if need be.
+        Where `report.html` and its other files go. It is made if need be.
     workers : int or None, default=None
         Cores to use. None takes all.
     target_score : float or None, default=None
@@ -113,6 +115,7 @@ def build_report(
         opening.lead(groups),
         answers(board),
         _sections(groups, board, left_out),
+        methods.as_text(groups),
         [*lacking, *opening.warnings(groups, left_out)],
         failed,
         workers or usable_cores(),
@@ -160,9 +163,13 @@ def _sections(groups: Sequence[Group], board: Scoreboard, left_out: LeftOut) -> 
     drawn = {group for series in all_series for group in (*series.groups, series.reference) if group}
     drawn |= {group for _, named in by_strategy for _, group in named}
     rows = grid_series(compared)
+    first_effects, detail = effects.sections(groups, may_lead=not rows)
+    described = [patients.section(groups), first_effects, detail, proportional_hazards.section(groups)]
     results = [
+        *(described if first_effects.leads else ()),
         scores.section(board, drawn),
         scores.untested_section(groups),
+        validated_section(groups),
         privacy_cost.section(panels, board, in_grid=bool(rows)),
         private_scores.section(board),
         models.section(model_sets(list(board)), board),
@@ -172,9 +179,7 @@ def _sections(groups: Sequence[Group], board: Scoreboard, left_out: LeftOut) -> 
         *validation.sections(board),
         joining.section(board),
         personal.section(board),
-        patients.section(groups),
-        coefficients.section(groups),
-        proportional_hazards.section(groups),
+        *(() if first_effects.leads else described),
         *explanations.sections(groups),
         *(at_sites.section(group) for group in groups if group.at_sites),
         *map(private_scores.importance_section, groups),
@@ -188,6 +193,7 @@ def _sections(groups: Sequence[Group], board: Scoreboard, left_out: LeftOut) -> 
         *results,
         guarantee.section(groups),
         guarantee.released_section(groups),
+        provenance.methods_section(groups),
         partition.section(groups),
         provenance.section(groups, left_out),
     ]

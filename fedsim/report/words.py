@@ -110,6 +110,13 @@ def in_sentence(metric: Metric, estimate: Estimate) -> str:
     return f"{metric.label} {mean} ({low} to {high})" if estimate.has_interval else f"{metric.label} {mean}"
 
 
+def p_text(p_value: float, name: str = "") -> str:
+    """Format a p-value as a paper does: 0.032 or < 0.001, and with a `name`, p = 0.032 or p < 0.001."""
+    if p_value < 0.001:
+        return f"{name} < 0.001".lstrip()
+    return f"{name} = {number(p_value)}" if name else number(p_value)
+
+
 def joined(*labels: str) -> str:
     """Join the labels that are not empty, with commas."""
     return ", ".join(filter(None, labels))

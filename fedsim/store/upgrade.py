@@ -22,6 +22,16 @@ _ADDED_SETTINGS = {
     "attack": _NO_PLUGIN,
     "compression": _NO_PLUGIN,
 }
+_ADDED_GLM_FACTS = {
+    "formula": "",
+    "missing": "indicator",
+    "imputations": 0,
+    "site_intercepts": 0,
+    "shrunken_sites": [],
+    "between_sites": [],
+    "omitted": {},
+    "variables": {},
+}
 
 
 def upgraded_summary(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -38,6 +48,9 @@ def upgraded_summary(stored: Mapping[str, Any]) -> dict[str, Any]:
 
     if settings["explain"]:
         settings["explain"].setdefault("faithfulness", False)
+
+    if "coefficients" in summary:
+        summary["coefficients"] = copy.deepcopy(_ADDED_GLM_FACTS) | summary["coefficients"]
 
     data = summary["data"]
     if "for_new_rows" not in data:

@@ -13,7 +13,7 @@ import fedsim
 from fedsim import Explain, Privacy, Table
 from fedsim.report.findings.breakdown import RATIO, breakdowns
 from fedsim.report.runs.scores import scoreboard
-from fedsim.report.sections import coefficients
+from fedsim.report.sections import effects
 from fedsim.stats.between_sites import between_sites, shrunken
 from fedsim.study.run import prepare
 from fedsim.types import FEDERATED
@@ -178,7 +178,7 @@ def test_shrunken_estimates_lie_nearer_the_truth_and_their_intervals_hold_it():
 @pytest.mark.parametrize("partition", ["natural", "uni"])
 def test_only_real_sites_get_an_i_squared(glm, partition):
     run = glm(table(patients()), folds=1, alone=True, partition=partition)
-    blocks = coefficients.section(list(scoreboard([run]))).blocks
+    blocks = effects.sections(list(scoreboard([run])))[0].blocks
     columns = [name for block in blocks if hasattr(block, "frame") for name in block.frame]
     assert ("I² between sites" in columns) == (partition == "natural")
 

@@ -65,6 +65,8 @@ def with_counts(
     for prefix, by_term in (("", own), ("reference_", against)):
         for place, name in enumerate(("rows", "events") if has_events(model.task) else ("rows",)):
             column = table["term"].map({term: round(pair[place]) for term, pair in by_term.items()})
+            if name == "events" and "cause" in table:  # Only the events of the first cause are counted.
+                column = column.where(table["cause"] == next(iter(table["cause"]), None))
             table = table.assign(**{prefix + name: column.astype("Int64")})
     return table
 

@@ -1,10 +1,12 @@
 """A GLM's terms: their names, and the columns of the design matrix that they make from a model's inputs."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
+from typing import Any
 
 import numpy as np
 
@@ -132,6 +134,41 @@ def terms_of(encoder: Encoder, features: Sequence[str] = ()) -> Terms:
     if encoder.missing == "indicator":
         named += _markers(encoder)
     return Terms(tuple(named), _aliased(encoder, named), encoder.units)
+
+
+def compound_variables(encoder: GlmEncoder) -> dict[str, dict[str, Any]]:
+    """Describe the formula's terms that are more than one column standing by itself, by their `group`.
+
+    Each has its `columns`. A factor of an `interaction` has its coefficients only where the other factors are
+    as `given`. A term is `shared` if one of its columns is in another factor too, as with age and its square.
+    """
+    formula, variables = encoder.parsed, {}
+    interactions = [set(term) for term in formula.terms if len(term) > 1]
+    uses = Counter(feature for factor in formula.factors for feature in set(encoder.features(factor)))
+    for term in formula.terms:
+        features = list(dict.fromkeys(feature for factor in term for feature in encoder.features(factor)))
+        others = {factor for factors in interactions if factors > set(term) for factor in factors - set(term)}
+        shared = any(uses[feature] > 1 for feature in features)
+        if len(term) > 1 or others or shared or term[0].expression:
+            variables[":".join(_factor_name(encoder, factor) for factor in term)] = {
+                "columns": [encoder.parts[feature].column.name for feature in features],
+                "interaction": len(term) > 1,
+                "given": dict(sorted(_zero_of(encoder, factor) for factor in others)),
+                "shared": shared,
+            }
+    return variables
+
+
+def _zero_of(encoder: GlmEncoder, factor: Factor) -> tuple[str, str]:
+    """Say where all of a factor's terms are 0, as a name and its value."""
+    name = _factor_name(encoder, factor)
+    if factor.spline and factor.is_of_one_column:
+        return encoder.part(factor.columns[0]).column.name, f"{encoder.knots[factor.name][0]:g}"
+    if factor.expression:
+        return name, "its lowest knot" if factor.spline else "0"
+    if _is_category(encoder, factor):
+        return name, encoder.spelt(name, encoder.references[name])
+    return name, "no" if encoder.part(factor.name).column.kind == "yes/no" else "0"
 
 
 def _is_category(encoder: GlmEncoder, factor: Factor) -> bool:

@@ -120,7 +120,7 @@ class Breakdown:
         if not self.spread:
             overall = in_sentence(metric, self.scored.estimate(metric))
             return (
-                f"{lead}, the federated model has {overall}. Fewer than two "
+                f"{lead}, the {self.group.model_name} has {overall}. Fewer than two "
                 f"{kind}s have enough test rows to compare."
             )
         low, high = (pick(judged, key=lambda part: self._score(part).mean) for pick in (min, max))
@@ -131,7 +131,8 @@ class Breakdown:
             if self.spread.p_value < _LEVEL / self.tests
             else f"Chance could give that spread (p {_p(self.spread.p_value)}), but they need not be equal."
         )
-        text = f"{lead}, the federated model's {metric.label} runs from {' to '.join(ends)} over {noun}. "
+        model = self.group.model_name
+        text = f"{lead}, the {model}'s {metric.label} runs from {' to '.join(ends)} over {noun}. "
         text += differ
         if summary := self.summary:
             text += f" Their mean is {in_sentence(metric, summary['mean'])}"

@@ -71,6 +71,8 @@ class Section:
     after the answers to the questions. `questions` names those of which it gives the detail.
 
     The blocks of a section that `opens_page` stand above the findings, and its tables in the summary too.
+    One that `leads` stands there whole. The closing summary then starts with its findings, and with the lines
+    of text that are `printed` in place of its blocks.
     """
 
     title: str
@@ -79,6 +81,8 @@ class Section:
     upfront: bool = False
     questions: tuple[str, ...] = ()
     opens_page: bool = False
+    leads: bool = False
+    printed: list[str] = field(default_factory=list)
 
 
 class Shown(NamedTuple):

@@ -1,4 +1,4 @@
-"""Writes report.html, its findings as JSON and as text, and a pair of files for each figure and table."""
+"""Writes report.html, its findings and methods as files, and a pair of files for each figure and table."""
 
 import base64
 import io
@@ -28,10 +28,10 @@ from fedsim.runtime.threads import spread
 from fedsim.store.checksums import checksums
 from fedsim.store.files import read_json, write_bytes, write_json, write_table
 from fedsim.store.folder import REPORT_FILES
-from fedsim.wording import file_name
+from fedsim.wording import file_name, printable
 
-PAGE, SUMMARY = "report.html", "findings.txt"
-_ALWAYS = (PAGE, SUMMARY, "findings.json")
+PAGE, SUMMARY, METHODS = "report.html", "findings.txt", "methods.txt"
+_ALWAYS = (PAGE, SUMMARY, METHODS, "findings.json")
 _OWN_FILE = re.compile(r"figures/\w+\.(png|pdf)|tables/\w+\.(csv|tex)")
 _FILES = {Figure: ("figures/{}.png", "figures/{}.pdf"), TableBlock: ("tables/{}.csv", "tables/{}.tex")}
 _LACKS_GLYPHS = "The figures' font lacks some characters of your names; the tables have them all."
@@ -46,12 +46,15 @@ def write_page(
     lead: str,
     answered: Sequence[Answered],
     sections: Sequence[Section],
+    methods: str,
     warnings: Sequence[str],
     failed: Sequence[tuple[str, str]],
     workers: int,
 ) -> Path:
     """Write the page and all its files into `out`, and return the page's path."""
     sections = [section for section in sections if section.findings or section.blocks]
+    sections.sort(key=lambda section: not section.leads)  # Tables and figures are numbered in this order.
+    leading = [section for section in sections if section.leads]
     names = _names([block for section in sections for block in section.blocks])
     files = [file.format(name) for block, name in names.items() for file in _FILES[type(block)]]
     _replace_manifest(out, files)
@@ -78,9 +81,10 @@ def write_page(
         title=title,
         lead=lead,
         opening=opening,
+        leading=leading,
         first=first,
         later=[answer for answer in answered if answer not in first],
-        sections=[section for section in sections if not section.opens_page],
+        sections=[section for section in sections if not (section.opens_page or section.leads)],
         views=views,
         warnings=warnings,
         failed=failed,
@@ -88,10 +92,22 @@ def write_page(
     write_json(out / "findings.json", as_json(answered))
     upfront = [finding for section in sections if section.upfront for finding in section.findings]
     tables = [_as_text(block) for block in opening if isinstance(block, TableBlock)]
-    write_bytes(out / SUMMARY, "\n".join([*tables, *as_lines(first), *upfront, ""]).encode())
+    led = [line for section in leading for line in _leading_lines(section)]
+    write_bytes(out / SUMMARY, _text_file([*led, *tables, *as_lines(first), *upfront, ""]))
+    write_bytes(out / METHODS, _text_file([methods]))
     write_bytes(out / PAGE, page.encode())
     _seal(out, files)
     return out / PAGE
+
+
+def _leading_lines(section: Section) -> list[str]:
+    """Lay a section that leads out for the terminal."""
+    return [section.title, *(f"  {finding}" for finding in section.findings), *section.printed]
+
+
+def _text_file(texts: Sequence[str]) -> bytes:
+    """Join texts into a file that is safe to print."""
+    return "\n".join(printable(line) for text in texts for line in text.split("\n")).encode()
 
 
 def _seal(out: Path, files: list[str]) -> None:

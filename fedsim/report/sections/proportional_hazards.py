@@ -9,7 +9,7 @@ import pandas as pd
 from fedsim.analyses.proportional_hazards import ALL_TERMS
 from fedsim.report.render.blocks import Block, Section, Shown, tabulate
 from fedsim.report.runs.groups import Group
-from fedsim.report.words import about
+from fedsim.report.words import about, p_text
 from fedsim.stats.intervals import Estimate
 from fedsim.wording import file_name, listed
 
@@ -41,7 +41,7 @@ def _finding(tests: pd.DataFrame, subject: str) -> tuple[str, bool]:
     """Word one cause's global test, and name the variables that stand out after Bonferroni's correction."""
     is_global = tests["variable"] == ALL_TERMS
     p_value, variables = tests.loc[is_global, "p_value"].item(), tests[~is_global]
-    test = f"global test: p {_p_text(p_value) if p_value < 0.001 else f'= {_p_text(p_value)}'}"
+    test = f"global test: {p_text(p_value, 'p')}"
     if p_value >= _LEVEL:
         return (
             f"{subject} show no clear departure from proportionality ({test}). That is no proof of it: the "
@@ -57,17 +57,13 @@ def _finding(tests: pd.DataFrame, subject: str) -> tuple[str, bool]:
     ), True
 
 
-def _p_text(p_value: float) -> str:
-    return "< 0.001" if p_value < 0.001 else f"{p_value:.3f}"
-
-
 def _row(line: Any) -> dict[str, Any]:
     row = {
         "cause": line.get("cause"),
         "variable": "all together" if line["variable"] == ALL_TERMS else line["variable"],
         "χ²": Shown(line["statistic"], f"{line['statistic']:.2f}"),
         "df": line["df"],
-        "p": Shown(line["p_value"], _p_text(line["p_value"])),
+        "p": Shown(line["p_value"], p_text(line["p_value"])),
     }
     if math.isfinite(line["trend"]):
         factor = Estimate(*(math.exp(min(line[key] * line["unit"], 700)) for key in ("trend", "low", "high")))

@@ -1,13 +1,23 @@
-"""The section on provenance: settings, data, code and versions."""
+"""The sections on provenance: the methods, settings, data, code and versions."""
 
 from collections.abc import Sequence
 
+from fedsim.report.methods import paragraph
 from fedsim.report.render.blocks import Block, Section, Shown, TableBlock, Text, tabulate
 from fedsim.report.runs.groups import Group, seed_of, value_text, varying
 from fedsim.report.runs.selection import LeftOut
 from fedsim.report.runs.series import by_data
 from fedsim.report.words import about, joined
 from fedsim.wording import file_name
+
+
+def methods_section(groups: Sequence[Group]) -> Section:
+    """Build the section with the first setting's paragraph of methods."""
+    which = (
+        f"For “{groups[0].label}”; methods.txt has each setting's" if groups[1:] else "Also in methods.txt"
+    )
+    note = f"{which}. It is made from the settings: add how the patients were chosen, and read it through."
+    return Section("Methods", [], [Text(note), Text(paragraph(groups[0]))])
 
 
 def section(groups: Sequence[Group], left_out: LeftOut) -> Section:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+from fedsim.report import methods
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Section, Text, tabulate
 from fedsim.report.render.page import write_page
 from fedsim.report.runs.explanations import Explained
 from fedsim.report.runs.groups import Group, group_runs, seed_of, value_text
 from fedsim.report.runs.scores import plain_metric
-from fedsim.report.sections import coefficients, patients, private_scores
+from fedsim.report.sections import effects, patients, private_scores, provenance
 from fedsim.report.sections.curves import Curve, curves_figure
 from fedsim.report.sections.explanations import at_sites
 from fedsim.report.sections.explanations.importance import importance_blocks, leading_sentence
@@ -34,12 +35,13 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
     withheld: list[Block] = [Text("Withheld from this copy:", tuple(contents.notes))]
     sections = [
         Section("What this copy holds", [contents.headline], withheld, upfront=True),
+        patients.section([group]),
+        *effects.sections([group]),
         *contents.sections,
         _learning_curves(group),
         private_scores.copied_section(group),
-        patients.section([group]),
-        coefficients.section([group]),
         _importance(group),
+        provenance.methods_section([group]),
         _settings(group),
     ]
     # findings.json names the folders of a conclusion's runs, and a folder's name holds the run's id.
@@ -51,7 +53,8 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
         for answer in contents.answered
     ]
     title, warnings = "Federated learning: a copy for sharing", copy.summary["warnings"]
-    write_page(folder, title, copys_lead(group), answered, sections, warnings, (), usable_cores())
+    described = methods.as_text([group])
+    write_page(folder, title, copys_lead(group), answered, sections, described, warnings, (), usable_cores())
 
 
 def _learning_curves(group: Group) -> Section:

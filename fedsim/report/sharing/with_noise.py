@@ -9,12 +9,11 @@ from typing import Any
 
 from fedsim.privacy.statement import epsilon_text
 from fedsim.report.render.blocks import Section, Text
-from fedsim.report.sharing.coefficients import private_coefficients
+from fedsim.report.sharing.coefficients import add_private_fit
 from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST, Patients
 from fedsim.report.sharing.table_one import add_private_table_one
 from fedsim.results import Run
-from fedsim.wording import listed
 
 _PRIVACY = """
     mechanism unit trust neighbouring delta epsilon_requested epsilon_spent epsilon_replace_one
@@ -182,16 +181,7 @@ def _estimate_files(run: Run) -> list[str]:
 
 def _add_estimates(contents: Contents, run: Run, classes: set[int]) -> None:
     """Add the first private model's coefficients and noised importances."""
-    if run.summary.get("coefficients", {}).get("errors") == "private":
-        table, unlisted = private_coefficients(run, classes)
-        if len(table):
-            contents.tables["coefficients.csv"] = table
-            contents.summary["coefficients"] = pick(run.summary["coefficients"], "fit errors l2")
-        if unlisted:
-            contents.notes.append(
-                f"The coefficients of {listed([repr(column) for column in unlisted])}, and the intercept: a "
-                "category's name is public only if dataset.bounds lists it."
-            )
+    add_private_fit(contents, run, classes)
     if len(run.summary.get("private_scores", ())) == 1:  # Each further fold spends ε again.
         for name, allowed in _PRIVATE_TABLES.items():
             if (released := run.table(name)) is not None:

@@ -18,7 +18,7 @@ from fedsim.report.runs.groups import Group, group_runs
 from fedsim.report.runs.scores import Scored, ScoredAtSites, ScoredFromRows, TestedRows, tabled_metrics
 from fedsim.report.sections import validation
 from fedsim.report.sections.scores import meanings
-from fedsim.report.sharing.coefficients import common_coefficients, number_columns
+from fedsim.report.sharing.coefficients import add_exact_fit, number_columns
 from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST, Patients, ScoredParts
 from fedsim.report.sharing.table_one import add_exact_table_one
@@ -50,7 +50,7 @@ _KNOWN_TABLES = """
     drift_ranks feature_values gap_features history hooks importance membership mending predictions risk_bins
     risk_groups row_agreement scores seed_importance shap site_distances site_importance site_scores
     subgroup_scores validation_scores verdicts
-    table_one table_one_by_outcome kaplan_meier proportional_hazards
+    table_one table_one_by_outcome kaplan_meier proportional_hazards joint_tests effects
 """
 _ROWS_OF_A_DIRECTION = 20
 """Runs that store no `support` named a category in directions.csv only if it had so many rows."""
@@ -95,7 +95,7 @@ def _of_simulation(run: Run) -> Contents:
     if run.summary["classes"]:  # A client's own coefficients for a class of one row would describe that row.
         unfit = patients.clients_with_a_rare_class()
         client_rows = {client: rows for client, rows in client_rows.items() if client not in unfit}
-    _add_coefficients(contents, run, classes, client_rows)
+    add_exact_fit(contents, run, classes, client_rows)
     if run.summary.get("explanations"):
         _add_explanations(contents, run, group, patients)
     return contents
@@ -112,7 +112,7 @@ def _of_real_sites(run: Run) -> Contents:
     classes = {0, 1} if len(run.summary["classes"]) == 2 and rarer >= FEWEST else set()
     contents, group = _begin(run, classes, set(sizes.index[sizes >= FEWEST]))
     shown = add_site_scores(contents, run, group) if group.folds else []
-    _add_coefficients(contents, run, classes, {})
+    add_exact_fit(contents, run, classes, {})
     if group.folds:
         contents.notes.append("The sites' risk groups or bins: treat those as patients' rows.")
     tables = {}
@@ -167,20 +167,6 @@ def _privacy(run: Run) -> dict[str, Any]:
         "not_covered": ["Everything: no noise was added."],
         "ledger": [],
     }
-
-
-def _add_coefficients(contents: Contents, run: Run, classes: set[int], client_rows: dict[int, int]) -> None:
-    """Add the coefficients that rest on enough patients."""
-    if "coefficients" not in run.summary:
-        return
-    table = common_coefficients(run, classes, client_rows)
-    if len(table):
-        contents.tables["coefficients.csv"] = table
-        contents.summary["coefficients"] = pick(run.summary["coefficients"], "fit errors l2")
-    contents.notes.append(
-        f"The coefficient of any category, answer or missing value that cannot be shown to have {FEWEST} "
-        "rows, or groups. The other coefficients are still adjusted for such terms."
-    )
 
 
 def _add_explanations(contents: Contents, run: Run, group: Group, patients: Patients) -> None:
