@@ -67,7 +67,8 @@ def run_on(tmp_path_factory):
         keys = {"target": "ill", "client_column": "hospital", "missing": [987654], **dict(table)}
         keys["confirm"] = [*frame, "copies"]  # The odd cells are there to be quoted in the original.
         # With a penalty, even a category of one row has a finite estimate.
-        small = {"model": fedsim.Plugin("glm", l2=1.0), "folds": 2, "rounds": 5, "explain": None}
+        glm = fedsim.Plugin("glm", l2=1.0, missing="indicator")
+        small = {"model": glm, "folds": 2, "rounds": 5, "explain": None}
         dataset = fedsim.Table(folder / "Zfile.csv", **keys)
         return fedsim.run(
             fedsim.Experiment(dataset=dataset, report=False, workers=1, output=folder, **small | settings)
@@ -85,7 +86,8 @@ def plain(run_on):
 def private_run_on(run_on):
     def run(frame, table=(), **settings):
         explain = Explain(**EXPLAIN, private_importance=True)
-        usual = {"model": "glm", "privacy": Privacy(epsilon=1), "explain": explain}
+        # So few rows give a term a figure only at a large ε.
+        usual = {"model": "glm", "privacy": Privacy(epsilon=500), "explain": explain}
         return run_on(frame, table, **usual | settings)
 
     return run
@@ -155,6 +157,7 @@ def test_a_copy_keeps_what_is_common(plain, share):
     assert np.allclose(copy.history["loss"], plain.history["loss"])
     assert np.allclose(copy.table("importance")["importance"], plain.table("importance")["importance"])
     rare = {"job=Zlighthouse", "transplant", "weight=(missing)", "intercept"}
+    rare |= {f"(site)={name}" for name in plain.summary["client_names"]}
     assert rare < terms_of(plain) and terms_of(copy) == terms_of(plain) - rare
     directions = [run.table("directions").set_index("feature") for run in (plain, copy)]
     assert directions[0].loc["transplant", "support"] == 1
@@ -375,13 +378,23 @@ def test_twins_with_one_private_model_have_one_copy(private_run_on, share, table
         shutil.copyfile(file, twin.folder / "models" / file.name)
     for file in run.folder.glob("private_*.csv"):
         shutil.copyfile(file, twin.folder / file.name)
+    ours, theirs = run.table("coefficients"), twin.table("coefficients")
+    noised = ours[ours["model"] == "MF"].assign(support=1)
+    write_table(twin.folder / "coefficients.csv", pd.concat([noised, theirs[theirs["model"] != "MF"]]))
+    write_table(run.folder / "coefficients.csv", ours)
+    for file in run.folder.glob("joint_tests.csv"):
+        shutil.copyfile(file, twin.folder / file.name)
+    facts = twin.summary["coefficients"] | {
+        key: run.summary["coefficients"][key] for key in ("rows", "omitted")
+    }
     ours, theirs = run.table("importance"), twin.table("importance")
     released = (ours["source"] == "private") & (ours["fold"] == 0)
     write_table(twin.folder / "importance.csv", pd.concat([ours[released], theirs[~released]]))
     write_table(run.folder / "importance.csv", ours)  # Both now have the same rounding.
     copy = share(resealed(run.folder))
-    assert bytes_of(copy.folder) == bytes_of(share(resealed(twin.folder)).folder)
-    assert ("job=pilot" in terms_of(copy)) == ("bounds" in table)
+    assert bytes_of(copy.folder) == bytes_of(share(resealed(twin.folder, coefficients=facts)).folder)
+    assert ("job=farmer" in terms_of(copy)) == ("bounds" in table)
+    assert ("job=pilot" in copy.summary["coefficients"]["omitted"]) == ("bounds" in table)
     assert "horizon" not in copy.summary and copy.privacy["group"] is None
 
 
@@ -403,7 +416,7 @@ def test_a_model_outside_epsilon_gives_no_estimate(private, editable, share, cau
     ("folder", "tables"),
     [
         ("run", ""),
-        ("sites/runs/private", "coefficients"),
+        ("sites/runs/private", ""),
         ("sites/runs/exact", "client_scores coefficients history scores site_distances site_importance"),
     ],
 )
@@ -439,7 +452,7 @@ def test_a_copy_of_the_last_release_still_opens(plain, editable, capsys):
 def test_a_copys_report_is_shown_and_never_built_again(private, share, tmp_path, capsys):
     copy = share(private).folder
     before = bytes_of(copy)
-    assert report_command.main([str(copy)]) == 0 and "ε = 1" in capsys.readouterr().out
+    assert report_command.main([str(copy)]) == 0 and "ε = 500" in capsys.readouterr().out
     for more in (["--out", str(tmp_path / "new")], ["--share", str(tmp_path / "new")], [str(private.folder)]):
         assert report_command.main([str(copy), *more]) == 1
         assert "copy for sharing" in " ".join(capsys.readouterr().err.split())
