@@ -38,6 +38,8 @@ from fedsim.tasks.regression import Regression
 from fedsim.types import TEST, TRAIN, Rows
 
 SHORT = ("privacy.epsilon=3", "rounds=2", "explain=none", "alone=false")
+GLM = "model=glm privacy.epsilon=100 rounds=3 dataset.bounds={age:[20,100],pain:[mild,severe]}"
+"""With so little noise every term is fitted, and so takes part in the sums."""
 TARGETS = ("ill", "grade", "stay", "months")
 FAMILIES = ("glm", "trees", "mlp")
 VARIATIONS = (
@@ -116,7 +118,9 @@ def require_noise(played):
     """Each sum that was asked for drew noise once, and training as often as its plan says."""
     sums = [request for request, _ in played.replies if isinstance(request.query, SumQuery)]
     planned = sum(
-        plan.noisy_steps(rows, turns)[1] + turns * plan.adaptive for plan, rows, turns in played.review.plans
+        plan.noisy_steps(rows, turns)[1] + turns * plan.adaptive
+        for plan, rows, turns in played.review.plans
+        if not plan.training_sums
     )
     drawn = Counter(release.request.step for release in played.releases)
     assert drawn == Counter(request.step for request in sums) + Counter(train=planned), (
@@ -126,10 +130,11 @@ def require_noise(played):
 
 def precisions_of(played):
     """Add up (sensitivity / scale)² of what was released, for each fold and each of its parts."""
-    by_part = defaultdict(Counter)
+    by_part, design = defaultdict(Counter), played.review.design
     for release in played.releases:
+        shares = 1 if release.request.by_site else design.plan.sharing.parts(design.experiment.clients)
         for part in release.parts:
-            by_part[release.request.fold][part] += (release.sensitivity / release.scale) ** 2
+            by_part[release.request.fold][part] += (release.sensitivity / release.scale) ** 2 / shares
     return [list(parts.values()) for parts in by_part.values()]
 
 
@@ -214,6 +219,8 @@ def drawn_studies():
         yield target, f"model={model} privacy.trust={trust} {more}".strip(), str(changes[seed]), seed
     yield "ill", "privacy.epsilon=1000 dataset.group_column=patient privacy.clip=adaptive", "many rows", 29
     yield "ill", "model=mlp privacy.trust=secagg privacy.colluding=1 privacy.clip=adaptive", "extreme", 30
+    yield "ill", f"{GLM} privacy.trust=secagg privacy.colluding=1 folds=0 table_one=true", "extreme", 31
+    yield "months", f"{GLM} model.formula=age+pain*smoker dataset.group_column=patient", "many rows", 32
     yield "ill", "privacy=laplace", "extreme", 24
     yield (
         "months",
@@ -255,10 +262,10 @@ def checked(twins):
         first, second = twins(target, list(given.values()), change, seed, tested)
         require_twins(first, second)
         pairs = zip(first.releases, second.releases, strict=True)
-        assert any((ours.values != theirs.values).any() for ours, theirs in pairs)
-        with_patient = [ours for ours in first.releases if first.patient[ours.request.fold] in ours.parts]
+        moved = {ours.request.step for ours, theirs in pairs if (ours.values != theirs.values).any()}
+        assert moved
         plain = {request.step for request, _ in first.replies if not isinstance(request.query, SumQuery)}
-        return plain | {release.request.step for release in with_patient}
+        return plain | moved
 
     return check
 
@@ -269,7 +276,11 @@ def test_twins_differ_only_through_the_noise(checked, study):
 
 
 def test_the_twins_cover_every_query_that_a_site_answers_under_an_epsilon(checked):
-    answered = {name for name, query in QUERIES.items() if query.public or getattr(query, "shares", None)}
+    answered = {
+        name
+        for name, query in QUERIES.items()
+        if query.public or (issubclass(query, SumQuery) and (query.shares or query.training_share))
+    }
     covered = set().union(*(checked(*study) for study in TRAINED + TESTED))
     assert covered - {"train"} == answered - NOT_AT_SITES
 
