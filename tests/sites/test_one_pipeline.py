@@ -42,7 +42,12 @@ def simulate(sites, *words):
         ("months", "folds=1 model=trees model.depth=3 model.min_leaf=5 rounds=3 dataset.competing=2"),
     ],
 )
-def test_a_site_column_and_a_file_for_each_site_give_one_model(consortium, hospitals, keys, target, words):
+def test_a_site_column_and_a_file_for_each_site_give_one_model(
+    consortium, hospitals, keys, monkeypatch, target, words
+):
+    monkeypatch.setattr(
+        "fedsim.federation.flower.stages.MOST_HELD_BYTES", 50_000
+    )  # Trees ask sites in turns.
     frames = dict(reversed(hospitals((243, 161, 24)).items()))
     frames["west"].loc[3, "pressure"] = 9999
     frames = {name: rows.assign(marker=np.exp(rows.age / 5).round(1)) for name, rows in frames.items()}
