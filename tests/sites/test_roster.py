@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from fedsim.clients.private_scaling import NumberHistograms
+from fedsim.clients.query import SumQuery
 from fedsim.clients.target import TargetSums
 from fedsim.errors import SettingsError
 from fedsim.federation.flower.packing import MASKED, TURN
@@ -87,8 +88,18 @@ def test_confirmed_sites_add_shares_and_the_hub_states_their_total(
     privacy = sites.carry_out(study_file).privacy
 
     whole = privacy["side_releases"]["statistics"]["noise_multiplier"]
-    assert np.square(np.array(scales[:3]) / whole) == pytest.approx(variances)
-    assert np.square(np.array(scales[-3:]) / privacy["noise_multiplier"]) == pytest.approx(variances)
+    requests = [from_bytes(request) for _, request, _ in sites.heard]
+    noised = [
+        request
+        for request in requests
+        if isinstance(request.query, SumQuery) or (request.message and request.message.kind == "train")
+    ]
+    by_step = {step: paid["noise_multiplier"] for step, paid in privacy["side_releases"].items()}
+    by_step["train"] = privacy["noise_multiplier"]
+    assert {"train", "statistics", "joint scores", "site scores"} <= {request.step for request in noised}
+    for request, of_sites in zip(noised[::3], np.reshape(scales, (-1, 3)), strict=True):
+        expected = [1, 1, 1] if request.by_site else variances
+        assert np.square(of_sites / by_step[request.step]) == pytest.approx(expected), request.step
     counts, noise_sd = released[0]
     assert noise_sd == pytest.approx(2 * whole * math.sqrt(sum(variances)))
     assert counts[:, 32:].std() == pytest.approx(noise_sd, rel=0.15)  # No value lies in those octaves.

@@ -12,7 +12,6 @@ import pytest
 import fedsim
 from fedsim.errors import LinkError
 from fedsim.sites.hub.command import main as hub_command
-from fedsim.sites.hub.folder import HubFolder
 from fedsim.sites.messages import Refusal
 from fedsim.sites.roster import roster_fingerprint
 from fedsim.sites.site.answers import approve
@@ -37,21 +36,19 @@ def upgraded(consortium):
     return sites
 
 
-def test_a_stored_site_takes_part_with_its_ledger_whole_and_sends_no_score(upgraded):
-    assert upgraded.folders["north"].policy.exact_scores
-    run = upgraded.carry_out(read_study_file(STORED / "waiting.json"))
-    assert [answer for _, answer in upgraded.answers("scores")] == [{"withheld": "privacy"}] * 2
-    assert run.scores.auroc.isna().all() and not upgraded.answers("explain")
+def test_a_stored_approval_of_a_private_glm_does_not_cover_todays_sums_and_costs_nothing(upgraded):
+    with pytest.raises(LinkError, match="would run the study with other settings"):
+        upgraded.carry_out(read_study_file(STORED / "waiting.json"))
     with closing(upgraded.folders["north"].ledger()) as ledger:
-        assert [each.epsilon for each in ledger.charges()] == pytest.approx([3, np.inf, 1], rel=1e-3)
-    assert HubFolder(STORED / "hub").keys_of(NAMES) == [upgraded.folders[name].card.key for name in NAMES]
+        assert len(ledger.approvals()) == 3
+        assert [each.epsilon for each in ledger.charges()] == pytest.approx([3, np.inf], rel=1e-3)
 
 
 def test_stored_folders_share_the_noise_by_their_old_keys_and_keep_what_they_spent(upgraded, capsys):
     hub, path = shutil.copytree(STORED / "hub", upgraded.root / "stored hub"), upgraded.root / "study.json"
     descriptions = [str(STORED / name / "description.json") for name in NAMES]
     target = f"dataset.target={read_study_file(STORED / 'waiting.json').table['target']}"
-    words = [target, "privacy.epsilon=3", "privacy.trust=secagg", "rounds=1", "explain=none", "alone=false"]
+    words = [target, "privacy.epsilon=3", "privacy.trust=secagg", "rounds=1", "alone=false"]
     assert hub_command(["study", *descriptions, *words, "--folder", str(hub), "--out", str(path)]) == 0
     study_file = read_study_file(path)
     for name, folder in upgraded.folders.items():
@@ -59,6 +56,8 @@ def test_stored_folders_share_the_noise_by_their_old_keys_and_keep_what_they_spe
         confirming = ["--roster", roster_fingerprint(study_file.roster), "--folder", str(folder.path)]
         assert site_command(["approve", str(path), *confirming]) == 0  # It takes the earlier approval's file.
     upgraded.carry_out(study_file)
+    assert upgraded.folders["north"].policy.exact_scores and not upgraded.answers("explain")
+    assert [answer for _, answer in upgraded.answers("scores")] == [{"withheld": "privacy"}] * 2
     assert "not confirmed" not in capsys.readouterr().err
     with closing(upgraded.folders["north"].ledger()) as ledger:
         earlier, new = ledger.lifetime(upgraded.folders["north"].policy).charged

@@ -54,9 +54,9 @@ def approve(
     """
     digest = sha256(file)
     with closing(folder.ledger()) as ledger:
+        _require_resumable(ledger, study_file.digest)
         consent = consent_to(study_file, ledger, fingerprint, small_groups)
         review = Review.of(study_file, folder.card, file, reading, folder.policy, consent)
-        _require_resumable(ledger, study_file.digest)
         for objection in review.objections(ledger):
             raise objection
         review.require_no_questions()
