@@ -64,14 +64,14 @@ def trees(study):
 def test_federated_trees_are_the_central_ones(trees, partition):
     run = trees(dataset=table(client_column="site"), partition=partition)
     np.testing.assert_array_equal(run.model().nodes, run.model(name="MC").nodes)
-    np.testing.assert_array_equal(run.predict(GAPPY), run.predict(GAPPY, name="MC"))
+    np.testing.assert_array_equal(run.predict(GAPPY, 0), run.predict(GAPPY, name="MC"))
     assert run.scores.auroc.min() > 0.8
 
 
 @pytest.mark.parametrize("keys", TARGETS[1:], ids=str)
 def test_so_are_they_for_every_task_and_their_shap_values_add_up(trees, keys):
     run = trees(dataset=table(**keys), partition="shards", explain=Explain(floors=False, rows=30))
-    np.testing.assert_array_equal(run.predict(GAPPY), run.predict(GAPPY, name="MC"))
+    np.testing.assert_array_equal(run.predict(GAPPY, 0), run.predict(GAPPY, name="MC"))
     score, least = {"grade": ("accuracy", 0.6), "stay": ("r2", 0.7), "days": ("c_index", 0.62)}[
         keys["target"]
     ]
@@ -80,7 +80,7 @@ def test_so_are_they_for_every_task_and_their_shap_values_add_up(trees, keys):
     total = np.stack(explained["values"]).sum(axis=1) + explained.base_value
     np.testing.assert_allclose(total, explained.output, atol=1e-4)
     if keys["target"] == "stay":
-        np.testing.assert_allclose(total, run.predict(GAPPY.loc[explained.row_id]), atol=1e-4)
+        np.testing.assert_allclose(total, run.predict(GAPPY.loc[explained.row_id], 0), atol=1e-4)
 
 
 def test_secure_aggregation_changes_no_tree(trees):
@@ -102,7 +102,7 @@ def test_they_are_scikit_learns_where_every_value_has_a_bin(trees, target):
         max_iter=8, max_depth=3, learning_rate=0.2, min_samples_leaf=30, l2_regularization=1
     ).fit(GAPPY.loc[train, features], GAPPY.loc[train, target])
     expected = getattr(peer, "predict_proba" if target == "died" else "predict")(GAPPY.loc[train, features])
-    np.testing.assert_allclose(run.predict(GAPPY.loc[train]), expected, atol=1e-5)
+    np.testing.assert_allclose(run.predict(GAPPY.loc[train], 0), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("target", ["died", "grade"])
@@ -143,7 +143,7 @@ def test_private_stumps_are_explained_as_shap_explains_those_trees(study):
     for feature, part in enumerate(encoder.parts):
         for cut in part.centre + part.scale * CUTS:
             around = rows.iloc[[0, 0]].assign(**{numbers[feature]: cut + np.array([-1e-3, 1e-3])})
-            jump = np.diff(np.log(run.predict(around)), axis=1)[:, 0]
+            jump = np.diff(np.log(run.predict(around, 0)), axis=1)[:, 0]
             links = {
                 "children_left": [1, -1, -1],
                 "children_right": [2, -1, -1],

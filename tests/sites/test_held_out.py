@@ -86,7 +86,9 @@ def test_subgroups_have_the_pooled_rows_scores_and_a_small_one_hides_behind_anot
     for key, own in {("smoker", "yes"): "smoker == 'yes'", ("smoker", "no"): "smoker == 'no'"}.items():
         part = rows.query(own)
         assert stored.rows[key] == len(part)
-        assert stored.auroc[key] == pytest.approx(roc_auc_score(part.ill, run.predict(part)[:, 1]), abs=0.01)
+        assert stored.auroc[key] == pytest.approx(
+            roc_auc_score(part.ill, run.predict(part, 0)[:, 1]), abs=0.01
+        )
     assert {"40 to under 60", "60 to under 80"} <= set(stored.loc["age"].index)
     assert 0 < sites.tested()["south"].pain.isna().sum() < 3
     sent = run.table("site_subgroup_scores").query("column == 'pain'").groupby("client").subgroup.nunique()

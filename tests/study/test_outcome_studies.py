@@ -75,7 +75,7 @@ def test_survival_finds_the_true_risks_and_hazard_ratios(runs):
 @pytest.mark.parametrize(("name", "label"), [("MF", "MF"), ("alone1", "alone")])
 def test_a_stored_model_predicts_what_was_stored(runs, task, name, label):
     own = runs[task].table("predictions").query("fold == 0 and model == @label and row_id < 40")
-    np.testing.assert_allclose(runs[task].predict(X.iloc[own.row_id], name=name), own.prediction, rtol=1e-4)
+    np.testing.assert_allclose(runs[task].predict(X.iloc[own.row_id], 0, name), own.prediction, rtol=1e-4)
 
 
 def test_one_report_holds_both_tasks_and_a_site_without_events(runs, tmp_path):

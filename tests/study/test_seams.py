@@ -109,7 +109,7 @@ def test_another_family_equals_the_pooled_fit_under_any_partition(quick):
     train = rows_of(run, "train")
     expected = LogisticRegression(C=np.inf, tol=1e-10).fit(X[train], Y[train]).predict_proba(X)
     for name in ("MC", "MF"):
-        np.testing.assert_allclose(run.predict(X, name=name, factory=Newton), expected, atol=1e-5)
+        np.testing.assert_allclose(run.predict(X, 0, name, factory=Newton), expected, atol=1e-5)
     gap = run.agreement.query("comparison == 'MF_DT:MC_DT' and metric == 'cosine'")["mean"].item()
     assert gap < 1e-9
     assert (run.folder / "report.html").is_file()

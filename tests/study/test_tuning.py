@@ -22,7 +22,7 @@ CANCER = load_breast_cancer(as_frame=True).data
 
 def loss_on(run, split, name="MF"):
     rows = run.table("assignments").query(f"split == '{split}'")
-    return log_loss(rows.label, run.predict(CANCER.iloc[rows.row_id], name=name))
+    return log_loss(rows.label, run.predict(CANCER.iloc[rows.row_id], 0, name))
 
 
 def test_validation_scores_are_those_of_rows_that_neither_train_nor_test(study):
