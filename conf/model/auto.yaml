@@ -12,6 +12,7 @@ l2: auto
 formula: auto
 site_effect: auto
 missing: auto
+equation: auto
 mean: auto
 std: auto
 depth: auto

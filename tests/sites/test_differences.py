@@ -18,7 +18,7 @@ from fedsim.sites.site import command as site_command
 from fedsim.sites.site.answers import approve
 
 INPUTS = Path(__file__).parents[1] / "data" / "inputs"
-GLM = ("model=glm", "folds=1", "explain=none", "alone=false")
+GLM = ("model=glm", "model.site_effect=none", "folds=1", "explain=none", "alone=false")
 PRIVATE = (*GLM, "privacy.epsilon=3", "rounds=1")
 DIED, DAYS = ("dataset.target=died",), ("dataset.target=days", "dataset.event=died")
 

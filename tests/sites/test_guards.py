@@ -36,7 +36,10 @@ def ask(sites, study_file, query, place=(1,), fold=0, **more):
         )
 
 
-@pytest.mark.parametrize("words", ["model=glm", "model=trees model.depth=2", "model=glm privacy.epsilon=5"])
+@pytest.mark.parametrize(
+    "words",
+    ["model=glm", "model=trees model.depth=2", "model=glm privacy.epsilon=5 dataset.confirm=[pressure]"],
+)
 def test_planted_cells_are_in_no_message_and_no_file_of_the_hub(consortium, hospitals, keys, words):
     frames = {name: frame.astype(object).assign(note="") for name, frame in hospitals().items()}
     for name, frame in frames.items():
@@ -95,7 +98,8 @@ def test_a_site_withholds_its_scores_and_the_report_says_so(consortium, keys, po
 def test_under_an_epsilon_the_exact_scores_stay_in_the_owners_reports(consortium, hospitals, keys):
     sites = consortium(hospitals((240, 160)))
     sites.draw_report = run_module
-    run = sites.run(*keys("ill"), "model=glm", "privacy.epsilon=3", "rounds=2", report=True)
+    words = ("model=glm", "privacy.epsilon=3", "rounds=2", "dataset.confirm=[pressure]")
+    run = sites.run(*keys("ill"), *words, report=True)
     assert not {"site_scores.csv", "risk_bins.csv", "site_importance.csv"} & set(run.summary["tables"])
     assert [answer for _, answer in sites.answers("scores")] == [{"withheld": "privacy"}] * 2
     assert "joining" not in (run.folder / "findings.json").read_text("utf-8")
@@ -103,7 +107,7 @@ def test_under_an_epsilon_the_exact_scores_stay_in_the_owners_reports(consortium
         assert ask(sites, sites.reviews[0].study_file, query).code == "out_of_plan"
     for (name, folder), rows in zip(sites.folders.items(), sites.tested().values(), strict=True):
         [own] = map(fedsim.load, (folder.path / "models").iterdir())
-        assert own.scores.auroc.item() == pytest.approx(roc_auc_score(rows.ill, run.predict(rows)[:, 1]))
+        assert own.scores.auroc.item() == pytest.approx(roc_auc_score(rows.ill, own.predict(rows)[:, 1]))
         found = {each["question"] for each in json.loads((own.folder / "findings.json").read_text())}
         assert found == {"useful", "calibration", "joining"}
         page = (own.folder / "report.html").read_text("utf-8")

@@ -145,7 +145,7 @@ def test_a_client_with_test_rows_only_is_scored_and_changes_no_weight(study, mon
         )
         for x in (X, np.where(SITES[:, None] == 0, -9 * X, X))
     )
-    np.testing.assert_array_equal(first.predict(X), second.predict(X))
+    np.testing.assert_array_equal(first.predict(X, 0), second.predict(X, 0))
     assert first.history.clients.tolist() == [3, 3, 3]
     assert first.table("client_scores")[["model", "client", "rows"]].values.tolist() == [["MF", 0, 100]]
     assert [entry["client"] for entry in first.privacy["ledger"]] == [1, 2, 3] * bool(privacy)

@@ -62,7 +62,7 @@ def test_no_test_row_reaches_scaling_training_or_stopping(study, stop_on):
         same_weights(first.model(name=name), second.model(name=name)) for name in ("MC", "MF", "alone2")
     ]
     assert all(unchanged) == (stop_on == "validation")
-    assert np.array_equal(first.predict(X), second.predict(X)) == unchanged[1]
+    assert np.array_equal(first.predict(X, 0), second.predict(X, 0)) == unchanged[1]
 
 
 def test_stored_scores_follow_from_stored_predictions_and_models(study):
