@@ -18,8 +18,8 @@ from fedsim.types import ArrayDict, Rows
 
 
 def glm_of(local: LocalData) -> GlmModel:
-    assert local.task is not None and local.encoder is not None
-    return GlmModel(local.task, local.encoder)
+    assert isinstance(local.model, GlmModel)
+    return local.model
 
 
 def completed_rows(local: LocalData, drawn: Imputation | None) -> Rows:

@@ -111,9 +111,7 @@ class EncodedFold:
             return self.encoder.encode(dataset.take(positions))
 
         x = model.features(encode, order) if model else encode(order)
-        whole = Rows(x, dataset.targets[order], dataset.ids[order])
-        ends = np.cumsum([len(part) for part in parts])
-        return [whole[end - len(part) : end] for part, end in zip(parts, ends, strict=True)]
+        return _parted(Rows(x, dataset.targets[order], dataset.ids[order]), parts)
 
     def exact_rows(self, positions: np.ndarray) -> Rows:
         """Give a GLM's inputs in full precision. Where rows are grouped, a row's id is its group's."""
@@ -122,6 +120,12 @@ class EncodedFold:
         x = self.encoder.exact(rows) if isinstance(self.encoder, GlmEncoder) else self.encoder.encode(rows)
         ids = dataset.ids if dataset.groups is None else dataset.groups
         return Rows(x, dataset.targets[positions], ids[positions])
+
+
+def _parted(whole: Rows, parts: Sequence[np.ndarray]) -> list[Rows]:
+    """Cut rows that were encoded together back into their parts."""
+    ends = np.cumsum([len(part) for part in parts])
+    return [whole[end - len(part) : end] for part, end in zip(parts, ends, strict=True)]
 
 
 Encodings = Mapping[ModelId, EncodedFold]
@@ -145,7 +149,7 @@ def local_data(
     else:
         assert encoded is not None
         if takes == Takes.EXACT_INPUTS:
-            rows = [encoded.exact_rows(positions) for positions in trained]
+            rows, model = _parted(encoded.exact_rows(np.concatenate(trained)), trained), encoded.model
         elif takes == Takes.FEATURES:
             rows = encoded.rows(trained, encoded.model)
         elif takes == Takes.MODEL:
