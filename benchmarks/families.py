@@ -141,7 +141,7 @@ def later_rows() -> None:
 
 def private() -> None:
     for name in ("ehms", "stroke"):
-        for model in ("glm", "trees"):
+        for model in ("centred_logistic", "trees"):
             keys = [
                 f"model={model}",
                 "privacy.epsilon=1",

@@ -1,5 +1,6 @@
-"""Writes synthetic_patients.csv. The rows are drawn from formulas, and describe nobody."""
+"""Write the tutorials' tables. The rows are drawn from formulas, and describe nobody."""
 
+import argparse
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ HOSPITALS = {
     "Synthetic East": (150, 52),
     "Synthetic West": (60, 68),
 }
+ROWS_AT_A_SITE = 2500
 
 
 def patients(hospital: str, rows: int, mean_age: float, draws: np.random.Generator) -> pd.DataFrame:
@@ -36,7 +38,26 @@ def patients(hospital: str, rows: int, mean_age: float, draws: np.random.Generat
     )
 
 
-if __name__ == "__main__":
-    draws = np.random.default_rng(0)
+def write_pooled_table(draws: np.random.Generator) -> None:
     table = pd.concat([patients(name, *about, draws) for name, about in HOSPITALS.items()])
     table.to_csv(Path(__file__).with_name("synthetic_patients.csv"), index=False, lineterminator="\n")
+
+
+def write_site_files(folder: Path, draws: np.random.Generator) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, (_, mean_age) in HOSPITALS.items():
+        file = folder / f"{name.removeprefix('Synthetic ').lower()}.csv"
+        table = patients(name, ROWS_AT_A_SITE, mean_age, draws).drop(columns="hospital")
+        table.to_csv(file, index=False, lineterminator="\n")
+        print(f"Wrote {file}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write synthetic_patients.csv, or one file for each site.")
+    sites_help = f"write four files of {ROWS_AT_A_SITE:,} rows into this folder"
+    parser.add_argument("--sites", type=Path, metavar="FOLDER", help=sites_help)
+    arguments = parser.parse_args()
+    if arguments.sites:
+        write_site_files(arguments.sites, np.random.default_rng(0))
+    else:
+        write_pooled_table(np.random.default_rng(0))

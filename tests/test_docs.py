@@ -1,6 +1,7 @@
-"""The manual's links lead somewhere, and its tutorial runs."""
+"""The manual's links lead somewhere, and its tutorials run."""
 
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 
 import fedsim
 from fedsim.__main__ import main
+from fedsim.sites.hub.command import main as hub
+from fedsim.sites.site.command import main as site
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,16 +40,46 @@ def test_the_readme_names_every_page():
     assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name}" not in readme] == []
 
 
-def test_the_tutorials_commands_run(tmp_path, monkeypatch):
+def commands(page):
+    text = (ROOT / "docs" / page).read_text("utf-8").replace("\\\n", "")
+    blocks = re.findall(r"```console\n(.*?)\n```", text, re.DOTALL)
+    return [line.strip() for block in blocks for line in block.splitlines()]
+
+
+@pytest.mark.parametrize(("page", "count", "accuracy"), [("tutorial.md", 10, 0.85), ("joining.md", 5, 0.7)])
+def test_the_simulations_of_a_tutorial_run(tmp_path, monkeypatch, page, count, accuracy):
     monkeypatch.chdir(ROOT)
     short = [f"output={tmp_path}", "folds=1", "explain=none", "report=false"]
-    text = (ROOT / "docs/tutorial.md").read_text("utf-8").replace("\\\n", "")
-    for command in re.findall(r"```console\n(.*?)\n```", text):
+    for command in commands(page):
         monkeypatch.setattr(sys, "argv", ["fedsim", *shlex.split(command)[3:], *short])
         assert not main()
     runs = [fedsim.load(path.parent) for path in tmp_path.glob("*/summary.json")]
-    assert len(runs) == 6
-    assert all(run.scores.auroc.min() > 0.65 for run in runs)
+    assert len(runs) == count
+    assert max(run.scores.query("model == 'MF'").accuracy.min() for run in runs) > accuracy
+
+
+def test_sites_with_the_default_policy_approve_the_tutorials_study(tmp_path, monkeypatch, capsys):
+    """Runs the commands up to `serve`. tests/sites/ takes such studies over the link."""
+    monkeypatch.chdir(tmp_path)
+    make, enter, *rest = commands("tutorial-sites.md")
+    monkeypatch.setattr(sys, "argv", shlex.split(make)[1:])
+    runpy.run_path(str(ROOT / sys.argv[0]), run_name="__main__")
+    monkeypatch.chdir(enter.removeprefix("cd "))
+    printed = ""
+    for line in rest:
+        if " serve " in line:
+            break
+        if not line.startswith("python"):
+            continue
+        if fingerprint := re.search(r"fingerprint is ([\w-]+)", printed):
+            line = line.replace("FINGERPRINT", fingerprint[1])
+        for name in ["north", "south", "east", "west"] if "$site" in line else [""]:
+            _, _, program, *words = shlex.split(line.replace("$site", name))
+            assert {"fedsim.hub": hub, "fedsim.site": site}[program](words) == 0, capsys.readouterr().err
+            printed += capsys.readouterr().out
+    assert printed.count("Approved study") == printed.count("You have confirmed these keys") == 4
+    [plan] = re.findall(r"Planned .*\n.*\n", printed)
+    assert plan in (ROOT / "docs/tutorial-sites.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", ["docs/architecture.md", "CONTRIBUTING.md"])

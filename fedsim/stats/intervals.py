@@ -1,4 +1,4 @@
-"""Means with 95% intervals. docs/reports.md gives the reasons for each method."""
+"""Means with 95% intervals. docs/findings.md gives the reasons for each method."""
 
 import math
 from typing import NamedTuple

@@ -92,7 +92,7 @@ def network():
 
 
 def test_the_pages_grad_cam_runs_from_the_command_line(tmp_path, monkeypatch):
-    text = (Path(__file__).parents[2] / "docs/explanations.md").read_text("utf-8")
+    text = (Path(__file__).parents[2] / "docs/explainers.md").read_text("utf-8")
     [(code, command)] = re.findall(r"```python\n(# cam.py\n.*?)```\s*```console\n(.*?)\n```", text, re.S)
     (tmp_path / "cam.py").write_text(code + NETWORK)
     monkeypatch.chdir(tmp_path)

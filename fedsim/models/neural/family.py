@@ -55,7 +55,7 @@ class NearLinear(Network):
     def defaults(cls, at: Situation) -> Iterator[Recipe]:
         """Choose the schedule and the optimizer from a table's rows and columns.
 
-        docs/models.md says how the recipe was chosen, and what it reaches.
+        docs/recipes.md says how the recipe was chosen, and what it reaches.
         """
         rows, batch_size, momentum, against_noise = at.training_rows, None, 0.85, 0.05
         # With full batches all clients take as many steps, so that every row counts the same.

@@ -169,8 +169,8 @@ def _draw(
                     places = [epsilons.index(epsilon) + shift for epsilon in curve]
                     style.with_bars(axes, places, list(curve.values()), **looks[_kind(row)])
         column[0].axhline(scored.guess(metric), color=style.GREY, ls=":", lw=1, label="guessing")
-        for axes, measure in zip(column, (metric.label, "Explanations' distance"), strict=False):
-            axes.set_title(style.safe_text(f"{name}: {measure}", 28), fontsize=9)
+        for axes, measure in zip(column, (metric.label, "distance"), strict=False):
+            axes.set_title(f"{style.safe_text(name, 18)}: {measure}", fontsize=9)
             axes.set_xticks(range(len(epsilons)), [epsilon_text(epsilon) for epsilon in epsilons])
             axes.set(xlabel="ε", xlim=(-0.4, len(epsilons) - 0.6))
             axes.grid()
