@@ -391,13 +391,20 @@ class PrivacyPlan:
         from fedsim.privacy.accounting import Releases
 
         (rate, count), planned = self.noisy_steps(rows, turns), self.replace_one
-        steps = Releases(self.multiplier * (2 if planned else 1) / (2 if replaced else 1), count, rate)
-        by_part = {Over.TRAINING: [steps], Over.TEST: []}
+
+        def ratio(kind: str) -> float:
+            """Divide the sensitivity that a sum's noise is sized for by that for these neighbours."""
+            return self._side_change(kind, planned) / self._side_change(kind, replaced)
+
+        of_steps = (2 if planned else 1) / (2 if replaced else 1)
+        if self.training_sums and replaced != planned:  # Zeroing a row does not halve every sum's change.
+            costs = (budget.share / ratio(kind) ** 2 for kind, budget in self.training_sums.items())
+            of_steps = sum(costs) ** -0.5
+        by_part = {Over.TRAINING: [Releases(self.multiplier * of_steps, count, rate)], Over.TEST: []}
         for kind, multiplier in self.side_multipliers.items():
-            ratio = self._side_change(kind, planned) / self._side_change(kind, replaced)
             for part, releases in by_part.items():
                 if self.side[kind].over in (part, Over.ALL):
-                    releases.append(Releases(multiplier * ratio, self.side_counts[kind]))
+                    releases.append(Releases(multiplier * ratio(kind), self.side_counts[kind]))
         return {part: tuple(releases) for part, releases in by_part.items()}
 
     def without_noise(self) -> "PrivacyPlan":

@@ -153,6 +153,23 @@ def test_no_row_moves_a_sum_beyond_its_bound_and_all_sums_compose_to_epsilon(tmp
         SUMS["gradient"](replace(view, site_weights=np.full(3, 2.0))).sensitivity()
 
 
+@pytest.mark.parametrize("neighbours", ["replace", "zero_out"])
+def test_both_stated_epsilons_follow_from_each_sums_own_bounds(tmp_path, neighbours):
+    experiment = private(tmp_path, patients(rows=300), trust="central")
+    plan = prepare(
+        replace(experiment, privacy=replace(experiment.privacy, neighbours=neighbours))
+    ).design.plan
+    view = blank_view("classification", 3, 3)
+    assert not plan.side
+    for replaced in (True, False):
+        budget = 0.0
+        for kind, paid in plan.training_sums.items():
+            change = SUMS[kind](view).sensitivity().l2 * (1 if replaced else paid.zeroed)
+            budget += paid.count * (change / Terms(plan, 100).release(SUMS[kind](view), 1).noise_sd(3)) ** 2
+        expected = get_epsilon_gaussian(budget**-0.5, 1e-5)
+        assert plan.epsilon(100, 16, replaced) == pytest.approx(expected, rel=2e-3)
+
+
 def test_many_lost_rows_are_a_question(tmp_path):
     frame = patients(rows=900).assign(age=lambda rows: rows.age.mask(rows.index % 15 == 1))
     with pytest.raises(fedsim.FedsimError, match=r"would lose 20% of them at 1, most to gaps .* in 'age'"):
