@@ -60,7 +60,7 @@ def _planned_guarantee(design: Design, fold: Fold, run: Identity) -> Guarantee |
     if not design.plan.adds_noise:
         return None
     budgets = fold.cohorts.budgets(design.experiment.rounds)
-    turns = {int(client): int(budgets[client]) for client in np.flatnonzero(fold.sizes)}
+    turns = {int(client): int(budgets[client]) for client in fold.cohorts.members}
     return Guarantee.of(
         privacy_record(design.plan, ledger_entries(design, fold, turns), None, ()), run.settings
     )

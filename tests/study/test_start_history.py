@@ -151,3 +151,8 @@ def test_a_final_model_has_seen_every_row(train, check):
         "100 of these 200" in check(start=folder / "model.json", dataset=overlapping, **scoring).warnings[0]
     )
     assert not check(start=final, dataset=others, **scoring).warnings
+
+
+def test_a_private_model_can_be_scored_under_an_epsilon_and_only_its_own_rows_are_charged(train):
+    scored = train(start=weights(train(privacy=PRIVATE)), dataset=OTHERS, rounds=0, privacy=PRIVATE)
+    assert scored.privacy["epsilon_spent"] <= 1 and "earlier_stages" not in scored.privacy
