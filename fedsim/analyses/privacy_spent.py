@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
+from fedsim.analyses.scores.private.queries import scores_privately
+from fedsim.clients.query import Scope
 from fedsim.privacy.stages import with_earlier_stages
 from fedsim.privacy.statement import privacy_record
 from fedsim.settings.families import family_class
@@ -60,7 +62,7 @@ def ledger_entries(design: Design, fold: Fold, turns: dict[int, int]) -> list[di
 
 def _uncovered(design: Design) -> Iterator[str]:
     """Yield a sentence for each part of this study that ε does not cover."""
-    experiment = design.experiment
+    experiment, dataset = design.experiment, design.dataset
     if design.private_preprocessing:
         yield from design.dataset.preparation.private_not_covered
     else:
@@ -81,6 +83,13 @@ def _uncovered(design: Design) -> Iterator[str]:
             "The exact figures beside the private Table 1 and curves. Its categories, unless dataset.bounds "
             "lists them, are read from the rows without noise, as real sites would declare them."
         )
+    if experiment.split == "site" and len(design.folds) > 1 and scores_privately(Scope(experiment, dataset)):
+        yield (
+            f"The private scores and importances come from the models of all {len(design.folds)} folds, so "
+            "they spend up to that many times this ε and δ."
+        )
+    if design.plan.training_sums and dataset.sites is not None and experiment.partition.target != "natural":
+        yield "Each site's number of training rows is taken as public, though the clients are others."
     if design.dataset.subgroups:
         yield "The subgroups' names and bands are read from the rows without noise."
     if experiment.start:
