@@ -13,15 +13,24 @@ from fedsim.clients.protocol import Clients
 from fedsim.clients.query import Bounds, Scope, SumQuery, Takes, When, listed_query
 from fedsim.models.glm import sums
 from fedsim.models.glm.family import Glm
+from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.private import estimator
 from fedsim.models.glm.private.bounded import HESSIAN_REACH, View, Weighed, largest_curvature, packed_triangle
 from fedsim.models.glm.private.estimator import Weighing
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.settings.families import family_of
 from fedsim.tasks.task import Task
+from fedsim.types import ArrayDict
 
 USUAL_CURVATURES = {"classification": 0.15, "regression": 0.9, "survival": 0.2}
 """A row's information, for what must be chosen before any is released."""
+
+
+def require_own_weights(model: GlmModel, weights: ArrayDict) -> None:
+    """Refuse weights of other shapes than a GLM's. With fewer slopes, a term would be read as the site."""
+    shapes = [{name: array.shape for name, array in arrays.items()} for arrays in (weights, model.zeros)]
+    if shapes[0] != shapes[1]:
+        raise BudgetSpent("the weights are not those of this study's model")
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,6 @@ class BoundedSum(SumQuery):
     takes, when, by_client = Takes.EXACT_INPUTS, When.TRAINING, True
     zeroed: ClassVar = {"gaussian": 0.5}
     words: ClassVar[str]
-    of_sites: ClassVar[bool] = False
 
     @abstractmethod
     def summed(self, task: Task, rows: Weighed) -> np.ndarray: ...
@@ -48,11 +56,7 @@ class BoundedSum(SumQuery):
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         model = glm_of(local)
-        shapes = [
-            {name: array.shape for name, array in own.items()} for own in (self.view.weights, model.zeros)
-        ]
-        if shapes[0] != shapes[1]:  # It could else fail for some rows and not for others.
-            raise BudgetSpent("the weights are not those of this study's model")
+        require_own_weights(model, self.view.weights)
         with np.errstate(all="ignore"):
             rows = replace(local.train, x=model.design(local.train.x))
             return self.summed(model.task, Weighed(model.task, self.view, rows))

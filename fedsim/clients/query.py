@@ -165,6 +165,8 @@ class SumQuery(Query):
     """By mechanism, what zeroing a row can change over what replacing it can. The default, 1, is safe."""
     by_client: ClassVar[bool] = False
     """Whether `Clients.each` may ask for it: a client's own sum leaves unmasked, with the whole noise."""
+    of_sites: ClassVar[bool] = False
+    """Whether its purpose is to tell of each site, so that masks without noise have nothing to hide in it."""
 
     @abstractmethod
     def run(self, local: LocalData, draws: np.random.Generator, /) -> np.ndarray:
@@ -181,6 +183,12 @@ class SumQuery(Query):
     def zeroed_in(cls, task: Task) -> Mapping[str, float]:
         """Give `zeroed` for a study of this task."""
         return cls.zeroed
+
+    @classmethod
+    def leaves_by_site(cls, scope: Scope) -> bool:
+        """Say whether a real site gives its own sum. Where only masks protect a sum, they stay on."""
+        only_masked = scope.experiment.privacy.trust == "secagg" and not scope.noised
+        return cls.by_client and (cls.of_sites or not only_masked)
 
     @classmethod
     def budget_key(cls) -> str:

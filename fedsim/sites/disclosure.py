@@ -6,6 +6,7 @@ from typing import Any
 
 from fedsim.analyses import listed  # noqa: F401 - an analysis may have queries of its own
 from fedsim.clients.query import SumQuery, When, allowed_queries, scopes_of
+from fedsim.models.glm.family import Glm
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.privacy.statement import epsilon_text, privacy_record
 from fedsim.settings.families import family_class
@@ -27,6 +28,10 @@ _NOTHING_ELSE = (
     "model: they go into a report for its owner. Once the study is approved, no refusal or error depends on "
     "a value in the file."
 )
+_GLM_TELLS_OF_SITES = (
+    "Masks do not hide all of a site in a GLM: some sums have a line for each site, such as for its "
+    "intercept, and a hub can choose weights that leave only one site in a total."
+)
 _WITHOUT_NOISE = (
     "None of this has noise. No row is sent as such, nor the site's own model or the text of an error, but a "
     "hub can work out single rows and their outcomes from sums, weights and scores."
@@ -43,11 +48,14 @@ def what_leaves(design: Design) -> list[str]:
         "rounded time of follow-up."
     )
     noised = design.plan.adds_noise
+    only_masked = design.plan.settings.trust == "secagg" and not noised
+    fits_glm = design.experiment.rounds and issubclass(family_class(design.experiment.model), Glm)
     return [
         before,
         *_answers(design, When.JOINING),
         *_answers(design, When.PREPARING),
         *_in_training(design),
+        *([_GLM_TELLS_OF_SITES] if only_masked and fits_glm else []),
         *_answers(design, When.ANALYSING),
         *_answers(design, When.SCORING),
         _NOTHING_ELSE if noised else _WITHOUT_NOISE,
@@ -69,7 +77,9 @@ def _answers(design: Design, when: When) -> list[str]:
     text = f"{start}: {'; '.join(filter(None, disclosures.values()))}."
     if sums and plan.settings.trust == "secagg":
         text += " Sums leave under masks."
-        if by_site := [disclosures[query] for query in sums if query.by_client and disclosures[query]]:
+        scopes = dict(allowed)
+        own = [disclosures[query] for query in sums if query.leaves_by_site(scopes[query])]
+        if by_site := list(filter(None, own)):
             noise = ", and then have the whole noise" if plan.adds_noise else ""
             text += f" These may also leave unmasked, as the site's own{noise}: {'; '.join(by_site)}."
     return [text]

@@ -19,6 +19,7 @@ from fedsim.analyses.table_one.variables import (
     outcome_names,
 )
 from fedsim.clients.protocol import Clients
+from fedsim.clients.query import Scope
 from fedsim.federation.flower.grids import LocalEngine
 from fedsim.privacy.plan import WITHOUT_PRIVACY, Over
 from fedsim.runtime.seeds import generator
@@ -78,6 +79,8 @@ class TableOne(Analysis):
         """List the clients that get a column: real sites, unless they are too many."""
         design, clients = self.design, range(self.design.experiment.clients)
         if design.experiment.partition.target != "natural" or len(clients) > MOST_SITES:
+            return []
+        if design.plan.enabled and not NoisedBySite.allowance(Scope(design.experiment, design.dataset)):
             return []
         if design.dataset.at_sites or not design.plan.enabled:
             return list(clients)

@@ -38,7 +38,8 @@ class TableOneSums(SumQuery):
     variables: list[Variable]
     by_outcome: bool
 
-    name, when, over, by_client = "table one", When.ANALYSING, Over.ALL, True
+    name, when, over = "table one", When.ANALYSING, Over.ALL
+    by_client = of_sites = True
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         zeros = np.zeros(len(local.train))

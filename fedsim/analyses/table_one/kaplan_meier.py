@@ -15,6 +15,7 @@ from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
 from fedsim.clients.target import require_rising
 from fedsim.privacy.plan import Over
+from fedsim.privacy.steps import BudgetSpent
 from fedsim.stats.censoring import CENSORED, EVENT, aalen_johansen, incidence_band, still_at_risk
 from fedsim.stats.intervals import Z95
 from fedsim.stats.suppression import SMALLEST_CELL
@@ -109,6 +110,8 @@ class NoisedLifeTables(_LifeTables):
 
     def sensitivity(self) -> Bounds:
         require_rising(self.times)
+        if len(set(self.subgroups)) < len(self.subgroups):  # Enough of them could fail for the rows' number.
+            raise BudgetSpent("a column's subgroups are asked for twice")
         tables = 1 + len(self.subgroups)
         return Bounds(math.sqrt(2 * tables), 2.0 * tables)
 

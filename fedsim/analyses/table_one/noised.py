@@ -44,13 +44,15 @@ class _NoisedSums(SumQuery):
         """Sum the rows' weights, (columns, cells)."""
         membership, blocks = (columns == np.arange(count)[:, None]).astype(np.float64), []
         for variable in self.variables:
-            if variable.levels:
-                weights = variable.codes(local)[:, None] == np.arange(len(variable.levels))
+            if width := len(variable.levels):  # With no array of rows by levels, which could fail for size.
+                codes = variable.codes(local)
+                cells = (columns * width + codes)[codes >= 0]
+                blocks.append(np.bincount(cells, minlength=count * width).reshape(count, width))
             else:
                 t = (variable.scaled(local).clip(-1, 1) + 1) / 2
                 weights = np.nan_to_num(np.stack([(1 - t) ** 2, 2 * t * (1 - t), t**2, np.isnan(t)], axis=1))
-            blocks.append(membership @ weights)
-        return np.hstack(blocks)
+                blocks.append(membership @ weights)
+        return np.hstack(blocks, dtype=np.float64)
 
     def sensitivity(self) -> Bounds:
         require_variables(self.variables)
@@ -93,7 +95,8 @@ class NoisedBySite(_NoisedSums):
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
-        return super().allowance(scope) if scope.experiment.partition.target == "natural" else 0
+        may_leave = cls.leaves_by_site(scope) or not scope.dataset.at_sites
+        return super().allowance(scope) if may_leave and scope.experiment.partition.target == "natural" else 0
 
     @classmethod
     def disclosure(cls, scope: Scope) -> str:

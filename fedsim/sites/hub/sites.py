@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedsim.clients.protocol import Clients, Terms
-from fedsim.clients.query import Query, Released, SumQuery
+from fedsim.clients.query import Query, Released, Scope, SumQuery
 from fedsim.errors import LinkError
 from fedsim.federation.flower.masked_sums import unmasked
 from fedsim.runtime.batching import Item, Result, call_batched, is_batching, map_batched
@@ -117,11 +117,12 @@ class SiteClients(Clients):
     def __init__(self, sites: Sites, design: Design, fold: Fold) -> None:
         super().__init__(Terms(design.plan, float(fold.sizes.mean())), fold.index, secret=0)
         self._sites, self._design_fold = sites, fold
+        self._scope = Scope(design.experiment, design.dataset, fold.index)
 
     def sum(self, query: SumQuery, encoding: Any = None) -> Released:
         """Add up a sum. The histograms that can show a site's wrong unit come by site, and are compared."""
         study_file = self._sites.study_file
-        if not (self._fold == 0 and is_compared(study_file, query)):
+        if not (self._fold == 0 and query.leaves_by_site(self._scope) and is_compared(study_file, query)):
             return super().sum(query, encoding)
         by_site = self.each(query, encoding)
         counts, noise_sd = [own.total for own in by_site], by_site[0].noise_sd

@@ -115,7 +115,12 @@ class Respondent:
         if stored := ledger.claim(study, slot, digest):
             entry["repeated"] = True
             return stored
-        answer = steps.take(request, digest)
+        try:
+            answer = steps.take(request, digest)
+        except TrainingError:
+            if review.noised:  # It can follow from a noised value, which each new try would draw anew.
+                ledger.settle(study, slot, to_bytes(SiteReply(code=Code.DIVERGED.value)), {})
+            raise
         if not isinstance(answer, bytes):
             entry["content"] = strict(answer)
         reply = to_bytes(SiteReply(answer))

@@ -5,6 +5,7 @@ So a site takes the study's own columns and task, and lets the hub choose nothin
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedsim.clients.target import require_rising
 from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.data.encoding.table_encoder import Hashed, Part, Scaled, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
+from fedsim.data.formula import MOST_KNOTS
 from fedsim.models.glm.family import Glm
 from fedsim.privacy.groups import LARGEST_CAP
 from fedsim.sites.messages import Code, Refusal
@@ -62,11 +64,23 @@ def _is_plain_encoder(encoded: EncodedFold) -> bool:
 
 
 def _has_plain_terms(encoder: GlmEncoder, encoded: EncodedFold) -> bool:
-    """Check that a GLM has the study's formula, and knots and scales on which no value can fail."""
+    """Check that a GLM has the study's formula, and else only numbers on which no value can fail.
+
+    An array in the place of a number could fit some numbers of gaps, and not others.
+    """
     if not isinstance(encoded.family, Glm) or encoder.formula != (encoded.family.formula or ""):
         return False
-    rising = all(_are_numbers(*knots) and (np.diff(knots) > 1e-100).all() for knots in encoder.knots.values())
-    return rising and all(_are_numbers(*scale) for scale in encoder.scales.values())
+    by_name = (encoder.sites, *encoder.shares.values(), *encoder.filling.values())
+    return (
+        all(_are_numbers(*numbers.values()) for numbers in by_name)
+        and all(_are_numbers(*scale) for scale in encoder.scales.values())
+        and all(map(_are_knots, encoder.knots.values()))
+    )
+
+
+def _are_knots(knots: Sequence[float]) -> bool:
+    """Check that knots rise, and are few: with enough of them, the number of rows would break a limit."""
+    return 2 <= len(knots) <= MOST_KNOTS + 2 and _are_numbers(*knots) and bool(np.diff(knots).min() > 1e-100)
 
 
 def _is_plain_part(part: Part, agreed: TablePreparation) -> bool:

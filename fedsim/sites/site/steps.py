@@ -77,11 +77,11 @@ class Steps:
             return self._train(request, digest)
         kind, is_sum = type(query), isinstance(query, SumQuery)
         _require(QUERIES.get(request.step) is kind and len(request.place) == 1)
-        [number] = request.place
-        _require(1 <= number <= allowance_of(kind, self._scopes[request.fold]))
+        [number], scope = request.place, self._scopes[request.fold]
+        _require(1 <= number <= allowance_of(kind, scope))
         if self.review.noised:  # The ledger was charged for the design's folds alone.
             _require(query.public or (is_sum and request.fold < len(design.folds)))
-        _require(not request.by_site or (isinstance(query, SumQuery) and query.by_client))
+        _require(not request.by_site or (isinstance(query, SumQuery) and query.leaves_by_site(scope)))
         if query.takes == Takes.SITE:
             reply = query.run(self, np.random.default_rng(0))
             if self.kept:

@@ -10,9 +10,11 @@ import numpy as np
 
 from fedsim.analyses.scores.private.tallies import Tally, ValueTally
 from fedsim.clients.local_data import LocalData
+from fedsim.clients.private_glm import require_own_weights
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
 from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
+from fedsim.models.glm.model import GlmModel
 from fedsim.privacy.plan import Over
 from fedsim.privacy.steps import BudgetSpent
 from fedsim.tasks.task import Task
@@ -42,11 +44,14 @@ class _TestSum(SumQuery):
     def _try_weights(self, local: LocalData) -> None:
         """Run the model on blank rows, so that weights which fit only some number of rows fail for all."""
         assert local.model and local.task
+        if isinstance(local.model, GlmModel):
+            require_own_weights(local.model, self.weights)
         for rows in (2, 3):
             blank = np.zeros((rows, *local.train.x.shape[1:]), local.train.x.dtype)
             with np.errstate(all="ignore"):
-                shape = local.model.outputs(self.weights, blank).shape
-            if shape not in [(rows, outputs) for outputs in local.task.outputs]:
+                outputs = local.model.outputs(self.weights, blank)
+            is_real = outputs.dtype.kind == "f"  # Cutting off a complex number does not bound it.
+            if not is_real or outputs.shape not in [(rows, count) for count in local.task.outputs]:
                 raise BudgetSpent("the weights are not those of this study's model")
 
 
