@@ -116,11 +116,17 @@ def _joint_tests(effects: Effects) -> Iterator[str]:
 
 def _without_figures(effects: Effects) -> Iterator[str]:
     """Name the terms that have no figure, with the reasons."""
-    omitted = effects.facts["omitted"]
-    if named := [f"“{term}” {reason}" for term, reason in omitted.items()]:
-        more = "; the table has the others" if len(named) > _MOST_NAMED else ""
-        has = "has" if len(named) == 1 else "have"
-        yield f"{counted(len(named), 'term')} {has} no figure: {'; '.join(named[:_MOST_NAMED])}{more}."
+    omitted, by_reason = effects.facts["omitted"], dict[str, list[str]]()
+    for term, reason in omitted.items():
+        by_reason.setdefault(reason, []).append(f"“{term}”")
+    clauses = [
+        f"{'each of ' if terms[1:] else ''}{listed(terms, _MOST_NAMED)} {reason}"
+        for reason, terms in by_reason.items()
+    ]
+    if clauses:
+        more = "; the table has the others" if len(clauses) > _MOST_NAMED else ""
+        has = "has" if len(omitted) == 1 else "have"
+        yield f"{counted(len(omitted), 'term')} {has} no figure: {'; '.join(clauses[:_MOST_NAMED])}{more}."
     elif not effects.lines:
         yield "no term has an estimate: see the warnings."
 

@@ -147,7 +147,7 @@ def _rows_fitted(effects: Effects) -> str:
 
 def as_text(effects: Effects) -> list[str]:
     """Lay the table out for the terminal, unless it is long or its findings said all."""
-    if not 2 < len(effects.lines) <= _MOST_PRINTED:
+    if not (effects.estimated and 2 < len(effects.lines) <= _MOST_PRINTED):
         return []
     frame = tabulate("", "", [_row(effects, line) for line in effects.lines]).frame
     frame = frame.drop(columns=["I² between sites", "note"], errors="ignore")

@@ -108,8 +108,10 @@ def _draw(canvas: Canvas, all_series: Sequence[_Series]) -> None:
         having = [(fit, ratios) for fit, ratios in zip(series.fits, series.ratios, strict=True) if ratios]
         epsilons = [float(epsilon_text(fit.group.epsilon)) for fit, _ in having]
         ranges = [Estimate(float(np.median(ratios)), min(ratios), max(ratios)) for _, ratios in having]
-        look = {"color": style.categorical_colour(place), "marker": style.MARKERS[place % len(style.MARKERS)]}
-        style.with_bars(axes, epsilons, ranges, label=style.safe_text(series.label), **look)
+        colour, marker = style.categorical_colour(place), style.MARKERS[place % len(style.MARKERS)]
+        style.with_bars(
+            axes, epsilons, ranges, label=style.safe_text(series.label), color=colour, marker=marker
+        )
         ticks += epsilons
     style.log_axis(axes.xaxis, ticks)
     axes.set(xlabel="ε", ylabel="times as wide as the exact interval", ylim=(0, None))
