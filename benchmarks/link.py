@@ -26,6 +26,7 @@ from fedsim.sites.site.command import main as site_command
 from fedsim.study.source import fedsim_digest
 
 TEN_MBIT = 10e6 / 8
+PRIVATE_GLM = "model=glm privacy.epsilon=3 dataset.features=[age,sex,cp]"
 POLICY = 'trust = ["local", "secagg", "none"]\nallow_small_groups = true\n'
 
 
@@ -49,12 +50,13 @@ def set_up(folder, port, settings):
     """Make a hub that is dialled at `port`, and four sites that have approved its study."""
     files = write_hospitals(folder)
     names = [file.stem for file in files]
+    table_keys = [word for word in settings.split() if word.startswith("dataset.")]
     with chdir(folder):
         call(hub_command, "init", f"127.0.0.1:{port}")
         for name, file in zip(names, files, strict=True):
             call(site_command, "init", name, "fedsim-hub/invitation.json", "--folder", name)
             Path(name, "policy.toml").write_text(POLICY)
-            call(site_command, "describe", file, *HEART_KEYS, "--folder", name)
+            call(site_command, "describe", file, *HEART_KEYS, *table_keys, "--folder", name)
             call(hub_command, "add", f"{name}/card.json")
         descriptions = [f"{name}/description.json" for name in names]
         printed = call(hub_command, "study", *descriptions, *HEART_KEYS, *settings.split())
@@ -90,7 +92,7 @@ def study(settings, delay=0.0, rate=float("inf")):
 
 def studies():
     yield "The heart study, with", "Requests", "Seconds on loopback", "50 ms each way and 10 Mbit/s", "Ratio"
-    for settings in ("model=glm", "model=glm privacy.epsilon=3"):
+    for settings in ("model=glm", PRIVATE_GLM):
         near, far = study(settings), study(settings, 0.05, TEN_MBIT)
         times = (f"{near.seconds:.1f}", f"{far.seconds:.1f}", f"{far.seconds / near.seconds:.2f}")
         yield f"`{settings}`", str(near.requests), *times
@@ -99,7 +101,7 @@ def studies():
 def memory():
     """It needs Linux."""
     yield "The heart study, with", "A site's peak MB", "The hub's"
-    for settings in ("model=glm", "model=trees", "model=glm privacy.epsilon=3", "model=mlp"):
+    for settings in ("model=glm", "model=trees", PRIVATE_GLM, "model=mlp"):
         studied = study(settings)
         yield f"`{settings}`", f"{studied.site_megabytes:,.0f}", f"{studied.hub_megabytes:,.0f}"
 
