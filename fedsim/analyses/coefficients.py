@@ -118,9 +118,11 @@ def _own_fit(
     def totals(kind: sums.Sum, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return kind(model.task, weights, rows)
 
-    left_out = (
-        federated.collinear if federated else Specification.of(totals, model, dataset.features).collinear
-    )
+    if federated:
+        left_out = federated.collinear
+    else:
+        of_rows = Specification.of(totals, model, dataset.features)
+        left_out, start = of_rows.collinear, of_rows.start if SITES in start else start
     specification = Specification(fitted_model, dataset.features, left_out)
     l2 = federated.l2 if federated else 0.0
     fit: Fit = specification.fitter(l2, clustered=dataset.groups is not None).fit([totals], start)
@@ -219,8 +221,19 @@ def _omission_warnings(
 def _fit_warnings(
     encoded: EncodedFold, specification: Specification, fitted: FittedGlm, facts: dict[str, Any]
 ) -> Iterator[str]:
-    """Warn of no convergence, and of too few groups, events, or rows at each site."""
+    """Warn of what has no part in the fit, of no convergence, and of too few groups, events or rows."""
     fit, rows = fitted.fit, facts.get("rows", 0)
+    shares = zip(specification.site_names, fit.weights.get(SITE_SHARES, ()), strict=False)
+    if absent := [repr(name) for name, share in shares if not share]:
+        yield (
+            f"No row is complete at {listed(absent, _MOST_NAMED)}. Those rows have no part in the final "
+            "model, which gives them the mean of the other sites' intercepts."
+        )
+    if encoded.design.experiment.balance_classes:
+        yield (
+            "balance_classes weighs only the folds' models. The final model, which coefficients.csv reports "
+            "and predict takes, has no class weights."
+        )
     if not fit.converged:
         yield "The fit behind coefficients.csv did not converge. Do not rely on its estimates."
     if (

@@ -52,6 +52,13 @@ _ADVICE = {
     "standardize": "Write the numbers, as in I((age - 60) / 10).",
     "poly": "Write the powers, as in age + I(age**2).",
 }
+_SPLINE_ADVICE = "For a natural spline write cr(age, df=4)."
+_CATEGORY_ADVICE = "For categories write C(stage), or with a reference C(stage, Treatment('I'))."
+_IN_OTHER_PROGRAMS = {
+    **dict.fromkeys(("ns", "rcs", "s", "pspline"), _SPLINE_ADVICE),
+    **dict.fromkeys(("factor", "as.factor", "relevel"), _CATEGORY_ADVICE),
+    "strata": "Each site has an intercept by default (model.site_effect).",
+}
 _ALLOWED = f"It may use C, bs, cr, {', '.join(_FUNCTIONS)}, numbers, arithmetic and comparisons."
 _SPLINE_KEYS = ("df", "knots", "lower_bound", "upper_bound", "extrapolation")
 
@@ -102,6 +109,15 @@ class Factor:
         """Whether its expression is a bare column, as in a spline of age."""
         return self.expression is not None and _column(self.expression) is not None
 
+    @property
+    def is_comparison(self) -> bool:
+        """Whether its expression is 0 or 1, as I(age >= 65) is."""
+        match self.expression:
+            case ast.Call(ast.Name("I"), [node]) | node:
+                return isinstance(node, ast.Compare) or isinstance(
+                    getattr(node, "op", None), ast.BitAnd | ast.BitOr
+                )
+
     def values(self, numbers: Callable[[str], np.ndarray]) -> np.ndarray:
         """Compute the expression from the columns' `numbers`. Where it has no value, it is not finite."""
         assert self.expression is not None
@@ -144,6 +160,14 @@ class Formula:
         in_terms = (factor for term in self.terms for factor in term if len(term) > 1 or factor.expression)
         return list(dict.fromkeys(name for factor in in_terms for name in factor.columns))
 
+    def only_expression(self, column: str) -> Factor | None:
+        """Find the expression of this column alone, such as log(crp), if it enters in no other way."""
+        uses = [factor for factor in self.factors if canonical(column) in map(canonical, factor.columns)]
+        match uses:
+            case [Factor(columns=[_], expression=ast.expr(), spline=None) as factor]:
+                return factor
+        return None
+
 
 def quoted(name: str) -> str:
     """Write a column's name as a formula needs it."""
@@ -158,7 +182,12 @@ def parse_formula(text: str) -> Formula:
     try:
         terms = [[_factor(factor) for factor in term] for term in _split(text)]
         factors = _one_for_each_name(factor for term in terms for factor in term)
-    except (FormulaicError, SyntaxError, ValueError, TypeError, OverflowError, RecursionError) as error:
+    except SyntaxError as error:
+        raise SettingsError(
+            f"model.formula cannot be used, at {(error.text or text).strip()[:60]}. Put an unusual column's "
+            "name in backticks, as in C(`class`), and a category in straight quotes."
+        ) from None
+    except (FormulaicError, ValueError, TypeError, OverflowError, RecursionError) as error:
         cause = str(error).splitlines()[0] if str(error) else "It is nested too deeply."
         raise SettingsError(f"model.formula cannot be used. {cause}") from None
     unique = (tuple(dict.fromkeys(factors[_identity(factor)] for factor in term)) for term in terms)
@@ -198,12 +227,16 @@ def _most_terms(node: Any) -> float:
     symbol, counts = node.operator.symbol, [_most_terms(argument) for argument in node.args]
     if symbol == ".":
         raise ValueError("It cannot take a dot. For all columns, leave model.formula out.")
+    if symbol in ("*", "/") and any(re.fullmatch(r"[\d.]+", str(argument)) for argument in node.args):
+        raise ValueError("Put arithmetic inside I(...), as in I(age / 10).")
     if symbol == "|":
         raise ValueError("It cannot take a |. Each site has an intercept by default (model.site_effect).")
     if symbol in ("**", "^"):
         power = str(node.args[1])
         if not power.isdecimal() or not 1 <= int(power) <= MOST_FACTORS:
             raise ValueError(f"A power of terms must be a whole number from 1 to {MOST_FACTORS}.")
+        if counts[0] == 1:  # formulaic and R would take age**2 as age, without a word.
+            raise ValueError(f"Put a column's power inside I(...), as in I(age**{power}).")
         return total + sum(math.comb(int(counts[0]), size + 1) for size in range(int(power)))
     return total + math.prod(counts) + (0 if symbol == ":" else sum(counts))
 
@@ -287,6 +320,12 @@ def _evaluated(node: ast.expr, numbers: Callable[[str], np.ndarray]) -> Any:
             return np.float64(value)
         case ast.UnaryOp(ast.USub(), operand):
             return -_evaluated(operand, numbers)
+        case ast.BinOp(op=ast.BitXor()):
+            raise ValueError("Write a power with **, as in I(age**2).")
+        case ast.Constant(str()):
+            raise ValueError(
+                f"An expression takes only numbers. {_CATEGORY_ADVICE} dataset.recode merges them."
+            )
         case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
             if type(operator) in _OPERATORS:
                 return 1.0 * _OPERATORS[type(operator)](_evaluated(left, numbers), _evaluated(right, numbers))
@@ -294,6 +333,8 @@ def _evaluated(node: ast.expr, numbers: Callable[[str], np.ndarray]) -> Any:
             name = (_dotted(called) or "").removeprefix("np.")
             if name in _ADVICE:
                 raise ValueError(f"{name}() would differ from site to site. {_ADVICE[name]}")
+            if name in _IN_OTHER_PROGRAMS:
+                raise ValueError(f"It cannot take {name}(). {_IN_OTHER_PROGRAMS[name]}")
             if name in _FUNCTIONS and len(arguments) == _FUNCTIONS[name][1] and not keywords:
                 return _FUNCTIONS[name][0](*(_evaluated(argument, numbers) for argument in arguments))
     raise ValueError(f"It cannot take {ast.unparse(node)[:60]}. {_ALLOWED}")

@@ -333,6 +333,7 @@ class Table:
             "rename": {as_text(old): as_text(new) for old, new in (self.rename or {}).items()},
             "site": table.named.client,
             "site_labels": table.labels.get(table.named.client or "", {}),
+            "site_recode": table.recode.get(table.named.client or "", {}),
             "gaps": [name for name in rows if rows[name].hasnans],
             **{key: {name: own[name] for name in rows if own.get(name)} for key, own in by_column.items()},
         }

@@ -13,7 +13,7 @@ from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.errors import SettingsError
 from fedsim.federation.loop import Rounds
-from fedsim.models.glm.equation import Equation
+from fedsim.models.glm.equation import Equation, require_baseline
 from fedsim.models.glm.family import Glm
 from fedsim.settings.families import family_class
 from fedsim.settings.glm_choice import glm_arguments
@@ -21,6 +21,8 @@ from fedsim.settings.model_choice import start_model
 from fedsim.store.files import read_json
 from fedsim.store.records import read_weights
 from fedsim.tasks.registry import stored_task
+from fedsim.tasks.survival import Survival
+from fedsim.tasks.task import Task
 from fedsim.training.design import Design, Fold
 from fedsim.training.encode import EncodedFold
 from fedsim.training.glm import fit_exactly
@@ -75,12 +77,13 @@ def stored_model(design: Design, fold: Fold) -> tuple[EncodedFold, ArrayDict]:
     about = read_json(start.with_suffix(".json")) if start.with_suffix(".json").is_file() else {}
     if "encoder" in about:
         task = stored_task(about.get("task", dataset.task.to_json()))
-        if (task.name, task.to_json()["classes"]) != (dataset.task.name, dataset.task.to_json()["classes"]):
+        if _outcome(task) != _outcome(dataset.task):
             raise SettingsError(
                 f"start={start} predicts {task.description}, and not {dataset.task.description}."
             )
-        if task.name == "survival":
-            task = replace(task, horizon=dataset.task.to_json()["horizon"])  # type: ignore[type-var]
+        if isinstance(task, Survival):
+            require_baseline(horizon := dataset.task.to_json()["horizon"], max([task.horizon, *task.edges]))
+            task = replace(task, horizon=horizon)
         task = task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)
         encoded = EncodedFold(design, fold, encoder_from_json(about["encoder"]), task)
     elif isinstance(table, TablePreparation) or dataset.task.name != "classification":
@@ -93,6 +96,12 @@ def stored_model(design: Design, fold: Fold) -> tuple[EncodedFold, ArrayDict]:
     if (stored := start_model(experiment)) and stored.target == experiment.model.target:
         return encoded, read_weights(start)
     return encoded, encoded.start(encoded.model, experiment.seed, warm=False)
+
+
+def _outcome(task: Task) -> tuple[str, tuple[str, ...], int]:
+    """Say what a task predicts: its kind, its classes, and its number of causes."""
+    about = task.to_json()
+    return task.name, tuple(about["classes"]), about.get("causes", 1)
 
 
 def score_stored(design: Design, fold: Fold, workspace: Workspace) -> tuple[EncodedFold, Training]:

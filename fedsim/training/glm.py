@@ -15,6 +15,7 @@ from fedsim.clients.query import SumQuery
 from fedsim.data.encoding.glm_encoder import CONSTANT, GlmEncoder
 from fedsim.data.encoding.table_encoder import OneHot, TableEncoder
 from fedsim.data.encoding.table_fitting import ByColumn
+from fedsim.errors import TrainingError
 from fedsim.federation.loop import Traffic
 from fedsim.models.glm import imputation, inference
 from fedsim.models.glm.coefficients import Specification
@@ -112,6 +113,11 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
     summing = partial(clients.sum, encoding=encoded)
     specification = Specification.of(federated_totals(summing), model, dataset.features)
     counts = summing(TermCounts()).total if model.table else None
+    if counts is not None and counts[0, 0, -2] < 0.5:
+        raise TrainingError(
+            "No row is complete, so model.missing=complete leaves none to fit. Leave out the columns with "
+            "the most gaps, or impute them."
+        )
     drawn: list[Imputation | None] = [None]
     if model.table and counts is not None and model.table.missing == "impute" and model.table.blocks:
         rows, incomplete = counts[0, 0, -2:]
@@ -135,12 +141,12 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
                 return clients.map(counted, later, reply_values=model.zeros[SLOPES].size ** 2)
 
             fitter = specification.fitter(l2, clustered=dataset.groups is not None)
-            return fitter.fit(imputed, model.zeros, map_fits)
+            return fitter.fit(imputed, specification.start, map_fits)
 
     fit = fitted(l2 := glm.l2 or 0.0)
     if glm.l2 is None and specification.wholly_separated(fit):
         fit = fitted(l2 := DEFAULT_L2)
-    fit = inference.shrunken(fit, imputed[-1])
+    fit = inference.absent_sites_at_mean(inference.shrunken(fit, imputed[-1]))
     return FittedGlm(
         fit, dict(specification.collinear), l2, list(specification.of_sites), counts, imputation=drawn[-1]
     )

@@ -167,19 +167,19 @@ def _lost_rows_questions(dataset: Dataset) -> Iterator[Question]:
 
 
 def _curved_gaps_questions(formula: Formula, dataset: Dataset) -> Iterator[Question]:
-    """Ask about gaps in a spline or an interaction, which a linear imputation would flatten."""
+    """Ask about gaps in a curve or an interaction, which a linear imputation would flatten."""
     curved = {
         canonical(name)
         for term in formula.terms
         for factor in term
         for name in factor.columns
-        if len(term) > 1 or factor.spline
+        if len(term) > 1 or (factor.expression and not formula.only_expression(name))
     }
     for name in (name for name in dataset.features if canonical(name) in curved):
         if (share := dataset.rows[name].isna().mean()) > _CURVED_GAPS:
             yield Question(
                 name,
-                f"'{name}' is in a spline or an interaction, and is missing in {share:.0%} of the rows. "
+                f"'{name}' is in a curve or an interaction, and is missing in {share:.0%} of the rows. "
                 "Gaps are imputed along straight lines, which draws that curve or interaction towards none.",
                 "To fit the complete rows alone, add model.missing=complete",
             )

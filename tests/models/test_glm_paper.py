@@ -108,14 +108,22 @@ def test_the_final_model_with_splines_and_interactions_equals_statsmodels(curved
     assert (found.rows["ward=Acute"], found.events["ward=Acute"]) == (len(acute), acute.died.sum())
 
 
-def test_the_script_in_the_docs_reproduces_the_risks_from_model_json(curved, tmp_path, monkeypatch):
+@pytest.mark.parametrize("coded", [False, True])
+def test_the_script_in_the_docs_reproduces_the_risks_from_model_json(
+    curved, fit, tmp_path, monkeypatch, coded
+):
+    run, frame = curved, FRAME
+    if coded:
+        frame = FRAME.assign(smoker=FRAME.smoker == "yes", dose=FRAME.dose.round().clip(2, 4) / 2)
+        frame["site"] = FRAME.site.map({"north": "01", "south": "2.0", "west": "3"})
+        run = fit("C(smoker) + C(dose) + C(event)", frame)
     page = (Path(__file__).parents[2] / "docs" / "glm.md").read_text("utf-8")
     script = re.search(r"```python\n(import json.*?)```", page, re.DOTALL)[1]
-    (tmp_path / "model.json").write_bytes((curved.folder / "model.json").read_bytes())
-    FRAME.rename(columns={"site": "hospital"}).to_csv(tmp_path / "patients.csv", index=False)
+    (tmp_path / "model.json").write_bytes((run.folder / "model.json").read_bytes())
+    frame.rename(columns={"site": "hospital"}).to_csv(tmp_path / "patients.csv", index=False)
     monkeypatch.chdir(tmp_path)
     exec(script, names := {})
-    np.testing.assert_allclose(names["risk"], curved.predict(FRAME)[:, 1], atol=3e-7)
+    np.testing.assert_allclose(names["risk"], run.predict(frame)[:, 1], atol=3e-7)
     assert len(list(filter(None, script.splitlines()))) <= 10
 
 
@@ -269,10 +277,46 @@ def test_imputation_removes_the_confounding_that_a_marker_leaves(fit):
 def test_gaps_in_a_spline_are_a_question(tmp_path):
     frame = FRAME.assign(age=FRAME.age.mask(FRAME.index % 10 == 0))
     with pytest.raises(
-        fedsim.FedsimError, match="'age' is in a spline or an interaction, and is missing in 10%"
+        fedsim.FedsimError, match="'age' is in a curve or an interaction, and is missing in 10%"
     ):
         prepare(experiment(tmp_path, "bs(age, df=4)", frame))
     prepare(experiment(tmp_path, "bs(age, df=4)", frame, model={"missing": "complete"}))
+    with pytest.raises(fedsim.FedsimError, match="'age' is in a curve"):
+        prepare(experiment(tmp_path, "age + I(age**2)", frame))
+
+
+@pytest.mark.parametrize("term", ["log(crp)", "I(crp > 2)"])
+def test_a_column_is_imputed_as_the_model_takes_it(fit, term):
+    draws, rows = np.random.default_rng(1), 4000
+    crp = draws.lognormal(0, 1.2, rows).round(4)
+    harm = np.log(crp) if term == "log(crp)" else 1.0 * (crp > 2)
+    treated, died = (draws.random(rows) < expit(score) for score in (1.5 * harm, 1.5 * harm - 1))
+    frame = pd.DataFrame({"site": np.arange(rows) % 3, "crp": crp, "treated": treated, "died": died})
+    expected = sm.Logit(died, np.column_stack([treated, harm, np.eye(3)[frame.site]])).fit(disp=0).params
+    frame["crp"] = frame.crp.mask(draws.random(rows) < 0.3)
+    fitted = lines(fit(f"treated + {term}", frame, keys={"confirm": ["crp"]})).loc[["treated", term]]
+    assert (np.abs(fitted.estimate - expected[:2]) < 1.5 * fitted.standard_error).all()
+
+
+def test_a_site_without_a_complete_row_is_as_if_it_were_not_there(fit):
+    keys, tiny = {"confirm": ["dose", "died"]}, FRAME[:4].assign(site="tiny", died=0)
+    frame = pd.concat([FRAME.assign(dose=FRAME.dose.mask(FRAME.site == "west")), tiny], ignore_index=True)
+    run = fit("age + dose", frame, model={"missing": "complete"}, keys=keys)
+    without = fit("age + dose", frame.dropna(), keys=keys)
+    columns = ["estimate", "standard_error"]
+    pd.testing.assert_frame_equal(lines(run)[columns], lines(without)[columns], atol=1e-4)
+    np.testing.assert_allclose(run.predict(FRAME), without.predict(FRAME), atol=1e-4)
+    assert any("No row is complete at 'west'" in warning for warning in run.summary["warnings"])
+
+
+def test_predict_recodes_the_sites_as_training_did(fit):
+    run = fit("age", keys={"recode": {"site": {"north": "south"}}})
+    np.testing.assert_array_equal(run.predict(FRAME[:5]), run.predict(FRAME[:5], site="south"))
+
+
+def test_too_few_groups_for_a_joint_test_give_none(fit):
+    run = fit("cr(age, df=7) + ward", FRAME, keys={"client_column": None, "group_column": "site"}, clients=1)
+    assert list(run.table("joint_tests").variable) == ["ward"]
 
 
 @pytest.mark.parametrize("target", ["died", "stay", "grade", "days"])
@@ -326,6 +370,11 @@ def test_an_equation_from_a_paper_is_scored_on_all_rows(tmp_path):
     }
     run = fedsim.run(scoring(tmp_path, cox, target="days", event="event", horizon=100))
     np.testing.assert_allclose(run.predict(FRAME), 1 - 0.95 ** np.exp(score))
+    for horizon, message in ((150, "baseline ends at 100"), (50, "no survival before 100")):
+        with pytest.raises(fedsim.FedsimError, match=message):
+            prepare(
+                scoring(tmp_path, cox | {"means": {"age": 60}}, FRAME, "days", event="event", horizon=horizon)
+            )
 
 
 @pytest.mark.parametrize(
@@ -357,6 +406,11 @@ def test_an_equation_that_does_not_fit_is_refused(tmp_path, change, message):
         ("died ~ age", "only what follows"),
         ("scale(age)", "differ from site to site"),
         ("(" + "+".join(f"x{at}" for at in range(90)) + ")**4", "more than the limit"),
+        ("age + age**2", "power inside I"),
+        ("age + I(age^2)", "Write a power with"),
+        ("age/10", "arithmetic inside I"),
+        ("ns(age, 4)", "write cr"),
+        ("C(class)", "in backticks"),
         ("age - 1", "always has an intercept"),
         ("agee", r"no column 'agee' \(model.formula\)"),
         ("age + site", "Each site has an intercept by default"),

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.cache import sha256
-from fedsim.data.encoding.glm_encoder import SITE, GlmEncoder
+from fedsim.data.encoding.glm_encoder import OTHER, SITE, GlmEncoder
 from fedsim.data.encoding.stored import encoder_from_json
 from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled, TableEncoder
 from fedsim.data.tables import repairs
@@ -59,7 +59,8 @@ def model_inputs(
         )
     for part in encoder.parts:
         name = part.column.name
-        if doubt := _doubt(part, rows[name]):
+        takes_any = isinstance(encoder, GlmEncoder) and encoder.references.get(name) == OTHER
+        if not takes_any and (doubt := _doubt(part, rows[name])):
             notice(f"Warning: in column '{name}', {doubt}")
         if not _learnt_gaps(part, stored) and (gaps := _gaps(part, rows[name])).any():
             notice(
@@ -85,9 +86,16 @@ def _sites(table: Any, stored: Mapping[str, Any], site: str | None, encoder: Glm
     if site is not None or column is None:
         column = pd.Series([stored["own_site"] if site is None else site])
     else:
-        column = labelled(column.to_frame(SITE), {SITE: stored.get("site_labels", {})})[SITE]
+        labels = stored.get("site_labels", {})
+        column = labelled(column.to_frame(SITE), {SITE: labels})[SITE]
+        if recode := stored.get("site_recode"):
+            for rule, rows in repairs.rules_by_rows("recode", recode, column, strict=False):
+                column = repairs.recoded(column, rule, rows, labels)[0]
     known = set(map(key_of, encoder.sites))
-    if new := [name for name in map(as_text, column.unique()) if key_of(name) not in known]:
+    unknown = [name for name in map(as_text, column.unique()) if key_of(name) not in known]
+    if not all(map(key_of, unknown)):
+        notice(f"Note: some rows name no site, so they get {mean}.")
+    if new := list(filter(key_of, unknown)):
         notice(f"Note: the model did not train at {listed([*map(repr, new)])}, so those rows get {mean}.")
     return column.to_numpy() if len(column) > 1 else column.iloc[0] if len(column) else ""
 
@@ -186,6 +194,7 @@ def _doubt(part: Part, cells: pd.Series) -> str | None:
         known = cells.dropna().to_numpy(np.float64)
         if part.column.unit == "%" and np.abs(known).max() <= 1 < part.centre:
             return "the model takes percent, and all values are at most 1. Multiply shares by 100."
-        if np.median(np.abs(known - part.centre)) > _FAR * part.scale:
+        has_spread = part.scale != 1  # An equation from a paper gives none.
+        if has_spread and np.median(np.abs(known - part.centre)) > _FAR * part.scale:
             return f"most values lie far from those in training, around {part.centre:.4g}. Check their unit."
     return None

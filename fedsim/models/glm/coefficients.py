@@ -14,7 +14,7 @@ from fedsim.models.glm.inference import Estimates, Fit, Totals
 from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.sums import INTERCEPTS, SITE_SHARES, SITES, SLOPES
 from fedsim.models.glm.terms import Term, terms_of
-from fedsim.types import ModelId
+from fedsim.types import ArrayDict, ModelId
 from fedsim.wording import listed
 
 INTERCEPT = "intercept"
@@ -29,13 +29,15 @@ class Specification:
     """A GLM's coefficients: for each row of slopes the intercepts, the terms, and each site's shift.
 
     `collinear` says for each term that the rows cannot tell why. `of_sites` are the places of the terms that
-    vary almost only between sites, in a model without their intercepts.
+    vary almost only between sites, in a model without their intercepts. `site_rows` counts each site's rows
+    in the fit, which are fewer than it has where only the complete ones count.
     """
 
     model: GlmModel
     features: Sequence[str] = ()
     collinear: Mapping[str, str] = field(default_factory=dict)
     of_sites: Sequence[int] = ()
+    site_rows: Sequence[float] = ()
 
     @classmethod
     def of(cls, totals: Totals, model: GlmModel, features: Sequence[str]) -> "Specification":
@@ -52,7 +54,14 @@ class Specification:
             collinear[names[place]] = f"follows from {causes}" if others else cause
         between = np.diag(within) < (1 - _BETWEEN_SITES) * np.diag(overall)
         of_sites = [at for at in np.flatnonzero(between).tolist() if names[at] not in collinear]
-        return cls(model, features, collinear, () if adjusted else of_sites)
+        site_rows = moments["by_site"][:, 0].round().tolist() if "by_site" in moments else []
+        return cls(model, features, collinear, () if adjusted else of_sites, site_rows)
+
+    @property
+    def start(self) -> ArrayDict:
+        """Zero weights, with the sites' shares of the rows in the fit."""
+        zeros, rows = self.model.zeros, np.array(self.site_rows)
+        return zeros | {SITE_SHARES: rows / rows.sum()} if SITES in zeros and rows.any() else zeros
 
     @cached_property
     def terms(self) -> list[Term]:
@@ -67,7 +76,7 @@ class Specification:
         """Make the fitter. A penalty shares an effect among collinear terms; else the later are left out."""
         model, reasons = self.model, [self.collinear.get(term.name) for term in self.terms]
         free = [at for at, why in enumerate(reasons) if not why or (l2 and why not in (CONSTANT, OF_SITES))]
-        sites = len(model.site_shares.get(SITE_SHARES, ()))
+        sites = int(np.count_nonzero(self.site_rows))
         return inference.Fitter(
             free, self.has_classes, l2, model.task.name == "regression", clustered, self.of_sites, sites
         )
@@ -115,10 +124,10 @@ class Specification:
         table = self.model.table
         return list(table.sites) if table and table.site_intercepts else []
 
-    def all_contrasts(self, shares: np.ndarray | None = None) -> np.ndarray:
-        """Give each coefficient's contrast. An intercept is that of the sites' mean, by their `shares`."""
+    def all_contrasts(self, weights: ArrayDict) -> np.ndarray:
+        """Give each coefficient's contrast. An intercept is that of the sites' mean, by their shares."""
         to_units, sites = self.model.terms.to_own_units, len(self.site_names)
-        shares = self.model.zeros.get(SITE_SHARES, np.zeros(0)) if shares is None else shares
+        shares = weights.get(SITE_SHARES, np.zeros(0))
         count, terms = len(self.intercept_names), len(self.terms)
         slopes = np.vstack([np.tile(to_units[0, 1:], (count, 1)), to_units[1:, 1:], np.zeros((sites, terms))])
         by_site = np.vstack([np.tile(shares, (count, 1)), np.zeros((terms, sites)), np.eye(sites) - shares])
@@ -144,12 +153,14 @@ class Specification:
 
     def estimates(self, fit: Fit) -> Estimates:
         """Estimate each coefficient, in the columns' and the target's own units."""
-        estimates, roles = fit.estimates(self.all_contrasts()), self.labels["role"].to_numpy()
+        estimates, roles = fit.estimates(self.all_contrasts(fit.weights)), self.labels["role"].to_numpy()
         values = estimates.values + getattr(self.model.task, "centre", 0.0) * (roles == INTERCEPT)
         separated = estimates.separated
-        if (shrunken := self.shrunken_sites(fit)).any() and not shrunken.all():
-            shares = self.model.zeros[SITE_SHARES] * ~shrunken
-            separated = fit.estimates(self.all_contrasts(shares / shares.sum())).separated & (roles != "site")
+        if (shrunken := self.shrunken_sites(fit)).any() and (
+            shares := fit.weights[SITE_SHARES] * ~shrunken
+        ).any():
+            of_others = self.all_contrasts({SITE_SHARES: shares / shares.sum()})
+            separated = fit.estimates(of_others).separated & (roles != "site")
         return estimates._replace(values=values, separated=separated)
 
     def shrunken_sites(self, fit: Fit) -> np.ndarray:
@@ -157,7 +168,8 @@ class Specification:
         if not (self.site_names and fit.separated.size):
             return np.zeros(len(self.site_names), bool)
         shifts = fit.separated[-fit.weights[SITES].size :].reshape(len(self.site_names), -1)
-        return np.asarray(np.abs(shifts - np.median(shifts, axis=0)).max(axis=1) > 1e-4)
+        in_fit = fit.weights[SITE_SHARES] > 0
+        return np.asarray(in_fit & (np.abs(shifts - np.median(shifts[in_fit], axis=0)).max(axis=1) > 1e-4))
 
     def table(self, fit: Fit, model: ModelId, penalised: bool = False) -> pd.DataFrame:
         """Tabulate the estimates that mean something, with their intervals."""

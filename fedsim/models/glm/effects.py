@@ -26,11 +26,18 @@ def joint_tests(specification: Specification, fit: Fit) -> pd.DataFrame:
     for variable, test, slopes in _hypotheses(specification) if fit.covariance is not None else ():
         for output, mix in specification.outputs.items():
             contrasts = specification.contrasts(mix, slopes)
-            if (estimates := fit.estimates(contrasts)).usable.all():
+            estimates = fit.estimates(contrasts)
+            # A sandwich of few groups has a lower rank than the test needs.
+            if estimates.usable.all() and _has_full_rank(contrasts @ fit.covariance @ contrasts.T):
                 line = {"variable": variable, "test": test, "df": len(slopes), "output": output}
                 lines.append(line | _wald(fit, contrasts, estimates.values, estimates.freedom.min()))
     table = pd.DataFrame(lines, columns=["variable", "test", "df", "statistic", "p_value", "output"])
     return table.assign(**specification.output_column(table["output"])).drop(columns="output")
+
+
+def _has_full_rank(covariance: np.ndarray) -> bool:
+    errors = np.sqrt(np.diag(covariance))
+    return bool(errors.all() and np.linalg.eigvalsh(covariance / errors / errors[:, None])[0] > 1e-10)
 
 
 def _hypotheses(specification: Specification) -> Iterator[tuple[str, str, np.ndarray]]:

@@ -48,6 +48,7 @@ class Equation:
     sites: ByOutput = field(default_factory=dict)
     baseline_hazard: ByOutput = field(default_factory=dict)
     baseline_survival: Numbers = field(default_factory=dict)
+    horizon: FiniteFloat | None = None
     missing: Literal["impute", "complete", "indicator"] = "impute"
     means: Numbers = field(default_factory=dict)
     spreads: Numbers = field(default_factory=dict)
@@ -245,14 +246,25 @@ class Equation:
                 'The equation needs a baseline for each cause at rising times, as in "baseline_survival": '
                 '{"365": 0.9}.'
             )
-        if task.horizon > edges[-1] and not self.means:
+        require_baseline(task.horizon, max(edges[-1], self.horizon or 0))
+        if self.baseline_survival and task.horizon < edges[0]:
             raise DataError(
-                f"The equation's baseline ends at {edges[-1]:g}. Give dataset.horizon={edges[-1]:g}."
+                f"The equation gives no survival before {edges[0]:g}, and the horizon is {task.horizon:g}. "
+                f"Give dataset.horizon={edges[0]:g}, with times in the equation's unit."
             )
         if len(edges) == 1:
             edges, hazards = edges * (0.5, 1), np.repeat(hazards / 2, 2, axis=1)
         baseline = tuple(np.log(hazards).ravel().tolist())
         return replace(task, edges=tuple(edges.tolist()), baseline=baseline, link=self.link)
+
+
+def require_baseline(horizon: float, end: float) -> None:
+    """Refuse to score a stored survival model beyond the `end` of its baseline, where no risk rises."""
+    if horizon > end:
+        raise DataError(
+            f"The stored model's baseline ends at {end:g}, and the horizon is {horizon:g}. Give "
+            f"dataset.horizon={end:g} or less, with times in the model's unit."
+        )
 
 
 def _by_column(by_name: Mapping[str, Value]) -> dict[str, Value]:
@@ -315,6 +327,7 @@ def model_json(specification: Specification, fit: Fit) -> dict[str, Any]:
         "coefficients": coefficients,
         "sites": sites,
         "baseline_hazard": hazards,
+        "horizon": about.get("horizon"),
         "covariance": _covariance(specification, fit),
         "missing": encoder.missing,
         "means": {name: mean for name, (mean, _) in scales.items()},
@@ -346,9 +359,19 @@ def _written(encoder: GlmEncoder, factor: Factor) -> str:
     if not isinstance(part, OneHot):
         return f"np.arcsinh({name})" if getattr(part, "squash", False) else name
     spelt = [encoder.spelt(part.column.name, level) for level in ordered_levels(encoder, part)]
-    levels = [int(level) if re.fullmatch(r"0|-?[1-9]\d*", level) else level for level in spelt]
-    named = [level for level in levels if level not in (OTHER, MISSING)]
-    return f"C({name}, levels={levels if all(isinstance(level, int) for level in named) else spelt})"
+    levels = list(map(_as_pandas_reads, spelt))
+    has_words = any(isinstance(level, str) and level not in (OTHER, MISSING) for level in levels)
+    return f"C({name}, levels={spelt if has_words else levels})"
+
+
+def _as_pandas_reads(level: str) -> str | float:
+    """Give a category as the number or truth value that pandas makes of it, unless that changes its key."""
+    key = key_of(level)
+    if key in ("true", "false"):
+        return key == "true"
+    if re.fullmatch(r"-?\d+", key):
+        return int(key)
+    return float(key) if re.fullmatch(r"-?\d+\.\d*[1-9]", key) and str(float(key)) == key else level
 
 
 def _covariance(specification: Specification, fit: Fit) -> dict[str, Any] | None:
@@ -359,7 +382,7 @@ def _covariance(specification: Specification, fit: Fit) -> dict[str, Any] | None
         return None
     if fit.doubt is not None:  # Noised intercepts of sites have no covariance.
         kept &= labels["role"] != "site"
-    contrasts = specification.all_contrasts()[kept]
+    contrasts = specification.all_contrasts(fit.weights)[kept]
     names = (labels["output"] + ": ").where(labels["output"] != "", "") + labels["term"]
     return {"terms": list(names[kept]), "matrix": contrasts @ fit.covariance @ contrasts.T}
 

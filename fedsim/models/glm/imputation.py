@@ -3,6 +3,9 @@
 Each column with gaps has a regression on other inputs, the outcome and the site: a linear one for a number, a
 logistic one for a yes/no, and for a category a logistic one for each level against those after it. A request
 carries all regressions, and a client draws its gaps anew from them, so it keeps nothing between requests.
+
+A column that the model takes only as log(crp), say, is imputed as that. Drawn on its own skewed scale it
+would lose much of its tie to the outcome, and leave confounding in.
 """
 
 from collections.abc import Callable, Iterator
@@ -126,7 +129,8 @@ def completed(
             else:
                 centre, scale = encoder.units[first.place]
                 x[gaps, first.place] = ((draw(gaps, "random") < expit(linear[0])) - centre) / scale
-            encoder.compute_again(column, x, gaps)
+            if first.place in encoder.span(column):
+                encoder.compute_again(column, x, gaps)
     return x
 
 
@@ -155,11 +159,23 @@ def regression_sums(encoder: GlmEncoder, task: Task, rows: Rows, imputation: Imp
 def _first_guess(encoder: GlmEncoder, task: Task) -> Imputation:
     """Make the regressions that know only each column's mean. Their predictors are those of the filling."""
     outcomes, conditionals = outcome_inputs(task, task.made_up_targets(1)).shape[1], []
+    expressions = {
+        part.column.name: factor
+        for part in encoder.parts
+        if encoder.formula
+        and part.column.kind != "yes/no"
+        and (factor := encoder.parsed.only_expression(part.column.name))
+    }
+    never_drawn = [encoder.span(column)[0] for column in expressions]
     for block, predictors, _ in encoder.regressions:
         if block.name not in (part.column.name for part in encoder.parts):
             continue  # An expression of several columns follows from them.
         part, place = encoder.part(block.name), int(block.inputs[0])
-        if isinstance(part, OneHot):
+        predictors = np.setdiff1d(predictors, never_drawn)
+        if factor := expressions.get(block.name):
+            place = int(encoder.computed[factor][0])
+            chances = {place: encoder.units[place, 0] if factor.is_comparison else np.nan}
+        elif isinstance(part, OneHot):
             places = _levels(encoder, block.name)
             shares = np.maximum(sorted(encoder.shares[block.name].values(), reverse=True), 1e-4)
             shares = np.pad(shares, (0, len(places)), constant_values=1e-4)[: len(places)]

@@ -257,6 +257,14 @@ def _embedded(directions: np.ndarray, free: np.ndarray, like: ArrayDict) -> np.n
     return whole
 
 
+def absent_sites_at_mean(fit: Fit) -> Fit:
+    """Give each site that has no row in the fit the others' mean, as a new site gets."""
+    if SITES not in (weights := fit.weights):
+        return fit
+    shifts, shares = weights[SITES], weights[SITE_SHARES]
+    return replace(fit, weights=weights | {SITES: np.where(shares[:, None] > 0, shifts, shares @ shifts)})
+
+
 def shrunken(fit: Fit, totals: Totals) -> Fit:
     """Bring a fit back from infinity, along its separated directions alone. No other estimate changes.
 
@@ -269,6 +277,7 @@ def shrunken(fit: Fit, totals: Totals) -> Fit:
     drawn = np.eye(len(point))[count:]
     if SITES in like:
         from_mean = np.eye(len(like[SITES])) - like[SITE_SHARES]
+        from_mean[like[SITE_SHARES] == 0] = 0
         drawn[slopes:, count + slopes :] = np.kron(from_mean, np.eye(like[SITES].shape[1]))
     pulled = drawn @ directions
     prior = pulled.T @ pulled + 1e-6 * np.eye(pulled.shape[1])  # No prior holds an intercept.
