@@ -122,7 +122,8 @@ def _own_fit(
         left_out = federated.collinear
     else:
         of_rows = Specification.of(totals, model, dataset.features)
-        left_out, start = of_rows.collinear, of_rows.start if SITES in start else start
+        left_out = dict(of_rows.collinear)
+        start = of_rows.start if SITES in start else start
     specification = Specification(fitted_model, dataset.features, left_out)
     l2 = federated.l2 if federated else 0.0
     fit: Fit = specification.fitter(l2, clustered=dataset.groups is not None).fit([totals], start)
@@ -205,10 +206,10 @@ def _omission_warnings(
     by_default = fitted.l2 and "l2" not in glm_arguments(encoded.plugin)
     if by_default or (having(SEPARATED) and specification.wholly_separated(fitted.fit)):
         yield (
-            "Complete separation: the columns together predict the outcome without error, so no maximum-"
-            "likelihood estimate exists, and no standard error. Look for a column that gives the outcome "
-            f"away, or use fewer columns. The final model has the penalty model.l2={DEFAULT_L2:g}, which "
-            "draws its estimates towards zero."
+            "Complete separation: the columns predict the outcome without error, in all rows or in a whole "
+            "category, so no term has a maximum-likelihood estimate or a standard error. Look for a column "
+            "that gives the outcome away, or use fewer columns. The final model has the penalty "
+            f"model.l2={DEFAULT_L2:g}, which draws its estimates towards zero."
         )
     elif names := having(SEPARATED):
         yield (

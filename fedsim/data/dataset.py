@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -12,6 +12,7 @@ import pandas as pd
 
 from fedsim.data.doubts import Question
 from fedsim.data.lazy_rows import LazyRows, digests_of
+from fedsim.data.tables.cells import as_list, as_text, canonical
 from fedsim.tasks.task import Task
 from fedsim.types import Rows
 
@@ -99,6 +100,14 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.targets)
+
+    def asking(self, questions: Sequence[Question]) -> "Dataset":
+        """Add the questions that `dataset.confirm` leaves open. Data without keys get them as warnings."""
+        if self.given is None:
+            return replace(self, warnings=(*self.warnings, *(question.text for question in questions)))
+        confirmed = {canonical(as_text(name)) for name in as_list(self.given.get("confirm"))}
+        unanswered = [question for question in questions if canonical(question.column) not in confirmed]
+        return replace(self, questions=(*self.questions, *unanswered))
 
     @cached_property
     def planned_rows(self) -> int:

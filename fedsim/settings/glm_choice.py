@@ -53,9 +53,9 @@ def with_implied_glm(experiment: Experiment) -> Experiment:
     has_own_key = any(
         not is_auto(value) and value for key, value in model.arguments.items() if key in _OWN_KEYS
     )
-    if is_auto(model.target) and (has_own_key or start.suffix == ".json"):
+    if is_auto(model.target) and (has_own_key or start.suffix.lower() == ".json"):
         experiment = replace(experiment, model=(model := Plugin("glm", **model.arguments)))
-    if start.suffix != ".json":
+    if start.suffix.lower() != ".json":
         return experiment
     if model.target != "glm":
         raise SettingsError(f"start={start} is a GLM's equation, and cannot apply to model={model.name}.")
@@ -73,7 +73,7 @@ def _read_equation(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > _MOST_EQUATION_BYTES:
             raise ValueError(f"it is larger than the limit of {_MOST_EQUATION_BYTES:,} bytes")
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=_each_once)
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(
             f"Cannot read start={path} as JSON: {getattr(error, 'strerror', error)}."
@@ -83,6 +83,16 @@ def _read_equation(path: Path) -> dict[str, Any]:
     content = {key: value for key, value in content.items() if key not in FOR_READERS}
     Equation.of(content, f"start={path}")
     return content
+
+
+def _each_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object, and refuse a name that it has twice, of which Python would keep the last."""
+    entries: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in entries:
+            raise ValueError(f"it has '{name}' twice")
+        entries[name] = value
+    return entries
 
 
 def table_keys(model: Any, keys: dict[str, Any]) -> dict[str, Any]:

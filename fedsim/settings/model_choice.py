@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedsim.errors import StoreError
+from fedsim.errors import SettingsError, StoreError
 from fedsim.models.neural.family import NETWORKS
 from fedsim.models.recipes import PUBLISHED
 from fedsim.settings.defaults import default_model
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import family_class
-from fedsim.settings.glm_choice import private_glm
+from fedsim.settings.glm_choice import glm_arguments, private_glm
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import read_json
 from fedsim.store.folder import check_if_stored
@@ -28,6 +28,9 @@ def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str])
         notices.append("The start weights are those of model=scattering, which takes the place of whitened.")
         return Plugin("scattering", **{**stored.arguments, **arguments})
     if stored and experiment.rounds == 0 and (is_auto(model.target) or model.target == stored.target):
+        for key, value in glm_arguments(model).items():
+            if value != stored.arguments.get(key):
+                raise SettingsError(f"model.{key} cannot apply, since the stored model settles it.")
         return stored
     if privacy.enabled and model.target == "glm":
         return private_glm(experiment, dataset, notices)

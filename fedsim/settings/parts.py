@@ -11,6 +11,7 @@ from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import check_input
 from fedsim.settings.glm_choice import table_keys
+from fedsim.settings.model_choice import start_model
 from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import chosen_plugin
 from fedsim.validation import is_auto
@@ -42,9 +43,8 @@ def load_dataset(experiment: Experiment) -> tuple[Plugin, "Dataset", list[str]]:
 
 def _loaded(loader: Any, experiment: Experiment) -> "Dataset":
     """Load a data set. A GLM's formula decides which of a table's columns are read, and how."""
-    from_formula = (
-        table_keys(experiment.model, vars(loader)) if getattr(loader, "name", "") == "table" else {}
-    )
+    model = (start_model(experiment) if experiment.rounds == 0 else None) or experiment.model
+    from_formula = table_keys(model, vars(loader)) if getattr(loader, "name", "") == "table" else {}
     loader = replace(loader, **from_formula) if from_formula else loader
     try:
         return loader.load(experiment.seed, None if is_auto(experiment.clients) else experiment.clients)  # type: ignore[no-any-return]

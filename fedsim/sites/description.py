@@ -21,7 +21,7 @@ from fedsim.data.tables.cells import as_list, as_text, canonical, key_of
 from fedsim.data.tables.class_checks import class_doubts
 from fedsim.data.tables.cleaning import CleanTable
 from fedsim.data.tables.columns import read_columns
-from fedsim.data.tables.readings import Reading
+from fedsim.data.tables.readings import CONSTANT_COLUMN, Reading
 from fedsim.data.tables.repairs import for_site
 from fedsim.errors import DataError
 from fedsim.sites.codes import coded_columns, common_values
@@ -37,7 +37,7 @@ ROLES = ("target", "event", "group")
 BLANK, UNUSABLE, DROPPED = "empty or constant", "identifier or free text", "dropped"
 _LEFT_OUT = {
     "empty": BLANK,
-    "the same in every row": BLANK,
+    CONSTANT_COLUMN: BLANK,
     roles.DROPPED: DROPPED,
     roles.NOT_CHOSEN: DROPPED,
 }

@@ -87,10 +87,12 @@ def with_start_history(
     if not start:
         return design, []
     path, charged, warnings = Path(start).expanduser().resolve(), [], []
-    if path.suffix == ".json":  # An equation is only scored: a study that trains fits its formula anew.
+    if (
+        path.suffix.lower() == ".json"
+    ):  # An equation is only scored: a study that trains fits its formula anew.
         final = (path.parent / f"models/fold{fold}-MF.safetensors" for fold in ("all", 0))
         path = next((file for file in final if file.is_file() and not design.experiment.rounds), path)
-    stages = _stages_of(path) if path.suffix != ".json" else ()
+    stages = _stages_of(path) if path.suffix.lower() != ".json" else ()
     guarantee = _planned_guarantee(design, design.folds[0], run) if stages else None
     for stage in stages:
         seen = _seen_rows(stage, design, path)
@@ -101,7 +103,7 @@ def with_start_history(
             )
         elif not seen.any():
             continue
-        elif Path(start).suffix == ".json":
+        elif Path(start).suffix.lower() == ".json":
             warnings.append(
                 f"The equation was fitted to {seen.sum():,} of these {len(seen):,} rows, so its scores are "
                 "apparent ones, and too good. They validate nothing."

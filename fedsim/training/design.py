@@ -32,6 +32,7 @@ from fedsim.settings.parts import partitioner_of
 from fedsim.settings.resolve import Resolved, with_torch
 from fedsim.tasks.metrics import checked_target, target_metric
 from fedsim.training.glm_table import for_glm
+from fedsim.training.stored_doubts import weights_questions
 from fedsim.types import CENTRAL, FEDERATED, TEST, TRAIN, UNUSED, VALIDATION, ModelId
 
 
@@ -186,6 +187,8 @@ def as_studied(dataset: Dataset, experiment: ResolvedExperiment) -> Dataset:
         dataset = replace(dataset, preparation=replace(dataset.preparation, cuts_outliers=False))
     if experiment.model.target == "glm":
         dataset = for_glm(dataset, experiment, Glm(**glm_arguments(experiment.model)))
+    if experiment.start and not experiment.rounds:
+        dataset = dataset.asking(list(weights_questions(experiment.start, dataset)))
     task = dataset.task.judged_by(experiment.metric, experiment.threshold, experiment.balance_classes)
     if experiment.target_score is not None:
         metric = target_metric(experiment.metric, ["accuracy"] if "n_classes" in task.model_arguments else [])

@@ -18,7 +18,6 @@ from fedsim.models.glm.family import Glm
 from fedsim.settings.families import family_class
 from fedsim.settings.glm_choice import glm_arguments
 from fedsim.settings.model_choice import start_model
-from fedsim.store.files import read_json
 from fedsim.store.records import read_weights
 from fedsim.tasks.registry import stored_task
 from fedsim.tasks.survival import Survival
@@ -28,6 +27,7 @@ from fedsim.training.encode import EncodedFold
 from fedsim.training.glm import fit_exactly
 from fedsim.training.prepare import prepare_federated, scale_exactly
 from fedsim.training.simulated import SimulatedClients
+from fedsim.training.stored_doubts import stored_beside
 from fedsim.training.train import Job, Training, train_federated
 from fedsim.training.workspace import Workspace
 from fedsim.types import ArrayDict
@@ -74,8 +74,7 @@ def stored_model(design: Design, fold: Fold) -> tuple[EncodedFold, ArrayDict]:
         model, weights = Equation.of(equation, "model.equation").model(table.columns, dataset.task)
         return EncodedFold(design, fold, model.encoder, model.task), weights
     start = Path(str(experiment.start)).expanduser()
-    about = read_json(start.with_suffix(".json")) if start.with_suffix(".json").is_file() else {}
-    if "encoder" in about:
+    if "encoder" in (about := stored_beside(start)):
         task = stored_task(about.get("task", dataset.task.to_json()))
         if _outcome(task) != _outcome(dataset.task):
             raise SettingsError(

@@ -10,15 +10,17 @@ from fedsim.data.dataset import Dataset
 from fedsim.data.doubts import Question
 from fedsim.data.encoding.bounds import declared_part
 from fedsim.data.encoding.glm_encoder import OTHER, SITE
-from fedsim.data.encoding.table_encoder import OneHot
+from fedsim.data.encoding.table_encoder import OneHot, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.formula import Formula, parse_formula
-from fedsim.data.tables.cells import Column, as_list, as_text, canonical
+from fedsim.data.tables.cells import Column, canonical
+from fedsim.data.tables.readings import CONSTANT_COLUMN
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.models.glm.equation import Equation
 from fedsim.models.glm.family import Glm
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.glm_choice import glm_arguments
+from fedsim.training.stored_doubts import column_questions
 from fedsim.wording import counted, listed
 
 _CURVED_GAPS, _LOST_ROWS = 0.02, 0.1
@@ -31,7 +33,7 @@ def for_glm(dataset: Dataset, experiment: ResolvedExperiment, glm: Glm) -> Datas
         if given := [key for key in glm_arguments(experiment.model) if key != "l2"]:
             raise SettingsError(f"model.{given[0]} needs a table, and these rows are none. Leave it out.")
         return dataset
-    if glm.site_effect == "fixed" and len(dataset.site_names) < 2:
+    if glm.site_effect == "fixed" and experiment.rounds and len(dataset.site_names) < 2:
         raise SettingsError("model.site_effect=fixed needs two or more sites: give dataset.client_column.")
     scored = Equation.of(glm.equation, "model.equation") if glm.equation and not experiment.rounds else None
     formula, questions = parse_formula(glm.formula) if glm.formula else None, list[Question]()
@@ -40,22 +42,20 @@ def for_glm(dataset: Dataset, experiment: ResolvedExperiment, glm: Glm) -> Datas
         table = replace(table, columns=columns)
         names = [column.name for column in columns]
         dataset = replace(dataset, rows=dataset.rows[names], features=tuple(names), preparation=table)
-        _require_values(formula, dataset, table, check_references=not scored)
+        _require_values(formula, dataset, table, check_references=experiment.rounds > 0)
     if scored:
-        scored.model(table.columns, dataset.task)
-        questions += _equation_questions(scored, dataset)
+        encoder = scored.model(table.columns, dataset.task)[0].table
+        assert encoder is not None
+        numbers = TableEncoder(tuple(part for part in encoder.parts if not isinstance(part, OneHot)))
+        questions += [*_equation_questions(scored, dataset), *column_questions(numbers, dataset)]
     elif experiment.privacy.enabled and experiment.rounds:
         dataset = _with_public_levels(dataset, table)
         questions += _lost_rows_questions(dataset)
-    elif formula and glm.gaps(private=False) == "impute":
+    elif formula and experiment.rounds and glm.gaps(private=False) == "impute":
         questions += _curved_gaps_questions(formula, dataset)
-    if dataset.given is None:
-        dataset = replace(dataset, warnings=(*dataset.warnings, *(question.text for question in questions)))
-    else:
-        confirmed = {canonical(as_text(name)) for name in as_list(dataset.given.get("confirm"))}
-        unanswered = [question for question in questions if canonical(question.column) not in confirmed]
-        dataset = replace(dataset, questions=(*dataset.questions, *unanswered))
-    if dataset.sites is None or len(dataset.site_names) < 2:
+    dataset = dataset.asking(questions)
+    # A stored model may know a table's only site.
+    if dataset.sites is None or (len(dataset.site_names) < 2 and experiment.rounds):
         return dataset
     sites = pd.Categorical.from_codes(dataset.sites, categories=pd.Index(dataset.site_names))
     return replace(dataset, rows=dataset.rows.assign(**{SITE: sites}))
@@ -67,6 +67,8 @@ def _columns_in(formula: Formula, dataset: Dataset, table: TablePreparation) -> 
     for name in (name for name in formula.columns if canonical(name) not in columns):
         read = [line["detail"] for line in dataset.reading if canonical(line["column"]) == canonical(name)]
         cause = f"It is left out: {read[0]}." if read else suggestion(name, dataset.features)
+        if read == [CONSTANT_COLUMN]:
+            cause += " To keep it, give its range in dataset.bounds, or name it in dataset.categories."
         raise DataError(f"model.formula names '{name}', which is not among the features. {cause}")
     for factor in formula.factors:
         for column in (columns[canonical(name)] for name in factor.columns):

@@ -377,9 +377,55 @@ def test_an_equation_from_a_paper_is_scored_on_all_rows(tmp_path):
             )
 
 
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return fedsim.run(experiment(tmp_path_factory.mktemp("stored"), "age + smoker + C(event) + ward"))
+
+
+def validation(stored, file, frame, output, **settings):
+    settings |= {"rounds": 0, "explain": None, "report": False, "table_one": False, "workers": 1}
+    table = Table(frame, "died", client_column="site")
+    return fedsim.Experiment(dataset=table, start=stored.folder / file, output=output, **settings)
+
+
+STORED_FILES = ["model.json", "models/foldall-MF.safetensors"]
+
+
+@pytest.mark.parametrize("file", STORED_FILES)
+def test_a_stored_glm_is_scored_at_one_site_with_its_intercept_and_under_privacy(stored, tmp_path, file):
+    west = patients(1).query("site == 'west'")
+    run = fedsim.run(validation(stored, file, west, tmp_path))
+    assert run.scores.brier[0] == pytest.approx(np.mean((stored.predict(west)[:, 1] - west.died) ** 2), 1e-5)
+    prepare(validation(stored, file, patients(1), tmp_path, privacy=fedsim.Privacy(epsilon=3)))
+
+
+@pytest.mark.parametrize("file", STORED_FILES)
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"smoker": FRAME.event + 1}, "the stored model takes it as yes/no"),
+        ({"age": FRAME.age * 12}, "far from those in training"),
+        ({"ward": FRAME.ward + " ward"}, "categories"),
+    ],
+)
+def test_a_table_unlike_a_stored_models_is_not_scored(stored, tmp_path, file, change, message):
+    with pytest.raises(fedsim.FedsimError, match=message):
+        prepare(validation(stored, file, patients(1).assign(**change), tmp_path))
+
+
+def test_an_equation_that_has_a_coefficient_twice_is_refused(tmp_path):
+    settings = scoring(tmp_path, PAPER)
+    (tmp_path / "paper.json").write_text(
+        json.dumps(PAPER).replace('"smoker": 0.3', '"smoker": 0.3, "smoker": 1')
+    )
+    with pytest.raises(fedsim.FedsimError, match="has 'smoker' twice"):
+        prepare(settings)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sites": {"a": {"north": 1}}}, "needs the same sites"),
         ({"link": "identity"}, "this outcome needs logit"),
         ({"coefficient": {}}, "at 'coefficient'"),
         ({"formula": "I(age / 10) + ward + smoker + dose"}, "no coefficient for 'dose'"),

@@ -60,7 +60,7 @@ def model_inputs(
     for part in encoder.parts:
         name = part.column.name
         takes_any = isinstance(encoder, GlmEncoder) and encoder.references.get(name) == OTHER
-        if not takes_any and (doubt := _doubt(part, rows[name])):
+        if not takes_any and (doubt := unlike_training(part, rows[name])):
             notice(f"Warning: in column '{name}', {doubt}")
         if not _learnt_gaps(part, stored) and (gaps := _gaps(part, rows[name])).any():
             notice(
@@ -181,7 +181,7 @@ def _with_training_names(frame: pd.DataFrame, data: Mapping[str, Any]) -> pd.Dat
     return frame.set_axis(names, axis=1)
 
 
-def _doubt(part: Part, cells: pd.Series) -> str | None:
+def unlike_training(part: Part, cells: pd.Series) -> str | None:
     """Describe how a column seems to differ in spelling or unit from training; None if it does not."""
     if isinstance(part, OneHot):
         codes, keys = part.column.categories(cells)

@@ -14,6 +14,7 @@ from fedsim.data.tables.cells import DATE_ORIGIN, Column, Values, finite, holds_
 from fedsim.errors import DataError
 
 IDENTIFIER = "an identifier, or free text"
+CONSTANT_COLUMN = "the same in every row"
 _STRAY_SHARE = 0.02
 """So few words among numbers are gaps like any others."""
 _MOST_LISTED = 10
@@ -118,7 +119,7 @@ def read_numbers(column: Column, numbers: np.ndarray, declared: bool, raw: pd.Se
     if not known.size:
         return Reading(None, "empty")
     if len(distinct) == 1 and len(known) == len(numbers) and not declared:
-        return Reading(None, "the same in every row")
+        return Reading(None, CONSTANT_COLUMN)
     details = []
     if column.kind == "number" and not (declared or holds_durations(raw)):
         if len(distinct) == 2 and set(distinct) == {0, 1}:
@@ -159,7 +160,7 @@ def read_categories(column: Column, values: Values, declared: bool) -> Reading:
     if not rows:
         return Reading(None, "empty")
     if len(levels) == 1 and rows == len(values.codes) and not declared:
-        return Reading(None, "the same in every row")
+        return Reading(None, CONSTANT_COLUMN)
     doubts = [] if declared else _mixed_with_words(name, values) or _mixed_units(name, values)
     if not declared and guards.is_text_identifier(name, len(levels), rows):
         if doubts:

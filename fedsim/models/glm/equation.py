@@ -28,7 +28,7 @@ Value = TypeVar("Value")
 Numbers = dict[str, FiniteFloat]
 ByOutput = Numbers | dict[str, Numbers]
 """Numbers by name. With several classes or causes, each has its own."""
-FOR_READERS = ("equation", "covariance", "yes_no", "knots")
+FOR_READERS = ("equation", "covariance", "knots")
 """The entries that no prediction needs."""
 _ANY_OTHER_SITE = "(any other site)"
 _MOST_IN_COVARIANCE = 1000
@@ -45,6 +45,7 @@ class Equation:
     target: str = ""
     classes: list[str] = field(default_factory=list)
     references: dict[str, str | int] = field(default_factory=dict)
+    yes_no: dict[str, Numbers] = field(default_factory=dict)
     sites: ByOutput = field(default_factory=dict)
     baseline_hazard: ByOutput = field(default_factory=dict)
     baseline_survival: Numbers = field(default_factory=dict)
@@ -70,6 +71,12 @@ class Equation:
             raise SettingsError(
                 f"{source} is no usable equation: at '{place}', {fault['msg']}. {hint}"
             ) from None
+        by_output = _by_output(equation.sites)
+        names = {tuple(shifts) for shifts in by_output.values()}
+        if equation.sites and (
+            by_output.keys() != _by_output(equation.coefficients).keys() or len(names) > 1
+        ):
+            raise SettingsError(f"In {source}, each set of coefficients needs the same sites, in one order.")
         for factor in equation.parsed.factors:
             if factor.spline and None in (factor.spline.inner, factor.spline.lower, factor.spline.upper):
                 raise SettingsError(f"In {source}, {factor.name} needs knots, lower_bound and upper_bound.")
@@ -173,6 +180,8 @@ class Equation:
                 spellings[name] = {key_of(level): level for level in shares.get(key, ())}
                 mixes[name] = {key_of(level): share for level, share in shares.get(key, {}).items()}
             else:
+                if key in _by_column(self.yes_no):
+                    column = replace(column, kind="yes/no")
                 parts.append(Scaled(column, means.get(key, 0.0), spreads.get(key) or 1.0, 1e100, flag=True))
         knots, scales = {}, {}
         for factor in (factor for factor in self.parsed.factors if factor.expression):
