@@ -16,10 +16,10 @@ class FedsimError(Exception):
     --------
     >>> import fedsim
     >>> try:
-    ...     fedsim.Experiment(rounds=0)
+    ...     fedsim.Experiment(clients=0)
     ... except fedsim.FedsimError as error:
     ...     print(error)
-    rounds must be a whole number of at least 1, not 0.
+    clients must be a whole number of at least 1, not 0.
     """
 
 
