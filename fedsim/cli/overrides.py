@@ -144,7 +144,9 @@ def _split(text: str, mark: str = ",") -> list[str]:
         if (at == 0 or text[at - 1] in ",[{") and (quoted := _QUOTED.match(text, at)):
             at = quoted.end()
             continue
-        if text[at] in "([{":
+        if text[at] == "`" and (closing := text.find("`", at + 1)) > 0:  # A column's name in a formula.
+            at = closing
+        elif text[at] in "([{":
             depth += 1
         elif text[at] in ")]}":
             depth = max(depth - 1, 0)

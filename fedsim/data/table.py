@@ -27,7 +27,7 @@ from fedsim.data.tables.files import check_file, read_file
 from fedsim.data.tables.missing_codes import check_missing
 from fedsim.data.tables.names import find_columns
 from fedsim.data.tables.raw_table import ROWS, FileOptions, RawTable
-from fedsim.data.tables.readings import Reading
+from fedsim.data.tables.readings import CONSTANT_COLUMN, Reading, read_constant
 from fedsim.data.tables.repairs import check_repairs, renamed
 from fedsim.data.tables.survival_guards import gap_questions
 from fedsim.data.tables.twins import groups_of_copies, twins_question
@@ -314,8 +314,15 @@ class Table:
     def _read_columns(
         self, frame: pd.DataFrame, notes: Notation, categories: Collection[str], bounds: Mapping[str, Any]
     ) -> dict[str, Reading]:
-        """A real site reads its columns, and its outcome, as its study says."""
-        return read_columns(frame, notes, categories, bounds)
+        """Read the features, and keep a constant one that was asked for: a stored model may need it.
+
+        A real site reads its columns, and its outcome, as its study says.
+        """
+        readings = read_columns(frame, notes, categories, bounds)
+        for name, reading in readings.items():
+            if self.features is not None and reading.detail == CONSTANT_COLUMN:
+                readings[name] = read_constant(name, frame[name])
+        return readings
 
     def _with_copies(
         self, groups: np.ndarray | None, joined: np.ndarray, doubts: list[Doubt]

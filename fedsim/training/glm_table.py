@@ -14,7 +14,6 @@ from fedsim.data.encoding.table_encoder import OneHot, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.data.formula import Formula, parse_formula
 from fedsim.data.tables.cells import Column, canonical
-from fedsim.data.tables.readings import CONSTANT_COLUMN
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.models.glm.equation import Equation
 from fedsim.models.glm.family import Glm
@@ -67,8 +66,6 @@ def _columns_in(formula: Formula, dataset: Dataset, table: TablePreparation) -> 
     for name in (name for name in formula.columns if canonical(name) not in columns):
         read = [line["detail"] for line in dataset.reading if canonical(line["column"]) == canonical(name)]
         cause = f"It is left out: {read[0]}." if read else suggestion(name, dataset.features)
-        if read == [CONSTANT_COLUMN]:
-            cause += " To keep it, give its range in dataset.bounds, or name it in dataset.categories."
         raise DataError(f"model.formula names '{name}', which is not among the features. {cause}")
     for factor in formula.factors:
         for column in (columns[canonical(name)] for name in factor.columns):

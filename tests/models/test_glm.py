@@ -135,8 +135,16 @@ def test_a_folds_model_is_scikit_learns_ridge_and_its_shap_values_are_exact(whol
 
 def test_the_report_gives_odds_ratios_and_a_forest_plot(whole):
     shown = pd.read_csv(whole.folder / "tables" / "coefficients.csv").set_index("term")
-    expected = np.exp(logit().conf_int()).loc[shown.index]
-    np.testing.assert_allclose(shown[["odds ratio low", "odds ratio high"]], expected, rtol=1e-6)
+    per_unit = {
+        "age, per 10": ("age", 10),
+        "platelets, per 100,000": ("platelets", 100_000),
+        "smoker: yes": ("smoker", 1),
+        "ward: Acute": ("ward=Acute", 1),
+        "ward: Surgical": ("ward=Surgical", 1),
+    }
+    intervals = logit().conf_int()
+    expected = np.exp([unit * intervals.loc[term] for term, unit in per_unit.values()])
+    np.testing.assert_allclose(shown.loc[[*per_unit], ["odds ratio low", "odds ratio high"]], expected, 1e-6)
     assert (whole.folder / "figures" / "forest.png").is_file()
 
 

@@ -16,6 +16,7 @@ from scipy.special import expit
 
 import fedsim
 from fedsim import Explain, Plugin, Table
+from fedsim.cli.overrides import read_word
 from fedsim.data.formula import parse_formula
 from fedsim.study.run import prepare
 
@@ -201,6 +202,11 @@ def test_a_site_without_events_gets_a_shrunken_intercept_and_changes_no_estimate
     assert run.summary["coefficients"]["shrunken_sites"] == ["tiny"] and found.index[0].startswith(
         "intercept"
     )
+
+
+def test_a_constant_column_of_a_formula_gets_no_line(fit):
+    run = fit("age + smoker + dose + ward", FRAME.assign(smoker="no", dose=2.5, ward="ICU"))
+    assert run.summary["coefficients"]["omitted"] == dict.fromkeys(["smoker", "dose"], "is constant")
 
 
 def test_a_term_that_is_constant_within_sites_gets_no_line_and_the_reason(fit):
@@ -393,7 +399,7 @@ STORED_FILES = ["model.json", "models/foldall-MF.safetensors"]
 
 @pytest.mark.parametrize("file", STORED_FILES)
 def test_a_stored_glm_is_scored_at_one_site_with_its_intercept_and_under_privacy(stored, tmp_path, file):
-    west = patients(1).query("site == 'west'")
+    west = patients(1).query("site == 'west' and smoker == 'yes'")
     run = fedsim.run(validation(stored, file, west, tmp_path))
     assert run.scores.brier[0] == pytest.approx(np.mean((stored.predict(west)[:, 1] - west.died) ** 2), 1e-5)
     prepare(validation(stored, file, patients(1), tmp_path, privacy=fedsim.Privacy(epsilon=3)))
@@ -472,6 +478,8 @@ def test_a_formula_that_cannot_be_used_is_refused(tmp_path, formula, message):
 
 def test_the_command_line_passes_a_formula_as_it_is():
     assert fedsim.compose([f"model.formula={CURVED}"]).model.arguments["formula"] == CURVED
+    swept = read_word("model.formula=cr(age, df=4),`a, b` + c", True, None)
+    assert [setting.value for setting in swept] == ["cr(age, df=4)", "`a, b` + c"]
     assert parse_formula("ph.ecog + log(`wt loss`)").columns == ["ph.ecog", "wt loss"]
 
 

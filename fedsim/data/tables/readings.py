@@ -10,7 +10,7 @@ import pandas as pd
 from fedsim.data import limits
 from fedsim.data.doubts import Doubt, Note, Question
 from fedsim.data.tables import guards, notation
-from fedsim.data.tables.cells import DATE_ORIGIN, Column, Values, finite, holds_durations, tidy
+from fedsim.data.tables.cells import DATE_ORIGIN, TRUTH, Column, Values, finite, holds_durations, tidy
 from fedsim.errors import DataError
 
 IDENTIFIER = "an identifier, or free text"
@@ -141,6 +141,15 @@ def read_numbers(column: Column, numbers: np.ndarray, declared: bool, raw: pd.Se
             details.append(f"two-digit years from {column.first_year} on")
         cells = DATE_ORIGIN + np.round(numbers * 86_400).astype("timedelta64[s]")
     return Reading(column, "; ".join([*details, _missing_count(len(numbers) - len(known))]), cells)
+
+
+def read_constant(name: str, cells: pd.Series) -> Reading:
+    """Keep a column that has one value: as a yes/no or a number if it is one, and else as a category."""
+    values = Values(cells)
+    column = Column(name, "yes/no" if values.keys[0] in TRUTH else "number")
+    if np.isnan(numbers := column.numbers(cells, quiet=True)).any():
+        return read_categories(Column(name, "category"), values, True)
+    return read_numbers(column, numbers, True, cells)
 
 
 def _missing_count(count: int) -> str:
