@@ -75,6 +75,11 @@ class BoundedSum(SumQuery):
         return cls.count(scope) if not cls.of_sites or glm.adjusts_for(scope.dataset.site_names) else 0
 
     @classmethod
+    def leaves_by_site(cls, scope: Scope) -> bool:
+        """Only under local noise does the hub weigh the sites' own sums."""
+        return cls.of_sites or scope.experiment.privacy.trust == "local"
+
+    @classmethod
     def disclosure(cls, scope: Scope) -> str:
         return cls.words
 

@@ -191,6 +191,8 @@ def _estimation(effects: Effects) -> Iterator[str]:
             f"The final model was fitted to {rows} by {group.settings['rounds']} noisy Newton steps on the "
             f"clients' sums, in which rows with extreme predictors were weighed down{huber}."
         )
+        if "rows_noise_sd" in facts:
+            yield f"By a noised count, about {facts['rows']:,} complete rows were in the fit."
         noise = " and the noise" if group.noisy else ""
         yield f"The 95% confidence intervals are Wald intervals that allow for sampling{noise}."
     elif group.mechanism != "none":
@@ -304,7 +306,10 @@ def _validation(group: Group) -> Iterator[str]:
     elif "scores.csv" in summary["tables"]:
         yield f"We report {scores}, with 95% intervals from a bootstrap of the test rows."
     baselines = ["a model of the pooled rows"] * bool(settings.get("central_epochs") and not group.at_sites)
-    if baselines := baselines + ["each client's own model"] * bool(settings["alone"]):
+    stays_at_sites = group.at_sites and group.noisy and group.owner is None
+    if settings["alone"] and not stays_at_sites:
+        baselines.append("each client's own model")
+    if baselines:
         yield f"The federated model was compared with {' and with '.join(baselines)}."
     explained = summary.get("explanations") or {}
     if explained.get("method"):
@@ -349,3 +354,5 @@ def _software(group: Group) -> Iterator[str]:
         f"The analysis used {release} (source {group.summary['code'][:8]}) on Python {versions['python']}, "
         f"with {listed(packages)}, and the {'seeds' if seeds[1:] else 'seed'} {listed(seeds, _MOST_NAMED)}."
     )
+    if group.noisy and not is_seeded(group):
+        yield "The noise was secret, and does not follow from the seed."

@@ -62,7 +62,7 @@ def test_under_epsilon_the_hub_gets_intervals_and_no_round_of_training(sites):
     study_file = sites.approved(*words, *QUICK, "privacy.epsilon=8", "dataset.bounds={age:[20,100]}")
     assert sorted(study_file.table["bounds"]["pain"]) == ["mild", "none at all", "severe"]
     plan = "\n".join(planned_widths(checked_study(study_file).design, [240, 160, 120], 0.4))
-    assert "for 3 terms" in plan and "times as wide" in plan and "training: gradient 59%" in plan
+    assert "for 3 terms" in plan and "times as wide" in plan and "gradient 59%" in plan
     run = sites.carry_out(study_file, report=True)
     assert "none was tested" in (run.folder / "findings.txt").read_text("utf-8")
     age = federated(run).loc["age"]

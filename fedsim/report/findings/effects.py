@@ -69,7 +69,7 @@ def main_effects(effects: Effects) -> str:
     if len(lines) > _MOST_NAMED:
         clear = sum(line.estimate.excludes(0) for line in lines)
         text += (
-            f" These are the clearest of {len(lines):,}, of which {clear:,} have an interval that leaves out "
+            f" These are the clearest of {len(lines):,}, and the intervals of {clear:,} leave out "
             f"{effects.is_ratio:d}. No interval allows for their number."
         )
     return text

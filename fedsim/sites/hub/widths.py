@@ -87,7 +87,7 @@ def planned_widths(design: Design, site_rows: Sequence[float], event_rate: float
     if len(rates) > 1:
         yield "--event-rate gives the figure for the rate that you expect."
     whole = 1 / plan.multiplier**2
-    costs = {f"training: {kind}": whole * budget.share for kind, budget in plan.training_sums.items()}
+    costs = {kind: whole * budget.share for kind, budget in plan.training_sums.items()}
     costs |= {
         kind: plan.side[kind].count / multiplier**2
         for kind, multiplier in plan.side_multipliers.items()
