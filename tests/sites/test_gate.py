@@ -1,6 +1,7 @@
 """The link's gate and limits, on loopback: strangers, listed sites and removed ones."""
 
 import hashlib
+import random
 import socket
 import ssl
 import sys
@@ -209,6 +210,21 @@ def test_a_site_stops_and_says_so_when_its_reply_is_too_large(link):
 
         with pytest.raises(LinkError, match="A reply of 30 MB is more than the 2 MB that the hub takes"):
             link.end.exchange({1: b"hello"}, waiting)
+
+
+@pytest.mark.parametrize("make", [bytes, random.Random(0).randbytes], ids=["decompressed", "as sent"])
+def test_a_site_stops_unasked_at_a_request_that_is_too_large(open_link, make):
+    asked = []
+    with open_link(body_bytes=2_000_000) as link, link.site("south", asked.append) as (_, serving):
+
+        def waiting(silent, seconds):
+            assert seconds < PATIENCE
+            if serving.done():
+                serving.result()
+
+        with pytest.raises(LinkError, match="a request of more than the 2 MB that a site takes"):
+            link.end.exchange({1: make(3_000_000)}, waiting)
+    assert not asked
 
 
 def test_a_site_is_told_that_its_key_is_not_listed(link, until):

@@ -16,7 +16,7 @@ class Limits:
     """One more closes the oldest of the address that has most."""
     header_bytes: int = 8192
     body_bytes: int = 512_000_000
-    """Of one reply by a listed site. The Hessian of the largest GLM has 128 MB."""
+    """Of one reply, and of one request once decompressed. The Hessian of the largest GLM has 128 MB."""
     silent_seconds: float = 60
     """How long a site's connection may carry nothing. A site that computes for longer dials again."""
     hold_seconds: float = 5

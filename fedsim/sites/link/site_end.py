@@ -93,7 +93,7 @@ class SiteEnd:
 
     def _greet(self, client: httpx.Client) -> int:
         """Join the hub's session, and return the most bytes that it takes in a reply."""
-        response = self._post(client, HELLO, _NO_REPLY)
+        response, _ = self._post(client, HELLO, _NO_REPLY)
         if not (limit := response.headers.get(Header.LIMIT, "")).isdecimal():
             raise _Refused(response)
         self._session = response.headers.get(Header.SESSION, "")
@@ -109,12 +109,30 @@ class SiteEnd:
                 "takes, so this study cannot go on. Ask the coordinator for one with a smaller model or "
                 "fewer columns, and serve again."
             )
-        response = self._post(client, EXCHANGE, self._undelivered)
+        response, body = self._post(client, EXCHANGE, self._undelivered)
         self._undelivered = _NO_REPLY
         if name := response.headers.get(Header.REQUEST):
-            self._undelivered = _Reply(name, answer(zstd.decompress(response.content)))
+            self._undelivered = _Reply(name, answer(self._decompressed(body)))
 
-    def _post(self, client: httpx.Client, path: str, reply: _Reply) -> httpx.Response:
+    def _decompressed(self, body: bytearray) -> bytes:
+        """Decompress a request, but no further than the limit: a few kilobytes can stand for gigabytes."""
+        decompressor = zstd.ZstdDecompressor()
+        request = decompressor.decompress(body, self._limits.body_bytes + 1)
+        self._require_within_limit(len(request))
+        if not decompressor.eof:
+            raise zstd.ZstdError("The request is cut short.")
+        return request
+
+    def _require_within_limit(self, size: int) -> None:
+        if size > self._limits.body_bytes:
+            raise LinkError(
+                f"The hub sent a request of more than the {self._limits.body_bytes / 1e6:.0f} MB that a site "
+                "takes, and it was not answered. Ask the coordinator for a study with a smaller model or "
+                "fewer columns, and serve again."
+            )
+
+    def _post(self, client: httpx.Client, path: str, reply: _Reply) -> tuple[httpx.Response, bytearray]:
+        """Post a signed reply, and return the hub's response and its body."""
         content = reply.content
         headers: dict[str, str] = {
             Header.KEY: self._key_name,
@@ -127,10 +145,14 @@ class SiteEnd:
         headers[Header.SIGNATURE] = sign(self._key, signed_text(self._hub_name, path, headers))
         # httpx's time limit is for each write, so one write of the whole body would have to be fast.
         pieces = (content[start : start + PIECE_BYTES] for start in range(0, len(content), PIECE_BYTES))
-        response = client.post(path, content=pieces, headers=headers)
-        if not response.is_success:
-            raise _Refused(response)
-        return response
+        with client.stream("POST", path, content=pieces, headers=headers) as response:
+            if not response.is_success:
+                raise _Refused(response)
+            body = bytearray()
+            for piece in response.iter_raw():  # Raw, or httpx would unpack any content-encoding.
+                body += piece
+                self._require_within_limit(len(body))
+        return response, body
 
     def _trouble_text(self, error: Exception) -> str:
         if isinstance(error, _Refused):
