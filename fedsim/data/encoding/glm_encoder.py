@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedsim.data import limits
 from fedsim.data.encoding.table_encoder import OneHot, Part, Scaled, TableEncoder
 from fedsim.data.formula import Factor, Formula, parse_formula
 from fedsim.data.tables.cells import Values, canonical, key_of
-from fedsim.errors import DataError
 
 SITE = "(site)"
 """The column of a data set's rows that names each row's site, for a model that takes it."""
@@ -193,13 +191,7 @@ class GlmEncoder(TableEncoder):
     def exact(self, rows: Any) -> np.ndarray:
         """Encode rows in double precision. Gaps are filled, unless their markers are terms of the model."""
         columns = self.columns(rows)
-        count, (width,) = len(columns[0]), self.input_shape
-        if count * width > limits.INPUT_VALUES:
-            raise DataError(
-                f"{count:,} rows of {width:,} model inputs exceed the limit of {limits.INPUT_VALUES:,} "
-                "values. Use fewer rows, or leave out category columns with dataset.drop."
-            )
-        x = np.zeros((count, width))
+        x = self._blank_inputs(len(columns[0]), np.float64)
         for part, cells, span in zip(self.parts, columns, self._spans, strict=True):
             inputs = x[:, span[0] : span[-1] + 1]
             part.write(cells, inputs)

@@ -141,16 +141,20 @@ class TableEncoder:
         flags[flagged] = flagged + 1
         return flags
 
-    def encode(self, rows: Any) -> np.ndarray:
-        """Turn a table's rows into float32 model inputs."""
-        columns = self.columns(rows)
-        count, (width,) = len(columns[0]), self.input_shape
+    def _blank_inputs(self, count: int, dtype: type) -> np.ndarray:
+        """Make zeros for so many rows' inputs, or refuse too many."""
+        [width] = self.input_shape
         if count * width > limits.INPUT_VALUES:
             raise DataError(
                 f"{count:,} rows of {width:,} model inputs exceed the limit of {limits.INPUT_VALUES:,} "
                 "values. Use fewer rows, or leave out category columns with dataset.drop."
             )
-        inputs = np.zeros((count, width), np.float32)
+        return np.zeros((count, width), dtype)
+
+    def encode(self, rows: Any) -> np.ndarray:
+        """Turn a table's rows into float32 model inputs."""
+        columns = self.columns(rows)
+        inputs = self._blank_inputs(len(columns[0]), np.float32)
         for part, cells, start in zip(self.parts, columns, self._starts, strict=True):
             part.write(cells, inputs[:, start : start + part.width])
         if self.centre:
