@@ -1,5 +1,6 @@
 """Which model a study gets, from its data, its privacy and the run that its start weights come from."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +9,7 @@ from fedsim.models.neural.family import NETWORKS
 from fedsim.models.recipes import PUBLISHED
 from fedsim.settings.defaults import default_model
 from fedsim.settings.experiment import Experiment
-from fedsim.settings.families import family_class
+from fedsim.settings.families import family_class, refuse_idle_keys
 from fedsim.settings.glm_choice import glm_arguments, private_glm
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.store.files import read_json
@@ -31,6 +32,8 @@ def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str])
         for key, value in glm_arguments(model).items():
             if value != stored.arguments.get(key):
                 raise SettingsError(f"model.{key} cannot apply, since the stored model settles it.")
+        if is_auto(model.target):  # Only now is its family known.
+            refuse_idle_keys(replace(experiment, model=stored))
         return stored
     if privacy.enabled and model.target == "glm":
         return private_glm(experiment, dataset, notices)

@@ -31,6 +31,7 @@ _NEED_TRAINING: dict[str, Any] = {
     "dropout": 0,
     "stragglers": 0,
 }
+_EXPLAINS_TRAINING = {"explain.floors": False, "explain.every": None, "explain.private_importance": False}
 
 
 def refuse_without_rows(experiment: Experiment) -> None:
@@ -42,14 +43,19 @@ def refuse_without_rows(experiment: Experiment) -> None:
         raise SettingsError(
             "rounds=0 scores a stored model, and needs start: a model.json, or a run's weights."
         )
+    only_values = _NEED_BOTH | (_NEED_TRAINING if scores else {})
+    if scores and experiment.explain:
+        only_values |= _EXPLAINS_TRAINING
     given: dict[str, Any] = {
         key: value
-        for key, only in (_NEED_BOTH | (_NEED_TRAINING if scores else {})).items()
+        for key, only in only_values.items()
         if not is_auto(value := reduce(getattr, key.split("."), experiment)) and value != only
     }
     for group in GROUPS if scores else ("personal",):
         if (part := Plugin.of(getattr(experiment, group) or NONE)).target != NONE:
             given[group] = part.name
+    if scores and (strategy := Plugin.of(experiment.strategy).name) != Plugin.of(Experiment.strategy).name:
+        given["strategy"] = strategy
     if experiment.hooks or experiment.privacy.audit:
         given["hooks" if experiment.hooks else "privacy.audit"] = None
     for key in given:
@@ -60,7 +66,8 @@ def refuse_without_rows(experiment: Experiment) -> None:
 def for_one_split(resolved: ResolvedExperiment, given: Experiment, notices: list[str]) -> ResolvedExperiment:
     """Turn off what "auto" chose, and such a study cannot have."""
     if not resolved.rounds:
-        explain = resolved.explain and replace(resolved.explain, floors=False)
+        faithfulness = given.explain is not None and given.explain.faithfulness is True
+        explain = resolved.explain and replace(resolved.explain, floors=False, faithfulness=faithfulness)
         changes = {"folds": 1, "central_epochs": 0, "alone": False, "participation": 1.0}
         return replace(resolved, patience=None, explain=explain, **changes)  # type: ignore[arg-type]
     if resolved.folds:

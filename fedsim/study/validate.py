@@ -45,6 +45,11 @@ def check_settings(experiment: Experiment) -> Experiment:
     for hook in named_hooks(experiment.hooks).values():
         hook.find("hook")
     if experiment.explain and not built_in_method(experiment.explain):
+        if experiment.explain.private_importance:
+            raise SettingsError(
+                "explain.private_importance releases fedsim's own SHAP values, and not those of the "
+                "explainer in explain.method. Leave one of the two out."
+            )
         Plugin.of(experiment.explain.method).find("explainer")
     if experiment.on_round is not None:
         Plugin.of(experiment.on_round).find("on_round")

@@ -37,7 +37,7 @@ from fedsim.training.federate import offered_clients, round_steps
 from fedsim.training.final import stored_model
 from fedsim.training.prepare import scale_exactly
 from fedsim.training.simulated import SimulatedClients
-from fedsim.types import TRAIN, ArrayDict, Sender
+from fedsim.types import TEST, TRAIN, ArrayDict, Rows, Sender
 from fedsim.validation import whole
 
 _HOOK_INTERFACE = "(model, rows, request, generator)"
@@ -52,17 +52,25 @@ def check_parts(design: Design) -> tuple[list[str], list[str]]:
         import torch  # noqa: F401 - so that `borrowed_process` sets its state
     with borrowed_process(experiment.seed, experiment.device), open_engine("local", 1):
         if not experiment.rounds:
-            _check_stored(design)
-            return [], list(dataset.warnings)
+            return [], [*_check_stored(design), *dataset.warnings]
         encoded, warnings = _build_parts(design)
         notices = [*_frozen_part(encoded), *_slow_path(encoded)]
     return notices, [*warnings, *design_warnings(design), *dataset.warnings]
 
 
-def _check_stored(design: Design) -> None:
-    """Try the model that `rounds=0` scores on a few rows."""
+def _check_stored(design: Design) -> list[str]:
+    """Try the model that `rounds=0` scores, and its explainer, on a few rows. Returns warnings."""
     encoded, weights = stored_model(design, design.folds[0])
     encoded.model.outputs(weights, encoded.rows([np.arange(min(_TRIAL_ROWS, len(design.dataset)))])[0].x)
+    warnings = check_module(encoded)
+    _check_explainer(encoded)
+    return warnings
+
+
+def _trial_rows(encoded: EncodedFold) -> Rows:
+    """Encode a few training rows, or test rows where nothing trains."""
+    split = TRAIN if encoded.design.experiment.rounds else TEST
+    return encoded.rows([encoded.fold.positions(split)[:_TRIAL_ROWS]])[0]
 
 
 def _frozen_part(encoded: EncodedFold) -> list[str]:
@@ -116,7 +124,7 @@ def _check_explainer(encoded: EncodedFold) -> None:
         _check_interface(
             f"The explainer {Plugin.of(experiment.explain.method).name}", method, EXPLAINER_INTERFACE
         )
-    [rows] = encoded.rows([encoded.fold.positions(TRAIN)[:_TRIAL_ROWS]])
+    rows = _trial_rows(encoded)
     explain = model.explainer(encoded.fitted | encoded.start(model, experiment.seed, warm=False), method, 2)
     explain(rows[:2], rows.x[: experiment.explain.background], generator(0, "explainer's trial"))
 
@@ -379,8 +387,8 @@ def check_module(encoded: EncodedFold) -> list[str]:
         return []
     from fedsim.models.neural import module_checks  # Other families need no torch.
 
-    [rows] = encoded.rows([encoded.fold.positions(TRAIN)[:_TRIAL_ROWS]])
-    x, module = np.asarray(rows.x), copy.deepcopy(model.module)  # A module can keep the rows that it meets.
+    x = np.asarray(_trial_rows(encoded).x)
+    module = copy.deepcopy(model.module)  # A module can keep the rows that it meets.
     if dataset.holds_integers:
         lazy = isinstance(dataset.rows, LazyRows)
         extremes = dataset.rows.extremes if lazy else (dataset.rows.min(), dataset.rows.max())

@@ -128,6 +128,7 @@ def test_an_explainer_is_part_of_the_id_and_repeats(study, quick, tmp_path):
     np.testing.assert_array_equal(values_of(first), values_of(again))
     assert first.summary["id"] == again.summary["id"] != prepare(quick(explain=explain[3])).id
     assert first.summary["settings"]["explain"]["arguments"] == {"factor": 2}
+    assert first.table("directions") is None  # These values' sign says nothing of the output.
 
 
 @pytest.mark.parametrize(
@@ -139,11 +140,31 @@ def test_an_explainer_is_part_of_the_id_and_repeats(study, quick, tmp_path):
         ({"method": "nowhere.explain"}, "no module 'nowhere'"),
         ({"method": "integrated_gradient"}, "integrated_gradients"),
         ({"method": Plugin("kernel", samples=3)}, "takes no arguments"),
+        ({"method": scaled, "private_importance": True}, "releases fedsim's own SHAP values"),
     ],
 )
 def test_a_wrong_explainer_is_refused_before_training(quick, settings, cause):
     with pytest.raises(FedsimError, match=cause):
-        prepare(quick(explain=Explain(**settings)))
+        prepare(quick(explain=Explain(**settings), privacy=fedsim.Privacy(epsilon=8)))
+
+
+def test_a_stored_model_is_scored_only_with_an_explainer_that_suits_it(study, quick):
+    first, second = (fedsim.Arrays(DRAWS.normal(size=(200, 3)), LABELS) for _ in range(2))
+
+    def scoring(model, **settings):
+        start = study(dataset=first, model=model).folder / "models/fold0-MF.safetensors"
+        return prepare(quick(dataset=second, start=start, rounds=0, **settings)).design.experiment
+
+    assert not scoring("logistic", explain=Explain()).explain.faithfulness  # It has no floors.
+    for model, settings, cause in [
+        ("logistic", {"explain": Explain(method=lambda model, rows: rows)}, "wrong interface"),
+        ("logistic", {"explain": Explain(floors=True)}, "explain.floors cannot apply with rounds=0"),
+        ("logistic", {"explain": Explain(private_importance=True)}, "importance cannot apply with rounds=0"),
+        ("logistic", {"strategy": "flwr.server.strategy.FedMedian"}, "strategy cannot apply with rounds=0"),
+        ("glm", {"explain": Explain(method=scaled)}, "cannot apply to model=glm"),
+    ]:
+        with pytest.raises(FedsimError, match=cause):
+            scoring(model, **settings)
 
 
 def test_a_site_imports_no_explainer_that_a_study_names():

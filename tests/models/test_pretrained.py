@@ -88,6 +88,22 @@ def test_a_run_stores_its_frozen_part_once_and_a_start_needs_it(study, tmp_path)
         study(dataset=others, model=Backbone, start=shutil.copy(start, tmp_path))
 
 
+class WithSoftmax(Backbone):
+    def forward(self, x):
+        return super().forward(x).softmax(1)
+
+
+def test_a_frozen_model_of_all_rows_is_scored_as_it_predicts(study):
+    final = study(dataset=PICTURES, model=Backbone, folds=0)
+    start, others = final.folder / "models/foldall-MF.safetensors", IMAGES + 0.1
+    settings = {"dataset": fedsim.Arrays(others, LABELS, scale=False), "start": start, "rounds": 0}
+    scored = study(**settings, model=Backbone).table("predictions")
+    expected = final.model("all", factory=Backbone)(torch.tensor(others[scored["row_id"]])).softmax(1)
+    np.testing.assert_allclose(np.stack(scored["probabilities"]), expected.detach(), atol=1e-5)
+    with pytest.raises(fedsim.FedsimError, match=r"(?i)softmax"):
+        study(**settings, model=WithSoftmax)
+
+
 def test_start_weights_from_elsewhere_fill_the_frozen_part(study, tmp_path):
     weights = {name: tensor.numpy() for name, tensor in Backbone().state_dict().items()}
     save_file(weights, tmp_path / "mine.safetensors")

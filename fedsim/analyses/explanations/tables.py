@@ -37,8 +37,10 @@ def explanation_tables(
             {"subject": name, **energy_verdict(str(name), pairs)._asdict()} for name, pairs in by_subject
         ]
         tables["controls.csv"] = pd.DataFrame(judged).astype({"seeds_needed": "Int64"})
-    # Where each row is explained on a class of its own, a feature has no one direction.
-    if dataset.kind == "table" and not dataset.task.explained_index(dataset.targets).any():
+    # Where each row is explained on a class of its own, a feature has no one direction. And the sign of a
+    # user's values, such as a saliency's, need not say which way the output moves.
+    has_directions = built_in_method(settings) and not dataset.task.explained_index(dataset.targets).any()
+    if dataset.kind == "table" and has_directions:
         tables["directions.csv"] = directions(dataset, folds)
     if settings.show_rows:
         positions = np.sort(np.concatenate([fold.positions for fold in folds]))

@@ -25,6 +25,7 @@ _LEAST_RANDOMISATION = 0.1
 _FEWEST_TRAININGS = 3
 _RANGES = {"randomisation": (0, 2), "change": (-math.inf, math.inf)}
 """Of the scores that are no gain, which lies from -1 to 1."""
+_UNDECIDED = "not shown to be less, more or equally faithful"
 _TRAINING = [*REPEAT, "replicate"]
 
 
@@ -176,9 +177,7 @@ def _privacy_text(setting: Explained, effect: PrivacyEffect) -> str:
         Answer.WORSE: "less faithful, and less stable too" if unstable else "less faithful",
         Answer.BETTER: "more faithful, though less stable" if unstable else "more faithful",
         Answer.SAME: "only less stable, and no less faithful" if unstable else "no less faithful",
-        Answer.UNDECIDED: "less stable, and may or may not be as faithful"
-        if unstable
-        else "perhaps as faithful",
+        Answer.UNDECIDED: f"less stable, but {_UNDECIDED}" if unstable else _UNDECIDED,
     }[effect.verdict]
     text = (
         f"{at} the explanations are {lead}: they reach {effect.share:.0%} of what testing each feature alone "
