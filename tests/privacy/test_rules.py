@@ -289,8 +289,8 @@ def test_a_rule_sees_a_model_that_has_met_no_rows(study):
     heard = io.StringIO()
     study(**settings)
     run = study(**settings, privacy=Privacy(epsilon=8))
-    # Every model has met three made-up rows, when it was built.
-    assert heard.getvalue().splitlines() == ["largest batch: 40", "largest batch: 3"]
+    # Without privacy a final model trains too. Every model has met three made-up rows, when it was built.
+    assert heard.getvalue().splitlines() == ["largest batch: 40"] * 2 + ["largest batch: 3"]
     unwatched = study(**settings | {"strategy": flower.FedAvg}, privacy=Privacy(epsilon=8), fast=False)
     ours, theirs = (each.model(factory=Keeper).layer.weight for each in (run, unwatched))
     assert torch.equal(ours, theirs)
