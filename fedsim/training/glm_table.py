@@ -31,6 +31,11 @@ def for_glm(dataset: Dataset, experiment: ResolvedExperiment, glm: Glm) -> Datas
     if not isinstance(table := dataset.preparation, TablePreparation):
         if given := [key for key in glm_arguments(experiment.model) if key != "l2"]:
             raise SettingsError(f"model.{given[0]} needs a table, and these rows are none. Leave it out.")
+        if experiment.privacy.enabled and experiment.rounds:
+            raise SettingsError(
+                "Under privacy the model glm takes a table, whose columns it scales. Give the rows as Arrays "
+                "without scale=False, or take model=logistic."
+            )
         return dataset
     if glm.site_effect == "fixed" and experiment.rounds and len(dataset.site_names) < 2:
         raise SettingsError("model.site_effect=fixed needs two or more sites: give dataset.client_column.")

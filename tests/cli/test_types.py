@@ -28,7 +28,7 @@ def test_nothing_else_is_taken_for_a_number(key, value):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rounds": 2.0}, "rounds must be a whole number of at least 1, not 2.0."),
+        ({"rounds": 2.0}, "rounds must be a whole number of at least 0, not 2.0."),
         ({"dropout": 1}, "dropout must be a number of at least 0 and below 1, not 1."),
         ({"seed": "auto"}, "seed must be a whole number of at least 0, not 'auto'."),
         ({"fast": 1}, "fast must be true or false, not 1."),

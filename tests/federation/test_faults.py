@@ -93,6 +93,7 @@ def test_half_of_each_round_straggles(study, privacy, epochs, batch_size, whole)
         rounds=6,
         privacy=privacy,
     )
+    del seen[6:]  # The final model's rounds follow.
     late = steps(seen) < whole
     assert late.sum(axis=1).tolist() == [2] * 6 and len(np.unique(late, axis=0)) > 1
     assert steps(seen).max() == whole and steps(seen).min() >= 1 and len(np.unique(steps(seen))) > 2
@@ -105,7 +106,7 @@ def test_fednova_equals_the_papers_rule(plain, momentum):
     # The paper's |a| for a turn of so many steps.
     norms = {tau: sum((1 - momentum**k) / (1 - momentum) for k in range(1, tau + 1)) for tau in range(1, 6)}
     weights, sgd = plain.flat(plain.model()), partial(torch.optim.SGD, lr=0.2, momentum=momentum)
-    for reported in steps(seen):
+    for reported in steps(seen)[: run.summary["settings"]["rounds"]]:
         taus = [next(tau for tau in norms if np.isclose(norms[tau], each)) for each in reported]
         assert len(set(taus)) > 1
         per_step = [

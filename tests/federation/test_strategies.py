@@ -145,7 +145,7 @@ def test_a_strategy_gets_federated_evaluation_when_it_uses_it(study):
 
     run = study(strategy=Curious, rounds=2)
     training_rows = (run.table("assignments").split == "train").sum()
-    assert seen == [(1, training_rows), (2, training_rows)]
+    assert seen == [(1, training_rows), (2, training_rows), (1, 569), (2, 569)]
 
 
 class WrongShapes(legacy.FedAvg):

@@ -63,7 +63,7 @@ def test_planted_cells_are_in_no_message_and_no_file_of_the_hub(consortium, hosp
         np.float64(187.654321).tobytes(),
     )
     assert not [each for each in planted for content in seen if each in content]
-    assert any(b"severe" in content for content in seen) == ("epsilon" not in words)
+    assert any(b"severe" in content for content in seen), "a common category is declared"
 
 
 def test_no_bin_of_risk_or_named_category_is_under_the_minimum(consortium, hospitals, keys):

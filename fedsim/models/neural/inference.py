@@ -62,7 +62,7 @@ def module_outputs(model: nn.Module, x: np.ndarray) -> np.ndarray:
         rows = x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype)
         dtype = x.dtype if x.dtype.kind in "iu" else np.float32
         parts = []
-        is_narrow_table = x.ndim == 2 and x.dtype.kind == "f" and x.shape[1] <= _CHUNK_ROWS
+        is_narrow_table = len(x.shape) == 2 and x.dtype.kind == "f" and x.shape[1] <= _CHUNK_ROWS
         for part in chunks(len(rows), 8 * _CHUNK_ROWS if is_narrow_table else _CHUNK_ROWS):
             batch = torch.from_numpy(np.array(rows[part], dtype)).to(device)
             parts.append(model(batch).reshape(len(batch), -1).cpu().numpy())
