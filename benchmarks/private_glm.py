@@ -39,7 +39,10 @@ BOUNDS = {
 
 def stroke(target: str = "ID14", **bounds: list) -> fedsim.Table:
     if target == "TD":
-        frame, keys = pd.read_csv(STROKE / "survival.csv"), {"event": "DIED", "horizon": 180}
+        frame, keys = (
+            pd.read_csv(STROKE / "survival.csv"),
+            {"event": "DIED", "horizon": 180, "confirm": ["TD"]},
+        )
     else:
         frame, keys = pd.read_csv(STROKE / "death14.csv"), {}
     frame["RARE"] = np.random.default_rng(0).random(len(frame)) < np.where(frame.RCONSC == "F", 0.007, 0.02)

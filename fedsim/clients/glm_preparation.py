@@ -97,6 +97,34 @@ class FactorSums(SumQuery):
 
 @listed_query
 @dataclass(frozen=True)
+class LevelCounts(SumQuery):
+    """Count, for each column, the rows that have each of its `levels`, and those that have any other."""
+
+    levels: dict[str, list[str]]
+
+    name = "levels"
+
+    def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
+        assert local.table is not None
+        columns, counts = {column.name: column for column in local.table.columns}, []
+        for name, levels in self.levels.items():
+            codes, keys = columns[name].categories(local.frame[name])
+            rows = Counter(keys[codes][keys[codes] != ""].tolist())
+            counts += [rows.pop(level, 0) for level in levels]
+            counts.append(rows.total())
+        return np.array(counts, np.float64)
+
+    @classmethod
+    def allowance(cls, scope: Scope) -> int:
+        return 1 if _exact_glm(scope) else 0
+
+    @classmethod
+    def disclosure(cls, scope: Scope) -> str:
+        return "the number of rows in each category that some site has named, and in all others together"
+
+
+@listed_query
+@dataclass(frozen=True)
 class InputSums(SumQuery):
     """Sum the products of all inputs; or for each block with gaps, of its `inputs` where it is known."""
 
@@ -128,18 +156,36 @@ def _gram(x: np.ndarray) -> np.ndarray:
     return sums.cross_products(sums.design_matrix(x), np.ones(len(x)), np.zeros(0), 0)["gram"]
 
 
+def _level_counts(
+    plain: GlmEncoder, summaries: Sequence[ByColumn], summing: Summing
+) -> dict[str, dict[str, float]]:
+    """Count each category's rows. A summary lacks those that are rare at its site, so then all are asked."""
+    levels = {
+        part.column.name: [level for level in part.levels if level]
+        for part in plain.parts
+        if isinstance(part, OneHot)
+    }
+    if any(party[name]["unnamed"] for party in summaries for name in levels):
+        counts = iter(summing(LevelCounts(levels), None).round().tolist())
+        return {name: {level: next(counts) for level in (*own, OTHER)} for name, own in levels.items()}
+    by_column = {}
+    for name, own in levels.items():
+        named = sum((Counter(party[name]["levels"]) for party in summaries), Counter[str]())
+        listed = {level: float(named.pop(level, 0)) for level in own}
+        by_column[name] = listed | {OTHER: float(named.total())}
+    return by_column
+
+
 def exact_encoder(plain: GlmEncoder, summaries: Sequence[ByColumn], summing: Summing) -> GlmEncoder:
     """Finish an encoder that has only its parts and its settings, from the clients' exact answers."""
     parts, shares = [], {}
+    counts_by_column = _level_counts(plain, summaries, summing)
     for part in plain.parts:
         if isinstance(part, OneHot):
-            of_column, counts = [party[part.column.name] for party in summaries], Counter[str]()
-            for party in of_column:
-                counts.update(party["levels"])
-            if any(party["unnamed"] for party in of_column) or counts.keys() - set(part.levels):
-                part = replace(part, levels=(*part.levels, OTHER))
+            counts = counts_by_column[part.column.name]
+            part = replace(part, levels=(*part.levels, OTHER)) if counts.get(OTHER) else part
             rows = sum(counts.values())
-            shares[part.column.name] = {level: counts[level] / rows for level in part.levels if counts[level]}
+            shares[part.column.name] = {level: count / rows for level, count in counts.items() if count}
         parts.append(part)
     encoder = _with_references(replace(plain, parts=tuple(parts), shares=shares))
     if encoder.formula and (factors := _measured(encoder.formula)):

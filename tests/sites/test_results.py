@@ -162,7 +162,8 @@ def test_the_report_answers_from_aggregates(large, tmp_path):
         for each in json.loads((run.folder / "findings.json").read_text())
     }
     assert found.pop(("useful", None)) == "yes" and found.pop(("calibration", None)) != "off"
-    assert {subject for _, subject in found} == {"north", "south", "west"} and "worse" not in found.values()
+    assert {subject for _, subject in found} == {"north", "south", "west", "(all)"}
+    assert "worse" not in found.values()
     page = (run.folder / "report.html").read_text()
     for words in ("What left each site", "What only a simulation", "odds ratio", "most important columns"):
         assert words in page
