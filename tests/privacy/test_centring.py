@@ -93,8 +93,11 @@ def test_the_releases_have_the_noise_that_epsilon_is_charged_for(quick, monkeypa
         assert np.all(error != 0) and np.abs(error).max() < 5 * stated
     assert errors[0][0].std() == pytest.approx(errors[0][1], rel=0.06)
 
-    # Balle and Wang's closed form, for all Gaussian releases together.
-    sides = sum(plan.side_counts[kind] / each**2 for kind, each in plan.side_multipliers.items())
+    # Balle and Wang's closed form, for all Gaussian releases that hold a training row.
+    of_training = {
+        kind: each for kind, each in plan.side_multipliers.items() if plan.side[kind].over.value != "test"
+    }
+    sides = sum(plan.side_counts[kind] / each**2 for kind, each in of_training.items())
     mu = math.sqrt(sides + design.experiment.rounds / plan.multiplier**2)
     assert 0.8e-5 < norm.cdf(mu / 2 - 2 / mu) - math.exp(2) * norm.cdf(-mu / 2 - 2 / mu) <= 1.001e-5
 

@@ -320,3 +320,9 @@ def keys():
 @pytest.fixture(scope="session")
 def consortium(tmp_path_factory):
     return lambda frames=None: Consortium(tmp_path_factory.mktemp("sites"), frames or make_hospitals())
+
+
+@pytest.fixture(autouse=True)
+def two_imputations(monkeypatch):
+    """Two go through all that twenty do, in a tenth of the requests. A hub in its own process takes all."""
+    monkeypatch.setattr("fedsim.models.glm.imputation.how_many", lambda *_: 2)

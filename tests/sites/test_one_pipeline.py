@@ -130,7 +130,14 @@ def test_a_statistic_in_one_file_runs_everywhere(
     count_of_the_old, consortium, keys, seeded_noise, capsys, noised
 ):
     sites = consortium()
-    settings = [*keys("ill"), *QUICK, "folds=1", "rounds=1", *["privacy.epsilon=3"] * noised]
+    settings = [
+        *keys("ill"),
+        *QUICK,
+        "folds=1",
+        "rounds=1",
+        "table_one=false",
+        *["privacy.epsilon=3"] * noised,
+    ]
     study_file = sites.approved(*settings)
     real, simulated = sites.carry_out(study_file), simulate(sites, *settings)
 

@@ -29,8 +29,7 @@ def federated(run):
 @pytest.mark.parametrize(
     "keys", [("dataset.target=ill", "folds=0"), ("dataset.target=months", "dataset.event=died", "folds=1")]
 )
-def test_a_formula_with_imputation_gives_what_the_pooled_table_does(sites, keys, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsim.models.glm.imputation.how_many", lambda *_: 2)
+def test_a_formula_with_imputation_gives_what_the_pooled_table_does(sites, keys, tmp_path):
     pooled = pd.concat([frame.assign(site=name) for name, frame in sites.frames.items()], ignore_index=True)
     pooled.to_csv(tmp_path / "pooled.csv", index=False)
     words = [
