@@ -205,7 +205,7 @@ class PrivateHessian(BoundedSum):
     zeroed: ClassVar = {"gaussian": 0.5**0.5}
 
     def summed(self, task: Task, rows: Weighed) -> np.ndarray:
-        shares = rows.outcomes()[2] / largest_curvature(task, self.view.cap)
+        shares = rows.outcomes()[2] / largest_curvature(task)
         return packed_triangle(sums.gram(rows.z, rows.weights * shares))
 
     def bound(self) -> float:
@@ -275,7 +275,7 @@ class NoisedSums:
         return Weighing(sites * mean, sites**2 * square, noise)
 
     def total(self, kind: str, view: View) -> tuple[np.ndarray, float]:
-        scale = largest_curvature(self.encoding.task, view.cap) if kind == estimator.HESSIAN else 1.0
+        scale = largest_curvature(self.encoding.task) if kind == estimator.HESSIAN else 1.0
         if not self._noise_is_local or issubclass(SUMS[kind], PrivateTotals):
             total, noise = self.clients.sum(SUMS[kind](view), self.encoding)
             return scale * total, scale * noise

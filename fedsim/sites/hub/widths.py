@@ -6,12 +6,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedsim.clients.private_glm import USUAL_CURVATURES, PrivateGradient, PrivateHessian
+from fedsim.clients.private_glm import (
+    USUAL_CURVATURES,
+    PrivateGradient,
+    PrivateHessian,
+    PrivateSiteMeans,
+    PrivateSiteResiduals,
+)
 from fedsim.clients.private_scaling import private_encoder
 from fedsim.clients.protocol import Terms
 from fedsim.data.encoding.table_encoder import Scaled, TableEncoder
 from fedsim.models.glm.private import estimator
-from fedsim.models.glm.private.bounded import largest_curvature
+from fedsim.models.glm.private.bounded import View, largest_curvature
+from fedsim.models.glm.private.nuisance import Sites
 from fedsim.models.glm.terms import terms_of
 from fedsim.study.validate_parts import blank_histograms
 from fedsim.training.design import Design
@@ -32,6 +39,19 @@ def _information(design: Design, event_rate: float | None) -> float:
     return event_rate * (1 - event_rate) if task == "classification" else event_rate
 
 
+def _alike_sites(sizing: Terms, view: View, sizes: np.ndarray, curvature: float) -> Sites | None:
+    """Give what the fit would know of sites that are all alike. Noise keeps it from being sure of that."""
+    if not (updates := sizing.plan.paid_for(estimator.SITE_RESIDUALS)):
+        return None
+    means, residuals = (
+        sizing.release(query(view), 1).by_client().noise_sd(1)
+        for query in (PrivateSiteMeans, PrivateSiteResiduals)
+    )
+    sites = Sites(np.outer(0.9 * sizes, view.basis[0]), means, sizes)
+    sites.update(sizes * 0, residuals / math.sqrt(updates), np.full(len(sizes), curvature))
+    return sites
+
+
 def _planned(design: Design, terms: int, event_rate: float | None, sizes: np.ndarray) -> tuple[float, bool]:
     """Plan the ratio of the private interval's width to the exact one's, and say whether terms will show."""
     task, plan, rounds = design.dataset.task, design.plan, design.experiment.rounds
@@ -44,8 +64,11 @@ def _planned(design: Design, terms: int, event_rate: float | None, sizes: np.nda
     spread = float(np.linalg.norm(weights)) if adders == 1 else 1.0
     information = _KEPT * _information(design, event_rate) * sizes
     noise = (spread * gradient.noise_sd(adders)) ** 2 / max(1, rounds - estimator.WASTED_ROUNDS)
-    variance = (weights**2 @ information + noise) / (weights @ information) ** 2
-    in_hessian = spread * hessian.noise_sd(adders) * largest_curvature(task, view.cap) / math.sqrt(2)
+    sites, variance = _alike_sites(sizing, view, sizes, _information(design, event_rate)), math.inf
+    for kept in (weights * own for own in sites.weighings) if sites else (weights,):
+        confounding = sites.confounding(kept * information).mean() if sites else 0.0
+        variance = min(variance, (kept**2 @ information + noise + confounding) / (kept @ information) ** 2)
+    in_hessian = spread * hessian.noise_sd(adders) * largest_curvature(task) / math.sqrt(2)
     shows = weights @ information > 2 * estimator.least_curvature(in_hessian, terms + 1)
     return math.sqrt(variance * information.sum() / 0.9), bool(shows)
 

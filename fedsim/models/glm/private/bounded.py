@@ -54,8 +54,8 @@ class View:
         return bool(sites and in_range and shapes == ((size, size), (sites, size), (sites,)))
 
 
-def largest_curvature(task: Task, cap: float) -> float:
-    return cap if isinstance(task, Survival) else 1.0 if isinstance(task, Regression) else 0.25
+def largest_curvature(task: Task) -> float:
+    return 1.0 if isinstance(task, Survival | Regression) else 0.25
 
 
 class Weighed:
@@ -77,16 +77,17 @@ class Weighed:
     def outcomes(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Give each row's observed and expected outcome by interval, and its curvature. All are bounded.
 
-        A linear model's residual is Huber's. In a hazard model a row is censored once its predicted
-        cumulative hazard reaches the cap, which its own event has no part in.
+        A linear model's residual is Huber's. In a hazard model a row is weighed down if its predicted hazard
+        over all intervals exceeds the cap, which its own time has no part in.
         """
         task, cap, y = self._task, self._view.cap, self._rows.y
         outputs = np.nan_to_num(sums.linear(self._view.weights, self._rows.x)).clip(-50, 50)
         if isinstance(task, Survival):
             exposures, failed = task.person_periods(y)
-            so_far = np.cumsum(exposures * np.exp(outputs), axis=1)
-            expected = np.diff(np.minimum(so_far, cap), prepend=0, axis=1)
-            return failed * (so_far <= cap), expected, expected.sum(axis=1)
+            hazards = np.exp(outputs)
+            kept = np.minimum(1, cap / hazards.sum(axis=1, keepdims=True))
+            # At the fit a row's event has the mean of its curvature, and a smaller bound.
+            return kept * failed, kept * exposures * hazards, (kept * failed).sum(axis=1)
         if isinstance(task, Regression):
             residuals = np.nan_to_num((y[:, None] - task.centre) / (task.scale or 1.0) - outputs)
             return residuals.clip(-cap, cap), outputs * 0, 1.0 * (np.abs(residuals[:, 0]) < cap)

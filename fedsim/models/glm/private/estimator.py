@@ -34,7 +34,7 @@ RADIUS = 1.15
 """In root-mean-square lengths of a whitened row."""
 WASTED_ROUNDS = 2.5
 """About so many gradients are taken too far from the fit to count in the mean."""
-_CAPS = {"classification": 1.0, "regression": 2.0, "survival": 1.0}
+_CAPS = {"classification": 1.0, "regression": 2.0, "survival": 2.0}
 _UNBOUNDED = 1e6
 _CLEAR_OF_NOISE = 1.5
 """A direction counts only if its curvature is so many times what noise alone could give it."""
@@ -213,7 +213,7 @@ class PrivateFit:
 
     def _site_weights(self, sites: Sites) -> np.ndarray:
         """Weigh down the sites that would add more confounding than information."""
-        doubts, information = sites.doubts.mean(axis=1), sites.rows * self._curvature
+        information = sites.rows * self._curvature
 
         def variance(site_weights: np.ndarray) -> float:
             weighing = self._channel.weighing(replace(self._view, site_weights=site_weights))
@@ -221,8 +221,7 @@ class PrivateFit:
             spread += sites.confounding(weighing.weights * information).mean()
             return float(spread / (weighing.weights @ information) ** 2)
 
-        candidates = [1 / (1 + strictness * doubts) for strictness in (0, 3, 10, 30, 100, 300)]
-        return min((weights / weights.max() for weights in candidates), key=variance)
+        return min(sites.weighings, key=variance)
 
     def step(self) -> None:
         """Release a gradient, and move to the best point that all gradients so far allow."""

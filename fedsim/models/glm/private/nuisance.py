@@ -69,6 +69,13 @@ class Sites:
             self._error[:, None] * self._centre_error / np.sqrt(self._spread * self._centre_spread)
         )
 
+    @property
+    def weighings(self) -> list[np.ndarray]:
+        """Weights for the sites, from equal ones to those that nearly leave the doubtful sites out."""
+        doubts = self.doubts.mean(axis=1)
+        candidates = [1 / (1 + strictness * doubts) for strictness in (0, 3, 10, 30, 100, 300)]
+        return [weights / weights.max() for weights in candidates]
+
     def confounding(self, information: np.ndarray) -> np.ndarray:
         """Estimate the mean square of what the sites' errors add to each coordinate of the gradient."""
         by_chance = information**2 @ (self._error[:, None] * self._centre_error)
