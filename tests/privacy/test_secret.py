@@ -122,7 +122,7 @@ def test_no_file_of_a_run_holds_the_secret_or_a_key_made_from_it(study, new_secr
     monkeypatch.setattr("fedsim.federation.loop.CHECKPOINT_SECONDS", 0)
     study(dataset=OWN, privacy=Privacy(epsilon=5, trust="central"), on_round=read_all)
     read_all()
-    assert any("checkpoint" in file.name for file in stored) and len(set(keys)) == 3
+    assert any("checkpoint" in file.name for file in stored) and len(set(keys)) == 5
     for key in (secret.user_secret(), *keys):
         assert not [file for file, text in stored.items() if key in text or key.hex().encode() in text]
     assert stat.S_IMODE(secret.secret_file().stat().st_mode) == 0o600

@@ -43,7 +43,8 @@ def test_under_an_epsilon_a_held_out_site_sends_only_its_noised_scores(
     consortium, keys, hospitals, seeded_noise, words, folds
 ):
     sites = consortium(hospitals((500, 400, 400)))
-    run = sites.run(*keys("ill"), *QUICK, "split=site", "privacy.epsilon=3", "rounds=4", *words.split())
+    private = ("split=site", "privacy.epsilon=3", "rounds=4", "dataset.confirm=[pressure]")
+    run = sites.run(*keys("ill"), *QUICK, *private, *words.split())
     scored = run.table("private_scores").query("metric == 'auroc'").dropna().set_index("client")
     assert len(scored) == folds
     for site, rows in enumerate(sites.frames.values()):
@@ -101,7 +102,9 @@ def test_under_an_epsilon_a_fault_in_one_subgroup_is_found(consortium, keys, hos
     for frame in frames.values():
         frame["ill"] = frame.ill.mask(frame.smoker == "yes", draws.integers(0, 2, len(frame)))
     words = ("dataset.subgroups=[smoker]", "privacy.epsilon=3", "privacy.trust=secagg", "alone=false")
-    run = consortium(frames).run(*keys("ill"), *QUICK, *words, "rounds=8", report=True)
+    run = consortium(frames).run(
+        *keys("ill"), *QUICK, *words, "rounds=8", "dataset.confirm=[pressure]", report=True
+    )
     sentence = by(run)["smoker"].sentence
     assert "(yes) to" in sentence and "They differ" in sentence
     assert json.loads((run.folder / "findings.json").read_text())[0]["verdict"] == "yes"
