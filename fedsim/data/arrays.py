@@ -24,7 +24,7 @@ from fedsim.data.tables.outcome_guards import outcome_questions
 from fedsim.data.tables.outliers import outlier_warnings
 from fedsim.data.tables.site_units import Magnitude, constant_questions
 from fedsim.data.tables.twins import groups_of_copies, twins_question
-from fedsim.data.vocabulary import token_names
+from fedsim.data.vocabulary import Tokenizer, token_names
 from fedsim.errors import DataError, suggestion
 from fedsim.validation import flag
 
@@ -87,7 +87,7 @@ class Arrays:
     event: ArrayLike | None = None
     horizon: float | None = None
     scale: bool = True
-    vocabulary: Any = None
+    vocabulary: Tokenizer | Mapping[str, int] | Sequence[str] | None = None
     name: ClassVar[str] = "arrays"
 
     def __post_init__(self) -> None:

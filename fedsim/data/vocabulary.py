@@ -1,9 +1,16 @@
 """The names of tokens, by their numbers."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from fedsim.errors import DataError
+
+
+class Tokenizer(Protocol):
+    """A tokenizer that can list its tokens, as Hugging Face's do."""
+
+    def get_vocab(self) -> Mapping[str, int]:
+        """Give each token's number."""
 
 
 def token_names(vocabulary: Any, extremes: tuple[float, float]) -> tuple[str, ...]:

@@ -118,7 +118,8 @@ def test_ctrl_c_loses_one_round_or_says_why_it_loses_a_fold(study, rounds_run, t
         fedsim.load(folder)
     resumed = study(**settings)
     study(**settings)
-    assert rounds_run == [1, 2, 3, 4, 1, 2, 3, *repeated]
+    final_model = [1, 2, 3, 4]
+    assert rounds_run == [1, 2, 3, 4, 1, 2, 3, *repeated, *final_model]
     assert any("last whole fold" in each for each in resumed.summary["warnings"]) == (repeated[0] == 1)
     assert contents(resumed.folder) == contents(study(**settings, output=tmp_path / "whole").folder)
 
