@@ -7,6 +7,7 @@ out of any of them.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum
+from operator import attrgetter
 from typing import Any
 
 from fedsim.validation import Check, is_auto, validate
@@ -47,12 +48,13 @@ class Place(Enum):
 
 
 AGREED = Agreed()
+NOT_YET = "only simulations have it"
 AtSites = Agreed | Only | Place
 
 
 @dataclass(frozen=True)
 class Facts:
-    """One key's."""
+    """What one key says of itself."""
 
     decides: Decides
     at_sites: AtSites
@@ -72,7 +74,7 @@ def key(default: Any, decides: Decides, at_sites: AtSites, check: Check | None =
 
 def facts_of(settings: Any) -> dict[str, Facts]:
     """The facts of each key of a settings class, or of its instance."""
-    return {each.name: each.metadata["facts"] for each in fields(settings)}
+    return {member.name: member.metadata["facts"] for member in fields(settings)}
 
 
 def keys_deciding(settings: Any, decides: Decides) -> list[str]:
@@ -86,6 +88,14 @@ def agreed_keys(settings: Any) -> list[str]:
 
 def keys_placed(settings: Any, place: Place) -> list[str]:
     return [name for name, facts in facts_of(settings).items() if facts.at_sites == place]
+
+
+def conflicting_keys(settings: Any, only_values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the dotted keys that are neither "auto" nor at their only value, with the values they have."""
+    values = {name: attrgetter(name)(settings) for name in only_values}
+    return {
+        name: value for name, value in values.items() if not is_auto(value) and value != only_values[name]
+    }
 
 
 def refusals_at_sites(settings: Any, prefix: str, values: Mapping[str, Any]) -> Iterator[str]:

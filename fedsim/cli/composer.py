@@ -15,11 +15,10 @@ from omegaconf.errors import OmegaConfBaseException
 from fedsim.cli.config_files import ConfigFiles
 from fedsim.cli.overrides import Setting, read_word
 from fedsim.errors import SettingsError, suggestion
-from fedsim.settings import client_options
+from fedsim.settings.client_options import PLUGIN_GROUPS, SHARED_KEYS
 from fedsim.settings.plugins import BUILT_IN
 from fedsim.validation import check_sweep_size, is_auto
 
-PLUGIN_GROUPS = ("dataset", "partition", "model", "strategy", *client_options.GROUPS)
 _GROUPS = (*PLUGIN_GROUPS, "optimizer", "privacy", "explain")
 
 Tree = dict[str, Any]
@@ -175,9 +174,7 @@ def _has(node: Any, key: str) -> bool:
 
 def _shared_keys(tree: Tree, group: str) -> Tree:
     """Return the keys that every option of a group has, a user's own too, with their values."""
-    return {
-        key: value for key, value in tree[group].items() if key in client_options.SHARED_KEYS.get(group, {})
-    }
+    return {key: value for key, value in tree[group].items() if key in SHARED_KEYS.get(group, {})}
 
 
 def _is_ours(group: str, node: Any) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from fedsim.cli.composer import PLUGIN_GROUPS, Tree
+from fedsim.cli.composer import Tree
 from fedsim.errors import SettingsError, suggestion
 from fedsim.explain.settings import Explain
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
-from fedsim.settings import client_options
+from fedsim.settings.client_options import GROUPS, PLUGIN_GROUPS
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.plugins import BUILT_IN, Plugin
 from fedsim.validation import AUTO, flag, is_auto
@@ -61,7 +61,7 @@ def _group_plugin(group: str, node: Any) -> Any:
     plugin = _plugin(group, node)
     arguments = dict(plugin.arguments)
     arguments.pop("_partial_", None)  # Hydra's mark of a factory, which every target here is
-    if group in ("partition", "model", *client_options.GROUPS):
+    if group in ("partition", "model", *GROUPS):
         arguments = {key: value for key, value in arguments.items() if not is_auto(value)}
     elif plugin.is_built_in(group):
         # A data set's keys are unset at null, since a column or a file can be called "auto".

@@ -32,10 +32,10 @@ from fedsim.data.tables.repairs import check_repairs, renamed
 from fedsim.data.tables.survival_guards import gap_questions
 from fedsim.data.tables.twins import groups_of_copies, twins_question
 from fedsim.errors import DataError, SettingsError
-from fedsim.keys import AGREED, Decides, Only, Place, key
+from fedsim.keys import AGREED, NOT_YET, Decides, Only, Place, key
 from fedsim.tasks.task import Task
 
-_ALL, _NOT_YET = Decides.ALL_MODELS, Only(None, "only simulations have it")
+_ALL = Decides.ALL_MODELS
 _MARKS = {"point": ".", "comma": ",", ".": ".", ",": ","}
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "pipe": "|"}
 
@@ -139,7 +139,7 @@ class Table:
     task: str = key("auto", _ALL, Place.DRAFT)
     event: Hashable | None = key(None, _ALL, AGREED)
     horizon: float | None = key(None, _ALL, Place.DRAFT)
-    time_column: Hashable | None = key(None, _ALL, _NOT_YET)
+    time_column: Hashable | None = key(None, _ALL, Only(None, NOT_YET))
     subgroups: Hashable | Collection[Hashable] | None = key(None, _ALL, AGREED)
     missing: Hashable | Collection[Hashable] | Mapping[str, Collection[Hashable]] | None = key(
         None, _ALL, AGREED

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 from annotated_types import Interval
 
 from fedsim.errors import SettingsError, suggestion
-from fedsim.keys import AGREED, Agreed, Decides, Only, check_keys, key
+from fedsim.keys import AGREED, NOT_YET, Agreed, Decides, Only, check_keys, key
 from fedsim.validation import AUTO, MOST_SAMPLES, MOST_SEEDS, PositiveInt
 
 SHAP_METHODS = ("expected_gradients", "gradient", "kernel", "permutation")
 METHODS = (*SHAP_METHODS, "integrated_gradients")
 _SHAP_AT_SITES = Agreed(SHAP_METHODS, "sites run only their installed SHAP estimators")
-_POOLED, _NOT_YET = "it needs the pooled rows", "only simulations have it"
+_POOLED = "it needs the pooled rows"
 _OF_TEST_ROWS = "under an ε sites always release the importances of their test rows"
 
 
@@ -80,8 +80,8 @@ class Explain:
     rows: PositiveInt | None = key(AUTO, Decides.FEDERATED, AGREED)
     floors: bool = key(AUTO, Decides.FEDERATED, Only(False, _POOLED))
     seeds: Annotated[int, Interval(ge=2, le=MOST_SEEDS)] = key(3, Decides.FEDERATED, Only(3, _POOLED))
-    faithfulness: bool = key(AUTO, Decides.FEDERATED, Only(False, _NOT_YET))
-    every: PositiveInt | None = key(None, Decides.FEDERATED, Only(None, _NOT_YET))
+    faithfulness: bool = key(AUTO, Decides.FEDERATED, Only(False, NOT_YET))
+    every: PositiveInt | None = key(None, Decides.FEDERATED, Only(None, NOT_YET))
     mend: bool = key(False, Decides.FEDERATED, Only(False, "sites always share one background"))
     private_importance: bool = key(False, Decides.FEDERATED, Only(False, _OF_TEST_ROWS))
     show_rows: bool = key(AUTO, Decides.FEDERATED, Only(False, "no row leaves a site"))

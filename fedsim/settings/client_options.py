@@ -7,10 +7,12 @@ from typing import Any
 from fedsim.errors import SettingsError
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.plugins import BUILT_IN, Plugin
-from fedsim.validation import MOST_ROUNDS, Check, choice, flag, is_auto, number, optional, whole
+from fedsim.validation import MOST_ROUNDS, Check, choice, flag, number, optional, whole
 
 NONE = "none"
 GROUPS = ("personal", "attack", "compression")
+PLUGIN_GROUPS = ("dataset", "partition", "model", "strategy", *GROUPS)
+"""All settings that each name one plug-in."""
 SHARED_KEYS: dict[str, dict[str, Any]] = {"attack": {"share": 0.25}, "compression": {"error_feedback": True}}
 """With their defaults. fedsim reads these itself, for a user's class too, which does not get them."""
 WITHOUT_FAULTS: dict[str, Any] = {"compression": Plugin(NONE), "stragglers": 0.0, "attack": Plugin(NONE)}
@@ -36,17 +38,22 @@ _CHECKS: dict[str, Check] = {
 }
 
 
+def given_option(experiment: Experiment, group: str) -> Plugin:
+    """Return a group's option as a Plugin, unchecked. None stands for "none"."""
+    part = getattr(experiment, group)
+    return Plugin.of(NONE if part is None else part)
+
+
 def checked_option(experiment: Experiment, group: str) -> Plugin:
     """Return a group's option as a Plugin, with the arguments that were given.
 
     They are checked even where the option has no use for them.
     """
-    part = getattr(experiment, group)
-    plugin = Plugin.of(NONE if part is None else part)
+    plugin = given_option(experiment, group)
     if group == "personal":
         choice(group, plugin.target, list(BUILT_IN[group]))
     plugin.find(group)
-    arguments = {key: value for key, value in plugin.arguments.items() if not is_auto(value)}
+    arguments = plugin.given_arguments
     for key, value in arguments.items():
         is_ours = plugin.is_built_in(group) or key in SHARED_KEYS.get(group, {})
         if is_ours and (check := _CHECKS.get(f"{group}.{key}")):

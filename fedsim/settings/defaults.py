@@ -91,8 +91,9 @@ def recipe_for(situation: Situation, family: type[Family]) -> Recipe:
             recipe |= rule
     curvatures = _CLIPPED_CURVATURES if situation.privacy.enabled else _CURVATURES
     if curvature := curvatures.get(situation.task):
-        for key in ["rate of sgd"] + ["optimizer.lr"] * (recipe["optimizer.name"] == "sgd"):
-            recipe[key] = rounded(recipe[key] / curvature)
+        recipe["rate of sgd"] = rounded(recipe["rate of sgd"] / curvature)
+        if recipe["optimizer.name"] == "sgd":
+            recipe["optimizer.lr"] = rounded(recipe["optimizer.lr"] / curvature)
     return recipe
 
 

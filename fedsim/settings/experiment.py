@@ -11,7 +11,7 @@ from annotated_types import Interval
 
 from fedsim.errors import SettingsError
 from fedsim.explain.settings import Explain
-from fedsim.keys import AGREED, Agreed, Decides, Only, Place, check_keys, key
+from fedsim.keys import AGREED, NOT_YET, Agreed, Decides, Only, Place, check_keys, key
 from fedsim.models.settings import Optimizer
 from fedsim.privacy.settings import Privacy
 from fedsim.settings.plugins import Plugin
@@ -39,7 +39,6 @@ from fedsim.validation import (
 OWN_CODE = "a site runs only its installed code"
 _MADE_UP = "it is a fault that a simulation makes up"
 _PER_ROUND = "no score leaves a site during training"
-_NOT_YET = "only simulations have it"
 _BY_ITSELF = "each site computes by itself"
 _NO_WEIGHTS = "a study file holds no weights"
 _ALL, _FEDERATED = Decides.ALL_MODELS, Decides.FEDERATED
@@ -199,9 +198,9 @@ class Experiment:
     )
     model: ModelLike = key(AUTO, Decides.BASELINE, AGREED, _plugin)
     strategy: StrategyLike = key("flwr.server.strategy.FedAvg", _FEDERATED, AGREED, _plugin)
-    personal: str | Plugin | None = key("none", _FEDERATED, Only("none", _NOT_YET), _plugin)
+    personal: str | Plugin | None = key("none", _FEDERATED, Only("none", NOT_YET), _plugin)
     attack: AttackLike = key("none", _FEDERATED, Only("none", _MADE_UP), _plugin)
-    compression: CompressorLike = key("none", _FEDERATED, Only("none", _NOT_YET), _plugin)
+    compression: CompressorLike = key("none", _FEDERATED, Only("none", NOT_YET), _plugin)
     hooks: Sequence[HookLike] | Mapping[str, HookLike] = key((), _FEDERATED, Only((), OWN_CODE), _hooks)
     optimizer: Optimizer = key(Optimizer, Decides.BASELINE, AGREED)
     privacy: Privacy = key(Privacy, _FEDERATED, AGREED)
@@ -216,7 +215,7 @@ class Experiment:
     local_epochs: _Repeats = key(AUTO, _FEDERATED, AGREED)
     central_epochs: _RepeatsOrZero = key(AUTO, _ALL, Only(0, "it needs the pooled rows"))
     folds: Annotated[int, Interval(ge=0, le=MOST_FOLDS)] = key(AUTO, _ALL, AGREED)
-    split: str = key("random", _ALL, Agreed(("random", "site"), _NOT_YET), one_of("random", "site", "time"))
+    split: str = key("random", _ALL, Agreed(("random", "site"), NOT_YET), one_of("random", "site", "time"))
     metric: str = key(AUTO, _ALL, AGREED, _metric)
     threshold: Annotated[float, Interval(gt=0, lt=1)] = key(0.5, _ALL, AGREED)
     patience: PositiveInt | None = key(AUTO, _ALL, Only(None, _PER_ROUND))

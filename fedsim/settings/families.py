@@ -1,27 +1,23 @@
 """Finding a model's family, and refusing the settings that the family cannot take."""
 
-from functools import reduce
 from typing import Any
 
 from fedsim.errors import SettingsError, suggestion
 from fedsim.explain.settings import Explain
+from fedsim.keys import conflicting_keys
 from fedsim.models.family import Family
 from fedsim.models.neural.family import NETWORKS, Network
 from fedsim.models.recipes import WITHOUT_LOCAL_STEPS
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.plugins import BUILT_IN, Plugin
-from fedsim.validation import is_auto
 
 _NO_STEPS = "its clients send sums over their rows, and take no steps of an optimizer"
 _ALL_CLIENTS = "each round needs the sums of all clients"
-_IDLE = {
-    **{key: (value, _NO_STEPS) for key, value in WITHOUT_LOCAL_STEPS.items()},
-    "optimizer.keep_state": (True, _NO_STEPS),
-    "warmup": (0, _NO_STEPS),
-    "participation": (1.0, _ALL_CLIENTS),
-    "dropout": (0.0, _ALL_CLIENTS),
+_IDLE: dict[str, dict[str, Any]] = {
+    _NO_STEPS: {**WITHOUT_LOCAL_STEPS, "optimizer.keep_state": True, "warmup": 0},
+    _ALL_CLIENTS: {"participation": 1.0, "dropout": 0.0},
 }
-"""By key, the only value that such a family takes, and why."""
+"""By reason, the only values of some keys that a family which learns from sums takes."""
 
 
 def family_class(model: Any) -> type[Family]:
@@ -56,11 +52,10 @@ def check_arguments(model: Plugin) -> None:
     """Check a built-in model's arguments. One that only another family has gets a notice later."""
     checks = {key: check for name in BUILT_IN["model"] for key, check in family_class(name).arguments.items()}
     checks |= family_class(model).arguments
-    for name, value in model.arguments.items():
-        if name not in checks and not is_auto(value):
+    for name, value in model.given_arguments.items():
+        if name not in checks:
             raise SettingsError(f"The built-in models have no argument '{name}'. {suggestion(name, checks)}")
-        if not is_auto(value):
-            checks[name](f"model.{name}", value)
+        checks[name](f"model.{name}", value)
 
 
 def check_input(model: Plugin, input_shape: tuple[int, ...], private: bool = False) -> None:
@@ -82,9 +77,8 @@ def refuse_idle_keys(experiment: Experiment) -> None:
             )
     if not learns_from_sums(experiment):
         return
-    for key, (only, reason) in _IDLE.items():
-        value = reduce(getattr, key.split("."), experiment)
-        if not is_auto(value) and value != only:
+    for reason, only_values in _IDLE.items():
+        for key, value in conflicting_keys(experiment, only_values).items():
             raise SettingsError(
                 f"{key}={value} cannot apply to model={model.name}: {reason}. Leave "
                 f"{key} out, or take a network, such as model=logistic or model=mlp."

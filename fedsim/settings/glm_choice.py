@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsim.errors import SettingsError
+from fedsim.keys import conflicting_keys
 from fedsim.models.glm.family import Glm
 from fedsim.models.recipes import WITHOUT_LOCAL_STEPS
-from fedsim.settings.client_options import GROUPS, NONE
+from fedsim.settings.client_options import GROUPS, NONE, given_option
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.plugins import Plugin
 from fedsim.validation import is_auto
@@ -41,18 +41,14 @@ def glm_arguments(model: Any) -> dict[str, Any]:
     plugin = Plugin.of(model)
     if plugin.target != "glm":
         return {}
-    given = {
-        key: value for key, value in plugin.arguments.items() if value is not None and not is_auto(value)
-    }
-    return {key: value for key, value in given.items() if key in Glm.arguments}
+    given = plugin.given_arguments
+    return {key: value for key, value in given.items() if value is not None and key in Glm.arguments}
 
 
 def with_implied_glm(experiment: Experiment) -> Experiment:
     """Choose `model=glm` for a formula, and move the equation of `start=model.json` into the model."""
     model, start = Plugin.of(experiment.model), Path(experiment.start or "").expanduser()
-    has_own_key = any(
-        not is_auto(value) and value for key, value in model.arguments.items() if key in _OWN_KEYS
-    )
+    has_own_key = any(model.given_arguments.get(key) for key in _OWN_KEYS)
     if is_auto(model.target) and (has_own_key or start.suffix.lower() == ".json"):
         experiment = replace(experiment, model=(model := Plugin("glm", **model.arguments)))
     if start.suffix.lower() != ".json":
@@ -138,12 +134,12 @@ def why_no_private_glm(experiment: Experiment, dataset: "Dataset") -> str:
         return "competing events"
     if experiment.privacy.audit:
         return "privacy.audit"
-    for key, only in _WITHOUT_STEPS.items():
-        if not is_auto(value := reduce(getattr, key.split("."), experiment)) and value != only:
-            return f"{key}={value}"
-    for group, usual in {"strategy": Experiment.strategy, **dict.fromkeys(GROUPS, NONE)}.items():
-        part = Plugin.of(getattr(experiment, group) or NONE)
-        if part.target != usual or (group == "strategy" and part.arguments):
+    for key, value in conflicting_keys(experiment, _WITHOUT_STEPS).items():
+        return f"{key}={value}"
+    if (strategy := Plugin.of(experiment.strategy)) != Plugin(Experiment.strategy):
+        return f"strategy={strategy.name}"
+    for group in GROUPS:
+        if (part := given_option(experiment, group)).target != NONE:
             return f"{group}={part.name}"
     return ""
 

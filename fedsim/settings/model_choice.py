@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fedsim.errors import SettingsError, StoreError
 from fedsim.models.neural.family import NETWORKS
 from fedsim.models.recipes import PUBLISHED
+from fedsim.settings.client_options import given_option
 from fedsim.settings.defaults import default_model
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.families import family_class, refuse_idle_keys
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 def chosen_model(experiment: Experiment, dataset: "Dataset", notices: list[str]) -> Plugin:
     """Choose the federated model, and add a notice where that may surprise."""
     model, privacy = Plugin.of(experiment.model), experiment.privacy
-    arguments = {key: value for key, value in model.arguments.items() if not is_auto(value)}
+    arguments = model.given_arguments
     stored = start_model(experiment)
     if stored and model.target == "whitened" and stored.target == "scattering":
         notices.append("The start weights are those of model=scattering, which takes the place of whitened.")
@@ -69,7 +70,7 @@ def _usual_model(experiment: Experiment, dataset: "Dataset", has_arguments: bool
     if has_arguments and model in ("near_linear", "logistic"):
         return "mlp"
     # FedPer keeps the last layer at each client, and shares those below it.
-    if model == "logistic" and Plugin.of(experiment.personal or "none").target == "fedper":
+    if model == "logistic" and given_option(experiment, "personal").target == "fedper":
         return "mlp"
     return model
 

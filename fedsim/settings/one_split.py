@@ -1,12 +1,12 @@
 """Studies whose rows all have one split: `folds=0` tests none, and `rounds=0` trains on none."""
 
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from fedsim.errors import SettingsError
+from fedsim.keys import conflicting_keys
 from fedsim.models.recipes import WITHOUT_LOCAL_STEPS
-from fedsim.settings.client_options import GROUPS, NONE
+from fedsim.settings.client_options import GROUPS, NONE, given_option
 from fedsim.settings.experiment import Experiment, ResolvedExperiment
 from fedsim.settings.families import family_class
 from fedsim.settings.glm_choice import glm_arguments
@@ -46,21 +46,18 @@ def refuse_without_rows(experiment: Experiment) -> None:
     only_values = _NEED_BOTH | (_NEED_TRAINING if scores else {})
     if scores and experiment.explain:
         only_values |= _EXPLAINS_TRAINING
-    given: dict[str, Any] = {
-        key: value
-        for key, only in only_values.items()
-        if not is_auto(value := reduce(getattr, key.split("."), experiment)) and value != only
-    }
-    for group in GROUPS if scores else ("personal",):
-        if (part := Plugin.of(getattr(experiment, group) or NONE)).target != NONE:
-            given[group] = part.name
-    if scores and (strategy := Plugin.of(experiment.strategy).name) != Plugin.of(Experiment.strategy).name:
-        given["strategy"] = strategy
-    if experiment.hooks or experiment.privacy.audit:
-        given["hooks" if experiment.hooks else "privacy.audit"] = None
-    for key in given:
+    refused = list(conflicting_keys(experiment, only_values))
+    groups = GROUPS if scores else ("personal",)
+    refused += [group for group in groups if given_option(experiment, group).target != NONE]
+    if scores and Plugin.of(experiment.strategy).name != Plugin.of(Experiment.strategy).name:
+        refused.append("strategy")
+    if experiment.hooks:
+        refused.append("hooks")
+    if experiment.privacy.audit:
+        refused.append("privacy.audit")
+    if refused:
         lack = "rounds=0, where nothing trains" if scores else "folds=0, where no row is tested"
-        raise SettingsError(f"{key} cannot apply with {lack}. Leave it out.")
+        raise SettingsError(f"{refused[0]} cannot apply with {lack}. Leave it out.")
 
 
 def for_one_split(resolved: ResolvedExperiment, given: Experiment, notices: list[str]) -> ResolvedExperiment:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsim.errors import SettingsError, suggestion
+from fedsim.validation import is_auto
 
 BUILT_IN = {
     "dataset": {
@@ -107,12 +108,17 @@ class Plugin:
             return self.target.rpartition(".")[2]
         return str(getattr(self.target, "__name__", type(self.target).__name__))
 
+    @property
+    def given_arguments(self) -> dict[str, Any]:
+        """The arguments that are not "auto"."""
+        return {key: value for key, value in self.arguments.items() if not is_auto(value)}
+
     def is_built_in(self, group: str) -> bool:
         return isinstance(self.target, str) and self.target in BUILT_IN.get(group, {})
 
     def find(self, group: str) -> None:
         """Refuse a target whose package does not exist, without importing one that does."""
-        if isinstance(self.target, str) and self.target != "auto" and not self.is_built_in(group):
+        if isinstance(self.target, str) and not is_auto(self.target) and not self.is_built_in(group):
             package = self.target.partition(".")[0]
             with _working_folder_on_path():
                 is_path = "." in self.target and package.isidentifier()

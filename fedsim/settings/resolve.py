@@ -24,6 +24,8 @@ from fedsim.validation import is_auto
 if TYPE_CHECKING:
     from fedsim.data.dataset import Dataset
 
+DEFAULT_EPSILON = 10.0
+
 
 @dataclass(frozen=True)
 class Resolved:
@@ -61,7 +63,7 @@ def chosen_plugin(part: Any, group: str, default: str, notices: list[str]) -> Pl
     A built-in comes back with all its arguments spelt out, and without those of its siblings.
     """
     plugin = Plugin.of(part)
-    given = {key: value for key, value in plugin.arguments.items() if not is_auto(value)}
+    given = plugin.given_arguments
     plugin = Plugin(default if is_auto(plugin.target) else plugin.target, **given)
     if not plugin.is_built_in(group):
         return plugin
@@ -152,7 +154,7 @@ def _fill(
             split=experiment.split,
             columns=len(dataset.features),
             integers=dataset.holds_integers,
-            personal=Plugin.of(experiment.personal or "none").target != "none",
+            personal=client_options.given_option(experiment, "personal").target != client_options.NONE,
             groups=dataset.group_count,
             given=_given_schedule(experiment),
         ),
@@ -241,16 +243,13 @@ def _keys_not_auto(experiment: Experiment) -> tuple[str, ...]:
         value = getattr(experiment, field.name)
         if field.name in ("optimizer", "privacy", "explain") and value is not None:
             keys += [f"{field.name}.{key}" for key, item in vars(value).items() if not is_auto(item)]
-        elif field.name in ("dataset", "partition", "model", "strategy", *client_options.GROUPS):
+        elif field.name in client_options.PLUGIN_GROUPS:
             plugin = Plugin.of(value)
             keys += [] if is_auto(plugin.target) else [field.name]
-            keys += [f"{field.name}.{key}" for key, item in plugin.arguments.items() if not is_auto(item)]
+            keys += [f"{field.name}.{key}" for key in plugin.given_arguments]
         elif not is_auto(value):
             keys.append(field.name)
     return tuple(keys)
-
-
-DEFAULT_EPSILON = 10.0
 
 
 def effective_privacy(privacy: Privacy, summed: bool, notices: list[str]) -> Privacy:

@@ -13,7 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from fedsim.stats.verdict import FEWEST_SEEDS, LEVEL, MOST_SEEDS, Verdict, decide, margin_of, one_sided_p
+from fedsim.stats.verdict import FEWEST_SEEDS, LEVEL, Verdict, decide, margin_of, one_sided_p
+from fedsim.validation import MOST_SEEDS
 
 _SCATTERING = ("noise", "attack")
 Interval = Callable[[int], tuple[float, float]]

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr, stdtrit
 
+from fedsim.validation import MOST_SEEDS
+
 LEVEL = 0.9
 """Of the interval. Each end is a one-sided test at 5%."""
 RESOLUTION = 0.01
@@ -16,7 +18,6 @@ RESOLUTION = 0.01
 MARGIN = 0.25
 """A gap below this share of the floor counts as within it."""
 FEWEST_SEEDS = 3
-MOST_SEEDS = 100
 PARTITIONS_PER_SEED = 3
 _LOG_OFFSET = 1e-4
 

@@ -3,7 +3,8 @@
 import pandas as pd
 
 from fedsim.stats.comparisons import CENTRAL_GAP, LOCAL_GAP
-from fedsim.stats.verdict import FEWEST_SEEDS, MOST_SEEDS, PARTITIONS_PER_SEED, Verdict
+from fedsim.stats.verdict import FEWEST_SEEDS, PARTITIONS_PER_SEED, Verdict
+from fedsim.validation import MOST_SEEDS
 
 MAIN_FEATURES = 5
 ONE_FEATURE = (

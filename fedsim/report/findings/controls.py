@@ -16,9 +16,10 @@ from fedsim.report.words import capitalised, number
 from fedsim.stats.comparisons import CENTRAL_GAP, LOCAL_GAP
 from fedsim.stats.energy import Effect, energy_verdict
 from fedsim.stats.intervals import Estimate
-from fedsim.stats.verdict import LEVEL, MOST_SEEDS
+from fedsim.stats.verdict import LEVEL
 from fedsim.stats.wording import main_features
 from fedsim.types import WITHOUT
+from fedsim.validation import MOST_SEEDS
 from fedsim.wording import listed
 
 

@@ -12,22 +12,21 @@ from typing import Any
 import pandas as pd
 
 from fedsim.results import Run
+from fedsim.settings import client_options
 from fedsim.types import FEDERATED, WITHOUT, ModelId
 
 BUDGET = ("privacy.mechanism", "privacy.epsilon", "privacy.noise_multiplier")
 MECHANISMS = {"none": "no privacy", "gaussian": "Gaussian", "laplace": "Laplace"}
-_CLIENT_OPTIONS = ("personal", "attack", "compression")
 _FIRST = (
     "dataset",
     "partition",
     "strategy",
-    *_CLIENT_OPTIONS,
+    *client_options.GROUPS,
     *BUDGET,
     "privacy.trust",
     "privacy.unit",
     "model",
 )
-_PLUGINS = ("dataset", "partition", "model", "strategy", *_CLIENT_OPTIONS)
 _PARTITIONS = {"uni": "Uni", "nonuni": "NonUni"}
 
 
@@ -189,7 +188,7 @@ def flat_settings(run: Run) -> dict[str, Any]:
     """A run's settings by dotted key, without the seed."""
     flat: dict[str, Any] = {}
     for name, value in run.summary["settings"].items():
-        if name in _PLUGINS:
+        if name in client_options.PLUGIN_GROUPS:
             flat[name], value = value["name"], value["arguments"]
         if isinstance(value, Mapping):
             flat.update({f"{name}.{key}": item for key, item in value.items()})
@@ -235,9 +234,9 @@ def phrase(key: str, settings: Mapping[str, Any]) -> str:
         return f"ε = {'∞' if value == math.inf else value_text(value)}"
     if key == "partition":
         return _PARTITIONS.get(value, value)
-    if key in _CLIENT_OPTIONS and value == "none":
+    if key in client_options.GROUPS and value == "none":
         return "no personal models" if key == "personal" else f"no {key}"
-    if key in _PLUGINS:
+    if key in client_options.PLUGIN_GROUPS:
         return str(value)
     if key == "model.equation":  # All its coefficients would be too long a name.
         return f"equation {hashlib.sha256(settings_key(value).encode()).hexdigest()[:6]}" if value else ""
