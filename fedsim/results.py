@@ -126,8 +126,8 @@ class Run:
         Returns
         -------
         DataFrame
-            A row for each `fold` and `model`, with `accuracy`, `f1_macro` and `loss`, which is the
-            unweighted cross-entropy.
+            A row for each `fold` and `model`, with the task's metrics. Of classes these include
+            `accuracy`, `f1_macro` and `loss`, which is the unweighted cross-entropy.
 
         Examples
         --------

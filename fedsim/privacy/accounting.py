@@ -11,9 +11,8 @@ from scipy.optimize import brentq
 
 # The privacy loss is discretised, pessimistically, in steps of this share of ε.
 _RESOLUTION = 2e-4
-_LEAST_LAPLACE_MULTIPLIER = (
-    0.002  # With less noise the accountant overflows, so the releases' ε are added up.
-)
+# With less noise the accountant overflows, so the releases' ε are added up.
+_LEAST_LAPLACE_MULTIPLIER = 0.002
 
 DeltaAt = Callable[[float], Any]
 """The δ that goes with an ε."""

@@ -23,9 +23,8 @@ def calibrated(plan: PrivacyPlan, sizes_and_turns: Iterable[Client]) -> PrivacyP
         return plan
     by_steps = {plan.noisy_steps(*client): client for client in clients}
     likely_worst_first = [by_steps[steps] for steps in sorted(by_steps, key=lambda at: -(at[0] ** 2) * at[1])]
-    if not any(
-        turns for _, turns in clients
-    ):  # Nothing trains, and the multiplier only says that there is noise.
+    if not any(turns for _, turns in clients):
+        # Nothing trains, and the multiplier only says that there is noise.
         if settings.epsilon is None:
             raise SettingsError(
                 "With rounds=0 nothing trains, so give privacy.epsilon and no noise_multiplier."

@@ -12,6 +12,13 @@ SEEDED = (
     "This run protects nothing: its noise comes from the seed, so anyone can draw it again and take it out. "
     "It shows what privacy would cost. For a model that may be released, give privacy.noise_source=secret."
 )
+NO_PRIVACY = "This run has no differential privacy."
+NOTHING_COVERED = "Everything: no noise was added."
+_EMPTY_WITHOUT_PRIVACY = (
+    *("unit", "trust", "neighbouring", "delta", "epsilon_requested", "epsilon_spent"),
+    *("epsilon_replace_one", "epsilon_zero_out", "epsilon_test_rows"),
+    *("noise_multiplier", "clip", "accounting", "group", "record", "noise_source"),
+)
 _UNCOVERED_IN_SIMULATION = (
     "ε speaks of one federated model (MF). The other folds, seeds and runs of a sweep each spend their own "
     "budget, so they must not be released together.",
@@ -38,24 +45,14 @@ def privacy_record(
     """
     settings = plan.settings
     if not plan.enabled:
-        empty: tuple[str, ...] = (
-            "unit",
-            "trust",
-            "neighbouring",
-            "delta",
-            "epsilon_requested",
-            "epsilon_spent",
-        )
-        empty += ("epsilon_replace_one", "epsilon_zero_out", "epsilon_test_rows")
-        statement = ["This run has no differential privacy."]
+        statement = [NO_PRIVACY]
         if settings.trust == "secagg":
             statement.append(_MASKED)
         return {
             "mechanism": "none",
-            **dict.fromkeys((*empty, "noise_multiplier", "clip", "accounting", "group")),
-            **dict.fromkeys(("record", "noise_source")),
+            **dict.fromkeys(_EMPTY_WITHOUT_PRIVACY),
             "statement": statement,
-            "not_covered": ["Everything: no noise was added."],
+            "not_covered": [NOTHING_COVERED],
             "ledger": [],
         }
     clients = [
@@ -157,7 +154,7 @@ def _statement(plan: PrivacyPlan, spent: float, trains: bool) -> list[str]:
         whom,
         f"The client that spent most spent ε = {epsilon_text(spent)} over all rounds{asked}. "
         f"{settings.mechanism.title()} noise was {noise} times the sensitivity, with "
-        f"L{1 if settings.mechanism == 'laplace' else 2} clipping to {clip}.",
+        f"L{plan.whole.order} clipping to {clip}.",
     ]
     if plan.training_sums or not trains:
         sentences[-1] = f"The client that spent most spent ε = {epsilon_text(spent)}{asked}."

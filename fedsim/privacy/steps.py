@@ -210,9 +210,8 @@ class ClientSteps:
         count = len(self.transforms)
         starts = [at for at in range(len(ordered) + 1) if ordered[at : at + count] == self.transforms]
         privacy_steps = sum(isinstance(transform, Clip | AddNoise | RequireWithin) for transform in ordered)
-        if (
-            not starts or privacy_steps != count
-        ):  # A second AddNoise would draw the same noise, and could cancel it.
+        # A second AddNoise would draw the same noise, and could cancel it.
+        if not starts or privacy_steps != count:
             raise SettingsError(
                 "Clipping and noise must follow each other once, with no other step between them."
             )

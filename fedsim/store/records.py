@@ -115,7 +115,7 @@ def write_weights(path: Path, weights: ArrayDict, **notes: Any) -> None:
 
     Of the `notes` there, `frozen` is a digest from `write_frozen`.
     """
-    header = {"order": list(weights), "facts": {}} | {key: note for key, note in notes.items() if note}
+    header = {"order": list(weights)} | {key: note for key, note in notes.items() if note}
     write_bytes(path, arrays_to_bytes(weights, {"fedsim": json.dumps(header)}))
 
 

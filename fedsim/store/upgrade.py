@@ -1,4 +1,4 @@
-"""Brings what an earlier release stored up to date, so that no other code asks which release wrote a run.
+"""Fills in the keys of summary.json and privacy.json that an earlier release did not store.
 
 It works in memory, when a run is opened, and leaves a current run as it is. When runs gain a key, give it
 here the value that describes the runs before.

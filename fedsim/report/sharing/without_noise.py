@@ -12,6 +12,7 @@ import pandas as pd
 from fedsim.analyses.scores.bootstrap import guessing_metrics, model_scores
 from fedsim.analyses.scores.parts import Part
 from fedsim.analyses.scores.score import Scores
+from fedsim.privacy.statement import NO_PRIVACY, NOTHING_COVERED
 from fedsim.report.findings.questions import QUESTIONS, answers
 from fedsim.report.render.blocks import Block, Section, TableBlock, Text, measured, tabulate
 from fedsim.report.runs.groups import Group, group_runs
@@ -163,8 +164,8 @@ def _privacy(run: Run) -> dict[str, Any]:
     """
     return pick(run.privacy, figures) | {
         "group": None,
-        "statement": ["This run has no differential privacy."],
-        "not_covered": ["Everything: no noise was added."],
+        "statement": [NO_PRIVACY],
+        "not_covered": [NOTHING_COVERED],
         "ledger": [],
     }
 
