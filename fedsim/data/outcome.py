@@ -15,7 +15,7 @@ from fedsim.data.tables import roles
 from fedsim.data.tables.cells import Column, Values, as_text, key_of, tidy
 from fedsim.data.tables.class_checks import class_doubts, count_questions, unknown_questions
 from fedsim.data.tables.columns import Notation, target_numbers
-from fedsim.data.tables.names import words_of
+from fedsim.data.tables.names import as_phrase
 from fedsim.data.tables.notation import looks_like_date
 from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.stats.censoring import COMPETING, EVENT
@@ -38,7 +38,7 @@ _NO_NOTATION = Notation(None, None, None)
 def check_task(
     task: Any, has_event: bool, horizon: Any, has_positive: bool = False, has_competing: bool = False
 ) -> None:
-    """Refuses a `dataset.task` that the other keys contradict."""
+    """Refuse a `dataset.task` that the other keys contradict."""
     validation.choice("dataset.task", task, ["auto", *TASKS])
     if task == Survival.name and not has_event:
         raise SettingsError(
@@ -121,8 +121,10 @@ class Outcome:
 
         Numbers with a unit, or with marks for thousands, show only once their notation is known.
         """
-        if looks_continuous(column) or len(column.names) <= MOST_CLASSES:
-            return looks_continuous(column)
+        if looks_continuous(column):
+            return True
+        if len(column.names) <= MOST_CLASSES:
+            return False
         return bool(np.isnan(target_numbers(self.frame, self.name, self.notation)).mean() < 0.5)
 
     def _values(self, doubts: list[Doubt]) -> tuple[Task, np.ndarray]:
@@ -159,10 +161,10 @@ class Outcome:
         events = self._with_competing(event, doubts) if self.competing else self._events(event, doubts)
         if (count := np.sum(events == EVENT)) < _FEW_EVENTS:
             doubts.append(Note(event, f"Only {count} rows have the event: too few to learn from."))
-        if self.horizon and not times[events == 1].min() <= self.horizon <= times.max():
+        if self.horizon and not times[events == EVENT].min() <= self.horizon <= times.max():
             raise DataError(
                 f"dataset.horizon={self.horizon:g} lies outside what can be scored: the first event is at "
-                f"{times[events == 1].min():g}, and the longest '{self.name}' is {times.max():g}."
+                f"{times[events == EVENT].min():g}, and the longest '{self.name}' is {times.max():g}."
             )
         horizon = float(self.horizon or _horizon(times, events))
         task = Survival(
@@ -258,11 +260,7 @@ class Outcome:
         codes = [by_code.get(key_of(value)) for value in names]
         if not np.isnan(column.answers).any():
             happened = column.answers == 1
-            sign = (
-                "is named like a flag for censoring"
-                if _NOT_THE_EVENT.search(" ".join(words_of(name)))
-                else ""
-            )
+            sign = "is named like a flag for censoring" if _NOT_THE_EVENT.search(as_phrase(name)) else ""
         elif set(codes) <= {"0", "1"}:
             happened, sign = np.array(codes) == "1", "has labels that do not say which is the event"
         else:
@@ -311,7 +309,7 @@ def _horizon(times: np.ndarray, events: np.ndarray) -> float:
 
     It is a round time by which most events have happened, and to which a fifth of the rows were followed.
     """
-    happened = times[events == 1] if (events == 1).any() else times
+    happened = times[events == EVENT] if (events == EVENT).any() else times
     time = max(min(np.quantile(happened, 0.9), np.quantile(times, 0.8)), np.quantile(happened, 0.25))
     time = time or times[times > 0].min()
     rounded = float(f"{time:.2g}")

@@ -36,7 +36,7 @@ class RandomSplitter:
         """Split the rows into stratified folds. A single fold takes the data's own test rows, if any."""
         if folds == 1 and dataset.test is not None:
             return [_tested(dataset.test)]
-        parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
+        parts = _parts(folds)
         if sites := _real_sites(dataset, parts):
             places, seed = np.empty(len(dataset), int), _seed_of_sites(draws)
             for site, rows in enumerate(sites):
@@ -120,7 +120,12 @@ SPLITTERS: dict[str, Splitter] = {"random": RandomSplitter(), "site": SiteSplitt
 
 def training_share(folds: int) -> float:
     """Give the share of the rows that train in each of so many random folds."""
-    return 1 - 1 / (folds if folds > 1 else _SINGLE_SPLIT_PARTS) if folds else 1.0
+    return 1 - 1 / _parts(folds) if folds else 1.0
+
+
+def _parts(folds: int) -> int:
+    """Count the equal parts of the rows, of which each fold tests one."""
+    return folds if folds > 1 else _SINGLE_SPLIT_PARTS
 
 
 def _tested(rows: np.ndarray) -> np.ndarray:
@@ -154,7 +159,7 @@ def split_own_rows(dataset: Dataset, site: int, folds: int, seed: int) -> list[n
     """Split the rows of the real site with this number, just as a simulation of all sites' rows does."""
     _require_room(len(dataset), folds)
     places = _line_up_site(dataset, np.arange(len(dataset)), site, _seed_of_sites(generator(seed, "folds")))
-    parts = folds if folds > 1 else _SINGLE_SPLIT_PARTS
+    parts = _parts(folds)
     return [_tested(places % parts == fold) for fold in range(folds)]
 
 
@@ -187,7 +192,7 @@ def _line_up_site(dataset: Dataset, rows: np.ndarray, site: int, seed: int) -> n
 def split_by_position(records: int, folds: int, seed: Seed) -> list[np.ndarray]:
     """Split records into folds at random, without looking at any value."""
     _require_room(records, folds)
-    parts = generator(seed, "folds").permutation(records) % (folds if folds > 1 else _SINGLE_SPLIT_PARTS)
+    parts = generator(seed, "folds").permutation(records) % _parts(folds)
     return [_tested(parts == fold) for fold in range(folds)]
 
 

@@ -237,17 +237,19 @@ class Table:
         frame = named.usable_rows(table.frame, notation, doubts)
         bounds = _by_column(frame, "bounds", self.bounds)
         declared = target in (*named.categories, *table.categories)
-        keys = (
-            self.task,
-            event,
-            self.horizon,
-            as_list(self.positive),
-            declared,
-            bounds.get(target),
-            notation,
+        outcome = Outcome(
+            frame,
+            target,
+            task=self.task,
+            event=event,
+            horizon=self.horizon,
+            positive=as_list(self.positive),
+            declared=declared,
+            bounds=bounds.get(target),
+            notation=notation,
+            labels=table.labels.get(event or target, {}),
+            competing=as_list(self.competing),
         )
-        labels = table.labels.get(event or target, {})
-        outcome = Outcome(frame, target, *keys, labels=labels, competing=as_list(self.competing))
         task, targets, of_outcome = self._read_outcome(outcome)
         groups = named.groups(frame, doubts)
         sites, site_names = (None, ()) if client is None else roles.read_sites(frame[client], groups, doubts)

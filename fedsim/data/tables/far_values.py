@@ -46,9 +46,14 @@ def _beyond_a_gap(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
         unlikely = (1 + gap / hill / steps) ** -float(steps) < _CHANCE / min(beyond, _TAIL) ** 2
         # Beyond any measurement's tail, where too few values are left for the test.
         if unlikely or logs[last + 1] - logs[last] > np.log(100):
-            return far if _sd(values, counts) > _SPREAD_RATIO * _sd(values[~far], counts[~far]) else none
+            return (
+                far
+                if counted_sd(values, counts) > _SPREAD_RATIO * counted_sd(values[~far], counts[~far])
+                else none
+            )
     return none
 
 
-def _sd(values: np.ndarray, counts: np.ndarray) -> float:
+def counted_sd(values: np.ndarray, counts: np.ndarray) -> float:
+    """Compute the SD of distinct values that each occur so many times."""
     return float(np.average((values - np.average(values, weights=counts)) ** 2, weights=counts) ** 0.5)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from fedsim.data.limits import MAX_LEVELS
-from fedsim.data.tables.names import words_of
+from fedsim.data.tables.names import as_phrase, words_of
 
 FEW_CODES = 20
 _ID = re.compile(r"(?:^|[^a-z])(?:id|mrn|uuid|guid|ssn|cpf)(?:$|[^a-z])")
@@ -23,10 +23,6 @@ _PERSON_ID = re.compile(
 )
 
 
-def _words_of(name: str) -> str:
-    return " ".join(words_of(name))
-
-
 def names_a_person(name: str) -> bool:
     """Tell whether a column's whole name is that of a person's id, such as "patient_nbr" or "USUBJID"."""
     return name.isascii() and bool(_PERSON_ID.fullmatch("".join(words_of(name))))
@@ -34,7 +30,7 @@ def names_a_person(name: str) -> bool:
 
 def is_named_id(name: str) -> bool:
     """Tell whether a column's name has a word such as "id" or "mrn"."""
-    return bool(_ID.search(_words_of(name)))
+    return bool(_ID.search(as_phrase(name)))
 
 
 def is_text_identifier(name: str, distinct: int, rows: int) -> bool:
@@ -42,7 +38,7 @@ def is_text_identifier(name: str, distinct: int, rows: int) -> bool:
 
     It is one if its values seldom repeat, or if it is named like one and has more than a list of codes would.
     """
-    max_codes = FEW_CODES if _OF_A_PERSON.search(_words_of(name)) else MAX_LEVELS
+    max_codes = FEW_CODES if _OF_A_PERSON.search(as_phrase(name)) else MAX_LEVELS
     seldom_repeats = distinct > max(FEW_CODES, rows / 2) or distinct == rows >= 10
     return seldom_repeats or ((is_named_id(name) or names_a_person(name)) and distinct > max_codes)
 
@@ -61,7 +57,7 @@ def is_number_identifier(name: str, distinct: np.ndarray, rows: int) -> bool:
         return True
     span = distinct.max() - distinct.min() + 1
     dense = span <= (3 * rows if rows >= 100 else rows)
-    return bool(rows >= 10 and unique and (dense or _NUMBERING.search(_words_of(name))))
+    return bool(rows >= 10 and unique and (dense or _NUMBERING.search(as_phrase(name))))
 
 
 def are_codes(name: str, distinct: np.ndarray) -> bool:

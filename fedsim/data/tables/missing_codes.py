@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedsim.data.doubts import Note
 from fedsim.data.tables.cells import DATE_ORIGIN, Values, as_list, as_text, holds_numbers, key_of
+from fedsim.data.tables.far_values import counted_sd
 from fedsim.data.tables.names import find_columns
 from fedsim.data.tables.notation import to_numbers
 from fedsim.data.tables.raw_table import ROWS
@@ -140,8 +141,7 @@ def _looks_like_code(value: float) -> bool:
 
 def _keeps_off_zero(values: np.ndarray, counts: np.ndarray) -> bool:
     """Tell whether a measurement lies far from 0, as cholesterol does, and a cost or a dose does not."""
-    mean = np.average(values, weights=counts)
-    return bool(mean > _ZERO_SDS * np.average((values - mean) ** 2, weights=counts) ** 0.5)
+    return bool(np.average(values, weights=counts) > _ZERO_SDS * counted_sd(values, counts))
 
 
 def _widths_needed(value: float, rows: int) -> float:

@@ -39,6 +39,11 @@ def words_of(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def as_phrase(name: str) -> str:
+    """Write a column's name as its lower-case words, with spaces between them."""
+    return " ".join(words_of(name))
+
+
 def list_hint(key: str, typed: str) -> str:
     """Suggest brackets, if a value looks like a list that was written without them."""
     return f' For several, write "dataset.{key}=[{typed}]".' if "," in typed else ""

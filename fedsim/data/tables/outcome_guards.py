@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.data.doubts import Question
-from fedsim.data.tables.names import words_of
+from fedsim.data.tables.names import as_phrase
 from fedsim.runtime.seeds import generator
 from fedsim.tasks.regression import Regression
 from fedsim.tasks.survival import Survival
@@ -65,10 +65,6 @@ def _leaks(target: str, rows: pd.DataFrame, labels: np.ndarray) -> list[Question
     return questions
 
 
-def _words(name: str) -> str:
-    return " ".join(words_of(name))
-
-
 def _is_follow_up(name: str, values: np.ndarray, events: np.ndarray) -> bool:
     """Tell whether a column looks like follow-up time.
 
@@ -78,7 +74,7 @@ def _is_follow_up(name: str, values: np.ndarray, events: np.ndarray) -> bool:
     values, events = values[~np.isnan(values)], events[~np.isnan(values)]
     if len(np.unique(values)) < _MIN_DISTINCT_TIMES or values.min() < 0:
         return False
-    if _FOLLOW_UP.search(_words(name)) and len(np.unique(events)) > 1:
+    if _FOLLOW_UP.search(as_phrase(name)) and len(np.unique(events)) > 1:
         # Follow-up ends with the event. A time that has nothing to do with it is harmless.
         correlation = np.corrcoef(pd.Series(values).rank(), events)[0, 1]
         return bool(abs(correlation) * np.sqrt(len(values)) > 2.5)
@@ -92,7 +88,9 @@ def _is_follow_up(name: str, values: np.ndarray, events: np.ndarray) -> bool:
 
 def _censored_target(name: str, rows: pd.DataFrame, values: np.ndarray) -> list[Question]:
     """Ask where a regression's target looks like follow-up time, and a column like its event."""
-    events = [column for column in rows if _EVENT.search(_words(str(column))) and rows[column].nunique() == 2]
+    events = [
+        column for column in rows if _EVENT.search(as_phrase(str(column))) and rows[column].nunique() == 2
+    ]
     return [
         Question(
             name,
@@ -102,7 +100,7 @@ def _censored_target(name: str, rows: pd.DataFrame, values: np.ndarray) -> list[
             {"event": event},
         )
         for event in events
-        if _FOLLOW_UP.search(_words(name)) or _is_follow_up(name, values, pd.factorize(rows[event])[0])
+        if _FOLLOW_UP.search(as_phrase(name)) or _is_follow_up(name, values, pd.factorize(rows[event])[0])
     ][:1]
 
 

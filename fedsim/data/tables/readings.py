@@ -131,7 +131,7 @@ def read_numbers(column: Column, numbers: np.ndarray, declared: bool, raw: pd.Se
     if column.decimal == ",":
         details.append("decimal comma (dataset.decimal)")
     if column.unit:
-        details.append(f"in {column.unit}" + ", as days" * (column.unit == notation.CLOCK))
+        details.append(f"in {column.unit}, as days" if column.unit == notation.CLOCK else f"in {column.unit}")
     elif holds_durations(raw):
         details.append("a duration, as days")
     cells: Any = numbers + 0.0  # -0.0 would hash apart from 0.0

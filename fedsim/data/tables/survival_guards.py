@@ -7,7 +7,8 @@ import pandas as pd
 
 from fedsim.data.doubts import Question
 from fedsim.data.tables import roles
-from fedsim.data.tables.names import words_of
+from fedsim.data.tables.names import as_phrase
+from fedsim.stats.censoring import CENSORED, EVENT
 
 _FEWEST_ROWS = 10
 _ENTRY_NAMES = {"start", "tstart", "start time", "time start", "entry", "entry time", "time entry", "begin"}
@@ -48,7 +49,7 @@ def _fills(cells: pd.Series, gaps: np.ndarray) -> bool:
 
 def zero_time_questions(name: str, targets: np.ndarray) -> Iterator[Question]:
     """Ask where 0 stands for the time of the rows with no event, so that they are never at risk."""
-    at_zero, censored = targets[:, 0] == 0, targets[:, 1] == 0
+    at_zero, censored = targets[:, 0] == 0, targets[:, 1] == CENSORED
     if (count := (at_zero & censored).sum()) >= max(_FEWEST_ROWS, censored.sum() / 2):
         yield Question(
             name,
@@ -80,15 +81,15 @@ def _is_entry(name: str, starts: np.ndarray, targets: np.ndarray) -> bool:
     times, events = targets.T
     if not ((starts >= 0) & (starts <= times)).all() or (later := starts[starts > 0]).size < _FEWEST_ROWS:
         return False
-    ends, begins = (pd.Series(values).value_counts() for values in (times[events == 0], later))
+    ends, begins = (pd.Series(values).value_counts() for values in (times[events == CENSORED], later))
     continued = np.minimum(begins, ends.reindex(begins.index, fill_value=0)).sum()
     follows = continued >= 0.95 * len(later) and (starts < times).all() and (starts == 0).any()
-    return bool(follows or " ".join(words_of(name)) in _ENTRY_NAMES)
+    return bool(follows or as_phrase(name) in _ENTRY_NAMES)
 
 
 def _events_come_last(targets: np.ndarray, groups: np.ndarray) -> bool:
     times = pd.Series(targets[:, 0]).groupby(groups)
-    several = (times.transform("nunique") > 1).to_numpy() & (targets[:, 1] == 1)
+    several = (times.transform("nunique") > 1).to_numpy() & (targets[:, 1] == EVENT)
     return bool(
         several.sum() >= 2 * _FEWEST_ROWS and (targets[:, 0] == times.transform("max"))[several].all()
     )

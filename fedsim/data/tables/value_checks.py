@@ -10,7 +10,7 @@ from fedsim.data.doubts import Question
 from fedsim.data.tables.cells import DATE_ORIGIN, as_text, holds_numbers, key_of, loose_key
 from fedsim.data.tables.far_values import far_values
 from fedsim.data.tables.missing_codes import likely_codes, likely_date_codes
-from fedsim.data.tables.names import words_of
+from fedsim.data.tables.names import as_phrase
 from fedsim.wording import counted, listed
 
 _MOST_LISTED = 10
@@ -71,7 +71,7 @@ class Numbers:
         """Ask whether numbers are codes with no order, such as diagnoses, by their name or their spelling."""
         if self.is_date or not 2 < len(self.values) <= len(self.numbers) / 2:
             return
-        if _CODE_NAME.fullmatch(" ".join(words_of(self.name))):
+        if _CODE_NAME.fullmatch(as_phrase(self.name)):
             sign = "its name"
         elif not (sign := self._spelt_like_codes()):
             return
