@@ -22,7 +22,7 @@ _ALL_SEEDED = (
     "out. They show what privacy would cost. For a model that may be released, give "
     "privacy.noise_source=secret."
 )
-_WEAK_ABOVE = 10  # There one row may already change the odds of an outcome 22,000-fold.
+WEAK_ABOVE = 10  # There one row may already change the odds of an outcome 22,000-fold.
 
 
 def _span(epsilons: Iterable[float]) -> str:
@@ -76,8 +76,8 @@ def guarantee(noisy: Sequence[Group]) -> str:
         sentences.append("The guarantee covers the federated model, and no exact figure beside it.")
     else:
         sentences.append("The guarantee covers one federated model, not the exact scores and explanations.")
-    if max(spent) > _WEAK_ABOVE:
-        sentences.append(f"Above ε = {_WEAK_ABOVE} it promises little.")
+    if max(spent) > WEAK_ABOVE:
+        sentences.append(f"Above ε = {WEAK_ABOVE} it promises little.")
     return " ".join(sentences)
 
 

@@ -49,7 +49,9 @@ def paragraph(group: Group) -> str:
 
 def as_text(groups: Sequence[Group]) -> str:
     """Write methods.txt: a paragraph for each setting, below its label."""
-    return "\n".join(f"{group.label}\n" * bool(group.label) + f"{paragraph(group)}\n" for group in groups)
+    return "\n".join(
+        f"{group.label}\n{paragraph(group)}\n" if group.label else f"{paragraph(group)}\n" for group in groups
+    )
 
 
 def _quoted(names: Sequence[str]) -> str:
@@ -305,7 +307,9 @@ def _validation(group: Group) -> Iterator[str]:
         yield f"We report {scores}, which each site computed on its own test rows, with 95% intervals."
     elif "scores.csv" in summary["tables"]:
         yield f"We report {scores}, with 95% intervals from a bootstrap of the test rows."
-    baselines = ["a model of the pooled rows"] * bool(settings.get("central_epochs") and not group.at_sites)
+    baselines = []
+    if settings.get("central_epochs") and not group.at_sites:
+        baselines.append("a model of the pooled rows")
     stays_at_sites = group.at_sites and group.noisy and group.owner is None
     if settings["alone"] and not stays_at_sites:
         baselines.append("each client's own model")

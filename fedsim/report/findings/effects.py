@@ -59,8 +59,9 @@ def main_effects(effects: Effects) -> str:
     """Give the clearest estimates, and say what they are adjusted for."""
     if not (lines := [line for line in effects.estimated if line.kind == "term"]):
         return ""
-    variables = effects.table["variable"].nunique()
-    held = ["the site"] * bool(effects.facts["site_intercepts"]) + ["the other terms"] * (variables > 1)
+    held = ["the site"] if effects.facts["site_intercepts"] else []
+    if effects.table["variable"].nunique() > 1:
+        held.append("the other terms")
     opening = f"adjusted for {listed(held)}, " if held else ""
     named = [f"{shown_text(effects, line.estimate)} for {_subject(effects, line)}" for line in lines]
     text = f"{opening}the {effects.measure} is {'; '.join(named[:_MOST_NAMED])}."

@@ -129,6 +129,11 @@ def with_bars(
     axes.plot(*((means, places) if across else (places, means)), **style)
 
 
+def percent_axis(axis: Axis) -> None:
+    """Label an axis of shares in percent."""
+    axis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+
+
 def risk_axes(axes: Axes, most: float, rare: bool) -> None:
     """Set up axes of observed against predicted risk. A `rare` outcome gets square-root scales."""
     most = min(1.0, max(1.08 * most, 1e-3))
@@ -139,7 +144,7 @@ def risk_axes(axes: Axes, most: float, rare: bool) -> None:
             axis.set_ticks([0, *[tick for tick in _RISKS if most / 100 < tick <= most]])
         else:
             axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-        axis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+        percent_axis(axis)
     axes.set(xlim=(0, most), ylim=(0, most))
 
 

@@ -28,7 +28,7 @@ from fedsim.wording import file_name
 
 _LOG_ABOVE_RATIO = 50
 RARE = 0.2
-_FALSE_RATES = np.linspace(0, 1, 101) ** 2  # Dense where the curve is steep.
+FALSE_RATES = np.linspace(0, 1, 101) ** 2  # Dense where the curve is steep.
 _RANGE_OF_THRESHOLDS = 6
 """The decision curve runs to this many times the outcome's share: nobody would wait for a higher risk."""
 _COLOURS = {"low": style.SKY, "middle": style.GREY, "high": style.VERMILION, "all": style.BLACK}
@@ -44,6 +44,10 @@ class Curve(NamedTuple):
     colour: str
     model: ModelId = FEDERATED
     line: str = "-"
+
+    @property
+    def look(self) -> dict[str, Any]:
+        return {"color": self.colour, "linestyle": self.line}
 
 
 def curves_figure(
@@ -95,15 +99,16 @@ def _draw_curve(axes: Axes, curve: Curve, metric: Metric) -> np.ndarray:
     rounds, values = table.index.to_numpy(), table.to_numpy(dtype=float)
     values = np.where(np.isfinite(values), values, np.nan)
     mean = values.mean(axis=1)
-    style: dict[str, Any] = {"color": curve.colour, "linestyle": curve.line}
-    axes.plot(rounds, mean, label=safe_text(curve.label, 70), marker="o" if len(rounds) < 6 else "", **style)
+    axes.plot(
+        rounds, mean, label=safe_text(curve.label, 70), marker="o" if len(rounds) < 6 else "", **curve.look
+    )
     if values.shape[1] > 1:
         axes.fill_between(
             rounds, values.min(axis=1), values.max(axis=1), color=curve.colour, alpha=0.13, linewidth=0
         )
     if np.isnan(mean[-1]):
         start = max(int(np.isnan(mean).argmax()) - 1, 0)
-        axes.plot(rounds[start:], values[start:], linewidth=0.5, alpha=0.7, **style)
+        axes.plot(rounds[start:], values[start:], linewidth=0.5, alpha=0.7, **curve.look)
     return values.ravel()
 
 
@@ -179,22 +184,26 @@ def _draw_risk_curves(canvas: Canvas, curves: Sequence[Curve], board: Scoreboard
     for curve in curves:
         trainings = list(board[curve.group].predictions(curve.model).values())
         rows = Predictions.joined(trainings)
-        look: dict[str, Any] = {"color": curve.colour, "linestyle": curve.line}
-        ranking.plot(
-            [0, *_FALSE_RATES], [0, *roc(trainings, _FALSE_RATES)], label=style.safe_text(curve.label), **look
-        )
-        decision.plot(thresholds, net_benefit(rows, thresholds), **look)
-        if bins := calibration_bins(rows, len(curve.group.runs)):
-            predicted, observed = zip(*bins, strict=True)
-            style.with_bars(
-                calibration, predicted, observed, marker="o", markersize=2.5, linewidth=0.9, **look
-            )
-            most = max(most, *predicted, *(estimate.high for estimate in observed))
+        true_rates = roc(trainings, FALSE_RATES)
+        ranking.plot([0, *FALSE_RATES], [0, *true_rates], label=style.safe_text(curve.label), **curve.look)
+        decision.plot(thresholds, net_benefit(rows, thresholds), **curve.look)
+        most = max(most, _draw_calibration(calibration, curve, rows))
     roc_axes(ranking)
     style.risk_axes(calibration, most or 1, share < RARE)
     calibration.set(title="Calibration", xlabel="predicted risk", ylabel="observed")
     decision_axes(decision, thresholds, share)
     style.legend_below(canvas)
+
+
+def _draw_calibration(axes: Axes, curve: Curve, rows: Predictions, **legend: Any) -> float:
+    """Draw a model's observed against its predicted risks, and return the largest risk drawn."""
+    if not (bins := calibration_bins(rows, len(curve.group.runs))):
+        return 0.0
+    predicted, observed = zip(*bins, strict=True)
+    style.with_bars(
+        axes, predicted, observed, marker="o", markersize=2.5, linewidth=0.9, **curve.look, **legend
+    )
+    return float(max(*predicted, *(share.high for share in observed)))
 
 
 def roc_axes(axes: Axes) -> None:
@@ -212,7 +221,7 @@ def decision_axes(axes: Axes, thresholds: np.ndarray, share: float) -> None:
     top = max(share, 1e-3)
     axes.set(title="Decision curve", xlabel="risk threshold", ylabel="net benefit")
     axes.set(xlim=(0, thresholds[-1]), ylim=(-0.15 * top, 1.05 * top))
-    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    style.percent_axis(axes.xaxis)
 
 
 def predicted_against_observed(
@@ -309,17 +318,12 @@ def _draw_survival(canvas: Canvas, panels: dict[Curve, list[RiskGroup]], board: 
             _draw_risk_group(axes, group)
         axes.set(title=style.safe_text(curve.label), xlabel=style.safe_text(summary["target"], 30))
         axes.set(ylabel=f"without {style.safe_text(summary['event'], 22)}", xlim=(0, summary["horizon"]))
-        axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+        style.percent_axis(axes.yaxis)
         times = style.round_times(summary["horizon"])
         at_risk = [(group.name, _COLOURS[group.name], group.at_risk(times)) for group in groups]
         style.numbers_at_risk(axes, times, at_risk)
         rows = Predictions.joined(list(as_two_classes(board[curve.group].predictions(curve.model)).values()))
-        if bins := calibration_bins(rows, len(curve.group.runs)):
-            predicted, observed = zip(*bins, strict=True)
-            look: dict[str, Any] = {"color": curve.colour, "linestyle": curve.line, "linewidth": 0.9}
-            label = style.safe_text(curve.label)
-            style.with_bars(calibration, predicted, observed, marker="o", markersize=2.5, label=label, **look)
-            most = max(most, *predicted, *(share.high for share in observed))
+        most = max(most, _draw_calibration(calibration, curve, rows, label=style.safe_text(curve.label)))
     lowest = max(0, min(axes.get_ylim()[0] for axes in layout))
     for axes in layout:
         axes.set_ylim(lowest, 1 + 0.02 * (1 - lowest))

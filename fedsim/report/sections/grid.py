@@ -14,13 +14,13 @@ from fedsim.report.findings.explanations import distances_between
 from fedsim.report.render import style
 from fedsim.report.render.blocks import Block, Figure, Section, Shown, TableBlock, measured, tabulate
 from fedsim.report.runs.explanations import Explained
-from fedsim.report.runs.groups import MECHANISMS, Group, labels
+from fedsim.report.runs.groups import BUDGET, MECHANISMS, Group, labels
 from fedsim.report.runs.scores import Scoreboard
 from fedsim.report.runs.series import EpsilonSeries, by_data, contrasts, option_names
 from fedsim.report.words import interval, joined
 from fedsim.stats.intervals import Estimate
 
-_AXES = ("dataset", "partition", "privacy.mechanism", "privacy.epsilon", "privacy.noise_multiplier")
+_AXES = ("dataset", "partition", *BUDGET)
 _DODGE = 0.07
 
 

@@ -132,15 +132,8 @@ def _gains_table(settings: Sequence[Gains]) -> TableBlock:
                 if site.has(metric):
                     gain = compare(site.scores[FEDERATED][metric], site.scores[LOCAL_ONLY][metric])
                     row[f"gain in {metric.label}"] = signed(gain.estimate, metric.in_units)
-            rows.append(
-                {
-                    **row,
-                    "caution": site.obstacle,
-                    f"federated {'predictions' if group.task == 'regression' else 'risks'}": setting.faults(
-                        site
-                    ),
-                }
-            )
+            judged = "federated predictions" if group.task == "regression" else "federated risks"
+            rows.append({**row, "caution": site.obstacle, judged: setting.faults(site)})
     caption = (
         "The gain from joining: federated less alone, on the same rows. For a loss, error or Brier score, "
         f"less is better. The first gain decides. {_METHOD} The verdict allows for the number of clients "
@@ -251,12 +244,13 @@ def _figures(setting: Gains) -> list[Figure]:
     label, sites = setting.scored.group.label, setting.scored.sites
     if len(sites) <= _MOST_NAMED:
         draw, size = draw_named, (7.0, 1.2 + (0.36 if len(sites) < 12 else 0.2) * len(sites))
-        caption = "every client, with its number of test rows."
+        caption = (
+            "every client, with its number of test rows. A client with too little for a verdict has no "
+            f"interval. {_TOGETHER}"
+        )
     else:
         draw, size = draw_many, (7.0, 3.2)
         caption = f"a point for each of {counted(len(sites), 'client')}."
-    if len(sites) <= _MOST_NAMED:
-        caption += f" A client with too little for a verdict has no interval. {_TOGETHER}"
     if missing := sum(math.isnan(gain.estimate.mean) for gain in setting.of.values()):
         caption += f" The gain is undefined for {missing:,} of them, which the table of gains names."
     figures = [
@@ -353,7 +347,7 @@ def _draw_levels(axes: Axes, sites: Sequence[Part]) -> None:
         **style.model_style(FEDERATED),
     )
     axes.set_xlabel("mean risk")
-    axes.xaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    style.percent_axis(axes.xaxis)
 
 
 def draw_many(canvas: Canvas, gains: Gains) -> None:

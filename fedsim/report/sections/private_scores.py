@@ -17,7 +17,7 @@ from fedsim.report.render.blocks import Block, Figure, Section, Text, measured, 
 from fedsim.report.runs.curves import net_benefit, roc
 from fedsim.report.runs.groups import Group, model_name, seed_of
 from fedsim.report.runs.scores import Scoreboard, Scored, tabled_metrics
-from fedsim.report.sections.curves import RARE, decision_axes, roc_axes
+from fedsim.report.sections.curves import FALSE_RATES, RARE, decision_axes, roc_axes
 from fedsim.report.words import about, in_sentence, percent
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.resampling import Predictions, Training
@@ -163,8 +163,7 @@ def _draw_at_edges(ranking: Axes, decision: Axes, private: PrivateScores, exact:
     thresholds = np.linspace(0, min(0.95, 1.1 * edges[-1]), 96)
     decision_axes(decision, thresholds, float(np.clip(true[0, 0] / total[0, 0], 0, 1)))
     if exact:
-        grid = np.linspace(0, 1, 101) ** 2
-        ranking.plot(grid, roc([exact], grid), **_EXACT)
+        ranking.plot(FALSE_RATES, roc([exact], FALSE_RATES), **_EXACT)
         decision.plot(thresholds, net_benefit(exact, thresholds), **_EXACT)
 
 

@@ -55,7 +55,7 @@ def section(sets: Sequence[tuple[str, Named]], board: Scoreboard) -> Section:
                 partial(_draw_differences, named=named, colours=colours, board=board),
                 (7.0, 0.8 + 0.3 * len(named)),
             ),
-            strategy_costs(label, named, board),
+            _target_table(file_name("strategy_costs", label), label, "strategy", named, board),
             curves_figure(
                 file_name("strategy_curves", label),
                 about(label, "test scores by round."),
@@ -141,11 +141,6 @@ def target_section(board: Scoreboard) -> Section:
             for name, named in zip(names, by_target.values(), strict=True)
         ],
     )
-
-
-def strategy_costs(label: str, named: Named, board: Scoreboard) -> TableBlock:
-    """Tabulate each strategy's rounds and bytes to the target score."""
-    return _target_table(file_name("strategy_costs", label), label, "strategy", named, board)
 
 
 def set_target(groups: Sequence[Group], target_score: float) -> None:

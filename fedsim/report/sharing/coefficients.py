@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.data.tables.cells import canonical
-from fedsim.report.sharing.contents import Contents, is_grouped_at_sites, only_columns, pick
+from fedsim.report.sharing.contents import Contents, columns_read_as, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST
 from fedsim.results import Run
 from fedsim.types import FEDERATED
@@ -43,7 +43,7 @@ def add_exact_fit(
             name for name in run.summary["features"] if _has_level([*rare, *facts["omitted"]], name)
         }
         # Only a category's own lines show that its reference is common.
-        partly_shown |= set(_category_columns(run)) - set(table["variable"])
+        partly_shown |= set(columns_read_as(run, "category")) - set(table["variable"])
         kept &= table["role"] != "site"  # A small site's intercept tells its rows' outcomes.
     kept &= table["client"].isna() | table["client"].isin(clients)
     if run.summary.get("task") == "survival":
@@ -67,7 +67,7 @@ def add_private_fit(contents: Contents, run: Run, classes: Collection[int]) -> N
         return
     table = _stored(run)
     bounds = set(map(canonical, run.summary["settings"]["dataset"]["arguments"].get("bounds") or ()))
-    unlisted = [name for name in _category_columns(run) if canonical(name) not in bounds]
+    unlisted = [name for name in columns_read_as(run, "category") if canonical(name) not in bounds]
     kept = (table["model"] == FEDERATED.label) & ~table["variable"].isin(unlisted)
     if unlisted:  # The intercept stands for a reference in every column.
         kept &= table["standardised"].notna()
@@ -89,10 +89,6 @@ def _stored(run: Run) -> pd.DataFrame:
     table = run.table("coefficients")
     assert table is not None
     return table
-
-
-def _category_columns(run: Run) -> list[str]:
-    return [line["column"] for line in run.summary["data"]["reading"] if line["read_as"] == "category"]
 
 
 def _has_level(terms: Collection[str], column: str) -> bool:
@@ -156,16 +152,9 @@ def _common_counts(run: Run) -> dict[str, int]:
     return pick(facts, "rows rows_with_gaps events" if common else "rows rows_with_gaps")
 
 
-def number_columns(run: Run) -> list[str]:
-    """The columns that were read as numbers or dates, and so name no category."""
-    return [
-        line["column"] for line in run.summary["data"]["reading"] if line["read_as"] in ("number", "date")
-    ]
-
-
 def _common_without_support(run: Run, table: pd.DataFrame) -> pd.Series:
     """Tell the common terms of a run that stores no `support`: an earlier release's, or one at real sites."""
-    numbers = number_columns(run)
+    numbers = columns_read_as(run, "number", "date")
     common = table["term"].isin(numbers) & table["client"].isna()
     if "role" in table:
         of_numbers = [name for name in table["variable"].dropna() if set(_columns(run, name)) <= set(numbers)]

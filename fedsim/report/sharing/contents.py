@@ -92,6 +92,11 @@ def pick(entries: Mapping[str, Any], keys: str) -> dict[str, Any]:
     return {key: entries[key] for key in keys.split() if key in entries}
 
 
+def columns_read_as(run: Run, *kinds: str) -> list[str]:
+    """List the table's columns that were read as one of these kinds."""
+    return [line["column"] for line in run.summary["data"]["reading"] if line["read_as"] in kinds]
+
+
 def is_grouped_at_sites(run: Run) -> bool:
     return bool(run.summary["settings"]["dataset"]["arguments"].get("group_column"))
 

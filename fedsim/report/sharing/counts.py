@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.results import Run
+from fedsim.stats.censoring import EVENT
 from fedsim.stats.support import units_off_the_mode
 
 FEWEST = 5
@@ -25,7 +26,7 @@ class Patients:
         assert table is not None
         survival, outcome = run.summary.get("task") == "survival", table["label"]
         if survival:  # Its scores tell how many had the event by the horizon.
-            outcome = ((table["event"] == 1) & (table["label"] <= run.summary["horizon"])).astype(int)
+            outcome = ((table["event"] == EVENT) & (table["label"] <= run.summary["horizon"])).astype(int)
         self._table = table.assign(unit=table["group" if "group" in table else "row_id"], outcome=outcome)
         self._two_outcomes = survival or len(run.summary["classes"]) == 2
 

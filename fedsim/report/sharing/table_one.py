@@ -1,7 +1,7 @@
 """What a copy may hold of Table 1 and of the Kaplan-Meier curves."""
 
 from fedsim.analyses.table_one.exact import ALL_ROWS
-from fedsim.report.sharing.contents import Contents, only_columns, pick
+from fedsim.report.sharing.contents import Contents, columns_read_as, only_columns, pick
 from fedsim.results import Run
 
 _COLUMNS = "variable level client outcome statistic value low high time at_risk risk"
@@ -24,7 +24,7 @@ def add_private_table_one(contents: Contents, run: Run) -> None:
     if "table_one" not in run.summary:
         return
     declared, at_sites = run.summary["settings"]["dataset"]["arguments"], "sites" in run.summary
-    categories = {line["column"] for line in run.summary["data"]["reading"] if line["read_as"] == "category"}
+    categories = set(columns_read_as(run, "category"))
     if not at_sites and categories - set(declared.get("bounds") or ()):
         contents.notes.append("Table 1: a category's name is public only if dataset.bounds lists it.")
     elif not _names_a_rare_class(contents, run):

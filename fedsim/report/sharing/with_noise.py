@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedsim.privacy.statement import epsilon_text
+from fedsim.report.guarantee import WEAK_ABOVE
 from fedsim.report.render.blocks import Section, Text
 from fedsim.report.sharing.coefficients import add_private_fit
 from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
@@ -40,7 +41,6 @@ _PRIVATE_TABLES = {
     "private_scores": "client metric estimate low high records",
     "private_importance": "feature importance low high noise_sd",
 }
-_WEAK_ABOVE = 10
 _OBSERVERS = {
     "local": "It holds against the server, the other clients and anyone who reads this copy.",
     "central": "It holds against the other clients and anyone who reads this copy, but not the server.",
@@ -144,8 +144,8 @@ def _statement(privacy: dict[str, Any]) -> list[str]:
         _OBSERVERS[privacy["trust"]],
         "That ε is for the first fold's federated model, together with its noised statistics.",
     ]
-    if float(privacy["epsilon_spent"]) > _WEAK_ABOVE:
-        sentences.append(f"Above ε = {_WEAK_ABOVE} it promises little.")
+    if float(privacy["epsilon_spent"]) > WEAK_ABOVE:
+        sentences.append(f"Above ε = {WEAK_ABOVE} it promises little.")
     return sentences
 
 
@@ -167,7 +167,7 @@ def _not_covered(run: Run) -> Iterator[str]:
         yield "The noise is in floating point, which ε takes as exact."
     if privacy["trust"] == "secagg":
         yield "The rounding in secure aggregation, and clients that pool their shares of the noise."
-    if settings.get("attack", {"name": "none"})["name"] != "none":
+    if settings["attack"]["name"] != "none":
         yield "An attacker's rows are covered only if the attack changes each label by itself."
 
 

@@ -19,8 +19,15 @@ from fedsim.report.runs.groups import Group, group_runs
 from fedsim.report.runs.scores import Scored, ScoredAtSites, ScoredFromRows, TestedRows, tabled_metrics
 from fedsim.report.sections import validation
 from fedsim.report.sections.scores import meanings
-from fedsim.report.sharing.coefficients import add_exact_fit, number_columns
-from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
+from fedsim.report.sharing.coefficients import add_exact_fit
+from fedsim.report.sharing.contents import (
+    Contents,
+    columns_read_as,
+    common_summary,
+    is_grouped_at_sites,
+    only_columns,
+    pick,
+)
 from fedsim.report.sharing.counts import FEWEST, Patients, ScoredParts
 from fedsim.report.sharing.table_one import add_exact_table_one
 from fedsim.report.words import MODELS
@@ -198,7 +205,7 @@ def _common_directions(run: Run, table: pd.DataFrame, patients: Patients) -> pd.
     if "support" in table:
         common = table["support"] >= FEWEST
     else:
-        common = table["feature"].isin(number_columns(run))
+        common = table["feature"].isin(columns_read_as(run, "number", "date"))
         if patients.rows_of_too_few < _ROWS_OF_A_DIRECTION:
             common |= table["highest"].notna()
     kept = only_columns(table, ["feature", "correlation", "highest", "lowest"])

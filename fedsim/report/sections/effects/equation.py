@@ -19,9 +19,13 @@ def fitted(effects: Effects) -> Iterator[Text]:
     if sum(map(len, equations)) > _MOST_CHARACTERS:
         yield Text("The equation is too long to print here. It is in model.json.")
         return
-    stored = ["each site's shift from this mean of the sites"] * bool(effects.facts["site_intercepts"])
-    stored += ["the baseline hazard"] * (effects.group.task == "survival")
-    stored += ["the splines' knots, which define their numbered terms"] * bool(effects.document.get("knots"))
+    stored = []
+    if effects.facts["site_intercepts"]:
+        stored.append("each site's shift from this mean of the sites")
+    if effects.group.task == "survival":
+        stored.append("the baseline hazard")
+    if effects.document.get("knots"):
+        stored.append("the splines' knots, which define their numbered terms")
     text = "The equation, for one unit of each number. A yes/no, or a category in brackets, is 1 or 0."
     if effects.facts["omitted"]:
         text += " A term that has no figure above may stand here for prediction alone."

@@ -37,9 +37,12 @@ _SCENARIOS = Text(
         "rows. Local vs global compares it with the one before.",
     ),
 )
-_FLOORS = Text(
+_COSINE = (
     "Two explanations of a row are compared by cosine distance: 0 for the same direction, 1 for unrelated, "
-    "2 for opposite. Chance alone gives some distance, so each stands beside a floor:",
+    "2 for opposite."
+)
+_FLOORS = Text(
+    f"{_COSINE} Chance alone gives some distance, so each stands beside a floor:",
     (
         "Seed floor: the model is trained again with another seed. It is the yardstick for federated vs "
         "central.",
@@ -49,8 +52,7 @@ _FLOORS = Text(
     ),
 )
 _NO_FLOORS = Text(
-    "Two explanations of a row are compared by cosine distance: 0 for the same direction, 1 for unrelated, "
-    "2 for opposite. No floors were measured, so it cannot be told how much of a distance is chance: another "
+    f"{_COSINE} No floors were measured, so it cannot be told how much of a distance is chance: another "
     "training seed alone can move explanations as far. explain.floors=true measures them."
 )
 _NO_CENTRAL = "With central_epochs=0 there is no central model, so nothing is compared with one."
