@@ -90,10 +90,8 @@ def _repair(table: CleanTable, keys: Mapping[str, Any]) -> None:
     for given, rule in (keys["convert"] or {}).items():
         [name] = find_columns(frame, "convert", [given])
         table.before_repairs.setdefault(name, frame[name])
-        column, rules = (
-            number_notation(frame, name, table.notation),
-            repairs.rules_by_rows("convert", rule, sites),
-        )
+        column = number_notation(frame, name, table.notation)
+        rules = repairs.rules_by_rows("convert", rule, sites)
         frame[name] = repairs.converted(frame[name], column, list(rules))
         table.convert[name] = {"rule": rule, "decimal": column.decimal, "unit": column.unit}
         table.doubts.append(Note(name, "dataset.convert has converted it."))

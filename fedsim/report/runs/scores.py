@@ -114,10 +114,8 @@ class TestedRows:
         rows = self._rows(stored, self._units[at], self._labels[at])
         if self.sites is not None:
             rows = replace(rows, sites=self.sites[at])
-        folds, clients = (
-            self._folds[at],
-            (self._clients if column is None else self.subgroups[column].codes)[at],
-        )
+        folds = self._folds[at]
+        clients = (self._clients if column is None else self.subgroups[column].codes)[at]
         return {
             (seed_of(self._run), int(fold)): (rows.take(folds == fold), clients[folds == fold])
             for fold in np.unique(folds)

@@ -47,20 +47,16 @@ def _blocks(label: str, group: Group) -> list[Block]:
     """Build the figure and the table of one partition."""
     summary, counts = group.summary, first_fold(group.runs[0])
     kind, classes = _KINDS.get(group.task) or ("class", summary["classes"])
-    clients, named = (
-        summary["client_names"],
-        [f"class {kind_name}" if kind == "class" else kind_name for kind_name in classes],
-    )
+    clients = summary["client_names"]
+    named = [f"class {kind_name}" if kind == "class" else kind_name for kind_name in classes]
     train, validation, test = (
         _matrix(counts, split, len(clients), len(classes)) for split in ("train", "validation", "test")
     )
     order = np.argsort(-(train + validation + test).sum(axis=1), kind="stable")
-    clients, train, validation, test = (
-        [clients[at] for at in order],
-        train[order],
-        validation[order],
-        test[order],
-    )
+    clients = [clients[at] for at in order]
+    train = train[order]
+    validation = validation[order]
+    test = test[order]
     where = f"fold 0 of seed {seed_of(group.runs[0])}, from the largest client down"
     if not (train.any() and test.any()):  # With folds=0 or rounds=0 all rows have one use.
         totals = train + test

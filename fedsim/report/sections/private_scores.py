@@ -215,10 +215,8 @@ def _importance(group: Group) -> list[Block]:
         "the centre of the model's inputs. Intervals are 95%, and hold the noise."
     )
     rows = [{"column": name, "share of |SHAP|": share} for name, share in shares.items()]
-    name, drawn = (
-        file_name("noised_importance", group.label),
-        f" The {counted(len(leading), 'leading column')}.",
-    )
+    name = file_name("noised_importance", group.label)
+    drawn = f" The {counted(len(leading), 'leading column')}."
     size = (7.0, 0.9 + 0.22 * len(leading))
     return [
         Figure(name, about(group.label, caption + drawn), partial(_draw_importance, shares=leading), size),

@@ -117,10 +117,8 @@ def _figure(breakdown: Breakdown) -> Iterator[Figure]:
         caption += f" {left_out:,} more, with fewer rows, are in the table."
     if breakdown.summary:
         caption += " The mean is by random effects."
-    name, size = (
-        file_name(breakdown.stem, breakdown.group.label),
-        (7.0, 1.0 + 0.22 * (count + len(breakdown.summary))),
-    )
+    name = file_name(breakdown.stem, breakdown.group.label)
+    size = (7.0, 1.0 + 0.22 * (count + len(breakdown.summary)))
     yield Figure(name, about(breakdown.group.label, caption), partial(_draw, breakdown=breakdown), size)
 
 

@@ -26,8 +26,7 @@ def share(run: Run | str | os.PathLike[str], folder: str | os.PathLike[str]) -> 
     """Copy what others may see of a run, as `python -m fedsim.report --share` does.
 
     The copy has no row, cell, model or checksum of the data, and no name or score of fewer than five rows.
-    Of a run with noise it has only what ε covers, and so no exact scores. docs/sharing.md
-    has the rules.
+    Of a run with noise it has only what ε covers, and so no exact scores. docs/sharing.md has the rules.
 
     Parameters
     ----------

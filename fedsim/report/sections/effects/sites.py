@@ -43,10 +43,8 @@ def own_estimates(effects: Effects) -> Iterator[Figure]:
 
 
 def _draw(canvas: Canvas, effects: Effects, lines: Sequence[Line], clients: Sequence[int]) -> None:
-    names, layout = (
-        effects.group.summary["client_names"],
-        style.panels(canvas, len(lines), _COLUMNS, sharey=True),
-    )
+    names = effects.group.summary["client_names"]
+    layout = style.panels(canvas, len(lines), _COLUMNS, sharey=True)
     for axes, line in zip(layout, lines, strict=True):
         at_sites = effects.at_sites(line)
         marks = {place: at_sites[client] for place, client in enumerate(clients) if client in at_sites}
@@ -80,10 +78,8 @@ def intercepts(effects: Effects) -> Iterator[TableBlock]:
     """Tabulate each site's intercept against the mean of all, where the run stores them."""
     rows, shrunken = [], effects.facts["shrunken_sites"]
     for site in effects.of(FEDERATED.label, "site").to_dict("records"):
-        name, estimate = (
-            site["term"].removeprefix(f"{SITE}="),
-            Estimate(site["estimate"], site["low"], site["high"]),
-        )
+        name = site["term"].removeprefix(f"{SITE}=")
+        estimate = Estimate(site["estimate"], site["low"], site["high"])
         rows.append(
             {
                 "outcome": effects.heading(site["output"]),
