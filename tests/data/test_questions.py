@@ -295,6 +295,16 @@ def test_days_and_weeks_are_offered_only_for_a_time():
         assert bool(question.answer) == offered
 
 
+def test_competing_events_at_one_site_do_not_hide_its_other_unit_of_time():
+    at_b, rows = CLEAN.index >= 400, np.arange(ROWS)
+    status = np.select([rows % 4 == 0, at_b & (rows % 4 < 3)], ["relapse", "died"], "censored")
+    frame = CLEAN.drop(columns="died").assign(
+        site=np.where(at_b, "b", "a"), weeks=(rows % 97 + 1) * np.where(at_b, 7, 1), status=status
+    )
+    data = load(frame, "weeks", event="status", positive="relapse", competing="died", client_column="site")
+    assert "weeks" in [question.column for question in data.questions]
+
+
 def test_labels_say_which_class_is_positive_and_which_value_is_the_event(slope):
     codes = pyreadstat.read_sav(INPUTS / "yes1_no2.sav")[0].died
     for positive in (None, "Yes", 1):

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedsim.data.doubts import Question
 from fedsim.data.tables.names import words_of
+from fedsim.stats.censoring import EVENT
 from fedsim.wording import listed
 
 FEWEST_VALUES = 10
@@ -64,7 +65,8 @@ class Magnitude:
         logs = np.log(np.abs(sample[sample != 0]))
         if len(logs) < FEWEST_VALUES:
             return cls(len(known), top_share=float(top_share))
-        rate = events.sum() / known.sum() if events is not None and events.sum() >= 5 else math.nan
+        n_events = 0 if events is None else np.sum(events == EVENT)
+        rate = n_events / known.sum() if n_events >= 5 else math.nan
         figures = logs.mean(), logs.std(), logs.std() / math.sqrt(len(logs)), top_share, rate
         return cls(len(known), *map(float, figures))
 
