@@ -98,6 +98,8 @@ def test_fewer_samples_than_background_rows_favour_no_row_and_no_place():
     [
         (ehms_mlp((9,), 1), (9,), 2),
         (mlp((1, 3, 3), 4), (1, 3, 3), 4),
+        (mlp((9,), 3, (11, 5), activation="tanh"), (9,), 3),
+        (nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 1)), (3,), 2),
         (logistic((1,), 2), (1,), 2),
         (nn.Sequential(nn.Linear(3, 5, bias=False), nn.Linear(5, 1), nn.ReLU(), nn.Linear(1, 3)), (3,), 3),
     ],

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from fedsim.models.neural.kernels.compilation import kernel
+from fedsim.models.neural.kernels.lanes import activate, load, store, zeros
 
 BLOCK = 256
 _ZERO = np.float32(0)
@@ -17,7 +18,7 @@ _ZERO = np.float32(0)
 def scratch(widths: np.ndarray, samples: int) -> tuple[np.ndarray, ...]:
     """Allocate the last five arguments of `add_values`. Doing so here shortens its compilation."""
     blocks = -(-samples // BLOCK)
-    size = -(-samples // (8 * blocks)) * 8
+    size = -(-samples // (16 * blocks)) * 16
     heights = (widths[:-1].sum(), widths[:-1].sum(), widths[1], 2)
     return *(np.zeros((height, size), np.float32) for height in heights), np.full(size, -1, np.int64)
 
@@ -36,6 +37,7 @@ def add_values(
     weights: np.ndarray,
     biases: np.ndarray,
     relus: np.ndarray,
+    tanhs: np.ndarray,
     units: np.ndarray,
     gradients: np.ndarray,
     first_origins: np.ndarray,
@@ -50,7 +52,7 @@ def add_values(
     same, and `held` the background row that each column was last filled from.
     """
     features, hidden, size, samples = widths[0], len(relus) - 1, len(held), len(weight)
-    alpha, share = by_point[0], by_point[1]
+    alpha, share, like = by_point[0], by_point[1], zeros(16)
     for left in range(0, samples, size):
         count = min(size, samples - left)
         for s in range(size):
@@ -87,6 +89,9 @@ def add_values(
                         for s in range(size):
                             z = origins[s] + alpha[s] * (bias - origins[s])
                             unit[s] = z if z > least else least
+                if tanhs[layer]:
+                    for place in range(low * size, (low + width) * size, 16):
+                        store(units, place, activate(load(like, units, place), True)[0])
 
             for h in range(widths[hidden]):
                 gradient, readout = gradients[low + h], weights[at + targets[row] * widths[hidden] + h]
@@ -99,6 +104,10 @@ def add_values(
                         gradient, unit = gradients[h], units[h]
                         for s in range(size):
                             gradient[s] *= np.float32(unit[s] > 0)
+                elif tanhs[layer]:
+                    for place in range(low * size, (low + width) * size, 16):
+                        tanh = load(like, units, place)
+                        store(gradients, place, load(like, gradients, place) * (1 - tanh * tanh))
                 matrix = weights[at - width * below : at].reshape(width, below)
                 np.dot(matrix.T, gradients[low : low + width], gradients[low - below : low])
                 low, at = low - below, at - width * below

@@ -74,11 +74,11 @@ _NEGLIGIBLE = 1e-15
 
 @dataclass
 class Affine:
-    """A linear layer, with or without a ReLU after it."""
+    """A linear layer, and the ReLU or tanh after it, if any."""
 
     weight: torch.Tensor
     bias: torch.Tensor
-    relu: bool = False
+    activation: type[nn.Module] | None = None
 
 
 def _without_no_ops(modules: list[nn.Module]) -> list[nn.Module]:
@@ -107,14 +107,14 @@ def dense_layers(model: nn.Module, input_shape: tuple[int, ...]) -> list[Affine]
         kept = weight * (weight.abs() >= _NEGLIGIBLE * weight.abs().max())
         layer = Affine(kept, weight.new_zeros(len(weight)) if bias is None else bias.detach())
         for module in _without_no_ops(block.after):
-            if layer.relu or type(module) not in (nn.ReLU, Readout):
+            if layer.activation or type(module) not in (nn.ReLU, nn.Tanh, Readout):
                 return None
-            if type(module) is nn.ReLU:
-                layer.relu = True
-            else:
+            if type(module) is Readout:
                 layer = Affine(module(layer.weight.T).T, module(layer.bias[None])[0])
+            else:
+                layer.activation = type(module)
         layers.append(layer)
-    return layers if layers and not layers[-1].relu else None
+    return layers if layers and not layers[-1].activation else None
 
 
 class Dense:
@@ -133,7 +133,8 @@ class Dense:
         self._widths = np.array([layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)])
         self._weights = np.concatenate([layer.weight.numpy().ravel() for layer in layers])
         self._biases = np.concatenate([layer.bias.numpy() for layer in layers])
-        self._relus = np.array([layer.relu for layer in layers])
+        self._relus = np.array([layer.activation is nn.ReLU for layer in layers])
+        self._tanhs = np.array([layer.activation is nn.Tanh for layer in layers])
         self._background = np.array(background.reshape(len(background), -1), order="C")
         self._projected = nn.functional.linear(
             torch.from_numpy(self._background), layers[0].weight, layers[0].bias
@@ -149,7 +150,7 @@ class Dense:
             np.array(rows.reshape(len(rows), -1), order="C"),
             np.array(targets, np.int64),
             points.start,
-            points.along.astype(np.float32),
+            points.along.astype(np.float32, copy=False),
             points.weight.astype(np.float32),
             self._background,
             self._projected,
@@ -157,6 +158,7 @@ class Dense:
             self._weights,
             self._biases,
             self._relus,
+            self._tanhs,
             *scratch(self._widths, len(points.weight)),
         )
         return values.reshape(rows.shape)

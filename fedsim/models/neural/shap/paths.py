@@ -38,10 +38,10 @@ class Paths:
         self._start = np.repeat(order, visits) if paths == len(order) else None
         path = np.repeat(np.arange(len(visits)), visits)
         step = np.arange(samples) - (np.cumsum(visits) - visits)[path]
-        self._spacing = 1 / visits[path]
-        self._first = step * self._spacing
-        self._offset = path * _GOLDEN % 1
-        self._weight = self._spacing / len(visits)
+        self._spacing = (1 / visits[path]).astype(np.float32)
+        self._first = (step / visits[path]).astype(np.float32)
+        self._offset = (path * _GOLDEN % 1).astype(np.float32)
+        self._weight = 1 / visits[path] / len(visits)
 
     def points(self, rows: np.ndarray) -> Points:
         """Give each row's points, shifted by a keyed hash of the row."""
@@ -49,8 +49,8 @@ class Paths:
             hashlib.blake2b(row.tobytes(), key=self._key, digest_size=8).digest() for row in rows
         )
         shifts = np.frombuffer(digests, "<u4").reshape(-1, 2) / 2**32
-        along = self._offset + shifts[:, :1]
-        along -= along >= 1
+        along = self._offset + shifts[:, :1].astype(np.float32)
+        along -= np.floor(along)
         along *= self._spacing
         along += self._first
         if self._start is None:
