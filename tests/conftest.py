@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 
 from fedsim.privacy import secret
+from fedsim.runtime import helpers
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FEDSIM_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
 RUN_KEY = secret.run_key
+helpers.MOST_HELPERS = 0  # They would not see what a test has patched.
 
 
 def pytest_addoption(parser):
@@ -18,6 +20,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Where each core has a process of tests, the threads and helpers of its studies would only slow the rest.
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     config.addinivalue_line(
         "markers", "ray: starts Ray; federation/test_ray.py runs these, cut off from the network"
     )

@@ -37,9 +37,9 @@ from fedsim.report.sections import (
 from fedsim.report.sections.effects.equation import validated_section
 from fedsim.report.sections.explanations import at_sites
 from fedsim.results import Run
+from fedsim.runtime.helpers import helpers_started
 from fedsim.runtime.progress import notice
 from fedsim.runtime.seeds import generator, seeded_globals
-from fedsim.runtime.threads import usable_cores
 from fedsim.validation import optional, path, whole
 
 
@@ -105,21 +105,21 @@ def build_report(
     runs, left_out = comparable(runs)
     for name, reason in left_out:
         notice(f"Left out {name}: {reason}")
-    groups = group_runs(runs)
-    board = score_groups(groups)
-    if target_score is not None:
-        strategies.set_target(list(trained(board)), target_score)
-    return write_page(
-        out,
-        opening.title(groups),
-        opening.lead(groups),
-        answers(board),
-        _sections(groups, board, left_out),
-        methods.as_text(groups),
-        [*lacking, *opening.warnings(groups, left_out)],
-        failed,
-        workers or usable_cores(),
-    )
+    with helpers_started(workers, [__name__]):
+        groups = group_runs(runs)
+        board = score_groups(groups)
+        if target_score is not None:
+            strategies.set_target(list(trained(board)), target_score)
+        return write_page(
+            out,
+            opening.title(groups),
+            opening.lead(groups),
+            answers(board),
+            _sections(groups, board, left_out),
+            methods.as_text(groups),
+            [*lacking, *opening.warnings(groups, left_out)],
+            failed,
+        )
 
 
 def closing_summary(folder: Path) -> str:

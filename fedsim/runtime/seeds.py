@@ -9,8 +9,6 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from fedsim.runtime.side_by_side import lock_kept
-
 Seed = int | bytes
 """A number, so that draws repeat; or a secret key, for the draws that a privacy guarantee rests on."""
 
@@ -41,7 +39,7 @@ def seeded_globals(source: np.random.Generator) -> Iterator[None]:
     The globals are shared between threads: only one thread may be inside at a time.
     """
     seed = int(source.integers(2**32))
-    with lock_kept(), globals_restored():
+    with globals_restored():
         for device in _gpu_generators():
             device.manual_seed(seed)
         reseed_globals(seed)

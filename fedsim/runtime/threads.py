@@ -7,7 +7,6 @@ from functools import cache
 from typing import TypeVar
 
 from fedsim.runtime.lifetime import uncollected
-from fedsim.runtime.side_by_side import holds_lock, lock_released
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,11 +24,11 @@ def spread(function: Callable[[Item], Result], items: Iterable[Item], workers: i
     `function` must not use a global generator, nor call `spread` with several workers.
     """
     todo = list(items)
-    if workers == 1 or (len(todo) < 2 and not holds_lock()):
+    if workers == 1 or len(todo) < 2:
         return [function(item) for item in todo]
     # On Python 3.11, a collection can switch threads inside ast.parse, which then fails (CPython gh-106905).
     # numpy parses the header of each array that Flower reads.
-    with uncollected(), lock_released():
+    with uncollected():
         return list(_pool(workers).map(function, todo))
 
 

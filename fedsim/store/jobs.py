@@ -18,7 +18,8 @@ class Jobs:
         self.folder = folder
         self.shared = shared
         self._started = time.perf_counter()
-        self._seconds: dict[str, float] = {}
+        self.seconds: dict[str, float] = {}
+        """By key, for the jobs that this start has seen. A helper process adds its own."""
         self._earlier = 0.0
 
     def path(self, key: str) -> Path:
@@ -36,7 +37,7 @@ class Jobs:
             paths.append(self.shared / f"{key}-{share}.safetensors")
         if stored := next(filter(None, map(recall, paths)), None):
             record, seconds = stored
-            self._earlier += 0 if key in self._seconds else seconds
+            self._earlier += 0 if key in self.seconds else seconds
         else:
             start = time.perf_counter()
             record = compute()
@@ -45,22 +46,22 @@ class Jobs:
         for path in paths:
             if not path.exists():
                 write_record(path, [record, seconds])
-        self._seconds[key] = seconds
+        self.seconds[key] = seconds
         return record
 
     def timed(self, key: str, compute: Callable[[], Record]) -> Record:
         """Do work that is quicker to repeat than to store, and count its time under `key`."""
         start = time.perf_counter()
         record = compute()
-        self._seconds[key] = time.perf_counter() - start
+        self.seconds[key] = time.perf_counter() - start
         return record
 
     def timings(self) -> dict[str, float]:
         """Return the seconds taken, in this or an earlier start: in all, and by the first word of the keys.
 
-        Jobs that ran side by side each count in full under their word.
+        Jobs that ran at the same time each count in full under their word.
         """
         by_kind: dict[str, float] = defaultdict(float)
-        for key, seconds in self._seconds.items():
+        for key, seconds in self.seconds.items():
             by_kind[key.partition("-")[0]] += seconds
         return {"total": self._earlier + time.perf_counter() - self._started, **by_kind}

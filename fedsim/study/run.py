@@ -1,13 +1,13 @@
 """The pipeline of a study, from the user's file to the stored tables and the report."""
 
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedsim.errors import memory_explained
 from fedsim.privacy import secret
+from fedsim.runtime.helpers import helpers_started
 from fedsim.runtime.lifetime import collected_seldom
 from fedsim.runtime.progress import bar, notice
 from fedsim.runtime.seeds import generator, seeded_globals
@@ -19,7 +19,7 @@ from fedsim.study.validate import check_settings
 from fedsim.types import FEDERATED
 
 if TYPE_CHECKING:
-    from fedsim.analyses.analysis import Results, TrainedFold
+    from fedsim.analyses.analysis import Results
     from fedsim.results import Run
     from fedsim.study.lifecycle import Study
     from fedsim.training.design import Design
@@ -56,8 +56,22 @@ def run(experiment: Experiment) -> "Run":
     >>> run.scores.groupby("model").accuracy.mean().gt(0.8).to_dict()
     {'MC': True, 'MF': True}
     """
-    with collected_seldom(), seeded_globals(generator(0, "imports")):  # some libraries draw on import
+    with (
+        collected_seldom(),
+        seeded_globals(generator(0, "imports")),  # some libraries draw on import
+        helpers_for(experiment),
+    ):
         return run_study(prepare(experiment)).stored()
+
+
+def helpers_for(experiment: object) -> AbstractContextManager[None]:
+    """Start helper processes, if the study has explanations or a report and so lasts long enough to gain."""
+    if not isinstance(experiment, Experiment):
+        return nullcontext()
+    modules = ["fedsim.study.folds"] if experiment.explain is not None and experiment.folds != 1 else []
+    if experiment.report:
+        modules.append("fedsim.report.build")
+    return helpers_started(experiment.workers, modules)
 
 
 @memory_explained()
@@ -132,6 +146,7 @@ def _train_and_analyse(
     """Prepare, train, store and analyse each fold, and return the analyses' results."""
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
     from fedsim.clients.query import has_final_fit
+    from fedsim.study.folds import trained_folds
     from fedsim.study.outputs import write_model
     from fedsim.training.final import train_final
 
@@ -142,8 +157,9 @@ def _train_and_analyse(
 
     results, folds, kept_rounds, final = Results(), design.experiment.folds, [], None
     analyses = [analysis(design, workspace, results) for analysis in analyses_for(design)]
+    has_user_code = bool(study.identity.plugin_code or design.experiment.on_round)
     with bar("Folds", folds) as advance:
-        for trained in map(stored, _trained_folds(design, workspace, listener)):
+        for trained in map(stored, trained_folds(design, workspace, listener, has_user_code)):
             for analysis in analyses:
                 analysis.add_fold(trained)
             kept_rounds.append(trained.trainings[FEDERATED][0].rounds.kept_round)
@@ -163,24 +179,3 @@ def _train_and_analyse(
     for analysis in analyses:
         analysis.finish()
     return results
-
-
-def _trained_folds(
-    design: "Design", workspace: "Workspace", listener: "RoundListener"
-) -> Iterator["TrainedFold"]:
-    """Prepare and train each fold's models. With `rounds=0` the one fold's model is the stored one."""
-    from fedsim.analyses.analysis import TrainedFold
-    from fedsim.training.final import score_stored
-    from fedsim.training.train import train_models, train_personal
-
-    consortium, train = workspace.consortium, partial(train_models, workspace=workspace, listener=listener)
-    if not design.experiment.rounds:
-        encoded, training = score_stored(design, fold := design.folds[0], workspace)
-        clients = consortium.clients(design, fold, workspace.engine)
-        yield TrainedFold(fold, clients, {FEDERATED: encoded}, {FEDERATED: [training]})
-    elif design.experiment.folds:
-        for fold, clients, encodings, trainings in consortium.train_folds(design, workspace.engine, train):
-            personal = train_personal(encodings[FEDERATED], trainings[FEDERATED][0], workspace)
-            encodings = {**encodings, **dict.fromkeys(personal, encodings[FEDERATED])}
-            trainings = {**trainings, **{model: [training] for model, training in personal.items()}}
-            yield TrainedFold(fold, clients, encodings, trainings)

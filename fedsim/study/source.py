@@ -21,6 +21,7 @@ _DECIDES_NOTHING = (
     "errors.py",
     "report/",
     "results.py",
+    "runtime/helpers.py",
     "runtime/lifetime.py",
     "runtime/progress.py",
     "store/checksums.py",

@@ -23,7 +23,7 @@ from fedsim.runtime.progress import bar, notice
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.runtime.threads import usable_cores
 from fedsim.settings.experiment import Experiment
-from fedsim.study.run import prepare, run_study
+from fedsim.study.run import helpers_for, prepare, run_study
 from fedsim.validation import MOST_RUNS, check_sweep_size
 
 
@@ -134,7 +134,11 @@ def run_sweep(studies: Sequence[tuple[str, Experiment]], launcher: Launcher | No
 
     with tidy_when_terminated(), tempfile.TemporaryDirectory(prefix="fedsim-") as folder:
         task = partial(_run, todo, Path(folder), time.time())
-        results = launcher.map(task, len(todo)) if launcher and todo else [task(i) for i in range(len(todo))]
+        if launcher and todo:
+            results = launcher.map(task, len(todo))
+        else:
+            with helpers_for(todo[0].experiment if todo else None):
+                results = [task(index) for index in range(len(todo))]
 
     fresh = iter(results)
     ends = {study.folder: study.folder if study.finished else next(fresh) for study in checked}

@@ -20,7 +20,6 @@ import numpy as np
 from fedsim.federation.pace import pace_of
 from fedsim.federation.sampling import Cohorts
 from fedsim.runtime.seeds import generator, replicate_seed
-from fedsim.runtime.side_by_side import side_by_side
 from fedsim.settings.client_options import WITHOUT_FAULTS, faults_of
 from fedsim.settings.plugins import Plugin
 from fedsim.training.design import Design, Fold
@@ -28,7 +27,7 @@ from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import round_steps
 from fedsim.training.prepare import prepare_privately
 from fedsim.training.simulated import SimulatedClients
-from fedsim.training.train import Job, train_federated, trainings_at_once
+from fedsim.training.train import Job, train_federated
 from fedsim.training.workspace import Workspace
 from fedsim.types import CLIPPED, FEDERATED, IID, MATCHED, TRAIN, UNCLIPPED, WITHOUT, ArrayDict, ModelId
 
@@ -141,7 +140,7 @@ def _train(
         job.checkpoint.unlink(missing_ok=True)
         return weights
 
-    by_seed = side_by_side(replicated, range(1 if encoded.seedless else seeds), trainings_at_once(encoded))
+    by_seed = [replicated(replicate) for replicate in range(1 if encoded.seedless else seeds)]
     return by_seed * seeds if encoded.seedless else by_seed
 
 

@@ -1,6 +1,5 @@
 """The trainings of one fold: central, federated, local-only and personal. Each is one stored job."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,9 +29,7 @@ from fedsim.models.family import Model
 from fedsim.models.trainer import Trainer
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.runtime.seeds import generator, replicate_seed, seeded_globals
-from fedsim.runtime.side_by_side import side_by_side
 from fedsim.settings.client_options import built_option
-from fedsim.settings.plugins import Plugin
 from fedsim.store.records import storable
 from fedsim.training.encode import EncodedFold, Encodings
 from fedsim.training.federate import Federation, class_weights_of, federate
@@ -52,8 +49,6 @@ from fedsim.types import (
     Request,
     Rows,
 )
-
-_VALUES_SIDE_BY_SIDE = 50_000_000
 
 
 @storable
@@ -152,33 +147,13 @@ def train_models(encodings: Encodings, workspace: Workspace, listener: RoundList
     if not (explain and explain.floors):
         return trainings
 
-    def replicate(model: ModelId, number: int) -> Training:
-        encoded = encodings[model]
-        return trainings[model][0] if encoded.seedless else train_model(model, encoded, workspace, number)
-
-    pooled = [model for model in encodings if model.client is None]
-    wanted = [(model, number) for number in range(1, explain.seeds) for model in pooled]
-    retrained = side_by_side(lambda pair: replicate(*pair), wanted, trainings_at_once(encodings[FEDERATED]))
-    for (model, _), training in zip(wanted, retrained, strict=True):
-        trainings[model].append(training)
+    for model, encoded in encodings.items():
+        for number in range(1, explain.seeds) if model.client is None else ():
+            reported = trainings[model][0]
+            trainings[model].append(
+                reported if encoded.seedless else train_model(model, encoded, workspace, number)
+            )
     return trainings
-
-
-def trainings_at_once(encoded: EncodedFold) -> int:
-    """Choose how many trainings run side by side.
-
-    It is one where a user's code could notice, or where each training's copy of the rows would be large.
-    """
-    design, experiment = encoded.design, encoded.design.experiment
-    strategy = experiment.strategy
-    wraps_another = any(isinstance(argument, Plugin) for argument in strategy.arguments.values())
-    stock_strategy = str(strategy.target).startswith("flwr.") and not wraps_another
-    built_in = experiment.model.is_built_in("model") and stock_strategy
-    on_fast_path = experiment.fast and (experiment.engine, experiment.device) == ("local", "cpu")
-    room = _VALUES_SIDE_BY_SIDE // (len(design.dataset) * math.prod(encoded.encoder.input_shape))
-    if not (built_in and on_fast_path and design.dataset.kind == "table" and design.workers > 1):
-        return 1
-    return max(1, min(design.workers + 1, room))
 
 
 def train_model(

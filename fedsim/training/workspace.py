@@ -45,10 +45,15 @@ class Consortium:
         self, design: Design, engine: Engine, train: Callable[[Encodings], Trained]
     ) -> Iterator[tuple[Fold, Clients, Encodings, Trained]]:
         """Prepare and `train` each fold, and yield it with its clients, encodings and trainings."""
-        for fold in design.folds:
-            clients = self.clients(design, fold, engine)
-            encodings = prepare_fold(design, fold, clients)
-            yield fold, clients, encodings, train(encodings)
+        return (self.train_fold(design, fold, engine, train) for fold in design.folds)
+
+    def train_fold(
+        self, design: Design, fold: Fold, engine: Engine, train: Callable[[Encodings], Trained]
+    ) -> tuple[Fold, Clients, Encodings, Trained]:
+        """Prepare and `train` one fold."""
+        clients = self.clients(design, fold, engine)
+        encodings = prepare_fold(design, fold, clients)
+        return fold, clients, encodings, train(encodings)
 
     def whole_fold(self, design: Design) -> Fold:
         """Give the fold in which every row trains."""

@@ -140,7 +140,7 @@ def test_noise_makes_a_ranking_of_the_true_features_less_faithful_to_the_model(p
     assert compared["verdict"] == "worse"
     [section] = faithfulness_section(faithfulness.tested(scoreboard(runs)))
     figures = [block for block in section.blocks if isinstance(block, Figure)]
-    assert figures[-1].name == "faithfulness_by_epsilon" and draw(figures[-1], 1).png
+    assert figures[-1].name == "faithfulness_by_epsilon" and draw(figures[-1]).png
     assert section.blocks[-1].frame["Verdict"].tolist() == ["worse"]
 
 

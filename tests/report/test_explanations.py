@@ -481,7 +481,7 @@ figures = shap_figures(Explained(group_runs([fedsim.load(sys.argv[1])])[0]))
 drawn = []
 for seed in (1, 2):
     np.random.seed(seed)
-    drawn.append([draw(figure, 1).png for figure in figures])
+    drawn.append([draw(figure).png for figure in figures])
     assert np.random.random() == np.random.RandomState(seed).random()
 assert len(figures) == 2 and drawn[0] == drawn[1]
 assert matplotlib.is_interactive() and not plt.get_fignums()

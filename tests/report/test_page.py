@@ -60,10 +60,10 @@ def test_the_callers_matplotlib_neither_changes_nor_is_changed():
     from matplotlib import pyplot
 
     figure = Figure("f", "", lambda canvas: canvas.subplots().plot([1, 2]))
-    plain = draw(figure, 1)
+    plain = draw(figure)
     with matplotlib.rc_context({"lines.linewidth": 9, "text.usetex": True, "savefig.bbox": "tight"}):
         before = matplotlib.rcParams.copy(), matplotlib.get_backend(auto_select=False), pyplot.get_fignums()
-        assert draw(figure, 2) == plain
+        assert draw(figure) == plain
         assert (
             matplotlib.rcParams.copy(),
             matplotlib.get_backend(auto_select=False),
@@ -72,7 +72,7 @@ def test_the_callers_matplotlib_neither_changes_nor_is_changed():
 
 
 def test_characters_that_the_font_lacks_are_noticed():
-    assert draw(Figure("f", "", lambda canvas: canvas.suptitle("病院")), 1).lacks_glyphs
+    assert draw(Figure("f", "", lambda canvas: canvas.suptitle("病院"))).lacks_glyphs
 
 
 def test_a_rebuild_removes_its_own_stale_files_and_no_others(stored, tmp_path):

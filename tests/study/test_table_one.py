@@ -128,7 +128,7 @@ def test_curves_and_numbers_at_risk_equal_lifelines(study):
     np.testing.assert_allclose(1 - curve[["high", "low"]], expected.confidence_interval_.asof(curve.index))
     assert curve.at_risk.tolist() == [(rows.days >= time).sum() for time in curve.index]
     figure = blocks(run)["kaplan_meier_arm"]
-    assert isinstance(figure, Figure) and draw(figure, 1).png
+    assert isinstance(figure, Figure) and draw(figure).png
 
 
 def test_a_private_simulation_has_its_figures_beside_the_exact_ones_and_pays_for_them(study):

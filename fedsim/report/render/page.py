@@ -7,7 +7,6 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +22,8 @@ from fedsim.report.render.blocks import Block, Figure, Section, TableBlock, Text
 from fedsim.report.render.latex import latex_table
 from fedsim.report.render.style import SETTINGS
 from fedsim.report.words import entry
+from fedsim.runtime.helpers import from_helpers
 from fedsim.runtime.progress import bar
-from fedsim.runtime.threads import spread
 from fedsim.store.checksums import checksums
 from fedsim.store.files import read_json, write_bytes, write_json, write_table
 from fedsim.store.folder import REPORT_FILES
@@ -49,7 +48,6 @@ def write_page(
     methods: str,
     warnings: Sequence[str],
     failed: Sequence[tuple[str, str]],
-    workers: int,
 ) -> Path:
     """Write the page and all its files into `out`, and return the page's path."""
     sections = [section for section in sections if section.findings or section.blocks]
@@ -59,10 +57,15 @@ def write_page(
     files = [file.format(name) for block, name in names.items() for file in _FILES[type(block)]]
     _replace_manifest(out, files)
     views, numbers = {}, Counter[type]()
+    figures = [block for block in names if isinstance(block, Figure)]
+    by_helpers = from_helpers(lambda index: draw(figures[index]), len(figures))
     with bar("Report", len(names)) as advance:
         for block, name in names.items():
             paths = [out / file.format(name) for file in _FILES[type(block)]]
-            view = _figure(block, workers, *paths) if isinstance(block, Figure) else _table(block, *paths)
+            if isinstance(block, Figure):
+                view = _figure(block, next(by_helpers) or draw(block), *paths)
+            else:
+                view = _table(block, *paths)
             numbers[type(block)] += 1
             views[block] = {**view, "name": name, "caption": block.caption, "number": numbers[type(block)]}
             advance(1)
@@ -142,9 +145,8 @@ def _replace_manifest(out: Path, files: list[str]) -> None:
     write_json(out / REPORT_FILES, {"files": files})
 
 
-def _figure(figure: Figure, workers: int, png: Path, pdf: Path) -> dict[str, Any]:
+def _figure(figure: Figure, drawn: "Drawn", png: Path, pdf: Path) -> dict[str, Any]:
     """Write a figure's files, and return what the template shows of it."""
-    drawn = draw(figure, workers)
     write_bytes(png, drawn.png)
     write_bytes(pdf, drawn.pdf)
     return {
@@ -189,7 +191,7 @@ class Drawn(NamedTuple):
     lacks_glyphs: bool
 
 
-def draw(figure: Figure, workers: int) -> Drawn:
+def draw(figure: Figure) -> Drawn:
     """Draw a figure as PNG and PDF, leaving the caller's matplotlib settings alone."""
     png, pdf = io.BytesIO(), io.BytesIO()
     with matplotlib.style.context(["default", SETTINGS]), warnings.catch_warnings(record=True) as caught:
@@ -200,11 +202,8 @@ def draw(figure: Figure, workers: int) -> Drawn:
         pixels.draw()
         image = Image.frombuffer("RGBA", pixels.get_width_height(), pixels.buffer_rgba()).convert("RGB")
         canvas.set_layout_engine(None)  # The layout is done: savefig would draw it all twice to repeat it.
-        savers = [
-            partial(image.save, png, "png", compress_level=3, dpi=(DPI, DPI)),
-            partial(canvas.savefig, pdf, format="pdf", metadata={"CreationDate": None}),
-        ]
-        spread(lambda save: save(), savers, min(workers, len(savers)))
+        image.save(png, "png", compress_level=3, dpi=(DPI, DPI))
+        canvas.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     others = [warning for warning in caught if not str(warning.message).startswith("Glyph")]
     for warning in others:
         warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)

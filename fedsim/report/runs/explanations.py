@@ -1,7 +1,7 @@
 """The explanation tables of one setting's runs."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,13 @@ class Explained:
         self.classes: list[str] = group.classes or [group.summary["target"]]
         self.image_shape: list[int] | None = group.summary["data"]["image_shape"] or None
         self.first_seed = seed_of(group.runs[0])
-        self._read = cache(group.table)
+        self._tables: dict[str, Any] = {}
 
     def table(self, name: str, **values: object) -> pd.DataFrame:
         """The runs' tables as one, with a `seed` column, cut to the rows with these values."""
-        return where(self._read(name), **values)
+        if name not in self._tables:
+            self._tables[name] = self.group.table(name)
+        return where(self._tables[name], **values)
 
     @cached_property
     def row_places(self) -> dict[Any, np.ndarray]:

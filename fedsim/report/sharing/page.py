@@ -18,7 +18,6 @@ from fedsim.report.sections.opening import copys_lead
 from fedsim.report.sharing.contents import Contents
 from fedsim.report.words import MODELS
 from fedsim.results import Run
-from fedsim.runtime.threads import usable_cores
 from fedsim.types import CENTRAL, FEDERATED
 from fedsim.wording import listed
 
@@ -54,7 +53,7 @@ def write_copy_page(folder: Path, contents: Contents) -> None:
     ]
     title, warnings = "Federated learning: a copy for sharing", copy.summary["warnings"]
     described = methods.as_text([group])
-    write_page(folder, title, copys_lead(group), answered, sections, described, warnings, (), usable_cores())
+    write_page(folder, title, copys_lead(group), answered, sections, described, warnings, ())
 
 
 def _learning_curves(group: Group) -> Section:
