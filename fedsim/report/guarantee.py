@@ -5,6 +5,7 @@ from typing import Any
 
 from fedsim.privacy.statement import SEEDED, epsilon_text
 from fedsim.report.runs.groups import Group, spent_by
+from fedsim.results import Run
 from fedsim.wording import listed
 
 _PROTECTED = {
@@ -36,11 +37,15 @@ def _protected(privacy: Mapping[str, Any]) -> str:
     return _PROTECTED["client" if privacy["unit"] == "client" else privacy.get("record", "row")]
 
 
+def noise_source(run: Run) -> str:
+    """Whether a run's noise came from a "secret" or the "seed"."""
+    # Before there was a choice, a simulation's noise was seeded, and that of real sites was not.
+    return str(run.privacy.get("noise_source", "secret" if "sites" in run.summary else "seed"))
+
+
 def is_seeded(group: Group) -> bool:
     """Whether a noisy setting's noise comes from its seed, and so protects nothing."""
-    # Before there was a choice, a simulation's noise was seeded, and that of real sites was not.
-    earlier = "secret" if group.at_sites else "seed"
-    return bool(group.runs[0].privacy.get("noise_source", earlier) == "seed")
+    return noise_source(group.runs[0]) == "seed"
 
 
 def guarantee(noisy: Sequence[Group]) -> str:

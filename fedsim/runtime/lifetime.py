@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+_ALLOCATIONS = 50_000
 _temporary: set[Path] = set()
 
 
@@ -48,9 +49,6 @@ def end_with(parent: int) -> None:
 def remove_if_orphaned(folder: Path) -> None:
     """Mark a folder for `end_with` to delete when the parent dies."""
     _temporary.add(folder)
-
-
-_ALLOCATIONS = 50_000
 
 
 @contextmanager

@@ -39,9 +39,8 @@ def history_after(design: Design, fold: Fold, model: ModelId, run: Identity) -> 
         return None
     stages = design.start_history.stages
     if design.experiment.rounds:
-        client = (
-            model.client if model.kind == LOCAL_ONLY.kind else None
-        )  # A personal model has seen them all.
+        # A personal model has seen every client's rows.
+        client = model.client if model.kind == LOCAL_ONLY.kind else None
         stage = Stage(
             f"{run.name}-{run.id}",
             fold.index if len(fold.positions(TEST)) else None,
@@ -87,9 +86,8 @@ def with_start_history(
     if not start:
         return design, []
     path, charged, warnings = Path(start).expanduser().resolve(), [], []
-    if (
-        path.suffix.lower() == ".json"
-    ):  # An equation is only scored: a study that trains fits its formula anew.
+    if path.suffix.lower() == ".json":
+        # An equation is only scored: a study that trains fits its formula anew.
         final = (path.parent / f"models/fold{fold}-MF.safetensors" for fold in ("all", 0))
         path = next((file for file in final if file.is_file() and not design.experiment.rounds), path)
     stages = _stages_of(path) if path.suffix.lower() != ".json" else ()

@@ -42,6 +42,7 @@ from fedsim.validation import whole
 
 _HOOK_INTERFACE = "(model, rows, request, generator)"
 
+_TRIAL_ROWS = 16
 _USELESS_COUNT = 0.5
 
 
@@ -373,9 +374,6 @@ def _check_stragglers(design: Design, model: Model) -> None:
             "stragglers finish only part of their work, and a turn here is a single step. Raise "
             "local_epochs, or lower optimizer.batch_size."
         )
-
-
-_TRIAL_ROWS = 16
 
 
 def check_module(encoded: EncodedFold) -> list[str]:

@@ -80,9 +80,8 @@ class OneHot:
         if "" not in self.levels:  # pandas reads the category "None" as missing
             keys = np.where(keys == "", "none", keys)
         slots = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(keys, dtype=object))
-        if not isinstance(
-            cells.dtype, pd.CategoricalDtype
-        ):  # New rows, in which 250.10 may have become 250.1.
+        if not isinstance(cells.dtype, pd.CategoricalDtype):
+            # New rows, in which 250.10 may have become 250.1.
             loose = {loose_key(level): slot for slot, level in enumerate(self.levels)}
             slots[slots < 0] = [loose.get(loose_key(key), -1) for key in keys[slots < 0]]
         slots = slots[codes]

@@ -14,11 +14,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedsim.errors import SettingsError
+from fedsim.runtime.children import ONE_THREAD
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "FLWR_TELEMETRY_ENABLED": "0"}
 # Otherwise Ray finds its own address by way of a public DNS server's, and listens on it.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
 
 
 def check_ray(address: str | None) -> None:
@@ -68,7 +68,7 @@ def ray_session(address: str | None, workers: int) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
 
-        for_workers = {**QUIET, **_ONE_THREAD, "FLWR_LOG_LEVEL": "ERROR"}
+        for_workers = {**QUIET, **ONE_THREAD, "FLWR_LOG_LEVEL": "ERROR"}
         for_ray, resources = {}, {}
         if address is None:
             for_ray = unprobing_home(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedsim-"))))

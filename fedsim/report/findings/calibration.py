@@ -183,7 +183,7 @@ def calibration(board: Scoreboard) -> Iterator[Conclusion]:
                 f"have no calibration slope, as they hardly vary or are never wrong: {checked.level_text}. "
                 "More test rows, or a model that learns more, would settle it."
             )
-        by_level = checked.on_level == Answer.OFF != checked.on_slope
+        by_level = checked.on_level == Answer.OFF and checked.on_slope != Answer.OFF
         level = checked.excess.shifted(checked.observed)
         yield Conclusion(
             Answer.OFF if off_at else checked.verdict,

@@ -179,10 +179,12 @@ def _text(setting: Explained, subject: str, effect: Effect, shares: pd.Series) -
         measured += ", with no clipping and no noise"
     if setting.group.faults and subject not in (*WITHOUT, "local"):
         measured += f", without the {listed(setting.group.faults)}"
-    spread = f" ({LEVEL:.0%} interval {_signed(effect.low)} to {_signed(effect.high)})"
+    spread = ""
+    if math.isfinite(effect.low):
+        spread = f" ({LEVEL:.0%} interval {_signed(effect.low)} to {_signed(effect.high)})"
     evidence = (
         f"{capitalised(measured)}: a distance of {number(effect.distance)} where chance gives "
-        f"{number(effect.floor)}, an excess of {_signed(effect.effect)}{spread * math.isfinite(effect.low)}."
+        f"{number(effect.floor)}, an excess of {_signed(effect.effect)}{spread}."
     )
     if effect.verdict == Answer.WITHIN:
         bound = f"adds less than {number(effect.margin)} to the distance between explanations, if anything"

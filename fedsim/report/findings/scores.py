@@ -206,7 +206,8 @@ def worse_risks(scored: Scored, other: Scored, model: ModelId) -> bool:
 
 def _clearly_worse(brier: Comparison, ours: Calibration, theirs: Calibration) -> bool:
     gap = brier.joint
-    return gap.low > 0 and (gap.mean > brier.margin or ours.verdict == Answer.OFF != theirs.verdict)
+    only_ours_is_off = ours.verdict == Answer.OFF and theirs.verdict != Answer.OFF
+    return gap.low > 0 and (gap.mean > brier.margin or only_ours_is_off)
 
 
 def _with_risks(

@@ -251,7 +251,9 @@ class Scored(ABC):
         """The least difference that matters."""
         if metric.higher_is_better is None:
             return 0.0
-        return MARGIN if metric.higher_is_better else LOSS_MARGIN / (1 + metric.in_units) * self.guess(metric)
+        if metric.higher_is_better:
+            return MARGIN
+        return (LOSS_MARGIN / 2 if metric.in_units else LOSS_MARGIN) * self.guess(metric)
 
     @cached_property
     def main_metric(self) -> Metric:

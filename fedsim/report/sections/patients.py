@@ -241,7 +241,7 @@ def _draw_curves(
     axes.set(xlabel=style.safe_text(summary["target"], 30), xlim=(0, summary["horizon"]))
     axes.set(ylabel="cumulative incidence" if competing else "without the event")
     axes.set_ylim(0 if competing else None, None if competing else 1)
-    axes.yaxis.set_major_formatter(lambda value, _: f"{100 * value:g}%")
+    style.percent_axis(axes.yaxis)
     style.numbers_at_risk(axes, times, at_risk)
     if len(curves) > 1:
         axes.legend(

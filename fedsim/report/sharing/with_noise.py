@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedsim.privacy.statement import epsilon_text
-from fedsim.report.guarantee import WEAK_ABOVE
+from fedsim.report.guarantee import WEAK_ABOVE, noise_source
 from fedsim.report.render.blocks import Section, Text
 from fedsim.report.sharing.coefficients import add_private_fit
 from fedsim.report.sharing.contents import Contents, common_summary, is_grouped_at_sites, only_columns, pick
@@ -103,15 +103,10 @@ def _named(run: Run) -> tuple[set[int], set[int]]:
     return set(range(len(run.summary["classes"]))), clients
 
 
-def _noise_source(run: Run) -> str:
-    """Whether the noise came from a secret or the seed. Earlier releases had a secret only at sites."""
-    return str(run.privacy.get("noise_source", "secret" if "sites" in run.summary else "seed"))
-
-
 def _obstacles(run: Run) -> Iterator[str]:
     """List the reasons why ε does not cover the model."""
     settings = run.summary["settings"]
-    if _noise_source(run) != "secret":
+    if noise_source(run) != "secret":
         yield (
             "the noise came from the seed, so anyone can remove it (privacy.noise_source=secret "
             "prevents that)"
@@ -125,7 +120,7 @@ def _obstacles(run: Run) -> Iterator[str]:
 def _privacy(run: Run) -> dict[str, Any]:
     """The guarantee's figures. `group` would tell the largest group's size, and the ledger the draws."""
     return pick(run.privacy, _PRIVACY) | {
-        "noise_source": _noise_source(run),
+        "noise_source": noise_source(run),
         "record": run.privacy.get("record", "row"),
         "group": None,
         "ledger": [],
