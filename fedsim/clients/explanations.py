@@ -11,7 +11,7 @@ from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Query, Scope, SumQuer
 from fedsim.errors import SettingsError
 from fedsim.explain.attributions import UserMethod, sample
 from fedsim.explain.backgrounds import SHARED
-from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
+from fedsim.explain.private_importance import IMPORTANCE_SAMPLES, L1_BOUND, L2_BOUND, importance_shares
 from fedsim.explain.settings import Explain, built_in_method
 from fedsim.models.family import Model
 from fedsim.settings.parts import callable_part
@@ -20,7 +20,6 @@ from fedsim.settings.protocols import Hook
 from fedsim.types import ArrayDict, ClientRows, Request
 
 EXPLAINER_INTERFACE = "(model, rows, background, target, generator)"
-_IMPORTANCE_SAMPLES = 16
 
 
 def method_of(settings: Explain) -> str | UserMethod:
@@ -84,7 +83,7 @@ class ImportanceShares(SumQuery):
     zeroed = HISTOGRAM_ZEROED
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
-        explainer = self.model.explainer(self.weights, "expected_gradients", _IMPORTANCE_SAMPLES)
+        explainer = self.model.explainer(self.weights, "expected_gradients", IMPORTANCE_SAMPLES)
         return importance_shares(explainer, local.train, self.share, self.to_columns, draws)
 
     def sensitivity(self) -> Bounds:

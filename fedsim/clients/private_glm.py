@@ -145,12 +145,8 @@ class PrivateBaseline(PrivateTotals):
 @listed_query
 @dataclass(frozen=True)
 class PrivateSiteMeans(BoundedSum):
-    name, training_share, of_sites, words = (
-        estimator.SITE_MEANS,
-        0.06,
-        True,
-        "the site's sum of its rows' terms",
-    )
+    name, training_share, of_sites = estimator.SITE_MEANS, 0.06, True
+    words = "the site's sum of its rows' terms"
 
     def summed(self, task: Task, rows: Weighed) -> np.ndarray:
         return rows.by_site(rows.z)

@@ -45,10 +45,8 @@ class NumberHistograms(SumQuery):
 
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         assert local.table is not None
-        numbers, counts = (
-            {column.name: column for column in local.table.columns if column.kind != "category"},
-            [],
-        )
+        numbers = {column.name: column for column in local.table.columns if column.kind != "category"}
+        counts = []
         for place, name in enumerate(self.columns):
             x = numbers[name].numbers(local.frame[name])
             counts.append(

@@ -12,6 +12,8 @@ from fedsim.types import Rows
 # apart, and neither is longer.
 L1_BOUND = 2.0
 L2_BOUND = math.sqrt(2)
+IMPORTANCE_SAMPLES = 16
+"""The draws of expected gradients for each row."""
 
 
 def rows_used(size: int, share: float) -> int:

@@ -64,10 +64,8 @@ def guarantee(noisy: Sequence[Group]) -> str:
     # In a run that has no `record`, the noise was sized for a row even where rows were grouped.
     by_row = [run.privacy for group in noisy for run in group.runs if "record" not in run.privacy]
     if largest := [record["group"] for record in by_row if record.get("group")]:
-        rows, worst = (
-            max(group["rows"] for group in largest),
-            max(float(group["epsilon"]) for group in largest),
-        )
+        rows = max(group["rows"] for group in largest)
+        worst = max(float(group["epsilon"]) for group in largest)
         sentences.append(
             f"For all the rows of one person (a group has up to {rows:,}), ε is at most "
             f"{epsilon_text(worst)}."

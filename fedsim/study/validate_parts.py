@@ -151,12 +151,8 @@ def _check_start(encoded: EncodedFold) -> None:
 
 def check_federation(encoded: EncodedFold) -> list[str]:
     """Check the model, the clients' options and the strategy against each other and the privacy plan."""
-    design, experiment, plan, model = (
-        encoded.design,
-        encoded.design.experiment,
-        encoded.design.plan,
-        encoded.model,
-    )
+    design, model = encoded.design, encoded.model
+    experiment, plan = design.experiment, design.plan
     start = encoded.start(model, experiment.seed, warm=False)
     shared = model.layout(start).shared_of(start)
     check_clients(design, model, shared)

@@ -129,8 +129,7 @@ def _with_public_levels(dataset: Dataset, table: TablePreparation) -> Dataset:
         if dataset.at_sites or len(levels) < 2:  # A study file lists those that its sites declared.
             raise DataError(
                 f"Under privacy a GLM needs the categories of '{column.name}' from knowledge. List them, as "
-                "in "
-                f'"dataset.bounds={{{column.name}:[A,B,C]}}", or leave the column out.'
+                f'in "dataset.bounds={{{column.name}:[A,B,C]}}", or leave the column out.'
             )
         public[column.name] = declared_part(column, levels)
     if names:

@@ -189,10 +189,8 @@ def _centred_table(encoded: EncodedFold, clients: Clients, rows: int, stepped: b
         parts.append(part)
     uncentred = replace(encoded, encoder=TableEncoder(tuple(parts)))
     centring = centre_table(len(parts), partial(clients.sum, encoding=uncentred), rows)
-    classes, logits = (
-        encoded.task.model_arguments.get("n_classes", 0),
-        np.log(centring.shares).astype(np.float32),
-    )
+    classes = encoded.task.model_arguments.get("n_classes", 0)
+    logits = np.log(centring.shares).astype(np.float32)
     fitted = {"0.bias": np.diff(logits) if classes == 2 else logits} if classes else {}
     encoder = TableEncoder(tuple(parts), tuple(centring.centre.tolist()), centring.gain)
     return replace(encoded, encoder=encoder, fitted=fitted, loss_weight=centring.loss_weight)

@@ -87,10 +87,8 @@ def _repartitioned(explainer: FoldExplainer, weights: ArrayDict, partition: int)
     owners = random_partition(explainer.clients, groups, explainer.generator("random partition", partition))
     backgrounds = []
     for owner in range(explainer.fold.cohorts.clients):
-        owned, draws = (
-            np.flatnonzero(owners == owner),
-            explainer.generator("random client's background", partition, owner),
-        )
+        owned = np.flatnonzero(owners == owner)
+        draws = explainer.generator("random client's background", partition, owner)
         backgrounds.append(owned[sample(len(owned), explainer.settings.background, draws)])
     key = explainer.key(f"partition{partition}", "floors")
     return explainer.by_owner(key, FEDERATED, weights, explainer.sampled, owners, backgrounds).values

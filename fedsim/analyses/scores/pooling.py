@@ -237,10 +237,8 @@ def read_subgroups(
         sizes = lines.groupby("client")[["tested", "informative"]].first().to_dict("index")
         facts = {int(str(site)): {"name": "", "withheld": "", **size} for site, size in sizes.items()}  # type: ignore[dict-item]
         sites = read_sites(facts, task, binary, lines, own_bins)
-        counts, scores = (
-            np.sum([site.class_counts for site in sites], axis=0),
-            overall_scores(sites, binary, own_bins),
-        )
+        counts = np.sum([site.class_counts for site in sites], axis=0)
+        scores = overall_scores(sites, binary, own_bins)
         by_column.setdefault(str(column), []).append(
             RealSite(str(value), counts, {FEDERATED: scores}, {}, task)
         )

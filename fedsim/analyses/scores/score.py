@@ -95,9 +95,8 @@ class Score(ABC):
         value, tail = self.value, 0.025 / tests
         if (uncertainty := self._known_uncertainty()) is None:
             return Estimate(value)
-        half_width = stdtrit(uncertainty.degrees_of_freedom, 1 - tail) * math.sqrt(
-            inflation * uncertainty.variance
-        )
+        error = math.sqrt(inflation * uncertainty.variance)
+        half_width = stdtrit(uncertainty.degrees_of_freedom, 1 - tail) * error
         if self.metric.coarse:  # The "rule of three": what no row showed may hold for this share of rows.
             half_width = max(half_width, -math.log(2 * tail) / self.units)
         # A skewed score reaches further on one side, as its percentiles show.

@@ -119,9 +119,8 @@ class TableOne(Analysis):
         columns += [(own.total[0], own.noise_sd) for own in by_site]
         if not self.design.plan.adds_noise:
             sums = as_exact_sums(described, np.array([weights for weights, _ in columns]))
-            return exact_figures(described, sums[: 1 + split], sums[1 + split :], bool(outcome_names(task)))[
-                0
-            ]
+            has_outcome = bool(outcome_names(task))
+            return exact_figures(described, sums[: 1 + split], sums[1 + split :], has_outcome)[0]
         draws = generator(0, "intervals of table one")
         frames = [
             noised_figures(described, *column, draws).assign(column=at) for at, column in enumerate(columns)

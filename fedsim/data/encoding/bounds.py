@@ -54,14 +54,14 @@ def bounds_questions(parts: Mapping[str, Part], rows: pd.DataFrame) -> Iterator[
             reach = part.limit * part.scale * (1 + 1e-9)
             ends = part.centre - reach, part.centre + reach
             yield from range_questions(name, part.column.numbers(known), ends)
-        elif isinstance(part, OneHot) and (outside := ~known.isin(part.levels)).sum() > _STRAY_SHARE * len(
-            known
-        ):
-            seen = (
-                f"In '{name}', {outside.mean():.0%} of the values are not listed in dataset.bounds, such "
-                f"as '{as_text(known[outside].iloc[0])}'. Under privacy they set no input."
-            )
-            yield Question(name, seen, "Fix the list, or the spelling with dataset.recode", private=True)
+        elif isinstance(part, OneHot):
+            outside = ~known.isin(part.levels)
+            if outside.sum() > _STRAY_SHARE * len(known):
+                seen = (
+                    f"In '{name}', {outside.mean():.0%} of the values are not listed in dataset.bounds, such "
+                    f"as '{as_text(known[outside].iloc[0])}'. Under privacy they set no input."
+                )
+                yield Question(name, seen, "Fix the list, or the spelling with dataset.recode", private=True)
 
 
 def range_questions(name: str, numbers: np.ndarray, ends: tuple[float, float]) -> Iterator[Question]:

@@ -300,9 +300,8 @@ class GlmEncoder(TableEncoder):
         by_column = super().to_columns(values[:, : self._spans[-1][-1] + 1])
         for factor, span in self.computed.items():
             features = self.features(factor)
-            by_column[:, features] += values[:, span].sum(axis=1, keepdims=True).astype(
-                by_column.dtype
-            ) / len(features)
+            total = values[:, span].sum(axis=1, keepdims=True).astype(by_column.dtype)
+            by_column[:, features] += total / len(features)
         return by_column
 
     def to_json(self) -> dict[str, Any]:

@@ -99,10 +99,8 @@ def _size(parameters: Parameters, extras: dict[str, Any]) -> int:
 def _mean_train_loss(results: list) -> float | None:
     """Average the clients' training losses by size. Under privacy no client reports one."""
     reporting = [reply for _, reply in results if "train_loss" in reply.metrics]
-    losses, sizes = (
-        [reply.metrics["train_loss"] for reply in reporting],
-        [reply.num_examples for reply in reporting],
-    )
+    losses = [reply.metrics["train_loss"] for reply in reporting]
+    sizes = [reply.num_examples for reply in reporting]
     return float(np.average(losses, weights=sizes)) if sum(sizes) else None
 
 

@@ -13,7 +13,7 @@ from fedsim.clients.local_data import LocalData
 from fedsim.clients.private_glm import require_own_weights
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
 from fedsim.data.encoding.glm_encoder import GlmEncoder
-from fedsim.explain.private_importance import L1_BOUND, L2_BOUND, importance_shares
+from fedsim.explain.private_importance import IMPORTANCE_SAMPLES, L1_BOUND, L2_BOUND, importance_shares
 from fedsim.models.glm.model import GlmModel
 from fedsim.privacy.plan import Over
 from fedsim.privacy.steps import BudgetSpent
@@ -21,7 +21,6 @@ from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
 
 LOCATING_HISTOGRAMS = 2
-_IMPORTANCE_SAMPLES = 16
 
 
 def scores_privately(scope: Scope) -> bool:
@@ -191,7 +190,7 @@ class ImportanceSums(_TestSum):
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         assert local.model and local.encoder and local.task
         self._try_weights(local)
-        explainer = local.model.explainer(self.weights, "expected_gradients", _IMPORTANCE_SAMPLES)
+        explainer = local.model.explainer(self.weights, "expected_gradients", IMPORTANCE_SAMPLES)
         # A blank row gives the sum its shape, and fails where any row would, if the site has none too.
         blank = Rows(
             np.zeros((1, *local.train.x.shape[1:]), np.float32), local.task.made_up_targets(1), np.zeros(1)
