@@ -32,6 +32,7 @@ FOR_READERS = ("equation", "covariance", "knots")
 """The entries that no prediction needs."""
 _ANY_OTHER_SITE = "(any other site)"
 _MOST_IN_COVARIANCE = 1000
+_LINKS = {"classification": ["logit"], "regression": ["identity"], "survival": ["log", "cloglog"]}
 
 
 @dataclass(frozen=True)
@@ -216,9 +217,7 @@ class Equation:
 
     def _fitted(self, task: Task) -> Task:
         """Give the outcome's task the equation's scale or its baseline hazard."""
-        links = {"classification": ["logit"], "regression": ["identity"], "survival": ["log", "cloglog"]}[
-            task.name
-        ]
+        links = _LINKS[task.name]
         if self.link not in links:
             raise DataError(f"The equation has the link {self.link}, and this outcome needs {links[0]}.")
         if isinstance(task, Regression):

@@ -166,10 +166,8 @@ class AutogradTrainer:
             sums, part_loss = per_example.clipped_sum(
                 method, model, self._task, mechanism, tensors, most_rows
             )
-            total, loss = (
-                {name: total[name] + gradient for name, gradient in sums.items()} if total else sums,
-                loss + part_loss,
-            )
+            total = {name: total[name] + gradient for name, gradient in sums.items()} if total else sums
+            loss = loss + part_loss
         return _arrays(total), loss
 
     def _backward(

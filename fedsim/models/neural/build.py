@@ -169,10 +169,8 @@ def load_weights(model: nn.Module, weights: ArrayDict) -> None:
 
     Tensors that are marked as frozen keep their values, and need not be among the arrays.
     """
-    wanted, marked = (
-        {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()},
-        _marked(model),
-    )
+    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    marked = _marked(model)
     faults = [f"'{name}' is missing" for name in wanted if name not in weights and name not in marked]
     for name, array in weights.items():
         if name not in wanted:
