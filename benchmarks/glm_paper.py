@@ -70,6 +70,34 @@ def site_term() -> None:
     coverage("a site's term", [drawn(seed) for seed in range(DRAWS)], "teaching", site_effect="none")
 
 
+def small_sites() -> None:
+    """100 sites of 6 to 12 rows differ in risk and in severity, whose true log ratio is 1."""
+    for target, keys in (("died", {}), ("days", {"event": "event"}), ("years", {"event": "event"})):
+        lines, p_values = [], []
+        for seed in range(DRAWS):
+            draws = np.random.default_rng(seed)
+            site = np.repeat(np.arange(100), draws.integers(6, 13, 100))
+            level = draws.normal(size=100)[site]
+            score = level + (severity := draws.normal(level / 2))
+            days, end = draws.exponential(100 * np.exp(-score)), draws.exponential(200, len(site))
+            frame = pd.DataFrame({"site": site, "severity": severity, "event": days < end})
+            frame = frame.assign(days=np.minimum(days, end), died=draws.random(len(site)) < expit(score))
+            if target == "years":  # Five visits, and no other censoring.
+                frame = frame.assign(years=np.ceil(days / 30).clip(1, 5), event=days <= 150)
+            table = fedsim.Table(frame, target, client_column="site", confirm=list(frame), **keys)
+            with tempfile.TemporaryDirectory() as output:
+                model = fedsim.Plugin("glm", formula="severity")
+                run = fedsim.run(fedsim.Experiment(dataset=table, model=model, output=output, **FIT_ALONE))
+                lines.append(run.table("coefficients").set_index(["model", "term"]).loc["MF", "severity"])
+                p_values += [run.table("proportional_hazards").p_value.iloc[-1]] if keys else []
+        fits = pd.DataFrame(lines)
+        held = ((fits.low <= 1) & (fits.high >= 1)).mean()
+        alarms = f", hazards called not proportional {np.mean(np.less(p_values, 0.05)):.3f}" if keys else ""
+        print(
+            f"small sites, {target}: coverage {held:.3f}, mean {fits.estimate.mean():.3f}{alarms}", flush=True
+        )
+
+
 def wide() -> None:
     """The coefficients' time over that of the folds' fits, for 500 columns at four sites."""
     draws = np.random.default_rng(0)
@@ -107,7 +135,7 @@ def analyses() -> None:
             print(f"{name}: {time.perf_counter() - started:.0f} s", flush=True)
 
 
-PARTS = {part.__name__: part for part in (gaps, site_term, wide, analyses)}
+PARTS = {part.__name__: part for part in (gaps, site_term, small_sites, wide, analyses)}
 
 if __name__ == "__main__":
     for chosen in [word for word in sys.argv[1:] if not word.isdecimal()] or PARTS:

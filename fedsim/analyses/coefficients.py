@@ -112,7 +112,8 @@ def _own_fit(
     if isinstance(model.encoder, GlmEncoder) and model.encoder.sites and np.ptp(inputs.x[:, -1]) == 0:
         fitted_model = replace(model, encoder=replace(model.encoder, sites={}, site_intercepts=False))
         start = {name: array for name, array in start.items() if name not in (SITES, SITE_SHARES)}
-    if not sums.parts_of(rows.x, start).counted.any():
+    _, sites, counted = sums.parts_of(rows.x, start)
+    if not counted.any():
         return pd.DataFrame()
 
     def totals(kind: sums.Sum, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -124,7 +125,8 @@ def _own_fit(
         of_rows = Specification.of(totals, model, dataset.features)
         left_out = dict(of_rows.collinear)
         start = of_rows.start if SITES in start else start
-    specification = Specification(fitted_model, dataset.features, left_out)
+    site_rows = np.unique(sites[counted > 0], return_counts=True)[1].tolist()
+    specification = Specification(fitted_model, dataset.features, left_out, site_rows=site_rows)
     l2 = federated.l2 if federated else 0.0
     fit: Fit = specification.fitter(l2, clustered=dataset.groups is not None).fit([totals], start)
     if SITES in start:
@@ -148,6 +150,7 @@ def _facts(encoded: EncodedFold, specification: Specification, fitted: FittedGlm
         "missing": table.missing if table else None,
         "imputations": fit.imputations if fit.imputations > 1 else 0,
         "site_intercepts": len(specification.site_names),
+        "small_sites": fitted.remedy or None,
         "shrunken_sites": [
             name for name, mark in zip(specification.site_names, shrunken, strict=True) if mark
         ],
@@ -257,7 +260,8 @@ def _fit_warnings(
                 "events its estimates and its risks tend to be too extreme. Choose fewer terms with "
                 "model.formula, or for prediction take a penalty, such as model.l2=1."
             )
-    if encoded.task.name != "regression" and 0 < rows < _FEWEST_AT_A_SITE * len(specification.site_names):
+    small_sites = 0 < rows < _FEWEST_AT_A_SITE * len(specification.site_names)
+    if small_sites and encoded.private and encoded.task.name != "regression":
         yield (
             f"The sites have {rows / len(specification.site_names):.0f} rows on average. An intercept for "
             f"each then tends to make the log ratios about {len(specification.site_names) / rows:.0%} too "

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import Scope, Summing, SumQuery, Takes, When, listed_query
-from fedsim.models.glm import imputation, sums, support
+from fedsim.models.glm import imputation, small_sites, sums, support
 from fedsim.models.glm.family import Glm
 from fedsim.models.glm.imputation import FIRST_CYCLES, LATER_CYCLES, MOST_IMPUTATIONS, Imputation
 from fedsim.models.glm.inference import MOST_STEPS, Totals
@@ -15,6 +15,8 @@ from fedsim.models.glm.model import GlmModel
 from fedsim.runtime.seeds import generator
 from fedsim.settings.families import family_of
 from fedsim.types import ArrayDict, Rows
+
+_KINDS = sums.KINDS | small_sites.KINDS
 
 
 def glm_of(local: LocalData) -> GlmModel:
@@ -67,7 +69,7 @@ class GlmSums(SumQuery):
     def run(self, local: LocalData, draws: np.random.Generator) -> np.ndarray:
         model = glm_of(local)
         rows = design_rows(model, completed_rows(local, self.imputation))
-        return sums.packed(sums.KINDS[self.kind](model.task, self.weights, rows))
+        return sums.packed(_KINDS[self.kind](model.task, self.weights, rows))
 
     @classmethod
     def allowance(cls, scope: Scope) -> int:
@@ -128,5 +130,6 @@ def federated_totals(summing: Summing, drawn: Imputation | None = None) -> Total
 
 
 def _totals(summing: Summing, drawn: Imputation | None, kind: sums.Sum, weights: ArrayDict) -> ArrayDict:
-    name = next(name for name, listed in sums.KINDS.items() if listed is kind)
-    return sums.unpacked(summing(GlmSums(name, weights, drawn)).total, sums.sums_like(kind, weights))
+    name = next(name for name, listed in _KINDS.items() if listed is kind)
+    like = sums.sums_like(small_sites.SHAPED_LIKE.get(kind, kind), weights)
+    return sums.unpacked(summing(GlmSums(name, weights, drawn)).total, like)

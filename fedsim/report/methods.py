@@ -118,6 +118,13 @@ def _glm(effects: Effects) -> Iterator[str]:
         yield f"The {kind} {name} had knots at {listed([f'{knot:g}' for knot in knots], _MOST_NAMED)}."
     if facts["site_intercepts"]:
         yield "Each site had an intercept of its own."
+        if remedy := facts.get("small_sites"):
+            method = "maximised the likelihood conditional on each site's count of each outcome"
+            if remedy == "corrected":
+                method = "were corrected for the first-order bias of maximum likelihood"
+            elif group.task == "survival":
+                method = "were those of a Cox model stratified by site, with Efron's handling of ties"
+            yield f"Since the sites were many for their size, the other coefficients {method}."
     elif group.clients_are_sites:
         yield "The model was not adjusted for the site."
     if shrunken := len(facts["shrunken_sites"]):

@@ -49,6 +49,8 @@ class FittedGlm:
     rows: list[float] = field(default_factory=list)
     imputation: Imputation | None = None
     """The last of them, for the checks that take one."""
+    remedy: str = ""
+    """That of `small_sites`, where they needed one."""
 
 
 def glm_model(encoded: EncodedFold) -> GlmModel:
@@ -147,9 +149,9 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
     if glm.l2 is None and specification.wholly_separated(fit):
         fit = fitted(l2 := DEFAULT_L2)
     fit = inference.absent_sites_at_mean(inference.shrunken(fit, imputed[-1]))
-    return FittedGlm(
-        fit, dict(specification.collinear), l2, list(specification.of_sites), counts, imputation=drawn[-1]
-    )
+    collinear, of_sites = dict(specification.collinear), list(specification.of_sites)
+    remedy = specification.fitter(l2, clustered=False).remedy
+    return FittedGlm(fit, collinear, l2, of_sites, counts, imputation=drawn[-1], remedy=remedy)
 
 
 def noised_sums(encoded: EncodedFold, clients: Clients) -> NoisedSums:

@@ -9,6 +9,7 @@ import pytest
 import statsmodels.formula.api as smf
 from lifelines.utils import concordance_index
 from sklearn import metrics
+from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import fedsim
 from fedsim.analyses.scores.bootstrap import model_scores
@@ -61,6 +62,15 @@ def test_the_glm_equals_statsmodels_on_the_pooled_rows(consortium, keys, hospita
     assert set(table.index) == set(names) and set(table["model"]) == {"MF"}
     np.testing.assert_allclose(table.loc[names, "estimate"], fit.params, rtol=1e-6)
     np.testing.assert_allclose(table.loc[names, "standard_error"], fit.bse, rtol=1e-6)
+
+
+def test_many_small_sites_give_the_conditional_fit(consortium, keys, hospitals):
+    rows = pd.concat(hospitals().values(), ignore_index=True)[:88].drop(columns=["pressure", "pain"])
+    frames = {f"site{number}": rows[number::4] for number in range(4)}
+    run = consortium(frames).run(*keys("ill"), "folds=0", "model.formula=age", "privacy.trust=secagg")
+    expected = ConditionalLogit(rows["ill"], rows[["age"]], groups=rows.index % 4).fit(method="newton")
+    line = run.table("coefficients").set_index("term").loc["age"]
+    np.testing.assert_allclose([line.estimate, line.standard_error], [*expected.params, *expected.bse], 1e-4)
 
 
 def test_the_heart_hospitals_as_four_files_give_the_pooled_fit(consortium, real_data, study):

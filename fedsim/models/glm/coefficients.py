@@ -9,7 +9,7 @@ import pandas as pd
 import scipy  # Its parts load on first use: scipy.stats takes most of a second.
 
 from fedsim.data.encoding.glm_encoder import OTHER, SITE
-from fedsim.models.glm import inference, sums
+from fedsim.models.glm import inference, small_sites, sums
 from fedsim.models.glm.inference import Estimates, Fit, Totals
 from fedsim.models.glm.model import GlmModel
 from fedsim.models.glm.sums import INTERCEPTS, SITE_SHARES, SITES, SLOPES
@@ -77,9 +77,9 @@ class Specification:
         model, reasons = self.model, [self.collinear.get(term.name) for term in self.terms]
         free = [at for at, why in enumerate(reasons) if not why or (l2 and why not in (CONSTANT, OF_SITES))]
         sites = int(np.count_nonzero(self.site_rows))
-        return inference.Fitter(
-            free, self.has_classes, l2, model.task.name == "regression", clustered, self.of_sites, sites
-        )
+        gaussian = model.task.name == "regression"
+        remedy = small_sites.remedy(model.task, self.site_rows) if SITES in model.zeros and not l2 else ""
+        return inference.Fitter(free, self.has_classes, l2, gaussian, clustered, self.of_sites, sites, remedy)
 
     @cached_property
     def outputs(self) -> dict[str, np.ndarray]:

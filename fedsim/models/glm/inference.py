@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from fedsim.models.glm import newton, sums
+from fedsim.models.glm import newton, small_sites, sums
 from fedsim.models.glm.sums import INTERCEPTS, SITE_SHARES, SITES, SLOPES
 from fedsim.store.records import storable
 from fedsim.types import ArrayDict
@@ -134,6 +134,7 @@ class Fitter:
     With `against_first`, the first row of slopes keeps its zeros. A `gaussian` model takes its variance from
     the residuals. With `clustered`, errors are the sandwich's, with the small-sample factor that Stata and
     statsmodels use. The terms `of_sites` get their errors from leaving out each of the `sites` in turn.
+    `remedy` is that of `small_sites`, where they need one.
     """
 
     terms: Sequence[int]
@@ -143,13 +144,14 @@ class Fitter:
     clustered: bool = False
     of_sites: Sequence[int] = ()
     sites: int = 0
+    remedy: str = ""
 
     def fit(self, imputations: Sequence[Totals], start: ArrayDict, map_fits: Callable[..., Any] = map) -> Fit:
         """Fit each imputation of the rows, and pool the fits by Rubin's rules. Rows without gaps have one.
 
         The later ones start from the first one's fit, so `map_fits` may run them side by side.
         """
-        free, at_start = self._free(start), imputations[0](sums.derivatives, start)
+        free, at_start = self._free(start), self._derivatives(imputations[0], start)
         basis, flat = newton.whitening(sums.whole_hessian(at_start)[np.ix_(free, free)])
         state = {} if self.l2 else {"basis": basis}
 
@@ -159,7 +161,7 @@ class Fitter:
             return replace(fit, converged=converged)
 
         def fit_later(totals: Totals) -> Fit:
-            return fit_one(totals, first.weights, totals(sums.derivatives, first.weights), exactly=False)
+            return fit_one(totals, first.weights, self._derivatives(totals, first.weights), exactly=False)
 
         first = fit_one(imputations[0], start, at_start, exactly=True)
         fits = [first, *map_fits(fit_later, imputations[1:])]
@@ -180,6 +182,19 @@ class Fitter:
             fit = replace(fit, covariance=within + (1 + 1 / count) * between, within=within)
         return fit
 
+    def _derivatives(self, totals: Totals, weights: ArrayDict, is_last: bool = False) -> ArrayDict:
+        if self.remedy == small_sites.CORRECTED and is_last:
+            return totals(small_sites.corrected_derivatives, weights)
+        if self.remedy == small_sites.CONDITIONAL:
+            return small_sites.joined(totals(small_sites.derivatives, weights), weights)
+        return totals(sums.derivatives, weights)
+
+    def _cluster_scores(self, totals: Totals, weights: ArrayDict, derivatives: ArrayDict) -> ArrayDict:
+        if self.remedy != small_sites.CONDITIONAL:
+            return totals(sums.cluster_scores, weights)
+        scores = totals(small_sites.cluster_scores, weights)
+        return scores | {"products": small_sites.joined_products(scores["products"], derivatives, weights)}
+
     def _free(self, like: ArrayDict) -> np.ndarray:
         """Give the places of the weights that move. A penalty treats all classes alike."""
         free = {name: np.zeros(array.shape, bool) for name, array in like.items()}
@@ -197,7 +212,7 @@ class Fitter:
         step = step if exactly else replace(step, tolerance=_CLOSE_ENOUGH)
         for _ in range(MOST_STEPS):
             weights, state = step(weights, derivatives, state)
-            derivatives = totals(sums.derivatives, weights)
+            derivatives = self._derivatives(totals, weights, is_last="converged" in state)
             if "converged" in state:
                 break
         return weights, derivatives, "converged" in state
@@ -217,12 +232,14 @@ class Fitter:
             rows = round(derivatives["rows"].item())
             freedom = residual = rows - basis.shape[1]
             if residual >= 1 and self.clustered:
-                scores = totals(sums.cluster_scores, weights)
+                scores = self._cluster_scores(totals, weights, derivatives)
                 freedom = round(scores["clusters"].item()) - 1
                 covariance = covariance @ scores["products"] @ covariance
                 covariance *= (freedom + 1) / max(freedom, 1) * (rows - 1) / residual
             elif residual >= 1:
                 covariance *= 2 * derivatives["loss"] / residual
+        if self.remedy == small_sites.CORRECTED:
+            weights = sums.shaped(sums.flat(weights) - root @ (derivatives["gradient"] @ root), weights)
         separated = basis @ axes[:, ~finite]
         fit = Fit(
             weights, covariance if freedom >= 1 else None, none, separated, np.full(size, freedom, float)

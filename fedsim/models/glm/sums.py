@@ -185,8 +185,13 @@ def moments(task: Task, weights: ArrayDict, rows: Rows) -> ArrayDict:
     return cross_products(x, counted, sites, len(weights.get(SITE_SHARES, ())))
 
 
-def cluster_scores(task: Task, weights: ArrayDict, rows: Rows) -> ArrayDict:
-    """Sum the outer products of the clusters' gradients. Rows that share an id are one cluster."""
+def cluster_scores(
+    task: Task, weights: ArrayDict, rows: Rows, in_slopes: np.ndarray | None = None
+) -> ArrayDict:
+    """Sum the outer products of the clusters' gradients. Rows that share an id are one cluster.
+
+    `in_slopes` are the rows' gradients in the slopes, where they are those of another loss.
+    """
     x, sites, counted = parts = parts_of(rows.x, weights)
     gradients = task.losses_and_gradients(_outputs(weights, parts), rows.y)[1] * counted[:, None]
     names, clusters = np.unique(rows.ids, return_inverse=True)
@@ -197,6 +202,8 @@ def cluster_scores(task: Task, weights: ArrayDict, rows: Rows) -> ArrayDict:
 
     by_slopes = gradients.reshape(len(rows), len(weights[SLOPES]), -1).sum(axis=2)
     scores = [summing(np.ones(len(rows))) @ gradients, *(summing(by_row) @ x for by_row in by_slopes.T)]
+    if in_slopes is not None:
+        scores[1:] = [summing(np.ones(len(rows))) @ in_slopes]
     if SITES in weights:
         rows_of, slopes_of = np.indices(by_slopes.shape).reshape(2, -1)
         places = (clusters[rows_of], sites[rows_of].clip(0) * by_slopes.shape[1] + slopes_of)

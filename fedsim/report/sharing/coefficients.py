@@ -19,7 +19,7 @@ _OF_VARIABLES = {
     "joint_tests": "variable test df statistic p_value class cause",
     "effects": "variable given x reference_x estimate low high class cause",
 }
-_FACTS = "fit errors l2 missing imputations site_intercepts"
+_FACTS = "fit errors l2 missing imputations site_intercepts small_sites"
 _ROWS_A_TERM = 3
 """A client's own fit with fewer rows for each term nearly repeats its rows' outcomes."""
 
