@@ -212,8 +212,19 @@ def test_a_site_stops_and_says_so_when_its_reply_is_too_large(link):
             link.end.exchange({1: b"hello"}, waiting)
 
 
+def test_the_hub_sends_no_request_that_is_too_large(link):
+    with link.site("south") as (_, serving):
+        # Random bytes grow a little when they are compressed.
+        for request in (bytes(2_000_001), random.Random(0).randbytes(2_000_000)):
+            with pytest.raises(LinkError, match="A request of 3 MB is more than the 2 MB that a site takes"):
+                link.exchange({0: b"hello", 1: request})
+        assert link.exchange({1: bytes(2_000_000)}) == {1: bytes(2_000_000)}
+    serving.result()
+
+
 @pytest.mark.parametrize("make", [bytes, random.Random(0).randbytes], ids=["decompressed", "as sent"])
-def test_a_site_stops_unasked_at_a_request_that_is_too_large(open_link, make):
+def test_a_site_stops_unasked_at_a_request_that_is_too_large(open_link, make, monkeypatch):
+    monkeypatch.setattr("fedsim.sites.link.hub_end.HubEnd._require_within_limit", lambda *_: None)
     asked = []
     with open_link(body_bytes=2_000_000) as link, link.site("south", asked.append) as (_, serving):
 

@@ -1,6 +1,7 @@
 """The hub's end: it opens the port, gives each site a request, and waits for the replies."""
 
 import asyncio
+import math
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -36,6 +37,7 @@ class HubEnd:
         """
         self._require_sites()
         compressed = {content: zstd.compress(content) for content in set(requests.values())}
+        self._require_within_limit(max(map(len, [*compressed, *compressed.values()]), default=0))
         opened = {site: OpenRequest(compressed[content]) for site, content in requests.items()}
         self._loop.call_soon_threadsafe(self._mailboxes.post, opened)
         while True:
@@ -45,6 +47,14 @@ class HubEnd:
             if not silent:
                 return {site: request.reply.result() for site, request in opened.items()}
             waiting(silent, time.monotonic() - min(opened[site].progressed_at for site in silent))
+
+    def _require_within_limit(self, size: int) -> None:
+        """Refuse to send a request at which a site would stop serving."""
+        if size > (limit := self._gate.body_bytes):
+            raise LinkError(
+                f"A request of {math.ceil(size / 1e6)} MB is more than the {limit / 1e6:.0f} MB that a site "
+                "takes, so it was not sent. Write a study with a smaller model or fewer columns."
+            )
 
     def _require_sites(self) -> None:
         """Raise if a site has been removed, or runs another release."""
