@@ -10,6 +10,7 @@ would lose much of its tie to the outcome, and leave confounding in.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import expit, logit
@@ -46,11 +47,16 @@ class Conditional:
     sites: np.ndarray
     spread: float | None
 
-    def design(self, x: np.ndarray, outcome: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return np.hstack([x[np.ix_(rows, self.predictors)], outcome[rows]])
+    def design(self, x: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+        return np.concatenate([x.take(self.predictors, axis=1), outcome], axis=1)
 
     def linear(self, design: np.ndarray, sites: np.ndarray) -> np.ndarray:
-        return np.asarray(self.slopes[0] + design @ self.slopes[1:] + np.append(self.sites, 0)[sites])
+        return np.asarray(self.slopes[0] + design @ self.slopes[1:] + self._intercepts[sites])
+
+    @cached_property
+    def _intercepts(self) -> np.ndarray:
+        """Each site's, and last a 0 for the rows of no site."""
+        return np.append(self.sites, 0)
 
 
 @storable
@@ -103,35 +109,65 @@ def completed(
     x, outcome, sites = rows.x.copy(), outcome_inputs(task, rows.y), _sites(encoder, rows.x)
     generators = {site: site_draws(site) for site in np.unique(sites).tolist()}
 
-    def draw(gaps: np.ndarray, kind: str) -> np.ndarray:
+    by_column = imputation.by_column()
+    fillers = [
+        _filler(encoder, conditionals, gaps, outcome[gaps], sites[gaps], generators)
+        for column, conditionals in by_column.items()
+        if len(gaps := np.flatnonzero(x[:, encoder.marker(column)]))
+    ]
+    for _ in range(SWEEPS if len(by_column) > 1 else 1):
+        for fill in fillers:
+            fill(x)
+    return x
+
+
+def _filler(
+    encoder: GlmEncoder,
+    conditionals: list[Conditional],
+    gaps: np.ndarray,
+    outcome: np.ndarray,
+    sites: np.ndarray,
+    generators: dict[int, np.random.Generator],
+) -> Callable[[np.ndarray], None]:
+    """Make the function that draws one column's `gaps` anew, in rows with this `outcome` and `sites`."""
+    first, column = conditionals[0], conditionals[0].column
+    by_site = [(draws, np.flatnonzero(sites == site)) for site, draws in generators.items()]
+    levels = _levels(encoder, column) if isinstance(encoder.part(column), OneHot) else None
+    has_expressions = bool(encoder.computed) and first.place in encoder.span(column)
+
+    def draw(kind: str) -> np.ndarray:
         values = np.empty(len(gaps))
-        for site in np.unique(sites[gaps]).tolist():
-            at_site = sites[gaps] == site
-            values[at_site] = getattr(generators[site], kind)(size=at_site.sum())
+        for draws, at_site in by_site:
+            values[at_site] = getattr(draws, kind)(size=len(at_site))
         return values
 
-    by_column = imputation.by_column()
-    for _ in range(SWEEPS if len(by_column) > 1 else 1):
-        for column, conditionals in by_column.items():
-            if not len(gaps := np.flatnonzero(x[:, encoder.marker(column)])):
-                continue
-            first = conditionals[0]
-            linear = [own.linear(own.design(x, outcome, gaps), sites[gaps]) for own in conditionals]
-            if first.spread is not None:
-                x[gaps, first.place] = linear[0] + first.spread * draw(gaps, "normal")
-            elif isinstance(encoder.part(column), OneHot):
-                passed = np.cumprod(expit(-np.column_stack(linear)), axis=1)
-                chosen, levels = (
-                    (draw(gaps, "random")[:, None] < passed).sum(axis=1),
-                    _levels(encoder, column),
-                )
-                x[np.ix_(gaps, levels)] = np.eye(len(levels))[chosen]
-            else:
-                centre, scale = encoder.units[first.place]
-                x[gaps, first.place] = ((draw(gaps, "random") < expit(linear[0])) - centre) / scale
-            if first.place in encoder.span(column):
-                encoder.compute_again(column, x, gaps)
-    return x
+    def fill(x: np.ndarray) -> None:
+        with_gap = x[gaps]
+        linear = [own.linear(own.design(with_gap, outcome), sites) for own in conditionals]
+        if first.spread is not None:
+            x[gaps, first.place] = linear[0] + first.spread * draw("normal")
+        elif levels is not None:
+            passed = np.cumprod(expit(-np.column_stack(linear)), axis=1)
+            chosen = (draw("random")[:, None] < passed).sum(axis=1)
+            x[gaps[:, None], levels] = chosen[:, None] == np.arange(len(levels))
+        else:
+            centre, scale = encoder.units[first.place]
+            x[gaps, first.place] = ((draw("random") < expit(linear[0])) - centre) / scale
+        if has_expressions:
+            encoder.compute_again(column, x, gaps)
+
+    return fill
+
+
+def _one_triangle(products: ArrayDict) -> ArrayDict:
+    """Keep each pair's cross product once. These sums are most of what a site sends for a GLM."""
+    return products | {"gram": products["gram"][np.tri(len(products["gram"]), dtype=bool)]}
+
+
+def _both_triangles(products: ArrayDict, size: int) -> ArrayDict:
+    gram, lower = np.empty((size, size)), np.tri(size, dtype=bool)
+    gram[lower] = gram.T[lower] = products["gram"]
+    return products | {"gram": gram}
 
 
 def regression_sums(encoder: GlmEncoder, task: Task, rows: Rows, imputation: Imputation) -> np.ndarray:
@@ -143,7 +179,7 @@ def regression_sums(encoder: GlmEncoder, task: Task, rows: Rows, imputation: Imp
     for column, conditionals in imputation.by_column().items():
         known = np.flatnonzero(x[:, encoder.marker(column)] == 0)
         for conditional in conditionals:
-            design, response = conditional.design(x, outcome, known), x[known, conditional.place]
+            design, response = conditional.design(x[known], outcome[known]), x[known, conditional.place]
             weights, remaining = np.ones(len(known)), known
             if conditional.spread is None:
                 centre, scale = encoder.units[conditional.place]
@@ -151,7 +187,8 @@ def regression_sums(encoder: GlmEncoder, task: Task, rows: Rows, imputation: Imp
                 weights = np.maximum(expit(linear) * expit(-linear), 1e-6)
                 response, remaining = linear + (is_yes - expit(linear)) / weights, known[~is_yes]
             columns = np.column_stack([design, response])
-            parts.append(sums.packed(sums.cross_products(columns, weights, sites[known], len(encoder.sites))))
+            products = sums.cross_products(columns, weights, sites[known], len(encoder.sites))
+            parts.append(sums.packed(_one_triangle(products)))
             known = remaining
     return np.concatenate(parts)
 
@@ -226,9 +263,10 @@ def imputations(
     def cycle(imputation: Imputation, total: np.ndarray, draws: np.random.Generator | None) -> Imputation:
         refitted = []
         for conditional in imputation.conditionals:
-            like = sums.cross_products_like(len(conditional.slopes), len(encoder.sites))
+            like = _one_triangle(sums.cross_products_like(len(conditional.slopes), len(encoder.sites)))
             own, total = np.split(total, [sum(array.size for array in like.values())])
-            refitted.append(_refitted(conditional, sums.unpacked(own, like), draws))
+            totals = _both_triangles(sums.unpacked(own, like), len(conditional.slopes) + 1)
+            refitted.append(_refitted(conditional, totals, draws))
         return Imputation(imputation.number + 1, refitted)
 
     current = _first_guess(encoder, task)
