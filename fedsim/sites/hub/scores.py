@@ -1,5 +1,6 @@
 """What the hub learns of a study's models from the sites, which score and explain them on their own rows."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from fedsim.analyses.analysis import Analysis, Results, TrainedFold, listed_analysis
 from fedsim.analyses.privacy_spent import ledger_entries
 from fedsim.explain.backgrounds import from_moments
+from fedsim.runtime.batching import map_batched
 from fedsim.runtime.seeds import generator
 from fedsim.sites import tables
 from fedsim.sites.design import DeclaredTable
 from fedsim.sites.disclosure import privacy_at_sites, what_leaves
+from fedsim.sites.hub.sites import trains_in_step
 from fedsim.sites.queries import Explanations, InputMoments, Join, KeepModel, Scores
 from fedsim.training.design import Design
 from fedsim.training.workspace import Workspace
@@ -38,8 +41,15 @@ class SiteScores(Analysis):
         return design.dataset.at_sites
 
     def add_fold(self, trained: TrainedFold) -> None:
-        _hand_over(trained)
         self._folds.append(trained)
+        if not self._in_step:
+            _hand_over(trained)  # At once, since it frees the site of the fold's rows.
+        elif len(self._folds) == len(self.design.folds):
+            map_batched(_hand_over, self._folds)
+
+    @cached_property
+    def _in_step(self) -> bool:
+        return trains_in_step(self._folds[0].encodings[FEDERATED])
 
     def add_final(self, trained: TrainedFold) -> None:
         if trained.fold.index == len(self._folds):
@@ -78,8 +88,9 @@ class SiteScores(Analysis):
     def _explanations(self, background_rows: int) -> dict[int, Any]:
         """Ask each site for its SHAP summary, against backgrounds drawn from all sites' moments."""
         backgrounds = []
-        for trained in self._folds:
-            if not (moments := list(filter(None, trained.clients.ask(InputMoments())))):
+        by_fold = map_batched(lambda trained: trained.clients.ask(InputMoments()), self._folds)
+        for trained, by_site in zip(self._folds, by_fold, strict=True):
+            if not (moments := list(filter(None, by_site))):
                 self.results.warnings.append(
                     "There are no explanations: no site has enough test rows in each fold."
                 )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +29,7 @@ Carrier = Callable[[Mapping[int, bytes], Waiting], Mapping[int, bytes]]
 """Takes each site's requests there, and its replies back. It tells `Waiting` who is silent, and how long."""
 VALUES_IN_STEP = 10_000_000
 """The most numbers that a site is made to hold at once, so that requests can share a round trip."""
+_SUMS_BY_INPUT = 10_000
 _NOTICE_AFTER_SECONDS = 10
 
 
@@ -63,15 +63,18 @@ class Sites:
         """Make an engine that carries the Flower messages of a fold's training."""
 
         def exchange(place: list[int], messages: Mapping[int, FlowerMessage]) -> dict[int, bytes]:
-            request = SiteRequest(self.study_file.digest, fold, place)
-            return self._send({site: replace(request, message=message) for site, message in messages.items()})
+            digest = self.study_file.digest
+            requests = {own: SiteRequest(digest, fold, place, message=own) for own in set(messages.values())}
+            return self._send({site: requests[message] for site, message in messages.items()})
 
         return RelayEngine(len(self.study_file.sites), exchange)
 
     def _send(self, asked: Mapping[int, SiteRequest]) -> dict[int, Any]:
         """Send each site its request and return the answers. Raises `LinkError` if any site refuses."""
         names = self.study_file.sites
-        requests: Mapping[int, bytes] = {site: to_bytes(request) for site, request in asked.items()}
+        distinct = {id(request): request for request in asked.values()}  # Mostly all sites get the same.
+        contents = {key: to_bytes(request) for key, request in distinct.items()}
+        requests: Mapping[int, bytes] = {site: contents[id(request)] for site, request in asked.items()}
         if self._sent:
             requests = self._sent.as_first_sent(asked[min(asked)], requests)
         if is_batching():
@@ -118,6 +121,7 @@ class SiteClients(Clients):
         super().__init__(Terms(design.plan, float(fold.sizes.mean())), fold.index, secret=0)
         self._sites, self._design_fold = sites, fold
         self._scope = Scope(design.experiment, design.dataset, fold.index)
+        self._last_prepared: tuple[EncodedFold | None, Any] = None, None
 
     def sum(self, query: SumQuery, encoding: Any = None) -> Released:
         """Add up a sum. The histograms that can show a site's wrong unit come by site, and are compared."""
@@ -141,13 +145,27 @@ class SiteClients(Clients):
     def _answers(
         self, query: Query, encoding: EncodedFold | None, number: int, purpose: str, by_client: bool = False
     ) -> list[Any]:
-        preparation, asked = encoding and preparation_of(encoding), asked_sites(query, self._design_fold)
+        if encoding is not self._last_prepared[0]:
+            self._last_prepared = encoding, encoding and preparation_of(encoding)
+        preparation, asked = self._last_prepared[1], asked_sites(query, self._design_fold)
         return self._sites.ask(query, self._fold, number, preparation, by_client, asked)
 
     def _total(self, query: SumQuery, encoding: EncodedFold | None, number: int) -> tuple[np.ndarray, int]:
         answers = self._answers(query, encoding, number, "")
         [total] = unmasked(answers) if self._sites.study_file.masked else [np.sum(answers, axis=0)]
         return total, len(answers)
+
+
+def trains_in_step(encoded: EncodedFold) -> bool:
+    """Say whether the folds train together: a site must hold the rows and the reply of each at once."""
+    design, inputs = encoded.design, math.prod(encoded.encoder.input_shape)
+    if len(design.folds) < 2:
+        return False
+    start = encoded.start(encoded.model, design.experiment.seed, warm=False)
+    weights = sum(array.size for array in start.values())
+    # A Hessian is the square of the weights, and the histograms of a tree's level grow with the inputs.
+    reply = max(weights**2, inputs * _SUMS_BY_INPUT) if encoded.model.trains_on_sums else weights
+    return len(design.folds) * (int(encoded.fold.sizes.max()) * inputs + reply) <= VALUES_IN_STEP
 
 
 def _meaning(code: Any) -> str:

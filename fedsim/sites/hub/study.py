@@ -1,6 +1,5 @@
 """A study at real sites: the checks of its study file, and the sites as the clients of `run_study`."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -35,7 +34,7 @@ from fedsim.sites.design import (
 )
 from fedsim.sites.hub import scores  # noqa: F401 - to import it lists its analysis
 from fedsim.sites.hub.comparing import compare_magnitudes
-from fedsim.sites.hub.sites import VALUES_IN_STEP, SiteClients, Sites
+from fedsim.sites.hub.sites import SiteClients, Sites, trains_in_step
 from fedsim.sites.queries import Join, KeepEncoding
 from fedsim.sites.study_file import StudyFile
 from fedsim.study.lifecycle import Study
@@ -48,8 +47,6 @@ from fedsim.training.prepare import prepare_fold
 from fedsim.training.workspace import Consortium, Trained
 from fedsim.types import FEDERATED
 from fedsim.wording import listed
-
-_SUMS_BY_INPUT = 10_000
 
 
 def checked_study(study_file: StudyFile, files: str = "", **hub_settings: Any) -> Study:
@@ -120,7 +117,7 @@ class RealSites(Consortium):
         folds = design.folds
         clients = [self.clients(design, fold, engine) for fold in folds]
         encodings = map_batched(lambda fold: prepare_fold(design, fold, clients[fold.index]), folds)
-        in_step = len(folds) > 1 and _is_small(encodings[0][FEDERATED])
+        in_step = trains_in_step(encodings[0][FEDERATED])
         trainings = map_batched(train, encodings) if in_step else map(train, encodings)
         return zip(folds, clients, encodings, trainings, strict=True)
 
@@ -138,16 +135,6 @@ class RealSites(Consortium):
         self.announce(federation.encoded)
         server = replace(federation.server, pairwise_masks=True)
         return Simulation(self._sites.engine(fold), (), federation.strategy, server, hooks), None
-
-
-def _is_small(encoded: EncodedFold) -> bool:
-    """Return whether a site can hold the rows and the reply of every fold at once."""
-    design, inputs = encoded.design, math.prod(encoded.encoder.input_shape)
-    start = encoded.start(encoded.model, design.experiment.seed, warm=False)
-    weights = sum(array.size for array in start.values())
-    # A Hessian is the square of the weights, and the histograms of a tree's level grow with the inputs.
-    reply = max(weights**2, inputs * _SUMS_BY_INPUT) if encoded.model.trains_on_sums else weights
-    return len(design.folds) * (int(encoded.fold.sizes.max()) * inputs + reply) <= VALUES_IN_STEP
 
 
 def _with_their_rosters(design: Design, study_file: StudyFile, joined: Sequence[dict[str, Any]]) -> Design:
