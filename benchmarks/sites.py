@@ -59,7 +59,8 @@ def rehearse(folder, *words, watch=lambda: None):
         )
         while hub.poll() is None:
             with suppress(psutil.Error):
-                sites = [each for each in hub.children() if "fedsim.sites.site.rehearsed" in each.cmdline()]
+                starters = [own for own in hub.children() if "fedsim.sites.site.rehearsed" in own.cmdline()]
+                sites = [each for starter in starters for each in starter.children()]
                 most = max([most, *(each.memory_info().rss for each in sites)])
             watch()
             time.sleep(0.5)

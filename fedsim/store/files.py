@@ -92,6 +92,9 @@ def strict(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [strict(item) for item in value]
     if hasattr(value, "tolist"):
+        kind = getattr(getattr(value, "dtype", None), "kind", "O")
+        if kind == "f" and (abs(value) < math.inf).all():  # A site logs arrays of thousands of sums.
+            return value.tolist()
         return strict(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)

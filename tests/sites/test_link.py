@@ -65,9 +65,9 @@ def test_a_rehearsal_gives_the_bits_of_one_process_and_tells_no_cell(
     with ExitStack() as stack:
         process = start(stack, tmp_path, "hub", "rehearse", *map(sites.file, frames), *words)
         until(lambda: process.poll() is not None or (tmp_path / "outputs").exists())
-        children = psutil.Process(process.pid).children()
+        children = psutil.Process(process.pid).children(recursive=True)
         assert process.wait(300) == 0, (tmp_path / "hub.txt").read_text()
-    assert len(children) >= 2 and not any(each.is_running() for each in children)
+    assert len(children) >= 3 and not any(each.is_running() for each in children)
     [run] = map(fedsim.load, (tmp_path / "outputs").iterdir())
     assert_same_model(run, sites.run(*words))
     assert {"summary.json", "scores.csv", "report.html", "findings.json"} <= {

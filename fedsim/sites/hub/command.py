@@ -59,18 +59,19 @@ def _closing_text(folder: Path, report: bool) -> str:
 
 def rehearse(words: list[str], sites: Path | None, wait: float) -> str:
     """Run a whole study on this machine, with a process for each file. It needs no other set-up."""
+    from fedsim.sites.hub.stage import open_stage
+
     files, words = files_and_keys(words)
-    experiment, keys = _checked_settings(words)
+    wait, sites_folder = number("--wait", wait), sites and sites.expanduser()
+    with open_stage() as stage:
+        experiment, keys = _checked_settings(words)
 
-    from fedsim.data.table import Table
-    from fedsim.sites.hub import rehearsal
+        from fedsim.data.table import Table
+        from fedsim.sites.hub import rehearsal
 
-    Table("each site's", **keys)
-    wait = number("--wait", wait)
-    sites_folder = sites and sites.expanduser()
-    closing = _closing_text(
-        rehearsal.rehearse(files, experiment, keys, words, wait, sites_folder), experiment.report
-    )
+        Table("each site's", **keys)
+        folder = rehearsal.rehearse(stage, files, experiment, keys, words, wait, sites_folder)
+    closing = _closing_text(folder, experiment.report)
     if experiment.privacy.noisy and not sites_folder:
         notice("Note: Under an ε exact scores stay at the sites. To see their reports, add --sites FOLDER.")
     return closing

@@ -6,23 +6,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from fedsim.data.doubts import OpenQuestions, Question
 from fedsim.data.tables.cells import key_of
 from fedsim.data.tables.files import check_file
 from fedsim.data.tables.repairs import sites_named
-from fedsim.errors import DataError, LinkError, SettingsError, suggestion
+from fedsim.errors import DataError, SettingsError, suggestion
 from fedsim.keys import Place, keys_placed
-from fedsim.runtime.children import ONE_THREAD, Child, child_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.experiment import Experiment
+from fedsim.settings.plugins import Plugin
 from fedsim.sites.cards import check_name
 from fedsim.sites.description import Description
 from fedsim.sites.hub.declaring import declare
 from fedsim.sites.hub.drafting import draft, study_order
 from fedsim.sites.hub.folder import HubFolder
+from fedsim.sites.hub.stage import Stage
 from fedsim.sites.link.gate import ListedSite
 from fedsim.sites.messages import MEANINGS
 from fedsim.store.files import make_private_folder
@@ -41,12 +41,11 @@ class _Site:
 
     name: str
     command: str
-    child: Child
+    stage: Stage
 
     def receive(self) -> dict[str, Any]:
         """Read the site's next message, and raise the error that it reports, if any."""
-        if (message := self.child.hear()) is None:
-            raise self.ended_error()
+        message = self.stage.hear()
         if "unreadable" in message:
             raise DataError(
                 f"{self.name} cannot read some values of "
@@ -55,10 +54,7 @@ class _Site:
             )
         if "error" in message:
             raise DataError(f"{self.name}: {message['error']}")
-        return dict(message)
-
-    def ended_error(self) -> LinkError:
-        return LinkError(f"The process of {self.name} has ended, with status {self.child.process.wait()}.")
+        return message
 
 
 def site_names(files: Sequence[Path]) -> list[str]:
@@ -79,6 +75,7 @@ def _stem(path: Path) -> str:
 
 
 def rehearse(
+    stage: Stage,
     files: Sequence[Path],
     experiment: Experiment,
     keys: Mapping[str, Any],
@@ -99,33 +96,27 @@ def rehearse(
     order = study_order(names)
     names, files = [names[place] for place in order], [files[place] for place in order]
     with ExitStack() as stack:
-        root, sites = Path(stack.enter_context(TemporaryDirectory(prefix="fedsim-"))), []
+        root, sites, given = stage.root, [], []
         hub = HubFolder.create(root / "hub", _LOOPBACK, 0)
         for number, (name, file) in enumerate(zip(names, files, strict=True)):
-            log = root / f"site{number}.log"
-            child = stack.enter_context(child_process("fedsim.sites.site.rehearsed", log, ONE_THREAD))
-            stack.callback(child.process.kill)  # It has nothing to keep, and may be in the middle of a step.
-            own = {"name": name, "file": str(file), "folder": str(root / f"site{number}")}
-            child.tell(own | {"keys": keys, "invitation": asdict(hub.invitation)})
-            sites.append(
-                _Site(
-                    name,
-                    shlex.join(["python", "-m", "fedsim.site", "describe", str(file), *shown]),
-                    child,
-                )
-            )
+            folder = root / f"site{number}"
+            own = {"name": name, "file": str(file), "folder": str(folder), "log": f"{folder}.log"}
+            given.append(own | {"keys": keys, "invitation": asdict(hub.invitation), "kept": bool(kept)})
+            command = shlex.join(["python", "-m", "fedsim.site", "describe", str(file), *shown])
+            sites.append(_Site(name, command, stage))
+        stage.start_sites(given, _model_imports(experiment))
+
+        # Imported only now, while the sites read their files.
+        from fedsim.sites.hub.advice import bounds_advice
+        from fedsim.sites.hub.sites import Sites, Waiting
+        from fedsim.sites.hub.study import checked_study, run_at_sites
+
         described = [site.receive() for site in sites]
         descriptions = [Description(**reply["description"]) for reply in described]
         roster = {name: reply["key"] for name, reply in zip(names, described, strict=True)}
         study_file, notices = draft(experiment, keys, descriptions, roster)
         differences = declare(descriptions, study_file.columns, study_file.table).differences
-        for site in sites:
-            site.child.tell({"text": study_file.text})
-
-        from fedsim.sites.hub.advice import bounds_advice
-        from fedsim.sites.hub.sites import Sites, Waiting
-        from fedsim.sites.hub.study import checked_study, run_at_sites
-
+        stage.child.tell({"text": study_file.text})
         hub_settings = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
         study = checked_study(study_file, " ".join(reply["digest"] for reply in described), **hub_settings)
         approved = [site.receive() for site in sites]
@@ -150,18 +141,24 @@ def rehearse(
 
                 def carry(requests: Mapping[int, bytes], waiting: Waiting) -> Mapping[int, bytes]:
                     def watching(silent: list[int], seconds: float) -> None:
-                        for site in (site for site in sites if site.child.process.poll() is not None):
-                            raise site.ended_error()
+                        stage.require_sites()
                         waiting(silent, seconds)
 
                     return end.exchange(requests, watching)
 
-                for site in sites:
-                    site.child.tell({"port": end.port})
+                stage.child.tell({"port": end.port})
                 yield Sites(study_file, carry, wait)
 
         run_at_sites(study, connect)
     return study.folder
+
+
+def _model_imports(experiment: Experiment) -> list[str]:
+    """Name the heavy modules that the sites will need for this model, as far as the settings tell."""
+    name, noisy = Plugin.of(experiment.model).target, experiment.privacy.noisy
+    if name == "glm":
+        return []
+    return ["fedsim.models.trees.model" if name == "trees" and not noisy else "fedsim.models.neural.model"]
 
 
 def _keep_site_folders(names: Sequence[str], root: Path, kept: Path) -> None:

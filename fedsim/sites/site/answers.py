@@ -111,8 +111,10 @@ class Respondent:
         if request.step == "join":  # It tells only sizes, so a study that another site refuses costs nothing.
             entry["content"] = strict(answer := steps.take(request, digest))
             return to_bytes(SiteReply(answer))
-        ledger.charge(study, review.study_file.title, review.cost, review.policy)
-        if stored := ledger.claim(study, slot, digest):
+        with ledger.transaction():
+            ledger.charge(study, review.study_file.title, review.cost, review.policy)
+            stored = ledger.claim(study, slot, digest)
+        if stored:
             entry["repeated"] = True
             return stored
         try:
@@ -121,7 +123,7 @@ class Respondent:
             if review.noised:  # It can follow from a noised value, which each new try would draw anew.
                 ledger.settle(study, slot, to_bytes(SiteReply(code=Code.DIVERGED.value)), {})
             raise
-        if not isinstance(answer, bytes):
+        if self._folder.seen and not isinstance(answer, bytes):
             entry["content"] = strict(answer)
         reply = to_bytes(SiteReply(answer))
         ledger.settle(study, slot, reply, steps.kept)
@@ -132,9 +134,10 @@ class Respondent:
 
         The approval and the policy are read for each request, so that a change holds at once.
         """
-        if not (approvals := self._ledger.approvals(study)):
-            raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
-        _require_resumable(self._ledger, study)
+        with self._ledger.transaction():
+            if not (approvals := self._ledger.approvals(study)):
+                raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
+            _require_resumable(self._ledger, study)
         terms = approvals[0], self._folder.policy
         if self._open is None or self._open[0] != terms:
             self._open = terms, self._open_study(*terms)
@@ -157,6 +160,7 @@ class Respondent:
             shared_secrets(read_key(self._folder.key_file), study_file.roster, card.name),
             recall,
             self._folder.results(study_file.code),
+            self._folder.seen,
         )
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,14 @@ from fedsim.store.files import make_private_folder, write_bytes
 
 @dataclass(frozen=True)
 class SiteFolder:
+    """Only a rehearsal's is not `durable`: it cannot resume, so its ledger and log wait for no disk.
+
+    One that is deleted before it is `seen` gets no owner's report, and its log no reply's content.
+    """
+
     path: Path
+    durable: bool = True
+    seen: bool = True
 
     def __post_init__(self) -> None:
         if not self.card_file.is_file():
@@ -92,7 +100,7 @@ class SiteFolder:
         if self.log_file.exists():
             with self._open_log() as file:
                 self._require_whole_line(file)
-        return Ledger(self.path / "ledger.sqlite")
+        return Ledger(self.path / "ledger.sqlite", self.durable)
 
     def results(self, code: str) -> Path:
         """Return the path of the run folder for the study with this code."""
@@ -107,17 +115,22 @@ class SiteFolder:
             try:
                 while line:  # A disk that is nearly full takes a part, and fails on the rest.
                     line = line[file.write(line) :]
-                os.fsync(file.fileno())
+                if self.durable:
+                    os.fsync(file.fileno())
             except BaseException:
                 with suppress(OSError):
                     file.truncate(size)
                 raise
 
+    @cached_property
+    def _log_lock(self) -> FileLock:
+        return FileLock(self.path / ".log.lock")
+
     @contextmanager
     def _open_log(self) -> Iterator[FileIO]:
         """Open the log under a lock, so that no command takes a line that is being written for a torn one."""
         try:
-            with FileLock(self.path / ".log.lock"), self.log_file.open("a+b", buffering=0) as file:
+            with self._log_lock, self.log_file.open("a+b", buffering=0) as file:
                 yield file
         except OSError as error:
             raise LedgerError(

@@ -8,6 +8,7 @@ import math
 import secrets
 import zlib
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -82,8 +83,8 @@ class Ledger:
     Opening it, and every method, raises `LedgerError` if the file is damaged or cannot be written.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._file = LedgerFile(path)
+    def __init__(self, path: Path, durable: bool = True) -> None:
+        self._file = LedgerFile(path, durable)
 
     @staticmethod
     def create(path: Path) -> None:
@@ -91,6 +92,10 @@ class Ledger:
 
     def close(self) -> None:
         self._file.close()
+
+    def transaction(self) -> AbstractContextManager[None]:
+        """Make the block's reads and changes one transaction. It keeps other commands waiting."""
+        return self._file.transaction()
 
     def _approval_row(self, study: str) -> _ApprovalRow | None:
         row = self._file.row("approvals", study)

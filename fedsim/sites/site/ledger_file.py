@@ -58,10 +58,13 @@ def _at_key(table: str, columns: int | None = None) -> str:
 
 
 class LedgerFile:
-    """Rows by table and key. Each is as it was written, or `LedgerError` is raised."""
+    """Rows by table and key. Each is as it was written, or `LedgerError` is raised.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    A file that is not `durable` may be damaged when the process is killed.
+    """
+
+    def __init__(self, path: Path, durable: bool = True) -> None:
+        self._path, self._durable = path, durable
         self._database: Any = None
         self._digests: dict[str, dict[Row, int]] = {}
         self._total = 0
@@ -117,6 +120,8 @@ class LedgerFile:
             self.close()
             address = f"{self._path.absolute().as_uri()}?mode=rw"
             self._database = sqlite3.connect(address, _LOCK_SECONDS, isolation_level=None, uri=True)
+            if not self._durable:
+                self._database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
         self._database.execute("PRAGMA shrink_memory")  # Read the disk, and not SQLite's cache of it.
         self._database.execute("BEGIN IMMEDIATE")
         # Another command, such as `withdraw`, may have written within one tick of the file's clock.

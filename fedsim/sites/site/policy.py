@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
 
@@ -83,9 +84,14 @@ DEFAULT = Policy(**tomllib.loads(TEMPLATE))
 def read_policy(path: Path) -> Policy:
     """Read a policy file. A key that it leaves out has its default."""
     try:
-        given = tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
+        return _parsed_policy(path, path.read_text("utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         raise SettingsError(f"Cannot read the policy {path}: {error}") from error
+
+
+@lru_cache(8)  # A site reads its policy for each request.
+def _parsed_policy(path: Path, text: str) -> Policy:
+    given = tomllib.loads(text)
     known = [field.name for field in fields(Policy)]
     for key in given.keys() - known:
         raise SettingsError(f"The policy {path} has the unknown key '{key}'. {suggestion(key, known)}")

@@ -256,7 +256,7 @@ class Review:
         if self.trust not in policy.trust:
             kind = f"privacy.trust={self.trust}" if self.noised else "no noise"
             yield Refusal(Code.TRUST, f'The study has {kind}, and the policy\'s trust lacks "{self.trust}".')
-        if self.small_groups and not (policy.allow_small_groups or self.consent.small_groups):
+        if not (policy.allow_small_groups or self.consent.small_groups) and self.small_groups:
             yield Refusal(
                 Code.SMALL_GROUPS,
                 f"Sums over fewer than min_cell = {policy.min_cell} rows would leave without noise, for "

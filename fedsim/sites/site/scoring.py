@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,9 @@ class Trained:
     def tested(self) -> np.ndarray:
         return self.encoded.fold.positions(TEST)
 
+    @cached_property
     def rows(self) -> Rows:
+        """The encoded test rows. Those of all folds together are the site's rows once."""
         return self.encoded.rows([self.tested])[0]
 
 
@@ -43,7 +46,7 @@ def _with_test_rows(models: Sequence[Trained]) -> list[Trained]:
 def _predictions(review: Review, models: Sequence[Trained]) -> ByTraining:
     predictions = {}
     for model in _with_test_rows(models):
-        task, rows, units = model.encoded.task, model.rows(), review.units[model.tested]
+        task, rows, units = model.encoded.task, model.rows, review.units[model.tested]
         columns = task.prediction_columns(model.encoded.model.outputs(model.weights, rows.x))
         columns = {name: np.array(values) for name, values in (task.target_columns(rows.y) | columns).items()}
         settings = (review.design.experiment.threshold, task.to_json().get("horizon"))
@@ -93,7 +96,7 @@ def input_moments(review: Review, model: Trained) -> ArrayDict:
     units, least = review.units[model.tested], review.policy.min_cell
     if group_size(units) < max(least, FEWEST_ROWS):
         return {}
-    x = without_small_inputs(model.rows().x, units, least).astype(np.float64)
+    x = without_small_inputs(model.rows.x, units, least).astype(np.float64)
     return {"count": np.array([len(x)]), "mean": x.mean(axis=0), "scatter": x.var(axis=0) * len(x)}
 
 
@@ -160,7 +163,7 @@ def _rows_to_explain(review: Review, model: Trained) -> np.ndarray:
 
 def _shap_values(review: Review, model: Trained, background: np.ndarray | None) -> np.ndarray:
     """Compute SHAP values as (rows, features), against `background` or else the site's own test rows."""
-    experiment, encoded, rows = review.design.experiment, model.encoded, model.rows()
+    experiment, encoded, rows = review.design.experiment, model.encoded, model.rows
     settings, draws = (
         experiment.explain,
         generator(experiment.seed, "site's explanations", encoded.fold.index),

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -59,26 +60,31 @@ class Steps:
         peers: Mapping[int, bytes],
         recall: Callable[[str], Any],
         results: Path,
+        draws_report: bool = True,
     ) -> None:
-        self._peers = peers
+        self._peers, self._draws_report = peers, draws_report
         self.review, self.design, self._recall, self._results = review, review.design, recall, results
         self._secret = secret if review.noised else review.design.experiment.seed
         self._scopes = scopes_of(self.design.experiment, self.design.dataset)
+        self._allowance = cache(lambda kind, fold: allowance_of(kind, self._scopes[fold]))
         self._fold = self.design.folds[0]
         self._training: dict[int, TrainingNode] = {}
+        self._last_data: tuple[Any, LocalData] | None = None
         self.kept: dict[str, Any] = {}
 
     def take(self, request: SiteRequest, digest: str) -> Any:
         """Answer a request, whose bytes have this digest, or refuse it if the study does not allow it."""
         design, query, self.kept = self.design, request.query, {}
         _require(0 <= request.fold < len(self._scopes))
-        self._fold = design.folds[request.fold] if request.fold < len(design.folds) else whole_fold(design)
+        self._fold = design.folds[request.fold] if request.fold < len(design.folds) else self._whole_fold
+        if query is None or query.takes == Takes.SITE:
+            self._last_data = None  # Training and scoring encode their own copy of the rows.
         if query is None:
             return self._train(request, digest)
         kind, is_sum = type(query), isinstance(query, SumQuery)
         _require(QUERIES.get(request.step) is kind and len(request.place) == 1)
         [number], scope = request.place, self._scopes[request.fold]
-        _require(1 <= number <= allowance_of(kind, scope))
+        _require(1 <= number <= self._allowance(kind, request.fold))
         if self.review.noised:  # The ledger was charged for the design's folds alone.
             _require(query.public or (is_sum and request.fold < len(design.folds)))
         _require(not request.by_site or (isinstance(query, SumQuery) and query.leaves_by_site(scope)))
@@ -98,6 +104,10 @@ class Steps:
             return own
         noise = terms.release(query, number).client_noise.scale if design.plan.enabled else 0.0
         return self._masked([own], request, digest, asked, noise)
+
+    @cached_property
+    def _whole_fold(self) -> Fold:
+        return whole_fold(self.design)
 
     def _kept_requests(self, fold: int) -> list[str]:
         """List the digests of the requests that gave the site something to keep for this fold.
@@ -128,6 +138,15 @@ class Steps:
         return to_bytes(masks.hide(arrays))
 
     def _data_for(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
+        """Give the rows that a query takes. A fit asks for the same many times, so the last are kept."""
+        # The pickle is only compared, and never loaded. It takes a twentieth of the time of `to_bytes`.
+        key = (self._fold.index, query.takes, rows_of(query), pickle.dumps(encoding))
+        if self._last_data is None or self._last_data[0] != key:
+            self._last_data = None  # Never two sets of rows at once.
+            self._last_data = key, self._gathered(query, encoding)
+        return self._last_data[1]
+
+    def _gathered(self, query: Query, encoding: dict[str, Any] | None) -> LocalData:
         """Gather the rows that a query takes, encoded if it needs that."""
         fold, client = self._fold, self.review.client
         _require((encoding is not None) == query.takes.needs_encoding)
@@ -208,7 +227,7 @@ class Steps:
     @property
     def _final_model(self) -> list[Trained]:
         """The model that was trained on all rows after the folds, if there is one."""
-        return [self._trained(whole_fold(self.design))] if len(self._scopes) > len(self.design.folds) else []
+        return [self._trained(self._whole_fold)] if len(self._scopes) > len(self.design.folds) else []
 
     @cached_property
     def _local_only_models(self) -> list[Trained]:
@@ -240,7 +259,7 @@ class Steps:
                 self.review, self._results, [*federated, *self._final_model], []
             )  # It stays if the rest fails.
             notice(f"The models of study {code} are in {self._results}.")
-            if not self.review.tested:
+            if not (self.review.tested and self._draws_report):
                 return
             page = write_owners_report(self.review, self._results, federated, self._local_only_models)
             notice(f"This site's scores stay here, in {page}.")
