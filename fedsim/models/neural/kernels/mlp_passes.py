@@ -30,7 +30,7 @@ _loss = helper(cross_entropy.in_kernel)
 
 
 @helper
-def _product(
+def product(
     parameters: Any, first: int, by_output: int, by_input: int, outputs: int, inputs: int, rows: int,
     space: Any, source: int, target: int,
 ) -> None:  # fmt: skip
@@ -66,7 +66,7 @@ def _forward(layers: Any, parameters: Any, rows: int, values: Any, gates: Any, c
     for index in range(len(layers)):
         layer = layers[index]
         inputs, outputs, target = layer["inputs"], layer["outputs"], layer["first_unit"] + layer["inputs"]
-        _product(
+        product(
             parameters, layer["weight"], inputs, 1, outputs, inputs, rows, values, layer["first_unit"], target
         )
         hidden, is_tanh, rate = index < len(layers) - 1, layer["is_tanh"] != 0, layer["dropout"]
@@ -133,7 +133,7 @@ def _backward(layers: Any, parameters: Any, rows: int, gates: Any, unit_gradient
     for index in range(len(layers) - 1, 0, -1):
         layer = layers[index]
         inputs, outputs, first = layer["inputs"], layer["outputs"], layer["first_unit"]
-        _product(
+        product(
             parameters,
             layer["weight"],
             1,

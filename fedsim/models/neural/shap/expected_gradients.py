@@ -133,32 +133,33 @@ class Dense:
         self._widths = np.array([layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)])
         self._weights = np.concatenate([layer.weight.numpy().ravel() for layer in layers])
         self._biases = np.concatenate([layer.bias.numpy() for layer in layers])
-        self._relus = np.array([layer.activation is nn.ReLU for layer in layers])
-        self._tanhs = np.array([layer.activation is nn.Tanh for layer in layers])
+        self._activations = [layer.activation for layer in layers]
+        self._first = layers[0].weight.numpy(), layers[0].bias.numpy()
         self._background = np.array(background.reshape(len(background), -1), order="C")
-        self._projected = nn.functional.linear(
+        self._projected_background = nn.functional.linear(
             torch.from_numpy(self._background), layers[0].weight, layers[0].bias
         ).numpy()
 
     def values(self, rows: np.ndarray, targets: np.ndarray, points: Points) -> np.ndarray:
         """Compute the rows' expected gradients at these points."""
-        from fedsim.models.neural.shap.dense_kernel import add_values, scratch
+        from fedsim.models.neural.shap import dense_kernel
 
-        values = np.zeros((len(rows), self._widths[0]))
-        add_values(
+        flat, values = np.array(rows.reshape(len(rows), -1), order="C"), np.zeros((len(rows), self._widths[0]))
+        codes = {None: dense_kernel.LINEAR, nn.ReLU: dense_kernel.RELU, nn.Tanh: dense_kernel.TANH}
+        dense_kernel.add_values(
             values,
-            np.array(rows.reshape(len(rows), -1), order="C"),
+            flat,
             np.array(targets, np.int64),
             points.start,
             points.along.astype(np.float32, copy=False),
             points.weight.astype(np.float32),
             self._background,
-            self._projected,
+            np.vecdot(flat[:, None], self._first[0]) + self._first[1],  # A matrix product rounds by its size.
+            self._projected_background,
             self._widths,
             self._weights,
             self._biases,
-            self._relus,
-            self._tanhs,
-            *scratch(self._widths, len(points.weight)),
+            np.array([codes[activation] for activation in self._activations]),
+            *dense_kernel.work_space(self._widths),
         )
         return values.reshape(rows.shape)
