@@ -15,14 +15,16 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core.cgutils import pack_array, unpack_tuple
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import lower_builtin, models, overload, register_model, type_callable
 
 from fedsim.models.neural.kernels.compilation import OPTIONS
 
 WIDTH = 8
-"""Every vector is made of parts of this many numbers. LLVM handles other widths badly."""
+"""Every vector's width is a multiple of this. LLVM handles other widths badly."""
+REGISTER = 16 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else WIDTH
+"""The numbers in one of this processor's registers."""
 _INT = ir.IntType(32)
-_PART = ir.VectorType(ir.FloatType(), WIDTH)
 
 intrinsic: Any = numba.extending.intrinsic  # Its callers leave out the first argument.
 _INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
@@ -31,24 +33,25 @@ helper: Any = numba.njit(**OPTIONS, **_INLINED)
 
 
 class Lanes(types.Type):
-    """numba's type for a vector of `parts` x WIDTH float32 numbers."""
+    """numba's type for a vector of float32 numbers, in `parts` that each fit a register."""
 
-    def __init__(self, parts: int) -> None:
-        self.parts = parts
-        super().__init__(f"Lanes({parts} x {WIDTH})")
+    def __init__(self, width: int) -> None:
+        self.width, self.part_width = width, WIDTH if width % REGISTER else REGISTER
+        self.parts, self.part = width // self.part_width, ir.VectorType(ir.FloatType(), self.part_width)
+        super().__init__(f"Lanes({self.parts} x {self.part_width})")
 
 
 @register_model(Lanes)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: Lanes) -> None:
-        super().__init__(manager, lanes, ir.ArrayType(_PART, lanes.parts))
+        super().__init__(manager, lanes, ir.ArrayType(lanes.part, lanes.parts))
 
 
-def _broadcast(builder: Any, scalar: Any) -> Any:
-    """Emit a vector that has `scalar` in every lane."""
-    empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), ir.Undefined)
+def _broadcast(builder: Any, scalar: Any, lanes: Lanes) -> Any:
+    """Emit one part of a vector that has `scalar` in every lane."""
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes.part_width), ir.Undefined)
     first = builder.insert_element(empty, scalar, _INT(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, WIDTH), None))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_INT, lanes.part_width), None))
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
@@ -58,7 +61,7 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> A
 
 def _part_addresses(builder: Any, address: Any, lanes: Lanes) -> list[Any]:
     """Emit the address of each part of a vector that starts at `address`."""
-    first = builder.bitcast(address, _PART.as_pointer())
+    first = builder.bitcast(address, lanes.part.as_pointer())
     return [builder.gep(first, [_INT(part)]) for part in range(lanes.parts)]
 
 
@@ -78,11 +81,11 @@ def _binary(function: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         """Emit the operation part by part, after broadcasting any number."""
-        parts = signature.return_type.parts
+        lanes = signature.return_type
         a, b = (
-            unpack_tuple(builder, value, parts)
+            unpack_tuple(builder, value, lanes.parts)
             if isinstance(kind, Lanes)
-            else [_broadcast(builder, context.cast(builder, value, kind, types.float32))] * parts
+            else [_broadcast(builder, context.cast(builder, value, kind, types.float32), lanes)] * lanes.parts
             for kind, value in zip(signature.args, values, strict=True)
         )
         return pack_array(builder, [emit(builder, *pair) for pair in zip(a, b, strict=True)])
@@ -113,7 +116,7 @@ def _width(lanes):  # type: ignore[no-untyped-def]  # numba wants the lambda's s
     """Define `len` for a vector, as a constant."""
     if not isinstance(lanes, Lanes):
         return None
-    width = lanes.parts * WIDTH
+    width = lanes.width
     return lambda lanes: width
 
 
@@ -122,8 +125,8 @@ def zeros(typing: Any, width: Any) -> Any:
     """Make a vector of zeros of a constant width. Passed as `like`, it gives others their width."""
     if not isinstance(width, types.IntegerLiteral):
         return None
-    lanes = Lanes(width.literal_value // WIDTH)
-    return lanes(width), lambda *_: ir.Constant(ir.ArrayType(_PART, lanes.parts), None)
+    lanes = Lanes(width.literal_value)
+    return lanes(width), lambda *_: ir.Constant(ir.ArrayType(lanes.part, lanes.parts), None)
 
 
 @intrinsic
@@ -173,7 +176,7 @@ def total(typing: Any, lanes: Any) -> Any:
     """Sum a vector's lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, half = reduce(builder.fadd, unpack_tuple(builder, values[0])), WIDTH // 2
+        vector, half = reduce(builder.fadd, unpack_tuple(builder, values[0])), lanes.part_width // 2
         while half:
             picks = (ir.VectorType(_INT, half)(list(range(start, start + half))) for start in (0, half))
             vector = builder.fadd(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
@@ -189,15 +192,15 @@ def uniform(typing: Any, like: Any, counter: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def constant(number: int) -> Any:
-            return _broadcast(builder, _INT(number))
+            return _broadcast(builder, _INT(number), like)
 
-        first, parts = _broadcast(builder, builder.trunc(values[1], _INT)), []
-        for start in range(0, like.parts * WIDTH, WIDTH):
-            bits = builder.add(first, first.type(list(range(start, start + WIDTH))))
+        first, parts = _broadcast(builder, builder.trunc(values[1], _INT), like), []
+        for start in range(0, like.width, like.part_width):
+            bits = builder.add(first, first.type(list(range(start, start + like.part_width))))
             for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
                 bits = builder.mul(builder.xor(bits, builder.lshr(bits, constant(shift))), constant(factor))
-            top = builder.sitofp(builder.lshr(bits, constant(8)), _PART)
-            parts.append(builder.fmul(top, _broadcast(builder, ir.FloatType()(2.0**-24))))
+            top = builder.sitofp(builder.lshr(bits, constant(8)), like.part)
+            parts.append(builder.fmul(top, _broadcast(builder, ir.FloatType()(2.0**-24), like)))
         return pack_array(builder, parts)
 
     return like(like, types.int64), emit

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.models.neural.kernels.lanes import activate, helper, item, load, store, total, uniform, zeros
+from fedsim.models.neural.kernels.lanes import REGISTER, activate, helper, item, load, store, total, uniform, zeros
 from fedsim.tasks import cross_entropy
 
 TILE = 128
@@ -16,6 +16,8 @@ STRIDE = TILE + 16
 """Not a power of two, so that units do not compete for the same cache sets."""
 BLOCK = 5
 """Units computed at once. The work space ends in this many spare units."""
+_SPAN = 2 * REGISTER
+"""Rows computed at once in a product. Any that lie past the last row are never read."""
 
 LAYER = np.dtype(
     [
@@ -38,12 +40,12 @@ def product(
 
     The matrix starts at `first` in `parameters`, and has the strides `by_output` and `by_input`.
     """
-    like, last = zeros(16), outputs - 1
+    like, last = zeros(_SPAN), outputs - 1
     for unit in range(0, outputs, BLOCK):
         # Past the last unit, that unit is computed again.
         unit_b, unit_c = min(unit + 1, last), min(unit + 2, last)
         unit_d, unit_e = min(unit + 3, last), min(unit + 4, last)
-        for row in range(0, rows, 16):
+        for row in range(0, rows, _SPAN):
             a = b = c = d = e = like
             for other in range(inputs):
                 values, at = load(like, space, (source + other) * STRIDE + row), first + other * by_input
@@ -87,12 +89,12 @@ def _forward(layers: Any, parameters: Any, rows: int, values: Any, gates: Any, c
 @helper
 def add_gradient(layer: Any, rows: int, values: Any, unit_gradients: Any, gradient: Any) -> None:
     """Add one layer's weight and bias gradients, summed over the tile's rows, to `gradient`."""
-    like, inputs, outputs = zeros(8), layer["inputs"], layer["outputs"]
+    like, inputs, outputs = zeros(REGISTER), layer["inputs"], layer["outputs"]
     for unit in range(0, outputs, 2):
         unit_at = (layer["first_unit"] + inputs + unit) * STRIDE
         for other in range(0, inputs, BLOCK):
             a = b = c = d = e = f = g = h = i = j = like
-            for row in range(0, rows, 8):
+            for row in range(0, rows, REGISTER):
                 upper = load(like, unit_gradients, unit_at + row)
                 lower = load(like, unit_gradients, unit_at + STRIDE + row)
                 at = (layer["first_unit"] + other) * STRIDE + row
@@ -113,7 +115,7 @@ def add_gradient(layer: Any, rows: int, values: Any, unit_gradients: Any, gradie
     if layer["bias"] >= 0:
         for unit in range(outputs):
             a = like
-            for row in range(0, rows, 8):
+            for row in range(0, rows, REGISTER):
                 a += load(like, unit_gradients, (layer["first_unit"] + inputs + unit) * STRIDE + row)
             gradient[layer["bias"] + unit] += total(a)
 
