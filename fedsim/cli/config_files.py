@@ -47,7 +47,7 @@ class ConfigFiles:
 
     def options(self, group: str) -> list[str]:
         """List a group's options, or none if there is no such group."""
-        return self.loader.get_group_options(group)
+        return self.loader.repository.get_group_options(group)
 
     def groups(self) -> list[str]:
         return [group for group in self.loader.list_groups("") if self.options(group) and group != "hydra"]

@@ -62,6 +62,8 @@ class Cohorts:
 
     def absent(self, server_round: int) -> frozenset[int]:
         """Draw the clients that drop out of a round."""
+        if not self.dropout:
+            return frozenset()
         draws = generator(self.seed, "dropout", self.fold, server_round)
         return self.some_of_round(server_round, self.dropout, draws)
 

@@ -30,7 +30,7 @@ from fedsim.federation.flower.dp_wrappers import clipping_mods
 from fedsim.federation.flower.grids import REFUSED
 from fedsim.federation.flower.masked_sums import masked_exchange
 from fedsim.federation.flower.message_api import too_few_clients
-from fedsim.federation.flower.packing import pack_instructions, unpack_result
+from fedsim.federation.flower.packing import from_tensor, pack_instructions, to_tensor, unpack_result
 from fedsim.federation.flower.stages import Totals, bare_totals, require_all
 from fedsim.federation.flower.strategies import lacking_evaluate_fn, wants_client_scores
 from fedsim.federation.loop import Traffic, require_finite
@@ -259,7 +259,7 @@ class Server:
         return _Cohort(list(self._proxies.values()))
 
     def _parameters(self, weights: ArrayDict) -> Parameters:
-        return ndarrays_to_parameters(list(self._layout.shared_of(weights).values()))
+        return Parameters(list(map(to_tensor, self._layout.shared_of(weights).values())), "numpy.ndarray")
 
     def _weights(self, parameters: object, buffers: ArrayDict) -> ArrayDict:
         """Assemble the model's weights from a strategy's parameters and the buffers."""
@@ -268,7 +268,7 @@ class Server:
                 f"The strategy {type(self.strategy).__name__} must return flwr.common.Parameters, not a "
                 f"{type(parameters).__name__}: use ndarrays_to_parameters."
             )
-        return self._layout.assembled(parameters_to_ndarrays(parameters), buffers)
+        return self._layout.assembled(list(map(from_tensor, parameters.tensors)), buffers)
 
     def _bytes_sent(self, reply: Any) -> int:
         """Count the bytes that a client uploaded for this reply."""

@@ -23,7 +23,7 @@ from fedsim.models.neural.kernels.compilation import OPTIONS
 WIDTH = 8
 """Every vector's width is a multiple of this. LLVM handles other widths badly."""
 REGISTER = 16 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else WIDTH
-"""The numbers in one of this processor's registers."""
+"""Numbers in this processor's registers. Sums go by runs of WIDTH, so that no bit depends on it."""
 _INT = ir.IntType(32)
 
 intrinsic: Any = numba.extending.intrinsic  # Its callers leave out the first argument.
@@ -143,6 +143,23 @@ def load(typing: Any, like: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_strided(typing: Any, like: Any, array: Any, index: Any, stride: Any) -> Any:
+    """Load a vector in runs of WIDTH numbers that start `stride` apart. A stride of 0 repeats one run."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, runs = _address(context, builder, array, *values[1:3]), []
+        for _ in range(like.width // WIDTH):
+            runs.append(builder.load(builder.bitcast(address, Lanes(WIDTH).part.as_pointer()), align=4))
+            address = builder.gep(address, [values[3]])
+        if like.part_width == WIDTH:
+            return pack_array(builder, runs)
+        pairs = zip(runs[::2], runs[1::2], strict=True)
+        return pack_array(builder, [builder.shuffle_vector(*pair, _picks(0, REGISTER)) for pair in pairs])
+
+    return (like(like, array, types.intp, types.intp), emit) if _is_float32_buffer(array) else None
+
+
+@intrinsic
 def item(typing: Any, array: Any, index: Any) -> Any:
     """Load one number, without the test for a negative index that `array[index]` makes."""
 
@@ -171,19 +188,45 @@ def add_to(array: Any, index: int, lanes: Any) -> None:
     store(array, index, load(lanes, array, index) + lanes)
 
 
+def _picks(start: int, count: int) -> Any:
+    """Make the mask of a shuffle that takes `count` lanes from `start` on."""
+    return ir.VectorType(_INT, count)(list(range(start, start + count)))
+
+
+def _runs(builder: Any, value: Any, lanes: Lanes) -> list[Any]:
+    """Emit a vector's runs of WIDTH numbers."""
+    starts = range(0, lanes.part_width, WIDTH)
+    parts = unpack_tuple(builder, value)
+    return [builder.shuffle_vector(part, part, _picks(start, WIDTH)) for part in parts for start in starts]
+
+
+def _sum_of_run(builder: Any, run: Any) -> Any:
+    """Emit the sum of WIDTH numbers, by halves."""
+    half = WIDTH // 2
+    while half:
+        run = builder.fadd(*(builder.shuffle_vector(run, run, _picks(start, half)) for start in (0, half)))
+        half //= 2
+    return builder.extract_element(run, _INT(0))
+
+
 @intrinsic
 def total(typing: Any, lanes: Any) -> Any:
     """Sum a vector's lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, half = reduce(builder.fadd, unpack_tuple(builder, values[0])), lanes.part_width // 2
-        while half:
-            picks = (ir.VectorType(_INT, half)(list(range(start, start + half))) for start in (0, half))
-            vector = builder.fadd(*(builder.shuffle_vector(vector, vector, pick) for pick in picks))
-            half //= 2
-        return builder.extract_element(vector, _INT(0))
+        return _sum_of_run(builder, reduce(builder.fadd, _runs(builder, values[0], lanes)))
 
     return types.float32(lanes), emit
+
+
+@intrinsic
+def totals(typing: Any, lanes: Any) -> Any:
+    """Sum each of a vector's runs of WIDTH numbers."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return pack_array(builder, [_sum_of_run(builder, run) for run in _runs(builder, values[0], lanes)])
+
+    return types.UniTuple(types.float32, lanes.width // WIDTH)(lanes), emit
 
 
 @intrinsic

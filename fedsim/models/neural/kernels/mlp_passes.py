@@ -8,7 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from fedsim.models.neural.kernels.lanes import REGISTER, activate, helper, item, load, store, total, uniform, zeros
+from fedsim.models.neural.kernels.lanes import (
+    REGISTER,
+    WIDTH,
+    activate,
+    helper,
+    item,
+    load,
+    load_strided,
+    store,
+    total,
+    totals,
+    uniform,
+    zeros,
+)
 from fedsim.tasks import cross_entropy
 
 TILE = 128
@@ -89,43 +102,37 @@ def _forward(layers: Any, parameters: Any, rows: int, values: Any, gates: Any, c
 @helper
 def add_gradient(layer: Any, rows: int, values: Any, unit_gradients: Any, gradient: Any) -> None:
     """Add one layer's weight and bias gradients, summed over the tile's rows, to `gradient`."""
-    like, inputs, outputs = zeros(REGISTER), layer["inputs"], layer["outputs"]
-    for unit in range(0, outputs, 2):
+    like, inputs, outputs = zeros(_SPAN), layer["inputs"], layer["outputs"]
+    for unit in range(0, outputs, _SPAN // WIDTH):  # A vector holds WIDTH rows of each of several units.
         unit_at = (layer["first_unit"] + inputs + unit) * STRIDE
         for other in range(0, inputs, BLOCK):
-            a = b = c = d = e = f = g = h = i = j = like
-            for row in range(0, rows, REGISTER):
-                upper = load(like, unit_gradients, unit_at + row)
-                lower = load(like, unit_gradients, unit_at + STRIDE + row)
+            a = b = c = d = e = like
+            for row in range(0, rows, WIDTH):
+                by_unit = load_strided(like, unit_gradients, unit_at + row, STRIDE)
                 at = (layer["first_unit"] + other) * STRIDE + row
-                value = load(like, values, at)
-                a, f = a + upper * value, f + lower * value
-                value = load(like, values, at + STRIDE)
-                b, g = b + upper * value, g + lower * value
-                value = load(like, values, at + 2 * STRIDE)
-                c, h = c + upper * value, h + lower * value
-                value = load(like, values, at + 3 * STRIDE)
-                d, i = d + upper * value, i + lower * value
-                value = load(like, values, at + 4 * STRIDE)
-                e, j = e + upper * value, j + lower * value
-            at, count = layer["weight"] + unit * inputs + other, inputs - other
-            _add_sums(gradient, at, count, (total(a), total(b), total(c), total(d), total(e)))
-            if unit + 1 < outputs:
-                _add_sums(gradient, at + inputs, count, (total(f), total(g), total(h), total(i), total(j)))
+                a += by_unit * load_strided(like, values, at, 0)
+                b += by_unit * load_strided(like, values, at + STRIDE, 0)
+                c += by_unit * load_strided(like, values, at + 2 * STRIDE, 0)
+                d += by_unit * load_strided(like, values, at + 3 * STRIDE, 0)
+                e += by_unit * load_strided(like, values, at + 4 * STRIDE, 0)
+            sums = totals(a), totals(b), totals(c), totals(d), totals(e)
+            at = layer["weight"] + unit * inputs + other
+            _add_sums(gradient, at, inputs, outputs - unit, inputs - other, sums)
     if layer["bias"] >= 0:
         for unit in range(outputs):
-            a = like
-            for row in range(0, rows, REGISTER):
-                a += load(like, unit_gradients, (layer["first_unit"] + inputs + unit) * STRIDE + row)
-            gradient[layer["bias"] + unit] += total(a)
+            summed = zeros(WIDTH)
+            for row in range(0, rows, WIDTH):
+                summed += load(summed, unit_gradients, (layer["first_unit"] + inputs + unit) * STRIDE + row)
+            gradient[layer["bias"] + unit] += total(summed)
 
 
 @helper
-def _add_sums(gradient: Any, at: int, count: int, sums: Any) -> None:
-    """Add the first `count` of `sums` to `gradient`, starting at `at`."""
-    for index in range(BLOCK):
-        if index < count:
-            gradient[np.uintp(at + index)] += sums[index]
+def _add_sums(gradient: Any, at: int, stride: int, units: int, others: int, sums: Any) -> None:
+    """Add `sums[other][unit]` to the block of a weight matrix that starts at `at`, within its bounds."""
+    for unit in range(_SPAN // WIDTH):
+        for other in range(BLOCK):
+            if unit < units and other < others:
+                gradient[np.uintp(at + unit * stride + other)] += sums[other][unit]
 
 
 @helper

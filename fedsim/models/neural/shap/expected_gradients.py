@@ -144,7 +144,10 @@ class Dense:
         """Compute the rows' expected gradients at these points."""
         from fedsim.models.neural.shap import dense_kernel
 
-        flat, values = np.array(rows.reshape(len(rows), -1), order="C"), np.zeros((len(rows), self._widths[0]))
+        flat, values = (
+            np.array(rows.reshape(len(rows), -1), order="C"),
+            np.zeros((len(rows), self._widths[0])),
+        )
         codes = {None: dense_kernel.LINEAR, nn.ReLU: dense_kernel.RELU, nn.Tanh: dense_kernel.TANH}
         dense_kernel.add_values(
             values,
