@@ -29,8 +29,8 @@ _GROUPS = {
     """,
 }
 _MODEL = """
-    activation bins channels components depth drawings dropout hidden l2 mean min_gain min_leaf normalise rate
-    std
+    activation bins channels components depth drawings dropout hidden init l2 mean min_gain min_leaf normalise
+    rate std
 """
 # The arguments of built-in parts. A data set's name columns only: `path`, `sheet`, `positive` and `missing`
 # stay out, and so does `bounds`, except under an ε.
