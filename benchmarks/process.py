@@ -6,9 +6,13 @@ import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 
 class Finished(NamedTuple):
@@ -37,8 +41,19 @@ def command(settings: str, status: int = 0) -> Finished:
         return python("-m", "fedsim", f"output={output}", *settings.split(), status=status)
 
 
+def watch_memory(totals: list[int]) -> None:
+    """Note what all child processes hold together, twice a second. Pages that they share count twice."""
+    while True:
+        time.sleep(0.5)
+        with suppress(psutil.Error):
+            totals.append(sum(child.memory_info().rss for child in psutil.Process().children(recursive=True)))
+
+
 if __name__ == "__main__":
+    totals: list[int] = []
+    threading.Thread(target=watch_memory, args=(totals,), daemon=True).start()
     start = time.perf_counter()
     ended = subprocess.call(sys.argv[1:], stdout=sys.stderr)
-    seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    print(json.dumps([ended, seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6]))
+    seconds, largest = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    peak = max([largest * (1 if sys.platform == "darwin" else 1024), *totals])
+    print(json.dumps([ended, seconds, peak / 1e6]))

@@ -1,13 +1,15 @@
 """The explainability study as a plain PyTorch and shap script: the peer of study_a.py.
 
 It trains the same models for the same epochs, explains the rows in the three scenarios with shap's defaults
-(200 samples), and measures their agreement. It draws no figure and stores nothing.
+(200 samples), and measures their agreement. It draws no figure and stores nothing. It prints the
+seconds of one fold, without the imports and the reading.
 
-    python benchmarks/study_a_peer.py FILE
+    python benchmarks/study_a_peer.py FILE FOLD
 """
 
 import copy
 import sys
+import time
 
 import numpy as np
 import pandas as pd
@@ -98,5 +100,7 @@ if __name__ == "__main__":
     table = pd.read_csv(sys.argv[1])
     features = table.select_dtypes("number").drop(columns=["Packet_num", "Label"]).to_numpy(float)
     labels = table.Label.to_numpy()
-    for train, test in StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels):
-        one_fold(features, labels, train, test)
+    folds = list(StratifiedKFold(5, shuffle=True, random_state=0).split(features, labels))
+    start = time.perf_counter()
+    one_fold(features, labels, *folds[int(sys.argv[2])])
+    print("seconds", time.perf_counter() - start)
