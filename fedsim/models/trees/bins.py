@@ -45,7 +45,10 @@ class Bins:
     def codes(self, x: np.ndarray) -> np.ndarray:
         """Give each value's bin, (inputs, rows)."""
         thresholds = np.ascontiguousarray(self.edges[:, 1])
-        return np.asarray(_codes(as_table(x), thresholds, self.first_edges, self.flags))
+        table = as_table(x)
+        codes = np.empty(table.shape[::-1], np.uint8)
+        _write_codes(codes, table, thresholds, self.first_edges, self.flags)
+        return codes
 
 
 def as_table(x: np.ndarray) -> np.ndarray:
@@ -54,9 +57,10 @@ def as_table(x: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _codes(x: np.ndarray, thresholds: np.ndarray, first: np.ndarray, flags: np.ndarray) -> np.ndarray:
+def _write_codes(
+    codes: np.ndarray, x: np.ndarray, thresholds: np.ndarray, first: np.ndarray, flags: np.ndarray
+) -> None:
     """Find each value's bin by binary search in its input's thresholds."""
-    codes = np.empty(x.shape[::-1], np.uint8)
     for start in range(0, len(x), 128):  # a block of rows stays in the cache for all inputs
         for column in range(x.shape[1]):
             flag = flags[column]
@@ -69,7 +73,6 @@ def _codes(x: np.ndarray, thresholds: np.ndarray, first: np.ndarray, flags: np.n
                     else:
                         high = middle
                 codes[column, row] = MISSING if flag >= 0 and x[row, flag] > 0.5 else low - first[column]
-    return codes
 
 
 class KeyCounts:

@@ -111,10 +111,15 @@ def _fingerprint(ensemble: Ensemble, trees: int) -> tuple[bytes, ...]:
     return ensemble.base.tobytes(), ensemble.nodes[:end].tobytes(), ensemble.values[:end].tobytes()
 
 
-@kernel
 def leaves(codes: np.ndarray, nodes: np.ndarray, root: int) -> np.ndarray:
     """Find the leaf that each row reaches in one tree."""
     reached = np.empty(codes.shape[1], np.int32)
+    _descend(reached, codes, nodes, root)
+    return reached
+
+
+@kernel
+def _descend(reached: np.ndarray, codes: np.ndarray, nodes: np.ndarray, root: int) -> None:
     for row in range(len(reached)):
         node = root
         while nodes[node, INPUT] >= 0:
@@ -122,4 +127,3 @@ def leaves(codes: np.ndarray, nodes: np.ndarray, root: int) -> np.ndarray:
             right = 1 - nodes[node, MISSING_LEFT] if code == MISSING else code > nodes[node, CUT]
             node = nodes[node, LEFT] + right
         reached[row] = node
-    return reached

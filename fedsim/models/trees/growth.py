@@ -192,17 +192,30 @@ def _base_outputs(by_class: np.ndarray) -> np.ndarray:
     return np.asarray(np.diff(logs) if len(logs) == 2 else logs - logs.mean())
 
 
-@kernel
 def _best_splits(
     histograms: np.ndarray, first_slots: np.ndarray, flags: np.ndarray, min_leaf: int, l2: float
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Find each node's best split (input, cut, missing left), its gain or 0, and its children's totals.
 
-    Of equal splits the first wins. It works on single numbers: numba takes seconds and tens of megabytes to
-    compile an operation on whole arrays.
+    Of equal splits the first wins.
     """
     gains = np.zeros(len(histograms))
     splits, children = np.full((len(histograms), 3), -1), np.zeros((len(histograms), 2, 3))
+    _search_splits(splits, gains, children, histograms, first_slots, flags, min_leaf, l2)
+    return splits, gains, children
+
+
+@kernel
+def _search_splits(
+    splits: np.ndarray,
+    gains: np.ndarray,
+    children: np.ndarray,
+    histograms: np.ndarray,
+    first_slots: np.ndarray,
+    flags: np.ndarray,
+    min_leaf: int,
+    l2: float,
+) -> None:
     for node, histogram in enumerate(histograms):
         gradient = curvature = count = 0.0
         for slot in range(first_slots[1]):
@@ -232,4 +245,3 @@ def _best_splits(
                         children[node, 0, 0], children[node, 0, 1], children[node, 0, 2] = g, h, n
         for part, whole in enumerate((gradient, curvature, count)):
             children[node, 1, part] = whole - children[node, 0, part]
-    return splits, gains, children

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from fedsim.models.neural.kernels.compilation import kernel
-from fedsim.models.trees.bins import MISSING, KeyCounts
+from fedsim.models.trees.bins import KeyCounts
 from fedsim.models.trees.ensemble import Ensemble, RunningOutputs, leaves
 from fedsim.tasks.survival import SHIFTS, Survival
 from fedsim.tasks.task import Task
@@ -91,7 +91,8 @@ class Summariser:
         sums = np.zeros(1 + max(1, len(asked)) * first_slots[-1] * 3)
         sums[0] = 0 if len(asked) else squares.sum()
         histograms = sums[1:].reshape(-1, first_slots[-1], 3)
-        _fill(histograms, places, gradients, curvatures, *binned.sparse_codes, first_slots)
+        totals = np.zeros((len(histograms), 3))
+        _fill(histograms, totals, places, gradients, curvatures, *binned.sparse_codes, first_slots)
         return np.append(sums, self._by_interval) if len(shifts) else sums
 
 
@@ -109,35 +110,34 @@ class _Binned(RunningOutputs):
 
         Most of a table's inputs mark a category that the row does not have, and cost nothing this way.
         """
-        return tuple(_sparse_codes(self.codes, self.bins.first_slots))
+        codes, first_slots = self.codes, self.bins.first_slots
+        usual, starts = np.empty(len(codes), np.int64), np.zeros(codes.shape[1] + 1, np.int64)
+        for column, of_input in enumerate(codes):
+            usual[column] = commonest = int(np.bincount(of_input, minlength=1).argmax())
+            starts[1:] += of_input != commonest
+        starts = starts.cumsum()
+        slots = np.empty(starts[-1], np.uint32)
+        _write_slots(slots, starts[:-1].copy(), codes, usual, first_slots)
+        return np.minimum(first_slots[:-1] + usual, first_slots[1:] - 1), slots, starts
 
 
 @kernel
-def _sparse_codes(codes: np.ndarray, first_slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Give each input's commonest slot, all rows' other slots, and where each row's begin."""
-    usual, starts = np.empty(len(codes), np.int64), np.zeros(codes.shape[1] + 1, np.int64)
-    for column in range(len(codes)):
-        counts = np.zeros(MISSING + 1, np.int64)
-        for code in codes[column]:
-            counts[code] += 1
-        usual[column] = counts.argmax()
-        for row in range(codes.shape[1]):
-            starts[row + 1] += codes[column, row] != usual[column]
-    starts = starts.cumsum()
-    slots, ends = np.empty(starts[-1], np.uint32), starts[:-1].copy()
+def _write_slots(
+    slots: np.ndarray, ends: np.ndarray, codes: np.ndarray, usual: np.ndarray, first_slots: np.ndarray
+) -> None:
+    """Write the slot of each code but its input's `usual` one, where its row's slots so far have `ends`."""
     for column in range(len(codes)):
         first, last = first_slots[column], first_slots[column + 1] - 1
         for row in range(codes.shape[1]):
             if codes[column, row] != usual[column]:
                 slots[ends[row]] = min(first + codes[column, row], last)
                 ends[row] += 1
-        usual[column] = min(first + usual[column], last)
-    return usual, slots, starts
 
 
 @kernel
 def _fill(
     histograms: np.ndarray,
+    totals: np.ndarray,
     places: np.ndarray,
     gradients: np.ndarray,
     curvatures: np.ndarray,
@@ -146,8 +146,7 @@ def _fill(
     starts: np.ndarray,
     first_slots: np.ndarray,
 ) -> None:
-    """Add each row to its node's histogram. An input's commonest slot gets what the others leave."""
-    totals = np.zeros((len(histograms), 3))
+    """Add each row to its node's histogram and totals. An input's commonest slot gets what is left."""
     for row, place in enumerate(places):
         if place < 0:
             continue

@@ -10,11 +10,23 @@ from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.trees.bins import MISSING
 from fedsim.models.trees.ensemble import CUT, INPUT, LEFT, MISSING_LEFT, TREE, Ensemble
 
+_SIZES = np.array([pattern.bit_count() for pattern in range(2**12)])
+"""How many conditions each pattern fails. A tree has at most 12 levels."""
+
 
 def tree_values(ensemble: Ensemble, x: np.ndarray, background: np.ndarray, mix: np.ndarray) -> np.ndarray:
     """Compute SHAP values, (rows, inputs). Row i is explained on the outputs weighted by `mix[i]`."""
     codes = ensemble.bins.codes(np.concatenate([x, background]))
-    return np.asarray(_sum_over_leaves(ensemble.nodes, ensemble.values, codes, np.ascontiguousarray(mix.T)).T)
+    nodes, mix, total = ensemble.nodes, np.ascontiguousarray(mix.T), np.zeros((len(codes), len(x)))
+    splits, parents = np.flatnonzero(nodes[:, INPUT] >= 0), np.full(len(nodes), -1)
+    parents[nodes[splits, LEFT]] = parents[nodes[splits, LEFT] + 1] = splits
+    inputs, fails = np.empty(16, np.int64), np.empty(codes.shape[1], np.uint16)
+    of_rows, of_background = fails[: len(x)], fails[len(x) :]
+    for leaf in np.flatnonzero(nodes[:, INPUT] < 0).tolist():
+        count = _mark_failures(nodes, parents, leaf, codes, inputs, fails)
+        by_pattern = _leaf_shapley_values(of_rows, of_background, count) * ensemble.values[leaf]
+        _add_leaf(total, inputs, by_pattern, of_rows, mix[nodes[leaf, TREE] % len(mix)])
+    return total.T
 
 
 def library_values(ensemble: Ensemble, x: np.ndarray, background: np.ndarray, mix: np.ndarray) -> np.ndarray:
@@ -38,25 +50,14 @@ def library_values(ensemble: Ensemble, x: np.ndarray, background: np.ndarray, mi
 
 
 @kernel
-def _sum_over_leaves(nodes: np.ndarray, values: np.ndarray, codes: np.ndarray, mix: np.ndarray) -> np.ndarray:
-    """Add up all leaves' SHAP values, (inputs, rows). `codes` has the rows, then the background."""
-    rows = mix.shape[1]
-    total, parents = np.zeros((len(codes), rows)), np.full(len(nodes), -1)
-    inputs, fails = np.empty(16, np.int64), np.empty(codes.shape[1], np.uint16)
-    for node in range(len(nodes)):
-        if nodes[node, INPUT] >= 0:
-            parents[nodes[node, LEFT]] = parents[nodes[node, LEFT] + 1] = node
-            continue
-        count = _mark_failures(nodes, parents, node, codes, inputs, fails)
-        shares, weights = (
-            _leaf_shapley_values(fails[:rows], fails[rows:], count),
-            mix[nodes[node, TREE] % len(mix)],
-        )
-        for place in range(count):
-            by_pattern, column = shares[place] * values[node], total[inputs[place]]
-            for row in range(rows):
-                column[row] += by_pattern[fails[row]] * weights[row]
-    return total
+def _add_leaf(
+    total: np.ndarray, inputs: np.ndarray, by_pattern: np.ndarray, patterns: np.ndarray, weights: np.ndarray
+) -> None:
+    """Add one leaf's SHAP values to the `total`, (inputs, rows), by each row's pattern of failures."""
+    for place in range(len(by_pattern)):
+        values, column = by_pattern[place], total[inputs[place]]
+        for row in range(len(patterns)):
+            column[row] += values[patterns[row]] * weights[row]
 
 
 @kernel
@@ -72,7 +73,9 @@ def _mark_failures(
 
     Bit k stands for the k-th input. It returns the number of inputs.
     """
-    count, fails[:] = 0, 0
+    count = 0
+    for row in range(len(fails)):
+        fails[row] = 0
     while parents[node] >= 0:
         split, place = nodes[parents[node]], 0
         while place < count and inputs[place] != split[INPUT]:
@@ -91,7 +94,6 @@ def _mark_failures(
     return count
 
 
-@kernel
 def _leaf_shapley_values(rows: np.ndarray, background: np.ndarray, count: int) -> np.ndarray:
     """Compute each input's Shapley value of reaching a leaf, (inputs, patterns of failures).
 
@@ -101,24 +103,39 @@ def _leaf_shapley_values(rows: np.ndarray, background: np.ndarray, count: int) -
     reverse. An input decides that in the orders where it comes last of its kind, or first of the other.
     """
     shares, chances = np.zeros((count, 1 << count)), np.zeros(1 << count)
-    occurs, sizes = np.zeros(1 << count, np.bool_), np.zeros(1 << count, np.int64)
+    occurs = np.zeros(1 << count, np.bool_)
+    _count_patterns(occurs, chances, rows, background)
+    _add_shares(shares, occurs.nonzero()[0], chances.nonzero()[0], chances, _SIZES)
+    return shares
+
+
+@kernel
+def _count_patterns(
+    occurs: np.ndarray, chances: np.ndarray, rows: np.ndarray, background: np.ndarray
+) -> None:
     for pattern in background:
         chances[pattern] += 1 / len(background)
     for pattern in rows:
         occurs[pattern] = True
-    for pattern in range(1, 1 << count):
-        sizes[pattern] = sizes[pattern >> 1] + (pattern & 1)
-    background_patterns = np.flatnonzero(chances)
-    for row_pattern in np.flatnonzero(occurs):
+
+
+@kernel
+def _add_shares(
+    shares: np.ndarray,
+    row_patterns: np.ndarray,
+    background_patterns: np.ndarray,
+    chances: np.ndarray,
+    sizes: np.ndarray,
+) -> None:
+    for row_pattern in row_patterns:
         for background_pattern in background_patterns:
             if row_pattern & background_pattern:
                 continue
             share = chances[background_pattern]
             for taken in range(1, sizes[row_pattern] + 1):
                 share *= taken / (sizes[background_pattern] + taken)
-            for place in range(count):
+            for place in range(len(shares)):
                 if background_pattern >> place & 1:
                     shares[place, row_pattern] += share / sizes[background_pattern]
                 elif row_pattern >> place & 1:
                     shares[place, row_pattern] -= share / sizes[row_pattern]
-    return shares
