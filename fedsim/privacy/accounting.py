@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import dp_accounting as dp
-from scipy.optimize import brentq
+import scipy  # Its parts load on first use: scipy.optimize would cost every site 20 MB.
 
 # The privacy loss is discretised, pessimistically, in steps of this share of ε.
 _RESOLUTION = 2e-4
@@ -89,7 +89,7 @@ def _refine(delta_at: DeltaAt, delta: float, bound: float) -> float:
     if excess(0) <= 0:
         return 0.0
     tolerance = bound * 1e-8
-    return min(bound, float(brentq(excess, 0, bound, xtol=tolerance)) + 2 * tolerance)
+    return min(bound, float(scipy.optimize.brentq(excess, 0, bound, xtol=tolerance)) + 2 * tolerance)
 
 
 def least_multiplier(spend: Callable[[float], float], epsilon: float, guess: float) -> float:
@@ -104,7 +104,7 @@ def least_multiplier(spend: Callable[[float], float], epsilon: float, guess: flo
         low, high = high, high + step
     while excess(low) <= 0:
         low, high = low - step, low
-    root = float(brentq(excess, low, high, xtol=1e-6))
+    root = float(scipy.optimize.brentq(excess, low, high, xtol=1e-6))
     nudge = 1e-7
     while excess(root) > 0:
         root, nudge = root + nudge, nudge * 10

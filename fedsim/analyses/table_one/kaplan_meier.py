@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 import pandas as pd
-from scipy.optimize import isotonic_regression
+import scipy  # Its parts load on first use: scipy.optimize would cost every site 20 MB.
 
 from fedsim.clients.local_data import LocalData
 from fedsim.clients.query import HISTOGRAM_ZEROED, Bounds, Scope, SumQuery, Takes, When, listed_query
@@ -157,13 +157,13 @@ def noised_curve(
     risks, variances = _incidence(np.maximum(at_risk, 1)[:, kept], tables[..., kept])
     risk, half_width = risks[0], Z95 * np.sqrt(variances[0] + risks[1:].var(axis=0))
     rising = [
-        isotonic_regression(values).x.clip(0, 1) if kept.any() else values
+        scipy.optimize.isotonic_regression(values).x.clip(0, 1) if kept.any() else values
         for values in (risk, risk - half_width, risk + half_width)
     ]
     for values in rising:
         values[:1] = 0
-    followed = isotonic_regression(_followed(table, at_risk[0]), increasing=False).x.clip(0).round()
-    return _curve(times, followed[kept], *rising)
+    followed = scipy.optimize.isotonic_regression(_followed(table, at_risk[0]), increasing=False).x
+    return _curve(times, followed.clip(0).round()[kept], *rising)
 
 
 def _followed(table: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
