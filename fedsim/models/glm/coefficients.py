@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import scipy  # Its parts load on first use: scipy.stats takes most of a second.
+from scipy.special import stdtr, stdtrit  # scipy.stats takes most of a second to import.
 
 from fedsim.data.encoding.glm_encoder import OTHER, SITE
 from fedsim.models.glm import inference, small_sites, sums
@@ -177,7 +177,7 @@ class Specification:
         if penalised and model.client is None:  # The penalty settles what the rows leave open.
             estimates = estimates._replace(unidentified=np.zeros(len(labels), bool))
         values, errors = estimates.values, estimates.errors
-        half_width = scipy.stats.t.ppf(0.975, estimates.freedom) * errors
+        half_width = stdtrit(estimates.freedom, 0.975) * errors
         with np.errstate(all="ignore"):
             table = pd.DataFrame(
                 {
@@ -187,7 +187,7 @@ class Specification:
                     "standard_error": errors,
                     "low": values - half_width,
                     "high": values + half_width,
-                    "p_value": 2 * scipy.stats.t.sf(np.abs(values / errors), estimates.freedom),
+                    "p_value": 2 * stdtr(estimates.freedom, -np.abs(values / errors)),
                     "standardised": values * labels["step"],
                     "reference": labels["reference"],
                     **self.output_column(labels["output"]),

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import scipy
+from scipy.linalg import null_space
+from scipy.special import chdtrc, fdtrc, stdtrit
 
 from fedsim.data.encoding.glm_encoder import GlmEncoder
 from fedsim.data.encoding.table_encoder import OneHot, Scaled
@@ -60,7 +61,7 @@ def _hypotheses(specification: Specification) -> Iterator[tuple[str, str, np.nda
             values = np.linspace(knots[0], knots[-1], 20 * len(knots))
             basis = encoder.factor_inputs(factor, values)[:, [terms[at].inputs[0] - span[0] for at in places]]
             straight, *_ = np.linalg.lstsq(np.column_stack([basis, values * 0 + 1]), values)
-            yield factor.name, "not linear", scipy.linalg.null_space(straight[None, :-1]).T @ slopes[places]
+            yield factor.name, "not linear", null_space(straight[None, :-1]).T @ slopes[places]
 
 
 def _wald(fit: Fit, contrasts: np.ndarray, values: np.ndarray, freedom: float) -> dict[str, float]:
@@ -71,8 +72,8 @@ def _wald(fit: Fit, contrasts: np.ndarray, values: np.ndarray, freedom: float) -
         covariance = within * np.trace(np.linalg.solve(within, covariance)) / count
     statistic = float(values @ np.linalg.solve(covariance, values))
     if math.isinf(freedom):
-        return {"statistic": statistic, "p_value": scipy.stats.chi2.sf(statistic, count)}
-    return {"statistic": statistic, "p_value": scipy.stats.f.sf(statistic / count, count, freedom)}
+        return {"statistic": statistic, "p_value": chdtrc(count, max(statistic, 0))}
+    return {"statistic": statistic, "p_value": fdtrc(count, freedom, max(statistic, 0) / count)}
 
 
 def effect_curves(specification: Specification, fit: Fit) -> pd.DataFrame:
@@ -96,7 +97,7 @@ def effect_curves(specification: Specification, fit: Fit) -> pd.DataFrame:
             for output, mix in specification.outputs.items():
                 changes = (design - design[-1])[defined][:-1]
                 estimates = fit.estimates(specification.contrasts(mix, changes))
-                half_width = scipy.stats.t.ppf(0.975, estimates.freedom) * estimates.errors
+                half_width = stdtrit(estimates.freedom, 0.975) * estimates.errors
                 curve = {"variable": part.column.name, "given": given, "x": values[defined[:-1]]}
                 curve |= {"reference_x": reference, "estimate": estimates.values}
                 curve |= {"low": estimates.values - half_width, "high": estimates.values + half_width}
