@@ -125,10 +125,11 @@ def fit_exactly(encoded: EncodedFold, clients: Clients) -> FittedGlm:
         rows, incomplete = counts[0, 0, -2:]
         count = imputation.how_many(incomplete / rows, round(rows), model.zeros[SLOPES].size)
         draws = generator(encoded.design.experiment.seed, "imputation models")
-        imputations = imputation.imputations(
-            model.table, model.task, lambda current: summing(ImputationSums(current)).total, count, draws
-        )
-        drawn = list(imputations)
+
+        def totals_of(current: Imputation) -> np.ndarray:
+            return summing(ImputationSums(current)).total
+
+        drawn = [*imputation.imputations(model.table, model.task, totals_of, count, draws, clients.map)]
     imputed = [federated_totals(summing, one) for one in drawn]
 
     def fitted(l2: float) -> Fit:

@@ -132,9 +132,16 @@ def test_folds_in_step_take_fewer_round_trips_for_the_same_requests(consortium, 
 
 def test_imputations_share_their_round_trips(consortium, hospitals, keys, monkeypatch):
     monkeypatch.setattr("fedsim.models.glm.imputation.how_many", lambda *_: 4)
-    sites = consortium(hospitals((200, 150)))
+    frames = {
+        name: own.assign(age=own.age.mask(own.index % 9 == 0)) for name, own in hospitals((200, 150)).items()
+    }
+    sites = consortium(frames)
     sites.run(*keys("ill"), "model=glm", "folds=0", "explain=none", "alone=false")
-    assert sites.round_trips <= len(sites.heard) / 2 - 4  # Two more fits of two steps or more ride along.
+    asked = [from_bytes(request) for site, request, _ in sites.heard if site == 0]
+    numbers = [request.query.imputation.number for request in asked if request.step == "imputation"]
+    assert sorted(numbers) == list(range(8 + 4 * 2))  # No two cycles draw alike.
+    # Three more chains of two cycles ride along, and two more fits of two steps or more.
+    assert sites.round_trips <= len(asked) - 3 * 2 - 4
 
 
 def test_a_request_that_differs_by_more_is_not_sent_and_the_software_is_named(tmp_path, monkeypatch):

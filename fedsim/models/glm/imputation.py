@@ -8,9 +8,10 @@ A column that the model takes only as log(crp), say, is imputed as that. Drawn o
 would lose much of its tie to the outcome, and leave confounding in.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
@@ -25,6 +26,8 @@ from fedsim.tasks.task import Task
 from fedsim.types import ArrayDict, Rows
 
 MOST_IMPUTATIONS, FIRST_CYCLES, LATER_CYCLES = 20, 8, 2
+_CHAINS = 5
+"""The draws come from so many chains, which part after the first cycles. Each cycle is a round trip."""
 _MOST_LEVELS = 12
 """The rarer levels of a category are imputed from the outcome and the site alone."""
 _SITE_PENALTY = 1.0
@@ -257,8 +260,12 @@ def imputations(
     summing: Callable[[Imputation], np.ndarray],
     count: int,
     draws: np.random.Generator,
-) -> Iterator[Imputation]:
-    """Fit the chained equations, and yield `count` draws of them. `summing` totals `regression_sums`."""
+    map_chains: Callable[..., Iterable[Any]],
+) -> list[Imputation]:
+    """Fit the chained equations, and make `count` draws of them. `summing` totals `regression_sums`.
+
+    `map_chains` is `Clients.map`, by which the chains share their round trips.
+    """
 
     def cycle(imputation: Imputation, total: np.ndarray, draws: np.random.Generator | None) -> Imputation:
         refitted = []
@@ -269,17 +276,26 @@ def imputations(
             refitted.append(_refitted(conditional, totals, draws))
         return Imputation(imputation.number + 1, refitted)
 
-    current = _first_guess(encoder, task)
-    for _ in range(FIRST_CYCLES if current.conditionals else 0):
-        current = cycle(current, total := summing(current), None)
-    for _ in range(count):
-        if len(current.by_column()) > 1:  # One column's regression rests on the others' draws.
+    fitted, total = _first_guess(encoder, task), np.zeros(0)
+    for _ in range(FIRST_CYCLES if fitted.conditionals else 0):
+        fitted = cycle(fitted, total := summing(fitted), None)
+    if not fitted.conditionals:
+        return [fitted] * count
+    if len(fitted.by_column()) == 1:  # Its regression rests on no other column's draws.
+        return [cycle(replace(fitted, number=fitted.number + place), total, draws) for place in range(count)]
+
+    def chain(places: np.ndarray) -> list[tuple[Imputation, np.ndarray]]:
+        """Cycle on from the fitted equations, and give the regressions and totals for these draws."""
+        current, states = fitted, []
+        for place in places.tolist():
+            current = replace(current, number=fitted.number + place * LATER_CYCLES)
             for _ in range(LATER_CYCLES - 1):
                 current = cycle(current, summing(current), None)
-            total = summing(current)
-        drawn = cycle(current, total, draws) if current.conditionals else current
-        current = replace(current, number=drawn.number)
-        yield drawn
+            states.append((current, summing(current)))
+        return states
+
+    chains = map_chains(chain, np.array_split(np.arange(count), min(count, _CHAINS)), len(total))
+    return [cycle(current, totals, draws) for states in chains for current, totals in states]
 
 
 def how_many(incomplete: float, rows: int, coefficients: int) -> int:
