@@ -49,7 +49,7 @@ def write_sites(folder):
     return sorted(folder.glob("site*.csv"))
 
 
-def rehearse(folder, *words, watch=lambda: None):
+def rehearse(folder, *words):
     """Seconds, and the most megabytes that one site's process held."""
     command = [sys.executable, "-m", "fedsim.hub", "rehearse", *map(str, words)]
     start, most = time.perf_counter(), 0
@@ -62,30 +62,23 @@ def rehearse(folder, *words, watch=lambda: None):
                 starters = [own for own in hub.children() if "fedsim.sites.site.rehearsed" in own.cmdline()]
                 sites = [each for starter in starters for each in starter.children()]
                 most = max([most, *(each.memory_info().rss for each in sites)])
-            watch()
-            time.sleep(0.5)
+            time.sleep(0.2)
     if hub.returncode:
         raise RuntimeError((folder / "log").read_text())
     return time.perf_counter() - start, most / 1e6
 
 
 def warm_rounds(folder, files):
-    """From the log of one site, which is read before the rehearsal removes it."""
-    times = {}
-
-    def watch():
-        for log in folder.glob("fedsim-*/site0/log.jsonl"):
-            with suppress(OSError, ValueError):
-                for entry in map(json.loads, log.read_text().splitlines()):
-                    if entry["step"] == "train" and entry["place"][0]:
-                        times.setdefault(entry["place"][0], pd.Timestamp(entry["time"]).timestamp())
-
+    """From the log of one site. Like a SuperNode, a rehearsed site does not wait for the disk."""
     settings = (
         f"model=mlp model.hidden=[{HIDDEN}] optimizer.name=sgd optimizer.lr={RATE} local_epochs=1 folds=1"
     )
-    rehearse(
-        folder, *files, "dataset.target=y", *settings.split(), f"optimizer.batch_size={BATCH}", watch=watch
-    )
+    words = ["dataset.target=y", *settings.split(), f"optimizer.batch_size={BATCH}"]
+    rehearse(folder, *files, *words, "--sites", folder / "kept")
+    times = {}
+    for entry in map(json.loads, (folder / "kept" / "0-site0" / "log.jsonl").read_text().splitlines()):
+        if entry["step"] == "train" and entry["place"][0]:
+            times.setdefault(entry["place"][0], pd.Timestamp(entry["time"]).timestamp())
     return np.diff(list(times.values()))[1:].tolist()
 
 

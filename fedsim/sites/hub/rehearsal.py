@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -119,6 +120,7 @@ def rehearse(
         stage.child.tell({"text": study_file.text})
         hub_settings = {key: getattr(experiment, key) for key in keys_placed(Experiment, Place.HUB)}
         study = checked_study(study_file, " ".join(reply["digest"] for reply in described), **hub_settings)
+        import_module("fedsim.report.build")  # Now, while the sites work, and not alone at the end.
         approved = [site.receive() for site in sites]
         study.notices.extend(notices)
         _require_no_questions(study.design, sites, approved, differences, keys)

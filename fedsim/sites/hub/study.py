@@ -20,6 +20,7 @@ from fedsim.federation.flower.engines import open_engine
 from fedsim.federation.flower.grids import Engine
 from fedsim.federation.flower.simulation import Simulation
 from fedsim.runtime.batching import map_batched
+from fedsim.runtime.helpers import helpers_started
 from fedsim.runtime.process import borrowed_process
 from fedsim.runtime.progress import notice
 from fedsim.settings.resolve import Resolved
@@ -85,7 +86,9 @@ def _design_for(resolved: Resolved, dataset: Dataset, sizes: Iterable[Sequence[i
 
 def run_at_sites(study: Study, connect: Callable[[], AbstractContextManager[Sites]]) -> None:
     """Run a study at its sites. A resumed hub asks again for what it has not finished, and they repeat it."""
-    run_study(study, RealSites(connect))
+    experiment = study.design.experiment
+    with helpers_started(experiment.workers, ["fedsim.report.build"] if experiment.report else []):
+        run_study(study, RealSites(connect))
 
 
 class RealSites(Consortium):

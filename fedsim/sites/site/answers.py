@@ -98,7 +98,8 @@ class Respondent:
             if not isinstance(error, FedsimError | BudgetSpent):
                 entry["traceback"] = traceback.format_exc()
             notice(f"Refused a request, and told the hub only '{code}': {entry['reason']}")
-        self._folder.log(**entry, bytes=len(reply), sha256=hashlib.sha256(reply).hexdigest())
+        if self._folder.seen:
+            self._folder.log(**entry, bytes=len(reply), sha256=hashlib.sha256(reply).hexdigest())
         return reply
 
     def _reply(self, request: SiteRequest, digest: str, entry: dict[str, Any]) -> bytes:

@@ -25,7 +25,7 @@ from fedsim.store.files import make_private_folder, write_bytes
 class SiteFolder:
     """Only a rehearsal's is not `durable`: it cannot resume, so its ledger and log wait for no disk.
 
-    One that is deleted before it is `seen` gets no owner's report, and its log no reply's content.
+    One that is deleted before it is `seen` gets no log, and no report for its owner.
     """
 
     path: Path
