@@ -27,7 +27,7 @@ PRIVATE = {"formula": "stage * smoker + pressure", "table": {"bounds": {"pressur
 def figures_as_text(monkeypatch):
     """A figure's files hold its texts, a line each."""
 
-    def draw(figure, workers):
+    def draw(figure):
         figure.draw(canvas := Canvas())
         texts = "\n".join(text.get_text() for text in canvas.findobj(Text)).encode()
         return page.Drawn(texts, texts, False)
@@ -137,12 +137,35 @@ def test_small_counts_stay_off_the_page_and_gaps_are_counted(study, report):
     frame = patients(600)
     frame.loc[:19, ["stage", "ill"]] = ["IV", 0]
     frame.loc[:1, "ill"], frame.loc[100:129, "pressure"], frame.loc[200, "age"] = 1, np.nan, np.nan
-    made = report(study(frame, "stage + pressure + age", alone=False))
+    made = report(study(frame, "stage + pressure + age", alone=False, table_one=False))
     table, smallest = made.table("coefficients"), frame.stage[20:].value_counts().idxmin()
     assert set(table.index[table.events.isna()]) == {"stage: IV", f"stage: {smallest}", "age, per 10"}
     assert table.patients["stage: IV"] == 20 and table.patients["pressure, per 10"] == 570
     assert "31 rows (5.2%) had a missing value" in made.file("methods.txt")
     assert "imputed 10 times by chained equations" in made.file("methods.txt")
+
+
+@pytest.mark.parametrize("missing", ["impute", "complete"])
+def test_no_other_table_gives_back_a_count_that_table_one_hides(study, report, missing):
+    frame = patients(600)
+    frame.loc[frame.site == "west", "ill"] = 1
+    frame.loc[:29, "stage"], frame.loc[:29, "ill"] = "IV", np.arange(30) % 2
+    frame.loc[:1, "site"], frame.loc[2:29, "site"] = "west", "north"  # So one west row is well.
+    frame.loc[30:31, "smoker"], frame.loc[40:51, "ill"], frame.loc[40:51, "pressure"] = np.nan, 1, np.nan
+    frame.loc[40:41, ["ill", "site"]] = [0, "south"]
+    model = fedsim.Plugin("glm", formula="stage + smoker + pressure", missing=missing)
+    made = report(run := study(frame, model=model, alone=False))
+    overall, by_outcome = run.table("table_one"), run.table("table_one_by_outcome")
+    counts = pd.concat([overall[overall.client.isna()], by_outcome]).query("statistic != 'percent'")
+    hidden, table = counts[counts.value.isna()], made.table("coefficients")
+    assert {"smoker", "pressure"} <= set(hidden.variable)
+    for variable, cells in hidden.groupby("variable"):
+        withheld = ["events", "patients"] if cells.outcome.isna().any() else ["events"]
+        assert table[table.index.str.startswith(variable)].filter(withheld).isna().all(axis=None)
+    assert "had a missing value" not in made.file("methods.txt")  # 14 rows, less the 12 of pressure.
+    assert list(made.table("partition", "client")) == ["rows"]
+    if missing == "impute":
+        assert table.events["stage: IV"] == 15 and table.patients["pressure, per 10"] == 588
 
 
 def test_each_cause_and_each_class_has_its_lines(study, report):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedsim.report.runs.groups import Group
+from fedsim.report.runs.hidden_counts import HiddenCounts
 from fedsim.stats.between_sites import Spread, between_sites
 from fedsim.stats.intervals import Estimate
 from fedsim.stats.suppression import SMALLEST_CELL
@@ -67,7 +68,11 @@ class Effects:
 
     def __init__(self, group: Group) -> None:
         self.group, self.run = group, group.runs[0]
-        self.facts: Mapping[str, Any] = group.summary["coefficients"]
+        self._hidden, self._stored_facts = HiddenCounts(self.run), group.summary["coefficients"]
+        withheld = self._hidden.of_the_fit
+        self.facts: Mapping[str, Any] = {
+            name: fact for name, fact in self._stored_facts.items() if name not in withheld
+        }
         stored = self.run.table("coefficients")
         assert stored is not None
         self._is_earlier = "role" not in stored
@@ -134,7 +139,7 @@ class Effects:
             terms = federated[federated["output"] == output]
             for variable, its_terms in terms.groupby("variable", sort=False):
                 its_lines = list(self._of_variable(str(variable), its_terms.to_dict("records")))
-                lines += self._without_small_counts(its_lines)
+                lines += self._without_small_counts(str(variable), its_lines)
             shown = set(terms["term"])
             for term, reason in self.facts["omitted"].items():
                 if term not in shown:
@@ -208,17 +213,21 @@ class Effects:
             line = replace(line, exact=_estimate(exact, unit)) if exact else line
             yield self._labelled(line, variable, term["reference"])
 
-    def _without_small_counts(self, lines: list[Line]) -> list[Line]:
-        """Hide a variable's small counts, as Table 1 does, and the next smallest, which would give them back.
+    def _without_small_counts(self, variable: str, lines: list[Line]) -> list[Line]:
+        """Hide a variable's small counts, and any that would give back one of those or of Table 1's.
 
         The fit's totals less a variable's lines are those of its gaps, and can be small too.
         """
         counts = np.array([(line.rows, line.events) for line in lines], float)
-        totals = np.array([self.facts.get(name, math.nan) for name in ("rows", "events")])
+        totals = np.array([self._stored_facts.get(name, math.nan) for name in ("rows", "events")])
+        columns = self.facts["variables"].get(variable, {}).get("columns", [variable])
+        by_table_one = self._hidden.of_terms(columns, *counts.T) if np.isfinite(counts).any() else set()
         rows, events = np.vstack([counts, totals - counts.sum(axis=0)]).T
         few_rows = (rows > 0) & (rows < SMALLEST_CELL)
         few_events = few_rows | ((rows > 0) & (np.minimum(events, rows - events) < SMALLEST_CELL))
         for name, few in (("rows", few_rows), ("events", few_events)):
+            if name in by_table_one:
+                few = np.isfinite([getattr(line, name) for line in lines])
             hidden = set(np.flatnonzero(few).tolist())
             if len(hidden) == 1:
                 hidden.update([place for place in np.argsort(rows[:-1]).tolist() if place not in hidden][:1])

@@ -13,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from fedsim.report.render.blocks import Block, Figure, Section, Text, tabulate
 from fedsim.report.render.style import GREY, categorical_colour, legend_below, panels, safe_text
 from fedsim.report.runs.groups import Group, seed_of
+from fedsim.report.runs.hidden_counts import HiddenCounts
 from fedsim.report.runs.scores import first_fold
 from fedsim.report.runs.series import apart_by
 from fedsim.report.words import about
@@ -58,6 +59,11 @@ def _blocks(label: str, group: Group) -> list[Block]:
     validation = validation[order]
     test = test[order]
     where = f"fold 0 of seed {seed_of(group.runs[0])}, from the largest client down"
+    if HiddenCounts(group.runs[0]).of_outcomes_by_site:
+        sizes = (train + validation + test).sum(axis=1).tolist()
+        caption = "each client's rows. Their outcomes are in Table 1, which hides small counts."
+        by_client = [{"client": client, "rows": size} for client, size in zip(clients, sizes, strict=True)]
+        return [tabulate(file_name("partition", label), about(label, caption), by_client)]
     if not (train.any() and test.any()):  # With folds=0 or rounds=0 all rows have one use.
         totals = train + test
         rows = [

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from fedsim.data.tables.cells import canonical
+from fedsim.report.runs.hidden_counts import HiddenCounts
 from fedsim.report.sharing.contents import Contents, columns_read_as, is_grouped_at_sites, only_columns, pick
 from fedsim.report.sharing.counts import FEWEST
 from fedsim.results import Run
@@ -50,7 +51,8 @@ def add_exact_fit(
         # The intercepts name intervals of time, which end at the last event's.
         kept &= table["standardised"].notna()
     if _add(contents, run, table[kept], classes, partly_shown):
-        contents.summary["coefficients"] |= _common_counts(run)
+        hidden, counts = HiddenCounts(run).of_the_fit, _common_counts(run)
+        contents.summary["coefficients"] |= {name: counts[name] for name in counts if name not in hidden}
     contents.notes.append(
         f"The coefficient of any category, answer or missing value that cannot be shown to have {FEWEST} "
         "rows, or groups, with its column's interactions, tests and curves. The other coefficients are still "

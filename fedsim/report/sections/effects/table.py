@@ -98,8 +98,8 @@ def _caption(effects: Effects, lines: list[Line]) -> Iterator[str]:
         yield "A line counts the patients whose value is known."
     if any(line.is_hidden for line in lines):
         yield (
-            f"A count that would single out fewer than {SMALLEST_CELL} patients is left out, as is the next "
-            "smallest; the run's coefficients.csv has them."
+            f"A count that would single out fewer than {SMALLEST_CELL} patients is left out, as is any "
+            "from which one could be worked out, here or in Table 1; the run's coefficients.csv has them."
         )
     if "interaction" in kinds:
         combined = "multiplies" if effects.is_ratio else "adds to"
