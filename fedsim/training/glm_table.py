@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedsim.data.dataset import Dataset
 from fedsim.data.doubts import Question
-from fedsim.data.encoding.bounds import declared_part
+from fedsim.data.encoding.bounds import common_levels, declared_part
 from fedsim.data.encoding.glm_encoder import OTHER, SITE
 from fedsim.data.encoding.table_encoder import OneHot, TableEncoder
 from fedsim.data.encoding.table_fitting import TablePreparation
@@ -23,7 +23,7 @@ from fedsim.training.stored_doubts import column_questions
 from fedsim.wording import counted, listed
 
 _CURVED_GAPS, _LOST_ROWS = 0.02, 0.1
-_COMMON_ROWS, _COMMON_SHARE = 10, 0.02
+_FEWEST_LOST = 10
 
 
 def for_glm(dataset: Dataset, experiment: ResolvedExperiment, glm: Glm) -> Dataset:
@@ -124,8 +124,7 @@ def _with_public_levels(dataset: Dataset, table: TablePreparation) -> Dataset:
         column.name for column in table.columns if column.kind == "category" and column.name not in public
     ]
     for column in (column for column in table.columns if column.name in names):
-        counts = dataset.rows[column.name].value_counts()
-        levels = list(counts.index[counts >= max(_COMMON_ROWS, _COMMON_SHARE * counts.sum())])
+        levels = common_levels(dataset.rows[column.name], dataset.groups)
         if dataset.at_sites or len(levels) < 2:  # A study file lists those that its sites declared.
             raise DataError(
                 f"Under privacy a GLM needs the categories of '{column.name}' from knowledge. List them, as "
@@ -154,7 +153,7 @@ def _lost_rows_questions(dataset: Dataset) -> Iterator[Question]:
         lost = of_site.any(axis=1)
         if (
             lost.mean() <= _LOST_ROWS
-            or lost.sum() < _COMMON_ROWS
+            or lost.sum() < _FEWEST_LOST
             or (name := of_site.sum().idxmax()) in asked
         ):
             continue

@@ -185,3 +185,18 @@ def test_where_sums_cannot_apply_the_model_only_predicts_or_is_refused(tmp_path)
     assert (
         study.design.experiment.model.name == "centred_logistic" and "has no coefficients" in study.notices[0]
     )
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_category_of_a_few_patients_is_named_in_no_private_result(tmp_path, grouped):
+    frame = patients(rows=900).assign(patient=np.arange(900) // 2)
+    rare = np.arange(0, 120 if grouped else 24, 3)  # One patient's 40 rows, or 8 patients.
+    frame.loc[rare, ["ward", "patient"]] = ["Leprosy", -1]
+    frame["site"] = np.where(frame.patient < 0, 0, frame.patient % 3)
+    keys = {"bounds": {"age": BOUNDS["age"]}, "group_column": "patient" if grouped else None}
+    table = Table(frame, "died", client_column="site", confirm=list(frame), **keys)
+    run = fedsim.run(replace(private(tmp_path, frame, table_one=True), dataset=table))
+    files = [*run.folder.glob("*.csv"), *run.folder.glob("*.json"), *run.folder.glob("models/*.json")]
+    texts = {file.name: file.read_text("utf-8").lower() for file in files}
+    assert "icu" in texts["model.json"] and "icu" in texts["table_one.csv"]
+    assert not [name for name, text in texts.items() if "leprosy" in text]

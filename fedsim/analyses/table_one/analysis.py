@@ -20,6 +20,9 @@ from fedsim.analyses.table_one.variables import (
 )
 from fedsim.clients.protocol import Clients
 from fedsim.clients.query import Scope
+from fedsim.data.dataset import Dataset
+from fedsim.data.encoding.bounds import common_levels
+from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.federation.flower.grids import LocalEngine
 from fedsim.privacy.plan import WITHOUT_PRIVACY, Over
 from fedsim.runtime.seeds import generator
@@ -30,6 +33,16 @@ from fedsim.types import FEDERATED
 
 MOST_SITES = 100
 _KEY = ["variable", "level", "column", "statistic"]
+
+
+def _nameable(categories: Categories, dataset: Dataset) -> Categories:
+    """Keep, of each column of categories, those that a private simulation may name."""
+    assert isinstance(dataset.preparation, TablePreparation)
+    kept = dict(categories)
+    for name in (column.name for column in dataset.preparation.columns if column.kind == "category"):
+        common = common_levels(dataset.rows[name], dataset.groups)
+        kept[name] = {key: text for key, text in categories.get(name, {}).items() if key in common}
+    return kept
 
 
 @listed_analysis
@@ -57,6 +70,8 @@ class TableOne(Analysis):
         categories: Categories = design.dataset.spellings
         if exact:
             categories = common_categories(exact.ask(CommonCategories()))
+        if exact and private:
+            categories = _nameable(categories, design.dataset)
         described = described_variables(trained.encodings[FEDERATED], categories)
         facts = self.results.facts["table_one"] = {"noised": design.plan.adds_noise, "withheld": []}
         if exact:

@@ -15,6 +15,7 @@ from fedsim.errors import SettingsError
 _FORM = "[low, high] for a number or a date, or the list of a column's categories"
 _STRAY_SHARE = 0.05
 _LEAST_USED = 0.1
+_COMMON_PATIENTS, _COMMON_SHARE = 10, 0.02
 
 
 def check_bounds(bounds: Any) -> None:
@@ -44,6 +45,16 @@ def declared_part(column: Column, declared: Sequence[Any]) -> Part:
             f"it, not {list(declared)!r}. If it holds categories, name it in dataset.categories."
         )
     return Scaled(column, float(ends.mean()), float(ends[1] - ends[0]) / 4, limit=2.0, flag=True)
+
+
+def common_levels(cells: pd.Series, groups: np.ndarray | None) -> list[str]:
+    """List the categories that a private simulation may name though they are not declared.
+
+    They stand for those that real sites' owners declare, so they count patients, and not a patient's rows.
+    """
+    patients = pd.Series(np.arange(len(cells)) if groups is None else groups)
+    counts = patients.groupby(cells.to_numpy(object)).nunique()
+    return list(counts.index[counts >= max(_COMMON_PATIENTS, _COMMON_SHARE * counts.sum())])
 
 
 def bounds_questions(parts: Mapping[str, Part], rows: pd.DataFrame) -> Iterator[Question]:
