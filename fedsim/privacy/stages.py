@@ -79,10 +79,14 @@ class Stage:
 
 @dataclass(frozen=True)
 class StartHistory:
-    """All `stages` behind a study's start weights, and those that are `charged` to the same rows' ε."""
+    """All `stages` behind a study's start weights, and those that are `charged` to the same rows' ε.
+
+    `own_rows` counts the rows on which an equation is scored though it was fitted to them.
+    """
 
     stages: tuple[Stage, ...] = ()
     charged: tuple[Stage, ...] = ()
+    own_rows: int = 0
 
 
 def _key_of(record: Mapping[str, Any]) -> str:

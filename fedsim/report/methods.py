@@ -280,7 +280,9 @@ def _local_steps(group: Group) -> str:
 
 def _frozen(group: Group) -> Iterator[str]:
     """Describe the model that was validated."""
-    if equation := group.settings.get("model.equation"):
+    if group.is_apparent:
+        yield "We scored an equation on rows that it was fitted to, so its scores are apparent ones."
+    elif equation := group.settings.get("model.equation"):
         yield f"We validated a frozen equation in {equation['formula']}, with the {equation['link']} link."
     else:
         yield f"We validated a frozen model ({group.settings['model']})."

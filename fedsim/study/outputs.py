@@ -11,7 +11,7 @@ from fedsim.store.records import write_weights
 from fedsim.study.identity import Identity
 from fedsim.study.start_history import history_after
 from fedsim.training.encode import EncodedFold
-from fedsim.types import ArrayDict, ModelId
+from fedsim.types import FEDERATED, ArrayDict, ModelId
 
 
 def write_results(folder: Path, results: Results) -> dict[str, Any]:
@@ -21,6 +21,14 @@ def write_results(folder: Path, results: Results) -> dict[str, Any]:
     for file, content in (results.documents | {"privacy.json": results.privacy}).items():
         write_json(folder / file, content)
     return results.facts | {"warnings": results.warnings, "tables": sorted(results.tables)}
+
+
+def record_history(results: Results, final: EncodedFold, run: Identity) -> None:
+    """Note which rows an equation has seen: in model.json, or in the summary of a study that scores it."""
+    if own_rows := final.design.start_history.own_rows:
+        results.facts["apparent_rows"] = own_rows
+    if "model.json" in results.documents and not final.design.dataset.at_sites:
+        results.documents["model.json"]["history"] = history_after(final.design, final.fold, FEDERATED, run)
 
 
 def write_model(

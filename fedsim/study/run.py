@@ -147,7 +147,7 @@ def _train_and_analyse(
     from fedsim.analyses.analysis import Results, TrainedFold, analyses_for
     from fedsim.clients.query import has_final_fit
     from fedsim.study.folds import trained_folds
-    from fedsim.study.outputs import write_model
+    from fedsim.study.outputs import record_history, write_model
     from fedsim.training.final import train_final
 
     def stored(trained: "TrainedFold") -> "TrainedFold":
@@ -178,4 +178,5 @@ def _train_and_analyse(
         analysis.add_final(final)
     for analysis in analyses:
         analysis.finish()
+    record_history(results, final.encodings[FEDERATED], study.identity)
     return results

@@ -1,7 +1,8 @@
 """Which rows a study's start weights have seen, and what that means for its scores and its ε.
 
-A file of weights lists the trainings behind it. Which rows each took is in that run's folder, which stays
-with the data's owner. Without the folder, digests in the file still tell the very same data.
+A file of weights, or a model.json, lists the trainings behind it. Which rows each took is in that run's
+folder, which stays with the data's owner. Without the folder, digests in the file still tell the very same
+data.
 """
 
 import hashlib
@@ -23,6 +24,7 @@ from fedsim.privacy import secret
 from fedsim.privacy.stages import Guarantee, Stage, StartHistory
 from fedsim.privacy.statement import privacy_record
 from fedsim.results import Run
+from fedsim.store.files import read_json
 from fedsim.store.folder import SUMMARY
 from fedsim.store.records import read_header
 from fedsim.study.identity import Identity
@@ -86,11 +88,9 @@ def with_start_history(
     if not start:
         return design, []
     path, charged, warnings = Path(start).expanduser().resolve(), [], []
-    if path.suffix.lower() == ".json":
-        # An equation is only scored: a study that trains fits its formula anew.
-        final = (path.parent / f"models/fold{fold}-MF.safetensors" for fold in ("all", 0))
-        path = next((file for file in final if file.is_file() and not design.experiment.rounds), path)
-    stages = _stages_of(path) if path.suffix.lower() != ".json" else ()
+    if _is_equation(path) and design.experiment.rounds:  # Its formula is fitted anew.
+        return design, []
+    stages, own_rows = _stages_of(path), 0
     guarantee = _planned_guarantee(design, design.folds[0], run) if stages else None
     for stage in stages:
         seen = _seen_rows(stage, design, path)
@@ -101,9 +101,10 @@ def with_start_history(
             )
         elif not seen.any():
             continue
-        elif Path(start).suffix.lower() == ".json":
+        elif _is_equation(path):
+            own_rows = int(seen.sum())
             warnings.append(
-                f"The equation was fitted to {seen.sum():,} of these {len(seen):,} rows, so its scores are "
+                f"The equation was fitted to {own_rows:,} of these {len(seen):,} rows, so its scores are "
                 "apparent ones, and too good. They validate nothing."
             )
             _refuse_without_noise(stage, guarantee, start)
@@ -112,7 +113,11 @@ def with_start_history(
             _refuse_without_noise(stage, guarantee, start)
         if guarantee and stage.guarantee and stage.guarantee.protects == guarantee.protects:
             charged.append(stage)
-    return replace(design, start_history=StartHistory(stages, tuple(charged))), warnings
+    return replace(design, start_history=StartHistory(stages, tuple(charged), own_rows)), warnings
+
+
+def _is_equation(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
 
 
 def _refuse_test_rows(stage: Stage, seen: np.ndarray, design: Design, start: object) -> None:
@@ -145,7 +150,8 @@ def _refuse_without_noise(stage: Stage, guarantee: Guarantee | None, start: obje
 
 def _stages_of(path: Path) -> tuple[Stage, ...]:
     """Read the stages from a file's header, or else from the run that it lies in. Other weights have none."""
-    if (history := read_header(path).get("history")) is not None:
+    header = read_json(path) if _is_equation(path) else read_header(path)
+    if (history := header.get("history")) is not None:
         try:
             return tuple(
                 Stage(**stage | {"guarantee": stage["guarantee"] and Guarantee(**stage["guarantee"])})
@@ -168,7 +174,7 @@ def _folder_name(summary: Mapping[str, Any]) -> str:
 
 def _run_of(stage: Stage, design: Design, path: Path) -> Run | None:
     """Find a stage's run: around the weights, beside that folder, or in this study's output."""
-    around, name = path.parent.parent, Path(stage.run).name
+    around, name = path.parent if _is_equation(path) else path.parent.parent, Path(stage.run).name
     for folder in (around, around.parent / name, Path(design.experiment.output).expanduser() / name):
         with suppress(StoreError):
             if _folder_name((run := Run(folder)).summary) == stage.run:
@@ -182,6 +188,8 @@ def _seen_rows(stage: Stage, design: Design, path: Path) -> np.ndarray | None:
         return _seen_in_run(stage, design, run)
     if not stage.data or stage.data != _digest(stage, design.dataset.row_digests):
         return None
+    if _is_equation(path):  # Even a fold's fit saw most of them.
+        return np.ones(len(design.dataset), bool)
     for fold in design.folds:
         if _digest(stage, trained := _trained(fold, stage.client)) == stage.rows:
             return trained

@@ -117,7 +117,8 @@ def test_the_script_in_the_docs_reproduces_the_risks_from_model_json(
     if coded:
         frame = FRAME.assign(smoker=FRAME.smoker == "yes", dose=FRAME.dose.round().clip(2, 4) / 2)
         frame["site"] = FRAME.site.map({"north": "01", "south": "2.0", "west": "3"})
-        run = fit("C(smoker) + C(dose) + C(event)", frame)
+        frame["seen"] = (pd.Timestamp("2019-06-01") + pd.to_timedelta(FRAME.days.round(), "D")).astype(str)
+        run = fit("C(smoker) + C(dose) + C(event) + seen", frame)
     page = (Path(__file__).parents[2] / "docs" / "glm.md").read_text("utf-8")
     script = re.search(r"```python\n(import json.*?)```", page, re.DOTALL)[1]
     (tmp_path / "model.json").write_bytes((run.folder / "model.json").read_bytes())

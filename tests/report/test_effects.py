@@ -225,6 +225,17 @@ def test_a_private_copy_has_nothing_of_an_unlisted_category(private, tmp_path):
     assert "stage=" not in copy.file("summary.json") and not (copy.folder / "joint_tests.csv").exists()
 
 
+def test_an_equation_on_its_own_rows_gets_no_verdict_wherever_its_file_lies(exact, study, report, tmp_path):
+    (moved := tmp_path / "equation.json").write_bytes((exact.folder / "model.json").read_bytes())
+    run = study(patients(), start=moved, rounds=0, folds="auto", model="auto")
+    made = report(run)
+    verdicts = {entry["question"]: entry["verdict"] for entry in json.loads(made.file("findings.json"))}
+    assert verdicts == {"useful": "undecided", "calibration": "undecided"}
+    claims = r"validated|Validation of|External validation|took no part"
+    assert not re.search(claims, made.text + made.file("methods.txt") + headline(run))
+    assert "Apparent scores" in made.text and run.summary["apparent_rows"] == 1500
+
+
 def test_users_text_stays_text_in_the_effects(study, report):
     names = {"I": "<script>", "II": r"$\nope$ 5%", "III": "red\x1b[31m"}
     frame = patients(300).replace({"stage": names}).rename(columns={"pressure": "=SUM(A1)"})

@@ -28,8 +28,8 @@ Value = TypeVar("Value")
 Numbers = dict[str, FiniteFloat]
 ByOutput = Numbers | dict[str, Numbers]
 """Numbers by name. With several classes or causes, each has its own."""
-FOR_READERS = ("equation", "covariance", "knots")
-"""The entries that no prediction needs."""
+FOR_READERS = ("equation", "covariance", "knots", "dates", "history")
+"""The entries that fedsim's own predictions do not need."""
 _ANY_OTHER_SITE = "(any other site)"
 _MOST_IN_COVARIANCE = 1000
 _LINKS = {"classification": ["logit"], "regression": ["identity"], "survival": ["log", "cloglog"]}
@@ -332,6 +332,7 @@ def model_json(specification: Specification, fit: Fit) -> dict[str, Any]:
         "knots": encoder.knots,
         "references": {name: encoder.spelt(name, level) for name, level in encoder.references.items()},
         "yes_no": {part.column.name: TRUTH for part in numbers if part.column.kind == "yes/no"},
+        "dates": [part.column.name for part in numbers if part.column.kind == "date"],
         "coefficients": coefficients,
         "sites": sites,
         "baseline_hazard": hazards,

@@ -187,7 +187,7 @@ def breakdowns(scored: Scored) -> Iterator[Breakdown]:
     if not scored.has(FEDERATED):
         return
     split, of_sites = group.settings["split"], group.clients_are_sites and scored.has_sites
-    if split == "site" or (of_sites and not group.settings["rounds"]):
+    if split == "site" or (of_sites and group.is_frozen and not group.is_apparent):
         yield Breakdown(scored, SITE, [site for site in scored.sites if site.rows], True, scored.settings)
     elif (
         of_sites and scored.settings == 1 and sum(not site.too_few for site in scored.sites) >= _FEWEST_SITES

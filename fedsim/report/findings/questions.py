@@ -158,13 +158,21 @@ def answers(board: Scoreboard, questions: Sequence[ReportQuestion] = QUESTIONS) 
             conclusion
             if conclusion.verdict in question.verdicts
             else replace(conclusion, verdict=Answer.UNDECIDED)
-            for conclusion in question.answer(board)
+            for conclusion in map(partial(_unless_apparent, question), question.answer(board))
         ]
         if conclusions:
             answered.append(
                 Answered(replace(question, title=question.title.format(model=model)), conclusions)
             )
     return answered
+
+
+def _unless_apparent(question: ReportQuestion, conclusion: Conclusion) -> Conclusion:
+    """Take the verdict off the scores of an equation on its own rows."""
+    if not (conclusion.group.is_apparent and question.name in ("useful", "calibration")):
+        return conclusion
+    text = "The equation was fitted to rows that it is scored on. Only other rows can tell."
+    return replace(conclusion, verdict=Answer.UNDECIDED, text=text, brief="its own rows")
 
 
 def as_json(answered: Sequence[Answered]) -> list[dict[str, Any]]:

@@ -75,6 +75,11 @@ class Group:
         return bool(self.settings["rounds"] == 0)
 
     @property
+    def is_apparent(self) -> bool:
+        """Whether it scored an equation on rows that it was fitted to, which validates nothing."""
+        return "apparent_rows" in self.summary
+
+    @property
     def model_name(self) -> str:
         """What a sentence calls the model that is judged."""
         if not self.is_frozen:

@@ -24,7 +24,8 @@ def title(groups: Sequence[Group]) -> str:
     """The page's title."""
     first, subject = groups[0], "Federated learning"
     if all(group.is_frozen for group in groups):
-        subject = f"Validation of a frozen {'equation' if model_name(groups) == 'equation' else 'model'}"
+        kind = "Apparent scores" if any(group.is_apparent for group in groups) else "Validation"
+        subject = f"{kind} of a frozen {'equation' if model_name(groups) == 'equation' else 'model'}"
     if first.owner is not None:
         return f"The {first.model_name} at {first.summary['sites'][0]['name']}"
     if first.at_sites:
@@ -82,6 +83,8 @@ def _kind(group: Group) -> str:
 
 def _work(group: Group) -> str:
     """Say what the clients did."""
+    if group.is_apparent:
+        return "scored an equation on rows that it was fitted to,"
     if group.is_frozen:
         return f"validated a frozen {group.model_name.removeprefix('stored ')}"
     return f"trained one model ({group.settings['model']}) together"
@@ -115,7 +118,7 @@ def _simulations_lead(groups: Sequence[Group]) -> str:
     design += [words for split, words in _TESTED_ON.items() if splits == {split}]
     design.append(counted(len({seed_of(run) for group in groups for run in group.runs}), "seed"))
     frozen = all(group.is_frozen for group in groups)
-    work = _work(groups[0]) if frozen else "train one model together"
+    work = _work(max(groups, key=lambda group: group.is_apparent)) if frozen else "train one model together"
     text = (
         f"A simulation in which {clients} {work} without sharing their rows ({data}), with {listed(design)}. "
         "Brackets hold 95% intervals; a verdict on one of many clients or settings allows for their number."

@@ -82,6 +82,8 @@ def common_summary(run: Run, classes: Collection[int], clients: Collection[int])
         "settings": _settings(original["settings"]),
         "data": pick(data, "name kind rows image_shape") | {"reading": reading},
     }
+    if "apparent_rows" in original:
+        summary["apparent_rows"] = None  # The fact, without its count.
     if "sites" in original:
         summary["sites"] = [{"name": name} for name in names]
     return summary

@@ -54,4 +54,5 @@ def validated_section(groups: Sequence[Group]) -> Section:
         if equation.get("sites"):
             caption += " A site that the equation names gets its own intercept, and any other their mean."
         blocks.append(tabulate(file_name("equation", label), about(label, caption), rows))
-    return Section("The equation that was validated", [], blocks)
+    done = "scored" if any(group.is_apparent for group in groups) else "validated"
+    return Section(f"The equation that was {done}", [], blocks)
