@@ -21,6 +21,7 @@ from fedsim.models.glm import sums
 from fedsim.models.glm.coefficients import Specification
 from fedsim.models.glm.imputation import Imputation
 from fedsim.models.glm.inference import Fit
+from fedsim.models.glm.small_sites import gradient_corrections
 from fedsim.models.glm.sums import SITES
 from fedsim.settings.families import family_class
 from fedsim.stats.intervals import Z95
@@ -50,12 +51,14 @@ class TrendSums(SumQuery):
 
     The order is the intercepts, the slopes, the sites and the trends. The gradient is the Hessian's last row.
     Where rows are grouped, a second request gives the `projection` of the trends on the others, and gets the
-    sum of the outer products of the groups' efficient scores.
+    sum of the outer products of the groups' efficient scores. Among `small_sites` the gradient is less
+    the bias that their intercepts give it, which would pass for a trend.
     """
 
     weights: ArrayDict
     cause: int
     imputation: Imputation | None = None
+    small_sites: bool = False
     projection: np.ndarray | None = None
 
     name, takes, when = "proportional hazards", Takes.EXACT_INPUTS, When.ANALYSING
@@ -66,6 +69,8 @@ class TrendSums(SumQuery):
         assert isinstance(model.task, Survival)
         x, sites, counted = sums.parts_of(rows.x, self.weights)
         both = model.task.gradients_and_curvatures(sums.linear(self.weights, rows.x), rows.y)
+        if self.small_sites:
+            both[0][:] += gradient_corrections(model.task, self.weights, rows).reshape(both[0].shape)
         by_cause = (np.split(array, model.task.causes, axis=1)[self.cause] for array in both)
         derivatives = _Derivatives(x, sites, *(array * counted[:, None] for array in by_cause))
         site_count = len(self.weights.get(SITES, ()))
@@ -147,7 +152,7 @@ class ProportionalHazards(Analysis):
         specification = Specification(glm_model(encoded), self.design.dataset.features, fitted.collinear)
         clients, lines = summing_clients(self.design, trained.fold, trained.clients), []
         for cause, (name, mix) in enumerate(specification.outputs.items()):
-            request = fitted.fit.weights, cause, fitted.imputation
+            request = fitted.fit.weights, cause, fitted.imputation, bool(fitted.remedy)
             totals, terms = clients.sum(TrendSums(*request), encoded).total, len(specification.terms)
             hessian, gradient = totals[:-1], totals[-1]
             # The trends' scores, less what the fitted weights could take up.

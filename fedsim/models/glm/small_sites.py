@@ -34,7 +34,7 @@ _MOST_EXACT_VALUES = 2**15
 _GRID_SHIFT = 0.382
 """Keeps the frequencies off those at which a row with even chances has a characteristic function of 0."""
 _RIDGE, _LONGEST_STEP, _MOST_STEPS = 1e-10, 1.5, 100
-_LARGEST_LOG_HAZARD, _LEAST_INFORMATION = 5.0, 1e-4
+_LARGEST_LOG_HAZARD, _LEAST_INFORMATION = 30.0, 1e-4
 
 
 def remedy(task: Task, site_rows: Sequence[float]) -> str:
@@ -70,17 +70,27 @@ def cluster_scores(task: Task, weights: ArrayDict, rows: Rows) -> ArrayDict:
 
 
 def corrected_derivatives(task: Task, weights: ArrayDict, rows: Rows) -> ArrayDict:
-    """Sum as `sums.derivatives` does, with the first-order bias taken out of a hazard model's gradient.
-
-    It holds at the maximum likelihood. A site's bias is the covariance of the terms with the cumulative
-    hazard so far, over its rows and intervals, each weighed by its information.
-    """
+    """Sum as `sums.derivatives` does, with the first-order bias taken out of a hazard model's gradient."""
     assert isinstance(task, Survival)
-    totals, (x, sites, counted) = sums.derivatives(task, weights, rows), sums.parts_of(rows.x, weights)
-    at_risk = np.add(*task.person_periods(rows.y)) * counted[:, None]
+    totals, x = sums.derivatives(task, weights, rows), sums.parts_of(rows.x, weights).x
+    added = gradient_corrections(task, weights, rows)
+    totals["gradient"][: _slopes(weights).stop] += np.append(added.sum(axis=0), added.sum(axis=2).T @ x)
+    return totals
+
+
+def gradient_corrections(task: Survival, weights: ArrayDict, rows: Rows) -> np.ndarray:
+    """Give what to add to the loss's gradients, (rows, causes, intervals), once the intercepts are fitted.
+
+    A site's intercept biases a term's gradient by that term's covariance with the cumulative hazard so far,
+    over the site's rows and intervals, each weighed by its information.
+    """
+    _, sites, counted = sums.parts_of(rows.x, weights)
+    (exposures, failed), by_interval = task.person_periods(rows.y), task.link == CLOGLOG
+    at_risk = (exposures + failed if by_interval else exposures) * counted[:, None]
     hazards = at_risk * np.exp(sums.linear(weights, rows.x).clip(max=_LARGEST_LOG_HAZARD))
     hazards = hazards.reshape(len(rows), task.causes, len(task.edges))
-    information, so_far = hazards / exprel(hazards), hazards.cumsum(axis=2) - hazards / 2
+    information = hazards / exprel(hazards) if by_interval else hazards
+    so_far = hazards.cumsum(axis=2) - hazards / 2
 
     def over_site(values: np.ndarray) -> np.ndarray:
         by_site = sums.by_label(values.sum(axis=2), np.ones(len(rows)), sites, len(weights[SITES]))
@@ -88,9 +98,7 @@ def corrected_derivatives(task: Task, weights: ArrayDict, rows: Rows) -> ArrayDi
 
     # A site whose intercept is infinite has no part in the fit.
     shares = information / np.where((total := over_site(information)) > _LEAST_INFORMATION, total, np.inf)
-    bias = shares * (so_far - over_site(shares * so_far))
-    totals["gradient"][: _slopes(weights).stop] += np.append(bias.sum(axis=0), bias.sum(axis=2).T @ x)
-    return totals
+    return np.asarray(shares * (so_far - over_site(shares * so_far)))
 
 
 KINDS: dict[str, sums.Sum] = {
