@@ -32,7 +32,7 @@ MARKERS = ["Zlighthouse", "Znote", "1312.7", "Ztiny", "Zfile", "987654"]
 def figures_as_text(monkeypatch):
     """A figure's files hold its texts, so that a search of bytes finds them. It is faster, too."""
 
-    def draw(figure, workers):
+    def draw(figure):
         figure.draw(canvas := Canvas())
         texts = " ".join(each.get_text() for each in canvas.findobj(Text)).encode()
         return Drawn(texts, texts, False)
