@@ -50,19 +50,23 @@ def run_module(module: str, *arguments: str) -> None:
         raise ChildProcessError(done.stderr.strip().rpartition("\n")[2])
 
 
+def start_module(module: str, environment: Mapping[str, str], **options: Any) -> "subprocess.Popen[Any]":
+    """Start a module of fedsim's, with pipes for its input and output. Ctrl-C reaches only the parent."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**_environment(), **environment},
+        start_new_session=True,
+        **options,
+    )
+
+
 @contextmanager
 def child_process(module: str, log: Path, environment: Mapping[str, str] | None = None) -> Iterator[Child]:
-    """Run a module of fedsim's, with its standard error in `log`. Ctrl-C reaches only the parent."""
+    """Run a module of fedsim's for the block, with its standard error in `log`."""
     with log.open("ab") as errors:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            env={**_environment(), **(environment or {})},
-            text=True,
-            start_new_session=True,
-        )
+        process = start_module(module, environment or {}, stderr=errors, text=True)
     child = Child(process)
     with process:
         try:

@@ -9,7 +9,6 @@ import importlib
 import io
 import os
 import pickle
-import signal
 import subprocess
 import sys
 from collections import deque
@@ -21,6 +20,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from fedsim.runtime.children import ONE_THREAD, start_module
 from fedsim.runtime.lifetime import collected_seldom, end_with
 from fedsim.runtime.threads import usable_cores
 
@@ -44,14 +44,7 @@ class _Helper:
     """One process, and the thread that hands it work and waits for the answers."""
 
     def __init__(self) -> None:
-        command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
-        self._process: Any = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        )
+        self._process: Any = start_module(__name__, ONE_THREAD, stderr=subprocess.DEVNULL)
         self.thread = ThreadPoolExecutor(1, thread_name_prefix="fedsim-helper")
 
     def ask(self, *request: object) -> Any:
@@ -130,8 +123,7 @@ def from_helpers(
 
 def _serve() -> None:
     """Answer the parent's requests until it ends."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
-    end_with(int(sys.argv[1]))
+    end_with(os.getppid())
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Nothing that is printed may mix with the answers.
     function: Any = None
