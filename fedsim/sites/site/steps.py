@@ -66,7 +66,7 @@ class Steps:
         self.review, self.design, self._recall, self._results = review, review.design, recall, results
         self._secret = secret if review.noised else review.design.experiment.seed
         self._scopes = scopes_of(self.design.experiment, self.design.dataset)
-        self._allowance = cache(lambda kind, fold: allowance_of(kind, self._scopes[fold]))
+        self._allowance = cache(lambda step, fold: allowance_of(QUERIES[step], self._scopes[fold]))
         self._fold = self.design.folds[0]
         self._training: dict[int, TrainingNode] = {}
         self._last_data: tuple[Any, LocalData] | None = None
@@ -84,7 +84,7 @@ class Steps:
         kind, is_sum = type(query), isinstance(query, SumQuery)
         _require(QUERIES.get(request.step) is kind and len(request.place) == 1)
         [number], scope = request.place, self._scopes[request.fold]
-        _require(1 <= number <= self._allowance(kind, request.fold))
+        _require(1 <= number <= self._allowance(request.step, request.fold))
         if self.review.noised:  # The ledger was charged for the design's folds alone.
             _require(query.public or (is_sum and request.fold < len(design.folds)))
         _require(not request.by_site or (isinstance(query, SumQuery) and query.leaves_by_site(scope)))
