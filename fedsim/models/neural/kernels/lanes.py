@@ -6,6 +6,7 @@ bounds: `load` and `store` index the memory of a contiguous float32 array.
 """
 
 import operator
+import os
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -22,7 +23,7 @@ from fedsim.models.neural.kernels.compilation import OPTIONS
 
 WIDTH = 8
 """Every vector's width is a multiple of this. LLVM handles other widths badly."""
-REGISTER = 16 if "+avx512f" in (numba.config.CPU_FEATURES or get_host_cpu_features()) else WIDTH
+REGISTER = 16 if "+avx512f" in (os.environ.get("NUMBA_CPU_FEATURES") or get_host_cpu_features()) else WIDTH
 """Numbers in this processor's registers. Sums go by runs of WIDTH, so that no bit depends on it."""
 _INT = ir.IntType(32)
 

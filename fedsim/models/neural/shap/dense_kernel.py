@@ -11,7 +11,8 @@ from fedsim.models.neural.kernels.lanes import activate, item, load, store, tota
 from fedsim.models.neural.kernels.mlp_passes import STRIDE, TILE, lanes_for, product
 from fedsim.models.neural.kernels.scratch import zeroed_scratch
 
-LINEAR, RELU, TANH = range(3)
+TANH = 2
+"""Among the `activations`, where 0 is none and 1 is ReLU."""
 
 
 def work_space(widths: np.ndarray) -> tuple[np.ndarray, ...]:

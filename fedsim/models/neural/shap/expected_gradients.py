@@ -70,6 +70,8 @@ def path_gradients(
 
 
 _NEGLIGIBLE = 1e-15
+_ACTIVATIONS: list[type[nn.Module] | None] = [None, nn.ReLU, nn.Tanh]
+"""In the order in which the kernel numbers them."""
 
 
 @dataclass
@@ -133,7 +135,7 @@ class Dense:
         self._widths = np.array([layers[0].weight.shape[1], *(len(layer.bias) for layer in layers)])
         self._weights = np.concatenate([layer.weight.numpy().ravel() for layer in layers])
         self._biases = np.concatenate([layer.bias.numpy() for layer in layers])
-        self._activations = [layer.activation for layer in layers]
+        self._activations = np.array([_ACTIVATIONS.index(layer.activation) for layer in layers])
         self._first = layers[0].weight.numpy(), layers[0].bias.numpy()
         self._background = np.array(background.reshape(len(background), -1), order="C")
         self._projected_background = nn.functional.linear(
@@ -148,7 +150,6 @@ class Dense:
             np.array(rows.reshape(len(rows), -1), order="C"),
             np.zeros((len(rows), self._widths[0])),
         )
-        codes = {None: dense_kernel.LINEAR, nn.ReLU: dense_kernel.RELU, nn.Tanh: dense_kernel.TANH}
         dense_kernel.add_values(
             values,
             flat,
@@ -162,7 +163,7 @@ class Dense:
             self._widths,
             self._weights,
             self._biases,
-            np.array([codes[activation] for activation in self._activations]),
+            self._activations,
             *dense_kernel.work_space(self._widths),
         )
         return values.reshape(rows.shape)
