@@ -1,5 +1,6 @@
 """A site's end: it dials the hub, takes requests and sends replies. It opens no port."""
 
+import gc
 import hashlib
 import ssl
 import threading
@@ -72,6 +73,7 @@ class SiteEnd:
                     notify(last_status := "Connected to the hub.")
                     while not stop.is_set():
                         self._exchange(client, answer, most_bytes)
+                        gc.collect(1)  # Else cycles, such as httpx's, hold on to many old bodies.
             except (httpx.HTTPError, socksio.SOCKSError, zstd.ZstdError, _Refused) as error:
                 if (trouble := self._trouble_text(error)) != last_status:
                     notify(last_status := trouble)
