@@ -94,9 +94,15 @@ def helpers_started(workers: int | None, modules: Sequence[str]) -> Iterator[Non
         for _ in range(min(spare_cores, MOST_HELPERS) if modules else 0):
             helpers.append(helper := _Helper())
             stack.callback(helper.close)
-            helper.thread.submit(helper.ask, "import", modules)
         stack.callback(_helpers.reset, _helpers.set(helpers))
+        import_in_helpers(modules)
         yield
+
+
+def import_in_helpers(modules: Sequence[str]) -> None:
+    """Have the helpers import modules that later work will need, as soon as they are free."""
+    for helper in _helpers.get():
+        helper.thread.submit(helper.ask, "import", modules)
 
 
 def from_helpers(

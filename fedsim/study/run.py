@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 from fedsim.errors import memory_explained
 from fedsim.privacy import secret
-from fedsim.runtime.helpers import helpers_started
+from fedsim.runtime.helpers import helpers_started, import_in_helpers
 from fedsim.runtime.lifetime import collected_seldom
 from fedsim.runtime.progress import bar, notice
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.settings.experiment import Experiment
 from fedsim.settings.parts import load_dataset
+from fedsim.settings.plugins import Plugin
 from fedsim.settings.resolve import resolve
 from fedsim.study.identity import identify
 from fedsim.study.validate import check_settings
@@ -68,10 +69,19 @@ def helpers_for(experiment: object) -> AbstractContextManager[None]:
     """Start helper processes, if the study has explanations or a report and so lasts long enough to gain."""
     if not isinstance(experiment, Experiment):
         return nullcontext()
-    modules = ["fedsim.study.folds"] if experiment.explain is not None and experiment.folds != 1 else []
-    if experiment.report:
-        modules.append("fedsim.report.build")
+    if experiment.explain is None or experiment.folds == 1:
+        return helpers_started(experiment.workers, _report_modules(experiment))
+    modules = ["fedsim.study.folds"]
+    if Plugin.of(experiment.model).target not in ("glm", "trees"):
+        modules.append("fedsim.models.neural.model")
     return helpers_started(experiment.workers, modules)
+
+
+def _report_modules(experiment: Experiment) -> list[str]:
+    """Name the modules that a helper needs to draw the report's figures."""
+    if not experiment.report:
+        return []
+    return ["fedsim.report.build"] if experiment.explain is None else ["fedsim.report.build", "shap"]
 
 
 @memory_explained()
@@ -166,6 +176,7 @@ def _train_and_analyse(
             final = final or trained
             notice(f"Fold {trained.fold.index + 1} of {folds} is done.")
             advance(1)
+    import_in_helpers(_report_modules(design.experiment))
     if has_final_fit(design.experiment, design.dataset):
         fold = workspace.consortium.whole_fold(design)
         clients = workspace.consortium.clients(design, fold, workspace.engine)

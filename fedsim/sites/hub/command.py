@@ -1,5 +1,7 @@
 """The coordinator's commands. Each imports what it needs, so that --help answers at once."""
 
+import atexit
+import gc
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -257,4 +259,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument(
         "--listen", metavar="HOST:PORT", help="this machine's address, if not the invitation's"
     )
+    atexit.register(gc.freeze)  # Spares the second that Python takes to dismantle the libraries.
     return run_command(parser, arguments)

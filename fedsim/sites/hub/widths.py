@@ -20,6 +20,7 @@ from fedsim.models.glm.private import estimator
 from fedsim.models.glm.private.bounded import View, largest_curvature
 from fedsim.models.glm.private.nuisance import Sites
 from fedsim.models.glm.terms import terms_of
+from fedsim.stats.intervals import Z95
 from fedsim.study.validate_parts import blank_histograms
 from fedsim.training.design import Design
 from fedsim.training.encode import EncodedFold
@@ -28,7 +29,6 @@ from fedsim.training.glm import with_public_terms
 _RATES = (0.05, 0.1, 0.3)
 _KEPT = 0.8
 """About this share of the rows' information is left after the weights, and after what the terms explain."""
-_Z = 1.96
 
 
 def _information(design: Design, event_rate: float | None) -> float:
@@ -98,7 +98,7 @@ def planned_widths(design: Design, site_rows: Sequence[float], event_rate: float
     for rate in rates:
         ratio, shows = _planned(design, terms, rate, sizes)
         # A yes/no that half the rows have has an SD of 1/2.
-        half_width = 2 * _Z * ratio / math.sqrt(_information(design, rate) * sizes.sum())
+        half_width = 2 * Z95 * ratio / math.sqrt(_information(design, rate) * sizes.sum())
         example = f"a ratio within a factor of {math.exp(min(half_width, 20)):.3g}"
         if task == "regression":
             example = f"an effect within ±{half_width:.2g} SDs of the target"
