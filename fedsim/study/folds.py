@@ -7,6 +7,8 @@ from functools import partial
 from fedsim.analyses.analysis import Results, TrainedFold
 from fedsim.analyses.explanations.scenarios import RowExplanations
 from fedsim.clients.protocol import Clients
+from fedsim.data.dataset import Dataset
+from fedsim.data.encoding.table_fitting import TablePreparation
 from fedsim.federation.flower.engines import open_engine
 from fedsim.runtime.helpers import from_helpers
 from fedsim.runtime.process import borrowed_process
@@ -17,6 +19,8 @@ from fedsim.training.history import RoundListener
 from fedsim.training.train import Trainings, train_models, train_personal
 from fedsim.training.workspace import Workspace
 from fedsim.types import FEDERATED
+
+_MOST_SHARED_INPUTS = 25_000_000
 
 
 def trained_folds(
@@ -41,10 +45,20 @@ def trained_folds(
 
 
 def _helpers_can_take_folds(design: Design) -> bool:
-    """Say whether this is a simulation on a table, on this machine's CPU. Images would take too much room."""
+    """Say whether this is a simulation on this machine's CPU, of a table that is small enough to copy."""
     experiment, dataset = design.experiment, design.dataset
     is_local = not dataset.at_sites and (experiment.engine, experiment.device) == ("local", "cpu")
-    return is_local and dataset.kind == "table"
+    return is_local and dataset.kind == "table" and _input_values(dataset) <= _MOST_SHARED_INPUTS
+
+
+def _input_values(dataset: Dataset) -> int:
+    """Estimate a table's rows x model inputs, where each category is an input."""
+    width = len(dataset.features)
+    if isinstance(table := dataset.preparation, TablePreparation):
+        width += sum(
+            dataset.rows[column.name].nunique() for column in table.columns if column.kind == "category"
+        )
+    return len(dataset) * width
 
 
 def _store_jobs(design: Design, workspace: Workspace, index: int) -> dict[str, float]:

@@ -1,6 +1,7 @@
 import os
 import threading
 
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -84,3 +85,14 @@ def test_a_users_code_stays_in_the_users_process(study, monkeypatch):
     rows = []
     study(folds=2, on_round=rows.append)
     assert {row["fold"] for row in rows} == {0, 1}
+
+
+@pytest.mark.parametrize(("limit", "asked"), [(2000, False), (3000, True)])
+def test_a_tables_size_counts_each_category(study, monkeypatch, limit, asked):
+    calls = []
+    monkeypatch.setattr(folds, "from_helpers", lambda *given: calls.append(given) or [None, None])
+    monkeypatch.setattr(folds, "_MOST_SHARED_INPUTS", limit)
+    draws = np.random.default_rng(0)
+    rows = {"age": draws.normal(size=200), "ward": draws.choice(list("abcdefghij"), 200)}
+    study(folds=2, dataset=fedsim.Table(pd.DataFrame(rows | {"died": draws.integers(2, size=200)}), "died"))
+    assert bool(calls) == asked
