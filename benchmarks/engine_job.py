@@ -35,6 +35,7 @@ def mark():
 def round_seconds(printed, rounds):
     """Of each round after the first, which pays for starting up."""
     marks = [float(each) for each in re.findall(r"mark ([\d.]+)", printed)]
+    marks = marks[:rounds]  # A table's final model takes as many rounds again.
     if len(marks) != rounds:
         raise RuntimeError(f"{len(marks)} of {rounds} rounds ran:\n{printed}")
     return [end - start for start, end in itertools.pairwise(marks)]
