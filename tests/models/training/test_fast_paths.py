@@ -14,6 +14,7 @@ from torch.nn import functional
 from fedsim.models.neural.kernels import chunked as dense
 from fedsim.models.neural.kernels import compilation, convolutions
 from fedsim.models.neural.kernels.dropout import draw_mask
+from fedsim.models.neural.kernels.layers import read_layers
 from fedsim.privacy.mechanism import Mechanism
 from fedsim.runtime.threads import spread
 from fedsim.tasks import cross_entropy
@@ -264,3 +265,17 @@ def test_a_kernel_is_keyed_on_the_shared_helpers_and_on_its_own_folder(name, tmp
     before = compilation._helpers_digest.__wrapped__(tmp_path / "own")
     (tmp_path / name).write_text("x = 2")
     assert compilation._helpers_digest.__wrapped__(tmp_path / "own") != before
+
+
+@pytest.mark.parametrize("channels", [3, 12, 20, 37, 70])
+@pytest.mark.parametrize("size", [(4, 4), (8, 12), (6, 8)], ids=["1 pool", "15 pools", "6 pools"])
+def test_every_width_of_a_block_of_channels_convolves_as_torch_does(channels, size):
+    torch.manual_seed(0)
+    features = nn.Sequential(nn.Conv2d(2, channels, 3), nn.MaxPool2d(2), nn.ReLU())
+    x = torch.randn(3, 2, *size)
+    expected = features(x).detach().permute(0, 2, 3, 1).flatten(1)
+    model = nn.Sequential(*features, nn.Flatten(), nn.Linear(expected.shape[1], 2))
+    weights = {name: value.numpy() for name, value in model.state_dict().items()}
+    first = read_layers(model, (2, *size), has_softmax=True).layers[:1]
+    found = convolutions.Convolutions(first, weights, (2, *size), 3, learning=False).forward(x.numpy(), None)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

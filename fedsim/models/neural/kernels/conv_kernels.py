@@ -11,6 +11,7 @@ import numpy as np
 
 from fedsim.models.neural.kernels.compilation import kernel
 from fedsim.models.neural.kernels.lanes import (
+    REGISTER,
     WIDTH,
     activate,
     add_to,
@@ -23,6 +24,7 @@ from fedsim.models.neural.kernels.lanes import (
 )
 
 PIECES_AT_ONCE = 5
+_TWO_REGISTERS, _THREE_REGISTERS = 2 * REGISTER, 3 * REGISTER
 
 
 class Geometry(NamedTuple):
@@ -47,19 +49,21 @@ class Geometry(NamedTuple):
 
 
 @helper
-def _pool(like: Any, geometry: Geometry, maps: Any, corner: int, block: Any) -> tuple[Any, Any]:
-    """Give the largest of a pool's four convolutions, and its patch's offset, for a block of channels."""
-    right, down, taps = geometry.right, geometry.down, geometry.taps
-    a = b = c = d = load(like, block, (len(taps) - 1) * len(like))
-    tap = np.intp(0)
-    while item(taps, tap) >= 0:  # LLVM would unroll a counted loop, and run out of registers.
-        weights = load(like, block, tap * len(like))
-        at = corner + item(taps, tap)
-        a += weights * item(maps, at)
-        b += weights * item(maps, at + right)
-        c += weights * item(maps, at + down)
-        d += weights * item(maps, at + down + right)
-        tap += 1
+def _add_tap(sums: Any, weights: Any, geometry: Geometry, maps: Any, at: int) -> tuple[Any, Any, Any, Any]:
+    """Add one weight's products to a pool's four convolutions, for a block of channels."""
+    a, b, c, d = sums
+    return (
+        a + weights * item(maps, at),
+        b + weights * item(maps, at + geometry.right),
+        c + weights * item(maps, at + geometry.down),
+        d + weights * item(maps, at + geometry.down + geometry.right),
+    )
+
+
+@helper
+def _largest(sums: Any, geometry: Geometry) -> tuple[Any, Any]:
+    """Give the largest of a pool's four convolutions, and its patch's offset."""
+    (a, b, c, d), right, down = sums, geometry.right, geometry.down
     upper, lower = max(a, b), max(c, d)
     is_lower = lower > upper  # As in torch, the first of equals wins.
     return max(upper, lower), (1 - is_lower) * (b > a) * right + is_lower * ((d > c) * right + down)
@@ -80,15 +84,33 @@ def _channels(
     """Convolve, pool and activate one example's block of channels from `first` on."""
     stride, learning = filters.shape[1], len(gates) > 0
     scale, block = load(like, keep, first), filters.ravel()[first * len(filters) :]
-    for pool in range(len(geometry.corners)):
-        corner = item(geometry.corners, pool)
-        largest, winner = _pool(like, geometry, maps, corner, block)
+    corners, taps = geometry.corners, geometry.taps
+    bias = load(like, block, (len(taps) - 1) * len(like))
+
+    def finish(pool: int, sums: Any) -> None:
+        largest, winner = _largest(sums, geometry)
         value, derivative = activate(largest, geometry.is_tanh)
         # Lanes past the last channel hold zeros, so adding leaves the next pixel as it is.
         add_to(out, item(geometry.targets, pool) + first, value * scale)
         if learning:
             store(gates, pool * stride + first, derivative * scale)
-            store(winners, pool * stride + first, winner + corner)
+            store(winners, pool * stride + first, winner + item(corners, pool))
+
+    # Sums in only four registers would wait for each other, so a narrow block takes two pools at once.
+    in_pairs, last = len(like) == REGISTER, len(corners) - 1
+    for pool in range(0, len(corners), 2 if in_pairs else 1):
+        corner, next_corner = item(corners, pool), item(corners, min(pool + 1, last))
+        sums = next_sums = (bias, bias, bias, bias)
+        tap = np.intp(0)
+        while item(taps, tap) >= 0:  # LLVM would unroll a counted loop, and run out of registers.
+            weights = load(like, block, tap * len(like))
+            sums = _add_tap(sums, weights, geometry, maps, corner + item(taps, tap))
+            if in_pairs:
+                next_sums = _add_tap(next_sums, weights, geometry, maps, next_corner + item(taps, tap))
+            tap += 1
+        finish(pool, sums)
+        if in_pairs and pool < last:
+            finish(pool + 1, next_sums)
 
 
 @kernel
@@ -106,12 +128,15 @@ def forward(
         for index in range(len(result)):
             result[index] = 0
         buffers = (geometry, maps[row], filters, keep[row], result, gates[row], winners[row])
-        first = np.intp(0)
-        if filters.shape[1] % 16:
-            _channels(zeros(24), first, *buffers)
-            first += 24
-        for start in range(first, filters.shape[1], 16):
-            _channels(zeros(16), start, *buffers)
+        first, channels = np.intp(0), filters.shape[1]
+        if channels == REGISTER:
+            _channels(zeros(REGISTER), first, *buffers)
+            continue
+        if channels % _TWO_REGISTERS:
+            _channels(zeros(_THREE_REGISTERS), first, *buffers)
+            first += _THREE_REGISTERS
+        for start in range(first, channels, _TWO_REGISTERS):
+            _channels(zeros(_TWO_REGISTERS), start, *buffers)
 
 
 @helper

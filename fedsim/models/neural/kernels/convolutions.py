@@ -8,7 +8,7 @@ import numpy as np
 from fedsim.models.neural.kernels import conv_kernels
 from fedsim.models.neural.kernels.conv_kernels import PIECES_AT_ONCE, Geometry
 from fedsim.models.neural.kernels.dropout import draw_mask
-from fedsim.models.neural.kernels.lanes import WIDTH
+from fedsim.models.neural.kernels.lanes import REGISTER, WIDTH
 from fedsim.models.neural.kernels.layers import Layer
 from fedsim.models.neural.kernels.scratch import scratch, zeroed_scratch
 from fedsim.types import ArrayDict
@@ -83,11 +83,12 @@ class _Stage:
         self.layer, self.geometry = layer, _geometry(layer, source, target)
         channels, pools = target.channels, len(self.geometry.corners)
         taps = weights[layer.weight].transpose(0, 2, 3, 1).reshape(channels, -1)
-        self.padded_channels = max(2 * WIDTH, channels + -channels % WIDTH)
+        self.padded_channels = channels + -channels % REGISTER
         padded = np.zeros((taps.shape[1] + 1, self.padded_channels), np.float32)
         padded[:, :channels] = np.vstack([taps.T, weights[str(layer.bias)]])
-        # Blocks of 16 channels; the first has 24 where that many leave no remainder.
-        blocks = np.hsplit(padded, range(16 + self.padded_channels % 16, self.padded_channels, 16))
+        # Blocks of channels that fill two registers; the first fills three where one would be left over.
+        pair = 2 * REGISTER
+        blocks = np.hsplit(padded, range(pair + self.padded_channels % pair, self.padded_channels, pair))
         self.by_tap = scratch(f"{role} by tap", *padded.shape)
         np.concatenate(blocks, axis=None, out=self.by_tap.ravel())
         self.out = scratch(f"{role} out", rows, target.size)
