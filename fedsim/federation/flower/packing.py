@@ -6,16 +6,19 @@ a small client that takes five times as long as its training.
 
 import io
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from flwr.common import Code, FitIns, FitRes, Parameters, Status, bytes_to_ndarray, ndarray_to_bytes
+from flwr.server.strategy import FedAvg, Strategy
 
 TURN, MASKED = "fedsim.turn", "fedsim.masked"
 _TENSORS, _EXAMPLES = "fedsim.tensors", "fedsim.examples"
 _FIRST_VERSION = b"\x93NUMPY\x01\x00"
+_MOST_JOINED_BYTES = 2**17
 
 
 @lru_cache(4096)
@@ -75,3 +78,30 @@ def unpack_result(content: Any) -> FitRes:
     metrics = dict(content[TURN].items())
     parameters = Parameters(list(metrics.pop(_TENSORS)), "numpy.ndarray")
     return FitRes(Status(Code.OK, "Success"), parameters, metrics.pop(_EXAMPLES), metrics)
+
+
+def aggregate_fit(
+    strategy: Strategy, server_round: int, results: list, failures: list
+) -> tuple[Parameters | None, dict[str, Any]]:
+    """Let a strategy aggregate the results. Flower's own FedAvg gets a small model as one array.
+
+    It averages number by number, so the result is the same, and it parses one header for each client.
+    """
+    is_fedavg = type(strategy) is FedAvg and "aggregate_fit" not in vars(strategy)
+    first = results[0][1].parameters.tensors if is_fedavg and results else []
+    like = list(map(from_tensor, first)) if sum(map(len, first)) <= _MOST_JOINED_BYTES else []
+    if len({array.dtype for array in like}) != 1:
+        return strategy.aggregate_fit(server_round, results, failures)
+    joined = [(proxy, replace(reply, parameters=_joined(reply.parameters))) for proxy, reply in results]
+    mean, metrics = strategy.aggregate_fit(server_round, joined, failures)
+    if mean is None:
+        return None, metrics
+    parts = np.split(from_tensor(mean.tensors[0]), np.cumsum([array.size for array in like])[:-1])
+    tensors = [to_tensor(part.reshape(array.shape)) for part, array in zip(parts, like, strict=True)]
+    return replace(mean, tensors=tensors), metrics
+
+
+def _joined(parameters: Parameters) -> Parameters:
+    """Put all the arrays' numbers into one."""
+    numbers = np.concatenate(list(map(from_tensor, parameters.tensors)), axis=None)
+    return replace(parameters, tensors=[to_tensor(numbers)])

@@ -30,7 +30,13 @@ from fedsim.federation.flower.dp_wrappers import clipping_mods
 from fedsim.federation.flower.grids import REFUSED
 from fedsim.federation.flower.masked_sums import masked_exchange
 from fedsim.federation.flower.message_api import too_few_clients
-from fedsim.federation.flower.packing import from_tensor, pack_instructions, to_tensor, unpack_result
+from fedsim.federation.flower.packing import (
+    aggregate_fit,
+    from_tensor,
+    pack_instructions,
+    to_tensor,
+    unpack_result,
+)
 from fedsim.federation.flower.stages import Totals, bare_totals, require_all
 from fedsim.federation.flower.strategies import lacking_evaluate_fn, wants_client_scores
 from fedsim.federation.loop import Traffic, require_finite
@@ -223,7 +229,7 @@ class Server:
             rows = sum(program.sizes[proxy.node_id] for proxy, _ in results)
             draws = generator(program.secret, "server's count noise", program.cohorts.fold, server_round)
             self.clip = follow(clip, self._count, rows, draws)
-        aggregated, metrics = self.strategy.aggregate_fit(server_round, results, failures)
+        aggregated, metrics = aggregate_fit(self.strategy, server_round, results, failures)
         self.strategy_metrics |= _numbers("strategy_fit", metrics)
         return aggregated
 
