@@ -69,7 +69,7 @@ def helpers_for(experiment: object) -> AbstractContextManager[None]:
     """Start helper processes, if the study has explanations or a report and so lasts long enough to gain."""
     if not isinstance(experiment, Experiment):
         return nullcontext()
-    if experiment.explain is None or experiment.folds == 1:
+    if experiment.explain is None or experiment.folds in (0, 1):
         return helpers_started(experiment.workers, _report_modules(experiment))
     modules = ["fedsim.study.folds"]
     if Plugin.of(experiment.model).target not in ("glm", "trees"):
@@ -170,13 +170,13 @@ def _train_and_analyse(
     has_user_code = bool(study.identity.plugin_code or design.experiment.on_round)
     with bar("Folds", folds) as advance:
         for trained in map(stored, trained_folds(design, workspace, listener, has_user_code)):
+            import_in_helpers(_report_modules(design.experiment))  # After the folds that they have taken.
             for analysis in analyses:
                 analysis.add_fold(trained)
             kept_rounds.append(trained.trainings[FEDERATED][0].rounds.kept_round)
             final = final or trained
             notice(f"Fold {trained.fold.index + 1} of {folds} is done.")
             advance(1)
-    import_in_helpers(_report_modules(design.experiment))
     if has_final_fit(design.experiment, design.dataset):
         fold = workspace.consortium.whole_fold(design)
         clients = workspace.consortium.clients(design, fold, workspace.engine)
