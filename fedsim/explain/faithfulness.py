@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 ORDERS = ("explanation", "random", "occlusion")
 """Occlusion ranks features by what each changes alone. It shows how much a good order gains on this model."""
@@ -106,9 +107,9 @@ def gains_over_chance(curves: np.ndarray, shares: np.ndarray) -> dict[str, np.nd
 
 def rank_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Compute one less Spearman's correlation between two explanations' absolute values, for each row."""
-    from scipy.stats import rankdata
-
     middle = (first.shape[1] + 1) / 2
-    ranks, other_ranks = (rankdata(np.abs(values), axis=1) - middle for values in (first, second))
+    ranks, other_ranks = (
+        pd.DataFrame(abs(values)).rank(axis=1).to_numpy() - middle for values in (first, second)
+    )
     with np.errstate(invalid="ignore"):
         return 1 - (ranks * other_ranks).sum(1) / np.sqrt((ranks**2).sum(1) * (other_ranks**2).sum(1))

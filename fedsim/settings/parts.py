@@ -9,7 +9,6 @@ from fedsim.errors import DataError, SettingsError
 from fedsim.partition.flower_datasets import FlowerPartitioner, is_flower_partitioner
 from fedsim.runtime.seeds import generator, seeded_globals
 from fedsim.settings.experiment import Experiment
-from fedsim.settings.families import check_input
 from fedsim.settings.glm_choice import table_keys
 from fedsim.settings.model_choice import start_model
 from fedsim.settings.plugins import Plugin
@@ -24,7 +23,6 @@ def load_dataset(experiment: Experiment) -> tuple[Plugin, "Dataset", list[str]]:
     """Load the data set, and return its plug-in with all arguments, its rows, and notices."""
     notices: list[str] = []
     source = chosen_plugin(experiment.dataset, "dataset", "breast_cancer", notices)
-    _check_embedded(source, Plugin.of(experiment.model))
     loader = source.load("dataset")
     if callable(loader):
         with seeded_globals(generator(experiment.seed, "making the data set")):
@@ -52,14 +50,6 @@ def _loaded(loader: Any, experiment: Experiment) -> "Dataset":
         if from_formula and "(dataset.features)" in str(error):
             raise DataError(str(error).replace("(dataset.features)", "(model.formula)")) from None
         raise
-
-
-def _check_embedded(source: Plugin, model: Plugin) -> None:
-    """Refuse a model that cannot take the rows, without waiting for scikit-learn's import."""
-    from fedsim.data.builtin.embedded import ROW_SHAPES
-
-    if source.is_built_in("dataset") and source.target in ROW_SHAPES and model.is_built_in("model"):
-        check_input(model, ROW_SHAPES[source.target])
 
 
 def partitioner_of(plugin: Plugin) -> Any:

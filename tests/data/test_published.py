@@ -203,10 +203,8 @@ def test_the_embedded_data_sets_are_scikit_learns():
         (embedded.Digits(), "617a5e886c05d766c8a60165672a8470f4828652b82ea585fcb85514b7804c2d"),
     ],
 )
-def test_an_embedded_data_set_has_its_released_checksum_and_declared_size(source, checksum):
-    data = source.load(0, None)
-    assert data.checksum == checksum
-    assert (len(data), data.row_shape) == (embedded.ROWS[source.name], embedded.ROW_SHAPES[source.name])
+def test_an_embedded_data_set_has_its_released_checksum(source, checksum):
+    assert source.load(0, None).checksum == checksum
 
 
 def test_breast_cancers_constants_are_its_moments():

@@ -1,7 +1,6 @@
-"""The data sets that ship with scikit-learn, and so need no download.
+"""The data sets that ship with scikit-learn, and so need no download."""
 
-Its loaders take a second to import, so what the sizes alone rule out is refused first.
-"""
+from importlib.metadata import distribution
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,6 @@ import pandas as pd
 from fedsim.data.dataset import Dataset
 from fedsim.data.encoding.images import ImageEncoder, published_images
 from fedsim.data.encoding.table_fitting import published_table
-from fedsim.errors import SettingsError
 
 # Rounded mean and SD of each column over the published rows, for scaling under privacy.
 BREAST_CANCER_CONSTANTS = {
@@ -46,17 +44,11 @@ BREAST_CANCER_CONSTANTS = {
 }
 
 
-ROW_SHAPES = {"breast_cancer": (len(BREAST_CANCER_CONSTANTS),), "digits": (1, 8, 8)}
-ROWS = {"breast_cancer": 569, "digits": 1797}
-
-
-def _check_clients(name: str, clients: int | None) -> None:
-    """Refuse more clients than the data set has rows for."""
-    if clients is not None and clients >= ROWS[name]:
-        raise SettingsError(
-            f"clients={clients} is too many: each client needs training rows, and {name} has only "
-            f"{ROWS[name]} rows, test rows included. Use fewer clients."
-        )
+def _shipped(name: str, header_lines: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Read the values and labels in one of scikit-learn's files. Its loaders take over a second to import."""
+    file = distribution("scikit-learn").locate_file(f"sklearn/datasets/data/{name}")
+    rows = np.loadtxt(str(file), delimiter=",", skiprows=header_lines)
+    return rows[:, :-1], rows[:, -1].astype(np.int64)
 
 
 class BreastCancer:
@@ -65,13 +57,10 @@ class BreastCancer:
     name = "breast_cancer"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
-        _check_clients(self.name, clients)
-        from sklearn.datasets import load_breast_cancer
-
-        values, benign = load_breast_cancer(return_X_y=True)
+        values, benign = _shipped("breast_cancer.csv", header_lines=1)
         frame = pd.DataFrame(values, columns=list(BREAST_CANCER_CONSTANTS))
         # scikit-learn numbers the benign class 1; here the finding is the positive class.
-        labels = 1 - benign.astype(np.int64)
+        labels = 1 - benign
         classes = ("benign", "malignant")
         return published_table(
             self.name, frame, labels, classes, BREAST_CANCER_CONSTANTS, class_weights=(1.0, 1.7)
@@ -84,10 +73,7 @@ class Digits:
     name = "digits"
 
     def load(self, seed: int, clients: int | None) -> Dataset:
-        _check_clients(self.name, clients)
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        pixels, labels = digits.images.astype(np.uint8), digits.target.astype(np.int64)
+        values, labels = _shipped("digits.csv.gz")
+        pixels = values.astype(np.uint8).reshape(-1, 8, 8)
         encoder = ImageEncoder(8, 8, full=16, mean=0.31, sd=0.38)
         return published_images(self.name, pixels, labels, tuple("0123456789"), encoder)
