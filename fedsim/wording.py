@@ -1,4 +1,4 @@
-"""Counts, lists and file names as text."""
+"""Counts, lists, codes and file names as text."""
 
 import re
 from collections.abc import Sequence
@@ -27,3 +27,8 @@ def file_name(*parts: str) -> str:
     """
     joined = "_".join(parts).lower().replace("ε", "eps").replace("∞", "inf")
     return re.sub(r"[^a-z0-9]+", "_", joined).strip("_")[:100]
+
+
+def study_code(digest: str) -> str:
+    """Give the start of a study file's digest, which people compare."""
+    return digest[:16]

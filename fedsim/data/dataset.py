@@ -121,6 +121,16 @@ class Dataset:
     def group_count(self) -> int | None:
         return None if self.groups is None else len(np.unique(self.groups))
 
+    @property
+    def unit_ids(self) -> np.ndarray:
+        """Each row's group, or else its own id."""
+        return self.ids if self.groups is None else self.groups
+
+    @property
+    def unit_word(self) -> str:
+        """What is counted and split, in the plural."""
+        return "rows" if self.groups is None else "groups"
+
     @cached_property
     def strata(self) -> np.ndarray:
         return self.task.strata(self.targets)

@@ -43,7 +43,7 @@ class RandomSplitter:
                 places[rows] = _line_up_site(dataset, rows, site, seed)
             return [_tested(places % parts == fold) for fold in range(folds)]
         places, _ = _line_up(dataset, np.arange(len(dataset)), draws)
-        units, word = places.max() + 1, "rows" if dataset.groups is None else "groups"
+        units, word = places.max() + 1, dataset.unit_word
         if units < max(folds, 2):
             remedy = f"Use at most folds={units}." if units > 1 else "Choose another dataset.group_column."
             raise SettingsError(

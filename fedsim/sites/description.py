@@ -118,10 +118,6 @@ def site_rows(dataset: Dataset, table: CleanTable, other_classes: Sequence[int] 
     )
 
 
-def units_of(dataset: Dataset) -> np.ndarray:
-    return dataset.ids if dataset.groups is None else dataset.groups
-
-
 class CellError(DataError):
     """Its message may quote a cell, so it stays at the site. The names of its `columns` may leave."""
 
@@ -219,7 +215,7 @@ def describe(site: str, keys: Mapping[str, Any], least: int) -> tuple[Descriptio
     given.update(drop=dropped, client_column=None)
     as_it_is, dataset = _BeforeStudy(**given).load(0, None), _AsDescribed(**given, least=least).load(0, None)
     assert isinstance(dataset, SiteRows)
-    task, units = dataset.task, units_of(dataset)
+    task, units = dataset.task, dataset.unit_ids
     columns = {
         line["column"]: _LEFT_OUT.get(line["detail"].partition(". ")[0], UNUSABLE)
         if kind == "left out"

@@ -40,7 +40,7 @@ _WITHOUT_NOISE = (
 
 def what_leaves(design: Design) -> list[str]:
     """List all that a site sends, in the order in which it leaves."""
-    records = "rows" if design.dataset.groups is None else "groups"
+    records = design.dataset.unit_word
     before = (
         f"Before the study, in the description that the owner sends: the names and kinds of the file's "
         f"columns, its rounded number of {records}, the classes that enough {records} have, the "

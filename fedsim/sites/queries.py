@@ -53,7 +53,7 @@ class Join(SiteQuery):
                 "that no site names"
             )
         return (
-            f"the file's number of {'rows' if scope.dataset.groups is None else 'groups'}, with or without "
+            f"the file's number of {scope.dataset.unit_word}, with or without "
             "an outcome, and what follows from it: how many of them train, and the size of the noise"
         )
 

@@ -28,6 +28,7 @@ from fedsim.sites.roster import check_roster
 from fedsim.store.files import strict
 from fedsim.tasks.registry import stored_task
 from fedsim.validation import AUTO, PositiveInt
+from fedsim.wording import study_code
 
 Content = TypeVar("Content")
 FORMAT = 1
@@ -85,8 +86,7 @@ class StudyFile:
 
     @property
     def code(self) -> str:
-        """Return the start of the digest, which people compare."""
-        return self.digest[:16]
+        return study_code(self.digest)
 
     @property
     def title(self) -> str:

@@ -118,8 +118,7 @@ class EncodedFold:
         dataset = self.design.dataset
         rows = dataset.take(positions)
         x = self.encoder.exact(rows) if isinstance(self.encoder, GlmEncoder) else self.encoder.encode(rows)
-        ids = dataset.ids if dataset.groups is None else dataset.groups
-        return Rows(x, dataset.targets[positions], ids[positions])
+        return Rows(x, dataset.targets[positions], dataset.unit_ids[positions])
 
 
 def _parted(whole: Rows, parts: Sequence[np.ndarray]) -> list[Rows]:

@@ -28,6 +28,7 @@ from fedsim.sites.site.steps import Steps
 from fedsim.sites.study_file import StudyFile, parse_study_file
 from fedsim.store.files import strict
 from fedsim.store.records import from_bytes, to_bytes
+from fedsim.wording import study_code
 
 _BEGAN_EARLIER = (
     "This study began under an earlier fedsim, whose stored replies tell of single patients. They are not "
@@ -87,7 +88,7 @@ class Respondent:
             request = from_bytes(content)
             if not _well_formed(request):
                 raise Refusal(Code.OUT_OF_PLAN)
-            entry = {"study": request.study[:16], "step": request.step, "fold": request.fold}
+            entry = {"study": study_code(request.study), "step": request.step, "fold": request.fold}
             entry["place"] = request.place
             reply = self._reply(request, hashlib.sha256(content).hexdigest(), entry)
         except LedgerError:
@@ -137,7 +138,7 @@ class Respondent:
         """
         with self._ledger.transaction():
             if not (approvals := self._ledger.approvals(study)):
-                raise Refusal(Code.NOT_APPROVED, f"The study {study[:16]!r} is not approved here.")
+                raise Refusal(Code.NOT_APPROVED, f"The study {study_code(study)!r} is not approved here.")
             _require_resumable(self._ledger, study)
         terms = approvals[0], self._folder.policy
         if self._open is None or self._open[0] != terms:
@@ -170,7 +171,9 @@ def _require_resumable(ledger: Ledger, study: str) -> None:
     if ledger.began_in_first_format(study):
         raise Refusal(Code.VERSION, _BEGAN_EARLIER)
     if ledger.is_closed(study):
-        raise Refusal(Code.CLOSED, f"The study {study[:16]} is closed. Ask the coordinator for a new one.")
+        raise Refusal(
+            Code.CLOSED, f"The study {study_code(study)} is closed. Ask the coordinator for a new one."
+        )
 
 
 def _well_formed(request: Any) -> bool:

@@ -19,6 +19,7 @@ from fedsim.sites.commands import (
     run_command,
 )
 from fedsim.store.files import require_private_folders
+from fedsim.wording import study_code
 
 if TYPE_CHECKING:
     from fedsim.sites.site.folder import SiteFolder
@@ -103,7 +104,7 @@ def _file_and_reading(site: "SiteFolder", words: Sequence[str]) -> tuple[Path, d
         raise SettingsError(
             "Name your file after the study. Later studies then take the same one by themselves."
         )
-    notice(f"Taking {approvals[-1].file}, read as for study {approvals[-1].study[:16]}.")
+    notice(f"Taking {approvals[-1].file}, read as for study {study_code(approvals[-1].study)}.")
     return Path(approvals[-1].file), approvals[-1].reading | reading
 
 
@@ -168,7 +169,7 @@ def _approved_study(site_ledger: "Ledger", code: str) -> str:
     """Find the digest of the study with this code, among those that are approved or have begun."""
     approved = [approval.study for approval in site_ledger.approvals()]
     for study in approved + [charge.study for charge in site_ledger.charges()]:
-        if study[:16] == code:
+        if study_code(study) == code:
             return study
     raise SettingsError(f"No approved study has the code '{code}'. `ledger` lists them.")
 
@@ -219,9 +220,9 @@ def ledger(folder: Path) -> str:
         ended = "" if charge.study in approved else " (withdrawn)"
         if charge.study in closed:
             ended = " (closed)"
-        lines.append(f"{charge.study[:16]}  {charge.time[:16]} UTC  {charge.title}: {cost}{ended}")
+        lines.append(f"{study_code(charge.study)}  {charge.time[:16]} UTC  {charge.title}: {cost}{ended}")
     begun = {charge.study for charge in charges}
-    lines += [f"{study[:16]}  approved, and not begun" for study in approved if study not in begun]
+    lines += [f"{study_code(study)}  approved, and not begun" for study in approved if study not in begun]
     lines.append(budget_text(lifetime))
     if any(math.isinf(charge.epsilon) for charge in charges):
         lines[-1] += " No ε bounds what the studies without noise released."

@@ -24,7 +24,7 @@ from fedsim.privacy.plan import Over, PrivacyPlan
 from fedsim.settings.experiment import ResolvedExperiment
 from fedsim.settings.families import family_class
 from fedsim.sites.cards import Card
-from fedsim.sites.description import SiteRows, units_of
+from fedsim.sites.description import SiteRows
 from fedsim.sites.design import declared_fold, design_of, resolve_study_file
 from fedsim.sites.messages import Code, Refusal
 from fedsim.sites.site.ledger import Consent, Ledger
@@ -91,11 +91,11 @@ class Review:
             raise Refusal(Code.FILE, str(error)) from error
         experiment, client = resolved.experiment, study_file.sites.index(name)
         private = experiment.privacy.noisy
-        units = dataset.size if private else group_size(units_of(dataset))
+        units = dataset.size if private else group_size(dataset.unit_ids)
         if units < (least := max(policy.min_rows, experiment.folds)):
             raise Refusal(
                 Code.TOO_FEW_ROWS,
-                f"The file has {units} {'rows' if dataset.groups is None else 'groups'}, and the policy's "
+                f"The file has {units} {dataset.unit_word}, and the policy's "
                 f"min_rows and the study's folds ask for {least}.",
             )
         folds, size = own_folds(experiment, dataset, client), dataset.size if private else len(dataset)
@@ -135,7 +135,7 @@ class Review:
 
     @cached_property
     def units(self) -> np.ndarray:
-        return units_of(self.design.dataset)
+        return self.design.dataset.unit_ids
 
     @property
     def other_classes(self) -> int:

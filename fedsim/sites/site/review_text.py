@@ -28,7 +28,7 @@ def reading_text(dataset: Dataset) -> str:
 
 def review_text(review: "Review", ledger: Ledger) -> str:
     """Write what `site check` prints: the study, the file, what would leave and what it costs."""
-    from fedsim.sites.disclosure import what_leaves  # It imports torch.
+    from fedsim.sites.disclosure import what_leaves  # It imports Flower, which `describe` does not need.
 
     study_file = review.study_file
     at_this_site = _with_noise(review, ledger) if review.noised else _without_noise(review)

@@ -255,9 +255,8 @@ class Steps:
         """
         code = self.review.study_file.code
         try:
-            write_copy(
-                self.review, self._results, [*federated, *self._final_model], []
-            )  # It stays if the rest fails.
+            # First by themselves, so that the models stay if the rest fails.
+            write_copy(self.review, self._results, [*federated, *self._final_model], [])
             notice(f"The models of study {code} are in {self._results}.")
             if not (self.review.tested and self._draws_report):
                 return
