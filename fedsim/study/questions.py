@@ -10,7 +10,6 @@ from fedsim.data.doubts import OpenQuestions, Question
 from fedsim.data.tables.cells import as_list, as_text, canonical
 from fedsim.privacy.plan import PrivacyPlan
 from fedsim.training.design import Fold
-from fedsim.training.prepare import count_noise
 
 _IN_FEW_OCTAVES = 0.6
 """The share of a widely spread column's values that its fullest octaves hold."""
@@ -52,6 +51,8 @@ def hides_ranges(columns: list[str], plan: PrivacyPlan, fold: Fold) -> bool:
 
 
 def _drowns(histogram: SumQuery, plan: PrivacyPlan, fold: Fold) -> bool:
+    from fedsim.training.prepare import count_noise  # It imports Flower, for which a mistake need not wait.
+
     # Public bounds spare the first of its two releases, which is the one that finds the magnitude.
     if plan.side_counts.get(histogram.budget_key(), 0) < 2:
         return False

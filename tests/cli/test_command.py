@@ -71,8 +71,8 @@ def test_one_run_prints_its_summary_and_leaves_only_its_folder(capsys):
         ("start=absent", "Cannot read start", ""),
         ("+hooks.mine._target_=absent.Hook", "no module 'absent'", ""),
         ("explain.private_importance=true", "give privacy.epsilon", ""),
-        ("clients=99999", "too many", "pandas flwr"),
-        ("dataset=digits model=mnist_cnn", "at least 16 x 16", "pandas flwr"),
+        ("clients=99999", "too many", "pandas"),
+        ("dataset=digits model=mnist_cnn", "at least 16 x 16", "pandas"),
         ("engine=ray ray_address=head", "HOST:PORT", "flwr"),
         ("+strategy.fraction_fat=1", "Did you mean 'fraction_fit'", "flwr"),
         ("strategy=median privacy.epsilon=1 privacy.trust=central", "each client's update", "flwr"),
@@ -83,9 +83,7 @@ def test_help_and_mistakes_answer_without_the_slow_imports(words, answer, needed
     command = [sys.executable, "-c", script, *words.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert answer in done.stdout + done.stderr
-    assert {"torch", "flwr", "pandas", "sklearn", "matplotlib"} & set(done.stdout.split()) <= set(
-        needed.split()
-    )
+    assert {"torch", "flwr", "pandas", "sklearn", "matplotlib"} & set(done.stdout.split()) <= {needed}
 
 
 def test_a_plain_study_of_a_table_and_its_report_import_nothing_slow_that_they_do_not_use(tmp_path):
