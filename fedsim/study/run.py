@@ -170,7 +170,8 @@ def _train_and_analyse(
     has_user_code = bool(study.identity.plugin_code or design.experiment.on_round)
     with bar("Folds", folds) as advance:
         for trained in map(stored, trained_folds(design, workspace, listener, has_user_code)):
-            import_in_helpers(_report_modules(design.experiment))  # After the folds that they have taken.
+            if trained.fold.index == 0:  # The helpers have their folds by now, so this waits behind them.
+                import_in_helpers(_report_modules(design.experiment))
             for analysis in analyses:
                 analysis.add_fold(trained)
             kept_rounds.append(trained.trainings[FEDERATED][0].rounds.kept_round)

@@ -54,8 +54,8 @@ def add_faithfulness(
     available = explainer.sampled if explainer.settings.floors else explainer.explained
     chosen = np.sort(explainer.generator("faithfulness rows").permutation(len(available))[:_MOST_ROWS])
     places, shares = available[chosen], deleted_shares(len(explanations.features))
-    groups, ids = explainer.dataset.groups, explainer.ids[places]
-    about = {"row_id": ids, "group": ids if groups is None else groups[explainer.positions[places]]}
+    units = explainer.dataset.unit_ids[explainer.positions[places]]
+    about = {"row_id": explainer.ids[places], "group": units}
     scores: dict[str, list[pd.DataFrame]] = {}
     mean_curves: dict[str, list[np.ndarray]] = {}
     for explained in _all_explained(explainer, explanations, available, trainings, controls):

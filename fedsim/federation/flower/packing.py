@@ -87,21 +87,32 @@ def aggregate_fit(
 
     It averages number by number, so the result is the same, and it parses one header for each client.
     """
-    is_fedavg = type(strategy) is FedAvg and "aggregate_fit" not in vars(strategy)
-    first = results[0][1].parameters.tensors if is_fedavg and results else []
-    like = list(map(from_tensor, first)) if sum(map(len, first)) <= _MOST_JOINED_BYTES else []
-    if len({array.dtype for array in like}) != 1:
+    is_plain_fedavg = type(strategy) is FedAvg and "aggregate_fit" not in vars(strategy)
+    if not (is_plain_fedavg and results and _can_be_joined(results[0][1].parameters)):
         return strategy.aggregate_fit(server_round, results, failures)
     joined = [(proxy, replace(reply, parameters=_joined(reply.parameters))) for proxy, reply in results]
     mean, metrics = strategy.aggregate_fit(server_round, joined, failures)
     if mean is None:
         return None, metrics
-    parts = np.split(from_tensor(mean.tensors[0]), np.cumsum([array.size for array in like])[:-1])
-    tensors = [to_tensor(part.reshape(array.shape)) for part, array in zip(parts, like, strict=True)]
-    return replace(mean, tensors=tensors), metrics
+    return _split(mean, like=results[0][1].parameters), metrics
+
+
+def _can_be_joined(parameters: Parameters) -> bool:
+    """Tell whether the arrays are small, and all of one type."""
+    if sum(map(len, parameters.tensors)) > _MOST_JOINED_BYTES:
+        return False
+    return len({from_tensor(tensor).dtype for tensor in parameters.tensors}) == 1
 
 
 def _joined(parameters: Parameters) -> Parameters:
     """Put all the arrays' numbers into one."""
     numbers = np.concatenate(list(map(from_tensor, parameters.tensors)), axis=None)
     return replace(parameters, tensors=[to_tensor(numbers)])
+
+
+def _split(joined: Parameters, like: Parameters) -> Parameters:
+    """Cut one array back into arrays with the shapes of `like`."""
+    arrays = list(map(from_tensor, like.tensors))
+    parts = np.split(from_tensor(joined.tensors[0]), np.cumsum([array.size for array in arrays])[:-1])
+    tensors = [to_tensor(part.reshape(array.shape)) for part, array in zip(parts, arrays, strict=True)]
+    return replace(joined, tensors=tensors)

@@ -24,7 +24,9 @@ from fedsim.models.neural.kernels.lanes import (
 )
 
 PIECES_AT_ONCE = 5
-_TWO_REGISTERS, _THREE_REGISTERS = 2 * REGISTER, 3 * REGISTER
+BLOCK = 2 * REGISTER
+"""Channels that are convolved together. The first block is wide where one register would be left over."""
+_WIDE_BLOCK = BLOCK + REGISTER
 
 
 class Geometry(NamedTuple):
@@ -132,11 +134,11 @@ def forward(
         if channels == REGISTER:
             _channels(zeros(REGISTER), first, *buffers)
             continue
-        if channels % _TWO_REGISTERS:
-            _channels(zeros(_THREE_REGISTERS), first, *buffers)
-            first += _THREE_REGISTERS
-        for start in range(first, channels, _TWO_REGISTERS):
-            _channels(zeros(_TWO_REGISTERS), start, *buffers)
+        if channels % BLOCK:
+            _channels(zeros(_WIDE_BLOCK), first, *buffers)
+            first += _WIDE_BLOCK
+        for start in range(first, channels, BLOCK):
+            _channels(zeros(BLOCK), start, *buffers)
 
 
 @helper

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from fedsim.models.neural.kernels import conv_kernels
-from fedsim.models.neural.kernels.conv_kernels import PIECES_AT_ONCE, Geometry
+from fedsim.models.neural.kernels.conv_kernels import BLOCK, PIECES_AT_ONCE, Geometry
 from fedsim.models.neural.kernels.dropout import draw_mask
 from fedsim.models.neural.kernels.lanes import REGISTER, WIDTH
 from fedsim.models.neural.kernels.layers import Layer
@@ -86,9 +86,8 @@ class _Stage:
         self.padded_channels = channels + -channels % REGISTER
         padded = np.zeros((taps.shape[1] + 1, self.padded_channels), np.float32)
         padded[:, :channels] = np.vstack([taps.T, weights[str(layer.bias)]])
-        # Blocks of channels that fill two registers; the first fills three where one would be left over.
-        pair = 2 * REGISTER
-        blocks = np.hsplit(padded, range(pair + self.padded_channels % pair, self.padded_channels, pair))
+        first_block = BLOCK + self.padded_channels % BLOCK
+        blocks = np.hsplit(padded, range(first_block, self.padded_channels, BLOCK))
         self.by_tap = scratch(f"{role} by tap", *padded.shape)
         np.concatenate(blocks, axis=None, out=self.by_tap.ravel())
         self.out = scratch(f"{role} out", rows, target.size)
